@@ -1,0 +1,1 @@
+"""Suites, environments, snapshots and graders."""

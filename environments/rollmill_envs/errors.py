@@ -1,0 +1,9 @@
+"""The two failures that every layer tells apart from a bug."""
+
+
+class InputError(Exception):
+    """The user's input is wrong. The message names the place and the likely fix; commands exit with 2."""
+
+
+class InfrastructureError(Exception):
+    """Something happened to the trial that is not the model's doing. It is recorded as an error, never scored."""

@@ -1,0 +1,46 @@
+"""A trial's verdict and the evidence for it. Stored as JSON in the `grade` column."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+
+class CheckResult(Struct, omit_defaults=True):
+    name: str
+    passed: bool
+    kind: Literal["goal", "guardrail", "ignored"]
+    """A goal must be brought about, a guardrail must not be broken, and an ignored check does not count."""
+    detail: str = ""
+
+
+class Change(Struct):
+    """One field that differs between the start and the end. An added or removed row has the field ''."""
+
+    table: str
+    key: str
+    field: str
+    kind: Literal["added", "removed", "changed"]
+    before: Any
+    after: Any
+
+
+class Difference(Struct):
+    """One field, or one whole row when `field` is '', in which the final state is not the expected one."""
+
+    table: str
+    key: str
+    field: str
+    kind: Literal["wrong_value", "extra_effect", "missing_effect"]
+    expected: Any
+    actual: Any
+
+
+class Grade(Struct, omit_defaults=True):
+    reward: float
+    passed: bool
+    checks: list[CheckResult] = []
+    changes: list[Change] | None = None
+    """What the trial did. None when the environment cannot tell."""
+    expected: list[Change] | None = None
+    """What the task's solution does. None when the task is not graded by a final state."""
+    differences: list[Difference] = []

@@ -1,0 +1,189 @@
+"""What the agent loop needs from a suite and its environments.
+
+`Suite` implements this for tables and plain functions. Anything else subclasses `BaseSuite` and `Environment`.
+A trial is: `reset`, then `call` for each tool call and `respond` for each reply without one, then `grade` and `close`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from rollmill_envs.grade import Grade
+
+Message = dict[str, Any]
+"""A message in OpenAI chat form."""
+
+HelperRole = Literal["user", "judge"]
+
+
+@dataclass(frozen=True, slots=True)
+class Call:
+    """One tool call of a task's solution."""
+
+    name: str
+    arguments: Mapping[str, Any]
+
+
+def call(name: str, /, **arguments: Any) -> Call:
+    """Describe one tool call of a task's solution."""
+    return Call(name, arguments)
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """System messages and OpenAI tool schemas. Each object is encoded once, so share one between trials."""
+
+    system: tuple[str, ...]
+    tools: tuple[Mapping[str, Any], ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """A tool's result or the user's words."""
+
+    text: str | None
+    """None only from `respond`, when the episode ends with nothing more said."""
+    error: bool = False
+    """The tool refused or failed through the model's doing."""
+    stop: str | None = None
+    """Set to end the episode; it becomes the row's `stop_reason`."""
+
+
+@dataclass(frozen=True, slots=True)
+class Ending:
+    """How an episode ended."""
+
+    stop_reason: str
+    """An `Observation.stop`, or the loop's own: max_steps, context_overflow, output_limit, refusal, bad_arguments."""
+    messages: Sequence[Message]
+    """The conversation after the system messages."""
+
+
+@dataclass(frozen=True, slots=True)
+class Rules:
+    """Where benchmarks' agent loops differ."""
+
+    first_call_only: bool = False
+    """Of parallel calls only the first runs, and the others are cut from the history."""
+    run_last_calls: bool = True
+    """Whether calls in the reply that reaches `max_steps` still run."""
+    preempting_tools: frozenset[str] = frozenset()
+    """A call to one of these runs alone: nothing else in its batch does."""
+    bad_arguments_end_trial: bool = False
+    """Arguments that are not a JSON object end the episode, instead of giving an error text."""
+    name_tool_messages: bool = False
+    """Tool messages carry the tool's `name`."""
+
+
+class HelperModel(Protocol):
+    """The simulated user's or the judge's model. Calls are limited, retried, priced and journaled."""
+
+    async def complete(self, messages: Sequence[Message]) -> str: ...
+
+
+@dataclass(frozen=True, slots=True)
+class TrialContext:
+    seed: int
+    """Seed generated ids and clocks with this, so that the trial replays."""
+    user: HelperModel | None = None
+    judge: HelperModel | None = None
+    block_timeout: float = 120.0
+    """Seconds that synchronous code of the user's may block."""
+
+
+@dataclass(frozen=True, slots=True)
+class TaskInfo:
+    """What is known about a task without running it. No model under test ever sees this."""
+
+    domain: str | None = None
+    group: str | None = None
+    """The task's family. Intervals and tests take families as the sample where there are any."""
+    solution: Sequence[Call] | None = None
+    answer: str = "Done."
+    """A final reply that passes after the solution's calls."""
+
+
+class Environment(ABC):
+    """One trial's world. Exceptions that escape it make the trial an error, not a failure."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    async def reset(self) -> tuple[Prompt, Sequence[Message]]:
+        """Return the agent's prompt and the messages that open the conversation."""
+
+    @abstractmethod
+    async def call(self, name: str, arguments: dict[str, Any]) -> Observation:
+        """Run a tool, which may be unknown. The environment may keep and alter `arguments`."""
+
+    async def respond(self, text: str) -> Observation:
+        """Answer a reply that has no tool call."""
+        return Observation(None, stop="finished")
+
+    def reject(self, name: str, arguments: str) -> Observation:
+        """Answer a call whose arguments are not a JSON object."""
+        return Observation(f"Error: the arguments of {name} are not a valid JSON object.", error=True)
+
+    def revise(self, messages: Sequence[Message]) -> Sequence[Message] | None:
+        """After a step, return a rewritten history of the same length for the model to see, or None to keep it."""
+        return None
+
+    @abstractmethod
+    async def grade(self, ending: Ending) -> Grade: ...
+
+    async def close(self) -> None:  # noqa: B027
+        """Release what the trial holds. Always called, also after an error or a cancellation."""
+
+
+@dataclass(frozen=True)
+class SuiteInfo:
+    name: str
+    """The `suite` column. It tells apart task sets whose ids overlap, as in `tau-bench:airline`."""
+    rules: Rules = Rules()
+    needs: frozenset[HelperRole] = frozenset()
+    defaults: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
+    """The benchmark's published settings by role, such as {"agent": {"temperature": 0, "max_steps": 30}}."""
+    strategies: Mapping[str, str] = field(default_factory=dict)
+    """Format instructions for the `act` and `react` agents, where the benchmark has its own."""
+    notes: tuple[str, ...] = ()
+    """The upstream version and each departure from it. Printed under the suite's table."""
+    replayable: bool = True
+    """False when tools have effects outside the trial, which must then restart instead of replaying."""
+    generated: bool = False
+    """Tasks are made on demand from their ids, so there may be too many to list."""
+    training: Literal["allowed", "test_split", "evaluation_only"] = "allowed"
+    simulated_user: tuple[str, str] = ("Yes, please go ahead.", "###STOP###")
+    """What the simulated model says as the user: to keep going, and to end."""
+    sources: tuple[Path, ...] = ()
+    """Files and folders that a worker on another machine needs in order to load the suite."""
+
+
+class BaseSuite(ABC):
+    """A set of tasks. One object per process serves all of its trials."""
+
+    info: SuiteInfo
+
+    @property
+    @abstractmethod
+    def task_ids(self) -> Sequence[str]:
+        """Unique ids in a stable order. A generated suite's sequence is lazy, with a quick `index`."""
+
+    @abstractmethod
+    def identity(self) -> Mapping[str, str]:
+        """Digests or versions of all that the tasks share, by the name that a refused resume shows.
+
+        The same on every machine, and whichever tasks are selected. The key `grader` is for what only grading uses.
+        """
+
+    @abstractmethod
+    def task_identity(self, task_id: str) -> Mapping[str, str]:
+        """The same for one task's own content. A generated suite answers without making the task."""
+
+    @abstractmethod
+    def describe(self, task_id: str) -> TaskInfo: ...
+
+    @abstractmethod
+    def open(self, task_id: str, trial: TrialContext) -> Environment:
+        """Make a fresh environment that shares nothing writable with any other."""

@@ -1,0 +1,1 @@
+"""rollmill runs tool-using agents against stateful environments and grades the state they leave."""

@@ -1,0 +1,39 @@
+"""A running sweep's state, as the coordinator publishes it for displays and for `status`."""
+
+from typing import Literal
+
+from msgspec import Struct
+
+
+class ArmProgress(Struct):
+    suite: str
+    arm: str
+    planned: int
+    simulated: bool = False
+    scored: int = 0
+    passed: int = 0
+    errors: int = 0
+    """Trials whose last attempt in this process failed."""
+
+
+class Progress(Struct, kw_only=True):
+    arms: list[ArmProgress]
+    state: Literal["starting", "running", "stopping", "finished"] = "starting"
+    updated_at: float = 0.0
+    elapsed_s: float = 0.0
+    live: int = 0
+    waiting_for_quota: int = 0
+    workers: int = 0
+    trials_per_s: float = 0.0
+    seconds_left: float | None = None
+    calls: int = 0
+    """Model calls by this process, as are `refusals` and `tokens`."""
+    refusals: int = 0
+    tokens: int = 0
+    quota_use: dict[str, float] = {}
+    """The share of each limit in use, by a readable name such as `local rpm`."""
+    spent_usd: float | None = None
+    """By all roles, failed attempts and earlier resumes."""
+    budget_usd: float | None = None
+    loop_lag_s: float = 0.0
+    last_error: str | None = None

@@ -1,0 +1,41 @@
+"""`run.json`: what a run is meant to hold."""
+
+from typing import Any, Literal
+
+from msgspec import Struct
+
+FORMAT_VERSION = 1
+
+
+class CellRecord(Struct, kw_only=True):
+    """One arm on one suite. Its rows are those with this `suite` and `arm`."""
+
+    suite: str
+    arm: str
+    factors: dict[str, str]
+    """Current factors. Rows written before the sweep gained an axis have fewer."""
+    tasks: int
+    repeats: int
+    baseline: bool = False
+    simulated: bool = False
+    notes: list[str] = []
+    training: Literal["allowed", "test_split", "evaluation_only"] = "allowed"
+    id: str = ""
+    settings: dict[str, Any] = {}
+    """All that the arm means, by dotted name."""
+    suite_identity: dict[str, str] = {}
+
+    @property
+    def planned(self) -> int:
+        return self.tasks * self.repeats
+
+
+class Manifest(Struct, kw_only=True):
+    format_version: int = FORMAT_VERSION
+    name: str
+    kind: Literal["sweep", "feed", "regrade", "import"] = "sweep"
+    cells: list[CellRecord]
+    sweep: dict[str, Any] = {}
+    """The resolved sweep, from which `resume` plans."""
+    versions: dict[str, str] = {}
+    """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""

@@ -1,0 +1,1 @@
+"""The sweep file, and the plan that it resolves to."""

@@ -1,0 +1,1 @@
+"""The bundled suites, and the loader that finds these and users' own."""

@@ -1,0 +1,21 @@
+import os
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
+settings.load_profile("seeded")
+
+
+@pytest.fixture(scope="session")
+def benchmark_data():
+    """Return a function that gives one benchmark's folder under $ROLLMILL_DATA, or skips the test."""
+
+    def folder(name):
+        root = os.environ.get("ROLLMILL_DATA")
+        if not root or not (Path(root) / name).is_dir():
+            pytest.skip(f"needs {name} under $ROLLMILL_DATA")
+        return Path(root) / name
+
+    return folder

@@ -1,0 +1,1 @@
+"""What runs on a worker: trials, agent loops, model clients and the quota client."""

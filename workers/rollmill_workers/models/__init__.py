@@ -1,0 +1,1 @@
+"""Model clients: the streaming APIs, and the retries and quota around each call."""

@@ -1,0 +1,105 @@
+"""One model reply, whichever API it came from, and the ways in which a call can fail."""
+
+from enum import Enum
+from typing import Any, Literal
+
+from msgspec import Struct
+
+from rollmill_envs.errors import InfrastructureError
+
+
+class ToolCall(Struct, array_like=True, gc=False):
+    id: str
+    name: str
+    arguments: str
+    """As the model wrote them, valid or not."""
+
+
+class Usage(Struct, array_like=True, gc=False):
+    """Token counts; None where the server gave none."""
+
+    input: int | None = None
+    """Cached and cache-written tokens included."""
+    output: int | None = None
+    """Reasoning included."""
+    cached: int | None = None
+    cache_write: int | None = None
+    reasoning: int | None = None
+
+
+class Tokens(Struct, array_like=True):
+    """The server's own ids for one request, as it gave them."""
+
+    prompt_ids: list[int]
+    output_ids: list[int]
+    logprobs: list[float | None]
+
+
+class Turn(Struct, array_like=True):
+    """A complete reply. It is journaled as MessagePack, so all of it is plain data."""
+
+    text: str
+    calls: list[ToolCall]
+    finish: Literal["stop", "length", "refusal", "overflow"]
+    """`length` drops any call that was cut off. `overflow` and a filtered prompt come as a turn with no content."""
+    usage: Usage
+    model: str | None = None
+    """The name that the server reported."""
+    reasoning: str | None = None
+    """Readable reasoning, for the transcript."""
+    native: Any = None
+    """What must go back to the provider as it came, beyond text and calls: reasoning items, signatures."""
+    tokens: Tokens | None = None
+    cost_usd: float | None = None
+    latency_s: float = 0.0
+    queued_s: float = 0.0
+    """Time spent waiting for quota and between retries."""
+
+
+class Remedy(Enum):
+    """What to do about a failed call. The fifth outcome, ending the trial, is a `Turn`."""
+
+    RETRY = "retry"
+    SLOW_DOWN = "slow_down"
+    FAIL_ATTEMPT = "fail_attempt"
+    STOP_RUN = "stop_run"
+
+
+class CallError(InfrastructureError):
+    """A failed call. The message never holds a key."""
+
+    def __init__(
+        self,
+        message: str,
+        remedy: Remedy,
+        *,
+        retry_after: float | None = None,
+        unreachable: bool = False,
+        billable: bool = False,
+    ) -> None:
+        super().__init__(message)
+        self.remedy = remedy
+        self.retry_after = retry_after
+        """The wait that the server asked for, in seconds, already checked to be sane."""
+        self.unreachable = unreachable
+        """No connection could be made."""
+        self.billable = billable
+        """The server may have generated, and charged for, a reply."""
+
+
+class Caller(Struct, gc=False):
+    """Who is calling: one per trial and role."""
+
+    suite: str
+    task_id: str
+    arm: str
+    repeat: int
+    role: str
+    seed: int
+    """The trial's seed; each request's own derives from it and `calls`."""
+    calls: int = 0
+    """Replies that this role has had so far in the trial."""
+    under_way: bool = False
+    """The trial has had a reply, so it goes before new trials."""
+    replica: int = -1
+    """The replica that this trial stays on; -1 before its first call."""

@@ -1,0 +1,101 @@
+"""The records that a worker hands in. Their fields are the columns of `trials/` and `errors/`."""
+
+from typing import Annotated
+
+from msgspec import Meta, Struct
+
+Json = Annotated[bytes, Meta(title="json")]
+"""UTF-8 JSON, stored as text."""
+
+Instant = Annotated[float, Meta(title="instant")]
+"""Seconds since the epoch, stored as a UTC timestamp."""
+
+
+class Attempt(Struct, kw_only=True, gc=False):
+    """What every try at a trial records, however it ends."""
+
+    trial_id: str
+    suite: str
+    task_id: str
+    arm: str
+    factors: dict[str, str]
+    repeat: int
+    simulated: bool = False
+    task_hash: str | None = None
+    """A digest of the task's content, its suite's included."""
+    domain: str | None = None
+    group: str | None = None
+    started_at: Instant | None = None
+    messages: Json = b"[]"
+    user_turns: Json | None = None
+    """Every reply of the simulated user's model, which `regrade` plays back."""
+
+
+class Row(Attempt, kw_only=True, gc=False):
+    """One scored trial."""
+
+    reward: float
+    passed: bool
+    stop_reason: str
+    steps: int | None = None
+    tool_calls: int | None = None
+    tool_errors: int | None = None
+    tool_faults: int = 0
+    """Injected faults."""
+    model: str | None = None
+    """The name that the agent's server reported."""
+    input_tokens: int | None = None
+    cached_tokens: int | None = None
+    output_tokens: int | None = None
+    reasoning_tokens: int | None = None
+    cost_usd: float | None = None
+    user_input_tokens: int | None = None
+    user_output_tokens: int | None = None
+    user_cost_usd: float | None = None
+    judge_input_tokens: int | None = None
+    judge_output_tokens: int | None = None
+    judge_cost_usd: float | None = None
+    duration_s: float | None = None
+    """Without `queued_s`."""
+    queued_s: float | None = None
+    restarts: int = 0
+    """Times that an interrupted trial could not be replayed and began again."""
+    failure: str | None = None
+    """A failed trial's one signature."""
+    difference_kinds: list[str] = []
+    difference_fields: list[str] = []
+    """Each `table.field` in which the state is wrong."""
+    error_tools: list[str] = []
+    """Tools whose last call gave an error."""
+    grade: Json = b"{}"
+    timeline: Json | None = None
+    """A list of `Step`."""
+    policy_version: int | None = None
+    """Feeds only: the oldest policy that took a turn."""
+    dropped: str | None = None
+    """Feeds only: why the trial's group was not delivered."""
+    tokens: bytes | None = None
+    """Feeds only: token ids and logprobs."""
+
+
+class ErrorRow(Attempt, kw_only=True, gc=False):
+    """One attempt that ended without a score."""
+
+    kind: str
+    """agent_endpoint, user_endpoint, judge_endpoint, environment, grader, crash, cancelled or diverged."""
+    error: str
+    traceback: str | None = None
+    cost_usd: float | None = None
+    """All roles' replies so far. A retry replays them without paying again."""
+
+
+class Step(Struct, omit_defaults=True, gc=False):
+    """What the transcript does not say about one of its messages."""
+
+    message: int
+    """Its position in `messages`."""
+    seconds: float | None = None
+    input_tokens: int | None = None
+    output_tokens: int | None = None
+    error: bool = False
+    fault: str | None = None

@@ -1,0 +1,115 @@
+"""The parts of a sweep file that workers act on."""
+
+from typing import Any, Literal, Self
+
+from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
+
+Api = Literal["openai-chat", "openai-responses", "anthropic"]
+Server = Literal["openai", "azure", "openrouter", "gemini", "vllm", "sglang", "llama.cpp"]
+Role = Literal["agent", "user", "judge"]
+
+
+class Settings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, allow_inf_nan=False, coerce_numbers_to_str=True)
+
+
+class Limits(Settings):
+    """Each limit holds for the whole cluster."""
+
+    rpm: PositiveFloat | None = None
+    tpm: PositiveFloat | None = None
+    input_tpm: PositiveFloat | None = None
+    output_tpm: PositiveFloat | None = None
+    max_in_flight: PositiveInt | None = None
+
+
+class Timeouts(Settings):
+    """Seconds. Waiting for quota counts against none of them."""
+
+    connect: PositiveFloat = 30
+    first_event: PositiveFloat | None = None
+    """Until the first event of a reply. Default: `idle` when that is set, else 600, since reasoning can be silent."""
+    idle: PositiveFloat = 120
+    attempt: PositiveFloat = 1800
+
+
+class Price(Settings):
+    """USD per million tokens."""
+
+    input: NonNegativeFloat
+    output: NonNegativeFloat
+    cached_input: NonNegativeFloat | None = None
+    cache_write: NonNegativeFloat | None = None
+
+
+class Endpoint(Settings):
+    api: Api = "openai-chat"
+    base_url: str | tuple[str, ...]
+    """One URL, or one for each replica."""
+    server: Server | None = None
+    api_key_env: str | None = None
+    limits: Limits = Limits()
+    timeouts: Timeouts = Timeouts()
+    max_attempts: PositiveInt = 8
+    """Tries of one call before its trial becomes an error."""
+    allow_missing_finish: bool = False
+    """Accept a stream that ends with [DONE] and no finish reason, as some gateways send."""
+
+    @property
+    def replicas(self) -> tuple[str, ...]:
+        return (self.base_url,) if isinstance(self.base_url, str) else self.base_url
+
+    @property
+    def simulated(self) -> bool:
+        """The simulated model serves under a path of its own, so that its results cannot pass for real ones."""
+        return any("/rollmill-simulated/" in url for url in self.replicas)
+
+
+class Sampling(Settings):
+    """What a role asks of its model. An unset value is not sent."""
+
+    temperature: NonNegativeFloat | None = None
+    top_p: float | None = Field(None, gt=0, le=1)
+    max_tokens: PositiveInt | None = None
+    reasoning_effort: str | None = None
+    parallel_tool_calls: bool | None = None
+    send_seed: bool = True
+    """Send each request's own seed, where the API takes one."""
+    extra_body: dict[str, Any] = {}
+
+
+class AgentSettings(Settings):
+    strategy: Literal["tool-calling", "act", "react"] = "tool-calling"
+    system: str | None = None
+    """Replaces the suite's first system message; `{system}` in it stands for that message."""
+    max_steps: PositiveInt = 50
+
+
+class Faults(Settings):
+    """The chance that a tool call meets each fault."""
+
+    transient: float = Field(0, ge=0, le=1)
+    """An error before the effect."""
+    timeout: float = Field(0, ge=0, le=1)
+    """A timeout after the effect."""
+    rate_limit: float = Field(0, ge=0, le=1)
+    """A rate-limit reply, with no effect."""
+
+    @model_validator(mode="after")
+    def _chances_fit(self) -> Self:
+        if self.transient + self.timeout + self.rate_limit > 1:
+            raise ValueError("the chances add up to more than 1")
+        return self
+
+
+class RunSettings(Settings):
+    concurrency: PositiveInt = 256
+    """Live trials."""
+    workers: int | None = Field(None, ge=0)
+    """Default: one for each core of the cluster. 0 runs in the calling process."""
+    budget_usd: PositiveFloat | None = None
+    isolation: Literal["shared", "process"] = "shared"
+    tool_timeout: PositiveFloat = 3600
+    """Seconds that one tool call may take."""
+    block_timeout: PositiveFloat = 120
+    """Seconds that synchronous code may block, and that a worker may go without answering."""

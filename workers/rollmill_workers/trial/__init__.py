@@ -1,0 +1,1 @@
+"""One trial: the agent loop, its journal and the row it leaves."""
