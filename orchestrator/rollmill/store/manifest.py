@@ -2,7 +2,11 @@
 
 from typing import Any, Literal
 
+import msgspec
 from msgspec import Struct
+
+from rollmill.store.folder import Folder
+from rollmill_envs.errors import InputError
 
 FORMAT_VERSION = 1
 
@@ -39,3 +43,27 @@ class Manifest(Struct, kw_only=True):
     """The resolved sweep, from which `resume` plans."""
     versions: dict[str, str] = {}
     """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""
+
+
+class _Versioned(Struct):
+    format_version: int
+
+
+def read_manifest(folder: Folder) -> Manifest | None:
+    try:
+        data = folder.read("run.json")
+        version = msgspec.json.decode(data, type=_Versioned).format_version
+        if version > FORMAT_VERSION:
+            raise InputError(
+                f"{folder.location} has format version {version}, and this rollmill reads up to {FORMAT_VERSION}: "
+                "upgrade rollmill"
+            )
+        return msgspec.json.decode(data, type=Manifest)
+    except FileNotFoundError:
+        return None
+    except (OSError, msgspec.DecodeError) as error:
+        raise InputError(f"cannot read run.json in {folder.location}: {error}") from error
+
+
+def write_manifest(folder: Folder, manifest: Manifest) -> None:
+    folder.publish("run.json", msgspec.json.format(msgspec.json.encode(manifest)))

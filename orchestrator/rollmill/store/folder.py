@@ -1,0 +1,151 @@
+"""The few file operations that a run needs, on a local disk or in object storage."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+from rollmill_envs.errors import InputError
+
+
+class Folder(ABC):
+    """Names are relative to the run directory. A missing file raises FileNotFoundError."""
+
+    location: str
+    appendable: bool
+
+    @abstractmethod
+    def names(self, directory: str) -> list[str]:
+        """The files in a directory, sorted. One that does not exist has none."""
+
+    @abstractmethod
+    def read(self, name: str) -> bytes: ...
+
+    @abstractmethod
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        """Make the whole file appear at once."""
+
+    @abstractmethod
+    def append(self, name: str, data: bytes) -> None:
+        """Add to a file durably. Where files are not `appendable`, the name must be new."""
+
+    @abstractmethod
+    def remove(self, name: str) -> None: ...
+
+    @abstractmethod
+    def arrow(self, name: str) -> tuple[Any, str]:
+        """The pyarrow file system, and the file's path in it."""
+
+
+class LocalFolder(Folder):
+    appendable = True
+    STAGING = "journal/staging"
+    """Half-written files lie here, where readers of `trials/` never see them."""
+
+    def __init__(self, location: str) -> None:
+        self.location = location
+        self.root = Path(location).expanduser().absolute()
+
+    def names(self, directory: str) -> list[str]:
+        try:
+            with os.scandir(self.root / directory) as entries:
+                return sorted(f"{directory}/{entry.name}" for entry in entries if entry.is_file())
+        except FileNotFoundError:
+            return []
+
+    def read(self, name: str) -> bytes:
+        return (self.root / name).read_bytes()
+
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        target, staged = self.root / name, self.root / self.STAGING / name.replace("/", "-")
+        for directory in (staged.parent, target.parent):
+            directory.mkdir(parents=True, exist_ok=True)
+        try:
+            _write(staged, "wb", data, durable)
+            staged.replace(target)
+        finally:
+            staged.unlink(missing_ok=True)
+        if durable:
+            _sync_directory(target.parent)
+
+    def append(self, name: str, data: bytes) -> None:
+        path = self.root / name
+        new = not path.exists()
+        _write(path, "ab", data, durable=True)
+        if new:
+            _sync_directory(path.parent)
+
+    def remove(self, name: str) -> None:
+        (self.root / name).unlink(missing_ok=True)
+
+    def arrow(self, name: str) -> tuple[Any, str]:
+        from pyarrow.fs import LocalFileSystem
+
+        return LocalFileSystem(), str(self.root / name)
+
+
+def _write(path: Path, mode: str, data: bytes, durable: bool) -> None:
+    with path.open(mode) as file:
+        file.write(data)
+        if durable:
+            file.flush()
+            os.fsync(file.fileno())
+
+
+def _sync_directory(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)
+
+
+class ObjectFolder(Folder):
+    """An object appears whole or not at all, so nothing is staged."""
+
+    appendable = False
+
+    def __init__(self, location: str) -> None:
+        from pyarrow.fs import FileSystem
+
+        if "@" in location.split("/")[2] and location.startswith("s3:"):
+            raise InputError(
+                "the run's URL holds credentials: give them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
+            )
+        self.location = location
+        try:
+            self._files, self._root = FileSystem.from_uri(location)
+        except (OSError, ValueError) as error:
+            raise InputError(f"cannot use {location}: {error}") from error
+
+    def names(self, directory: str) -> list[str]:
+        from pyarrow.fs import FileSelector
+
+        entries = self._files.get_file_info(FileSelector(f"{self._root}/{directory}", allow_not_found=True))
+        return sorted(f"{directory}/{entry.base_name}" for entry in entries if entry.is_file)
+
+    def read(self, name: str) -> bytes:
+        with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
+            return bytes(stream.read())
+
+    def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
+        with self._files.open_output_stream(f"{self._root}/{name}", compression=None) as stream:
+            stream.write(data)
+
+    def append(self, name: str, data: bytes) -> None:
+        self.publish(name, data)
+
+    def remove(self, name: str) -> None:
+        with suppress(FileNotFoundError):
+            self._files.delete_file(f"{self._root}/{name}")
+
+    def arrow(self, name: str) -> tuple[Any, str]:
+        return self._files, f"{self._root}/{name}"
+
+
+def open_folder(location: str | os.PathLike[str]) -> Folder:
+    location = os.fspath(location)
+    if "://" in location and not location.startswith("file://"):
+        return ObjectFolder(location)
+    return LocalFolder(location.removeprefix("file://"))

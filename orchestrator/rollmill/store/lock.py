@@ -1,0 +1,153 @@
+"""One process at a time works on a run, and a dead one's lock blocks nobody."""
+
+import fcntl
+import os
+import socket
+import time
+import uuid
+from abc import ABC, abstractmethod
+
+import msgspec
+
+from rollmill.store.folder import Folder, LocalFolder
+from rollmill_envs.errors import InputError
+
+_NAME = "lock"
+
+
+class Holder(msgspec.Struct):
+    host: str
+    pid: int
+    token: str = ""
+    renewed_at: float = 0.0
+
+    def __str__(self) -> str:
+        return f"process {self.pid} on {self.host}"
+
+
+class Lock(ABC):
+    def __init__(self, folder: Folder) -> None:
+        self._folder = folder
+        self._me = Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
+
+    @abstractmethod
+    def holder(self) -> Holder | None:
+        """The live process that is on the run."""
+
+    @abstractmethod
+    def acquire(self) -> None: ...
+
+    @abstractmethod
+    def confirm(self) -> None:
+        """Keep the lock, or raise OSError if it was lost. Call before each write, and every second."""
+
+    @abstractmethod
+    def release(self) -> None: ...
+
+    def _recorded(self) -> Holder | None:
+        try:
+            return msgspec.json.decode(self._folder.read(_NAME), type=Holder)
+        except (FileNotFoundError, msgspec.DecodeError):
+            return None
+
+    def _refusal(self) -> InputError:
+        who = self._recorded() or "another process"
+        return InputError(f"{self._folder.location} is in use by {who}: stop it, or choose another --out")
+
+
+class FileLock(Lock):
+    """The kernel drops it when its process dies."""
+
+    def __init__(self, folder: LocalFolder) -> None:
+        super().__init__(folder)
+        self._path = folder.root / _NAME
+
+    def holder(self) -> Holder | None:
+        try:
+            with self._path.open("rb") as file:
+                fcntl.flock(file, fcntl.LOCK_SH | fcntl.LOCK_NB)
+        except FileNotFoundError:
+            pass
+        except BlockingIOError:
+            return self._recorded()
+        return None
+
+    def acquire(self) -> None:
+        self._path.parent.mkdir(parents=True, exist_ok=True)
+        self._file = self._path.open("ab", buffering=0)
+        for _ in range(10):  # `holder` takes the lock for an instant
+            try:
+                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            except BlockingIOError:
+                time.sleep(0.02)
+            else:
+                try:
+                    self._file.truncate(0)
+                    self._file.write(msgspec.json.encode(self._me))
+                except OSError:
+                    self.release()
+                    raise
+                return
+        self._file.close()
+        raise self._refusal()
+
+    def confirm(self) -> None:
+        pass
+
+    def release(self) -> None:
+        fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough if a tool has forked
+        self._file.close()
+
+
+class LeaseLock(Lock):
+    """Object stores have no locks, so the holder renews a lease and others watch it."""
+
+    RENEWAL_S = 2.0
+    EXPIRY_S = 20.0
+    _SETTLE_S = 0.5
+
+    def holder(self) -> Holder | None:
+        lease = self._recorded()
+        if lease and not self._died_here(lease) and time.time() - lease.renewed_at < self.EXPIRY_S:
+            return lease
+        return None
+
+    def acquire(self) -> None:
+        # Watching for a renewal needs no agreement between two machines' clocks.
+        lease, deadline = self._recorded(), time.monotonic() + self.EXPIRY_S
+        while lease and not self._died_here(lease) and time.monotonic() < deadline:
+            time.sleep(self._SETTLE_S)
+            seen, lease = lease, self._recorded()
+            if lease and lease != seen:
+                raise self._refusal()
+        self._renew()
+        time.sleep(self._SETTLE_S)  # of two that start together, the later write wins
+        if self._recorded() != self._me:
+            raise self._refusal()
+
+    def confirm(self) -> None:
+        if time.time() - self._me.renewed_at >= self.RENEWAL_S:
+            if not self._mine():
+                raise OSError("another process has taken over the run")
+            self._renew()
+
+    def release(self) -> None:
+        if self._mine():
+            self._folder.remove(_NAME)
+
+    def _mine(self) -> bool:
+        lease = self._recorded()
+        return lease is not None and lease.token == self._me.token
+
+    def _renew(self) -> None:
+        self._me.renewed_at = time.time()
+        self._folder.publish(_NAME, msgspec.json.encode(self._me))
+
+    def _died_here(self, lease: Holder) -> bool:
+        import psutil
+
+        return lease.host == self._me.host and not psutil.pid_exists(lease.pid)
+
+
+def lock_for(folder: Folder) -> Lock:
+    return FileLock(folder) if isinstance(folder, LocalFolder) else LeaseLock(folder)

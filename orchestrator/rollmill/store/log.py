@@ -1,0 +1,72 @@
+"""Append-only logs of checksummed frames, in numbered segments under `journal/`."""
+
+import re
+import struct
+import zlib
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+from rollmill.store.folder import Folder
+
+Kind = Literal["results", "replies"]
+
+_MAGIC = b"\xffRMJ"
+_HEADER = struct.Struct("<4sQI")
+
+
+def frame(payload: bytes) -> bytes:
+    return _HEADER.pack(_MAGIC, len(payload), zlib.crc32(payload)) + payload
+
+
+def payloads(data: bytes, on_damage: Callable[[int], None] | None = None) -> Iterator[memoryview]:
+    """Every intact frame, also those behind a damaged one. `on_damage` is told how many bytes were skipped."""
+    view, start, intact = memoryview(data), 0, 0
+    while (start := data.find(_MAGIC, start)) >= 0 and start + _HEADER.size <= len(data):
+        _, size, checksum = _HEADER.unpack_from(data, start)
+        payload = view[start + _HEADER.size : start + _HEADER.size + size]
+        if size and len(payload) == size and zlib.crc32(payload) == checksum:
+            yield payload
+            start += _HEADER.size + size
+            intact += _HEADER.size + size
+        else:
+            start += 1
+    if intact < len(data) and on_damage:
+        on_damage(len(data) - intact)
+
+
+def segments(folder: Folder, kind: Kind) -> dict[int, list[str]]:
+    """Each segment's files, oldest first. In object storage a segment has one file for each append."""
+    found: dict[int, list[str]] = {}
+    for name in folder.names("journal"):
+        if match := re.fullmatch(rf"journal/{kind}-(\d+)-\d+", name):
+            found.setdefault(int(match[1]), []).append(name)
+    return found
+
+
+def read_files(
+    folder: Folder, names: Iterable[str], on_damage: Callable[[str], None] | None = None
+) -> Iterator[memoryview]:
+    for name in names:
+
+        def report(size: int, name: str = name) -> None:
+            if on_damage:
+                on_damage(f"{name} has {size} torn or damaged bytes; what they held is done again, the rest is kept")
+
+        yield from payloads(folder.read(name), report)
+
+
+class Segment:
+    """The segment that is being written."""
+
+    def __init__(self, folder: Folder, kind: Kind, number: int) -> None:
+        self._folder, self._kind = folder, kind
+        self.number = number
+        self.names: list[str] = []
+        self.size = 0
+
+    def append(self, payloads: Iterable[bytes]) -> None:
+        data = b"".join(map(frame, payloads))
+        if not (self.names and self._folder.appendable):
+            self.names.append(f"journal/{self._kind}-{self.number:08}-{len(self.names):06}")
+        self._folder.append(self.names[-1], data)
+        self.size += len(data)

@@ -1,0 +1,34 @@
+"""Results as the journal holds them until their shard is published."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator
+from typing import Literal
+
+import msgspec
+
+from rollmill.store.folder import Folder
+from rollmill.store.log import read_files
+from rollmill_workers.rows import ErrorRow, Row
+
+Table = Literal["trials", "errors"]
+TABLES: tuple[Table, ...] = ("errors", "trials")
+
+
+class Results(msgspec.Struct):
+    trials: list[Row] = []
+    errors: list[ErrorRow] = []
+
+
+_decode = msgspec.msgpack.Decoder(Results).decode
+
+
+def read_results(
+    folder: Folder, names: Iterable[str], on_damage: Callable[[str], None] | None = None
+) -> Iterator[Results]:
+    return map(_decode, read_files(folder, names, on_damage))
+
+
+def shard_names(folder: Folder, table: Table) -> dict[int, str]:
+    """Shards by number. Shard N replaces results segment N, which is why no row is ever seen twice."""
+    matches = (re.fullmatch(rf"{table}/(\d+)-[0-9a-f]{{8}}\.parquet", name) for name in folder.names(table))
+    return {int(match[1]): match[0] for match in matches if match}

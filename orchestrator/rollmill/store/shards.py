@@ -1,0 +1,80 @@
+"""Writing, checking and salvaging Parquet shards. A shard's name ends in the CRC-32 of its bytes."""
+
+import zlib
+from collections.abc import Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+import pyarrow as pa
+import pyarrow.parquet as pq
+
+from rollmill.store.folder import Folder
+from rollmill.store.results import Table
+from rollmill.store.schema import BULKY, ERRORS, TRIALS, to_table
+from rollmill_workers.rows import Attempt
+
+SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
+UNREADABLE = (OSError, pa.ArrowException)
+
+_ROW_GROUP_BYTES = 32 << 20
+"""Small enough that fetching one transcript is quick."""
+_ROW_BYTES = 500
+"""Roughly what a row holds beside its messages."""
+
+
+def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
+    group: list[Attempt] = []
+    size = 0
+    for record in records:
+        group.append(record)
+        size += len(record.messages) + _ROW_BYTES
+        if size >= _ROW_GROUP_BYTES:
+            yield to_table(group, SCHEMAS[table])
+            group, size = [], 0
+    if group:
+        yield to_table(group, SCHEMAS[table])
+
+
+def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[Any]) -> int:
+    """Publish Arrow tables as one shard, and count its rows. Without rows there is no file."""
+    schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(), 0
+    small = [name for name in schema.names if name not in BULKY]
+    with pq.ParquetWriter(
+        sink,
+        schema,
+        compression="zstd",
+        use_dictionary=[name for name in small if name != "trial_id"],
+        write_statistics=small,
+        write_page_checksum=True,
+    ) as writer:
+        for group in groups:
+            writer.write_table(group)
+            rows += len(group)
+    if rows:
+        data = sink.getvalue().to_pybytes()
+        folder.publish(f"{table}/{number:08}{_suffix(data)}", data)
+    return rows
+
+
+def _suffix(data: bytes) -> str:
+    return f"-{zlib.crc32(data):08x}.parquet"
+
+
+def matches_name(name: str, data: bytes) -> bool:
+    return name.endswith(_suffix(data))
+
+
+def salvage(folder: Folder, table: Table, number: int, name: str, data: bytes) -> str:
+    """Move a damaged shard to `damaged/`, publish its intact row groups again, and say what happened."""
+    intact = []
+    with suppress(*UNREADABLE):
+        shard = pq.ParquetFile(pa.BufferReader(data), page_checksum_verification=True)
+        for index in range(shard.num_row_groups):
+            with suppress(*UNREADABLE, ValueError):
+                intact.append(shard.read_row_group(index).cast(SCHEMAS[table]))
+    aside = f"damaged/{name.replace('/', '-')}.damaged"
+    folder.publish(aside, data)
+    folder.remove(name)
+    publish_shard(folder, table, number, intact)
+    kept = f"shard {name} is damaged and was moved to {aside}; {sum(map(len, intact))} intact rows are kept"
+    return f"{kept}, and its other trials run again" if table == "trials" else kept

@@ -1,0 +1,52 @@
+"""Claiming a run directory, and writing a whole run at once."""
+
+import os
+from collections.abc import Iterable, Iterator
+from contextlib import contextmanager, suppress
+from itertools import islice
+
+from rollmill.store.folder import Folder, LocalFolder, open_folder
+from rollmill.store.lock import Lock, lock_for
+from rollmill.store.manifest import Manifest, read_manifest, write_manifest
+from rollmill.store.results import Table
+from rollmill_envs.errors import InputError
+from rollmill_workers.rows import Attempt, ErrorRow, Row
+
+_SHARD_ROWS = 100_000
+
+
+@contextmanager
+def claim(folder: Folder) -> Iterator[Lock]:
+    """Hold the run's lock. The directory may be new, or hold a run, or hold files that do not clash with one."""
+    if read_manifest(folder) is None and (folder.names("trials") or folder.names("errors")):
+        raise InputError(f"{folder.location} has results but no run.json: restore that file, or choose another --out")
+    lock = lock_for(folder)
+    try:
+        lock.acquire()
+    except OSError as error:
+        raise InputError(f"cannot write to {folder.location}: {error}") from error
+    try:
+        for name in folder.names(LocalFolder.STAGING):
+            folder.remove(name)
+        yield lock
+    finally:
+        with suppress(OSError):
+            lock.release()
+
+
+def write_run(
+    location: str | os.PathLike[str], manifest: Manifest, rows: Iterable[Row], errors: Iterable[ErrorRow] = ()
+) -> None:
+    """Store a new run whose results are already known."""
+    from rollmill.store.shards import publish_shard, row_groups
+
+    folder = open_folder(location)
+    with claim(folder):
+        if read_manifest(folder):
+            raise InputError(f"{folder.location} already holds a run: choose another --out")
+        write_manifest(folder, manifest)
+        tables: dict[Table, Iterator[Attempt]] = {"trials": iter(rows), "errors": iter(errors)}
+        for table, records in tables.items():
+            number = 1
+            while publish_shard(folder, table, number, row_groups(islice(records, _SHARD_ROWS), table)):
+                number += 1
