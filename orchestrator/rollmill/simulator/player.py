@@ -1,0 +1,116 @@
+"""What the simulated model says. A reply depends on the request alone, so a retry or a resume gets the same one."""
+
+from collections.abc import Mapping, Sequence
+from functools import lru_cache
+from random import Random
+
+import msgspec
+
+from rollmill.simulator.behaviour import Behaviour
+from rollmill.simulator.mistakes import mistake_chance, with_mistake
+from rollmill.simulator.recordings import Recordings
+from rollmill.simulator.request import BadRequest, Function, Reply, Request, Trial
+from rollmill_envs.protocol import BaseSuite, TaskInfo
+from rollmill_tasks.loader import SuiteRef, load_suite
+
+Sources = Sequence[tuple[str | None, SuiteRef]]
+"""Each suite with the arm that it serves, or None for any arm."""
+
+_GIVING_UP = "I am sorry, I cannot help with that."
+_INJECTED_FAULTS: tuple[str, ...] = ()
+
+
+class Player:
+    def __init__(self, sources: Sources, behaviour: Behaviour) -> None:
+        self._behaviour = behaviour
+        self._recordings = Recordings(behaviour.replay) if behaviour.replay else None
+        self._suites: dict[tuple[str, str | None], list[BaseSuite]] = {}
+        for arm, source in sources:
+            suite = load_suite(source)
+            for key in {(suite.info.name, arm), (suite.info.name, None)}:
+                self._suites.setdefault(key, []).append(suite)
+        # A generated suite makes a task afresh each time that it is asked.
+        self._task = lru_cache(4096)(self._find_task)
+        self._script = lru_cache(16384)(self._write_script)
+
+    def reply(self, request: Request) -> Reply:
+        if request.trial.role == "judge":
+            return Reply("Yes")
+        if request.trial.role == "user":
+            return self._as_user(request)
+        reply = self._as_agent(request)
+        instructions = request.body.messages[0].text
+        if not request.has_tools and "Action:" in instructions:
+            return _as_action(reply, think="Thought:" in instructions)
+        return reply
+
+    def _as_agent(self, request: Request) -> Reply:
+        trial, body = request.trial, request.body
+        if self._recordings:
+            return _nth(self._recordings.replies(trial), request.turn, _GIVING_UP)
+        script = self._script(trial, body.model, 1.0 if body.temperature is None else body.temperature)
+        repeated = sum(
+            self._random(trial, f"recovery {position}").random() < self._behaviour.recovery
+            for position, message in enumerate(body.messages)
+            if message.role != "assistant" and message.text.removeprefix("API output: ").startswith(_INJECTED_FAULTS)
+        )
+        return _nth(script, request.turn - repeated, script[-1].text)
+
+    def _as_user(self, request: Request) -> Reply:
+        trial, messages = request.trial, request.body.messages
+        latest = messages[-1].text
+        if latest.endswith("Classification:"):  # tau-bench's supervisor asks whether the user's words will do.
+            return Reply("true")
+        suite, task = self._task(trial.suite, trial.arm, trial.task_id)
+        go_on, stop = suite.info.simulated_user
+        if self._recordings:
+            words = _nth(self._recordings.replies(trial), request.turn, stop).text
+        else:
+            words = stop if request.turn or task.answer in latest or _GIVING_UP in latest else go_on
+        if "User Response:" in messages[0].text:
+            words = f"Thought:\nI will answer the agent.\n\nUser Response:\n{words}"
+        return Reply(words)
+
+    def _write_script(self, trial: Trial, model: str, temperature: float) -> list[Reply]:
+        _, task = self._task(trial.suite, trial.arm, trial.task_id)
+        if self._behaviour.do_nothing:
+            return [Reply(_GIVING_UP)]
+        calls = task.solution or ()
+        random = self._random(trial, "mistake")
+        place = f"{self._behaviour.seed} {trial.suite} {trial.task_id}"
+        if random.random() < mistake_chance(self._behaviour.mistakes, place, model, temperature):
+            calls = with_mistake(calls, random)
+        return [*(Reply("", (Function(call.name, _json(call.arguments)),)) for call in calls), Reply(task.answer)]
+
+    def _find_task(self, suite_name: str, arm: str, task_id: str) -> tuple[BaseSuite, TaskInfo]:
+        suites = self._suites.get((suite_name, arm)) or self._suites.get((suite_name, None))
+        if not suites:
+            served = ", ".join(sorted({name for name, _ in self._suites}))
+            raise BadRequest(f"The simulated model does not know the suite {suite_name!r}. It serves: {served}.")
+        for suite in suites:
+            try:
+                suite.task_ids.index(task_id)
+            except ValueError:
+                continue
+            return suite, suite.describe(task_id)
+        raise BadRequest(f"The suite {suite_name!r} has no task {task_id!r}. Serve the sweep that you are running.")
+
+    def _random(self, trial: Trial, purpose: str) -> Random:
+        return Random(f"{self._behaviour.seed} {trial} {purpose}")
+
+
+def _nth(replies: Sequence[Reply], turn: int, afterwards: str) -> Reply:
+    return replies[max(turn, 0)] if turn < len(replies) else Reply(afterwards)
+
+
+def _json(arguments: Mapping[str, object]) -> str:
+    return msgspec.json.encode(dict(arguments)).decode()
+
+
+def _as_action(reply: Reply, think: bool) -> Reply:
+    """The reply in the words of an `act` or `react` agent."""
+    call = reply.calls[0] if reply.calls else Function("respond", _json({"content": reply.text}))
+    # The action is read from the last marker on, so its own text must not spell one.
+    arguments = call.arguments.replace("Action:", "Action\\u003a")
+    thought = f"Thought:\nThe next step is {call.name}.\n" if think else ""
+    return Reply(f'{thought}Action:\n{{"name": "{call.name}", "arguments": {arguments}}}')

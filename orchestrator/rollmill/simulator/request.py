@@ -1,0 +1,107 @@
+"""A chat request as the simulated model reads it, and what it answers."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, NamedTuple
+
+import msgspec
+from msgspec import Raw, Struct
+
+TRIAL_HEADER = "X-Rollmill-Trial"
+
+
+class BadRequest(Exception):
+    """The request cannot be answered. The message goes to the client in a 400."""
+
+
+class Trial(Struct, array_like=True, frozen=True):
+    suite: str
+    task_id: str
+    arm: str
+    repeat: int
+    role: Literal["agent", "user", "judge"]
+    seed: int
+
+
+class Function(Struct, frozen=True):
+    name: str
+    arguments: str
+
+
+class MessageCall(Struct):
+    function: Function
+
+
+class Part(Struct):
+    text: str = ""
+
+
+class ChatMessage(Struct):
+    role: str
+    content: str | list[Part] | None = None
+    tool_calls: list[MessageCall] | None = None
+
+    @property
+    def text(self) -> str:
+        return "".join(part.text for part in self.content) if isinstance(self.content, list) else self.content or ""
+
+    @property
+    def reply(self) -> "Reply":
+        return Reply(self.text, tuple(call.function for call in self.tool_calls or ()))
+
+
+class Body(Struct):
+    model: str
+    messages: list[ChatMessage]
+    tools: Raw = Raw()
+    stream: bool = False
+    temperature: float | None = None
+    max_tokens: int | None = None
+    max_completion_tokens: int | None = None
+    logprobs: Any = None
+    return_token_ids: bool = False
+
+
+class Reply(NamedTuple):
+    text: str
+    calls: tuple[Function, ...] = ()
+
+
+@dataclass(frozen=True, slots=True)
+class Request:
+    trial: Trial
+    body: Body
+    size: int
+    """Bytes of the body."""
+
+    @property
+    def turn(self) -> int:
+        """How many replies the conversation holds."""
+        return sum(message.role == "assistant" for message in self.body.messages)
+
+    @property
+    def has_tools(self) -> bool:
+        return len(self.body.tools) > len("null")
+
+
+_decode_trial = msgspec.json.Decoder(Trial).decode
+_decode_body = msgspec.json.Decoder(Body).decode
+
+
+def read_request(header: str | None, content: bytes) -> Request:
+    try:
+        trial = _decode_trial(header or "")
+    except (msgspec.DecodeError, UnicodeError):
+        raise BadRequest(
+            f"This is rollmill's simulated model. It needs the header {TRIAL_HEADER}: a JSON list of suite, task id, "
+            'arm, repeat, role and seed, such as ["refunds", "t1", "default", 0, "agent", 0]. '
+            "rollmill sends it to any base_url that has /rollmill-simulated/ in its path."
+        ) from None
+    try:
+        body = _decode_body(content)
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise BadRequest(f"The body is not an OpenAI chat request: {error}") from None
+    if not body.messages:
+        raise BadRequest("The request has no messages.")
+    if not body.stream:
+        raise BadRequest('The simulated model only streams. Send "stream": true.')
+    return Request(trial, body, len(content))
