@@ -1,1 +1,66 @@
-"""rollmill runs tool-using agents against stateful environments and grades the state they leave."""
+"""rollmill runs tool-using agents against stateful environments and grades the state they leave.
+
+Names load on first use: suite files import this package on every worker, and must not pay for the orchestrator.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from rollmill.api import open as open
+    from rollmill.api import run as run
+    from rollmill.api import run_async as run_async
+    from rollmill.results import Run as Run
+    from rollmill.sweep.spec import Sweep as Sweep
+    from rollmill_envs.checks import check as check
+    from rollmill_envs.errors import InfrastructureError as InfrastructureError
+    from rollmill_envs.errors import InputError as InputError
+    from rollmill_envs.grade import CheckResult as CheckResult
+    from rollmill_envs.grade import Grade as Grade
+    from rollmill_envs.protocol import BaseSuite as BaseSuite
+    from rollmill_envs.protocol import Ending as Ending
+    from rollmill_envs.protocol import Environment as Environment
+    from rollmill_envs.protocol import Observation as Observation
+    from rollmill_envs.protocol import Prompt as Prompt
+    from rollmill_envs.protocol import Rules as Rules
+    from rollmill_envs.protocol import SuiteInfo as SuiteInfo
+    from rollmill_envs.protocol import TaskInfo as TaskInfo
+    from rollmill_envs.protocol import TrialContext as TrialContext
+    from rollmill_envs.protocol import call as call
+    from rollmill_envs.suite import Suite as Suite
+    from rollmill_envs.suite import Task as Task
+
+_EXPORTS = {
+    "rollmill.api": ["open", "run", "run_async"],
+    "rollmill.results": ["Run"],
+    "rollmill.sweep.spec": ["Sweep"],
+    "rollmill_envs.checks": ["check"],
+    "rollmill_envs.errors": ["InfrastructureError", "InputError"],
+    "rollmill_envs.grade": ["CheckResult", "Grade"],
+    "rollmill_envs.protocol": [
+        "BaseSuite",
+        "Ending",
+        "Environment",
+        "Observation",
+        "Prompt",
+        "Rules",
+        "SuiteInfo",
+        "TaskInfo",
+        "TrialContext",
+        "call",
+    ],
+    "rollmill_envs.suite": ["Suite", "Task"],
+}
+_MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
+
+if not TYPE_CHECKING:  # Hidden from type checkers, so that they still catch a mistyped name.
+    __all__ = sorted(_MODULE_OF.keys() - {"open"})  # A star import must not hide the built-in `open`.
+
+    def __getattr__(name: str) -> Any:
+        if name not in _MODULE_OF:
+            raise AttributeError(f"module 'rollmill' has no attribute {name!r}")
+        value = globals()[name] = getattr(import_module(_MODULE_OF[name]), name)
+        return value
+
+    def __dir__() -> list[str]:
+        return sorted({*globals(), *_MODULE_OF})

@@ -1,0 +1,6 @@
+"""`python -m rollmill`."""
+
+from rollmill.cli import main
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,90 @@
+"""The `rollmill` command. Each subcommand is `command` in the module of its name, imported only when it is asked for.
+
+`command` is a function with typer's annotations, or a `typer.Typer` of further subcommands.
+"""
+
+import signal
+import sys
+from importlib import import_module
+from keyword import iskeyword
+from typing import TYPE_CHECKING
+
+from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
+
+if TYPE_CHECKING:
+    import typer
+
+BAD_INPUT = 2
+WORK_LEFT = 3
+_TYPER_INTERRUPTED = 130
+
+COMMANDS = {
+    "demo": "Run a small sweep against the simulated model.",
+    "init": "Write a starter sweep and suite.",
+    "run": "Run a sweep file, or one suite on one model.",
+    "resume": "Do what is left of a run.",
+    "status": "Say what is done, failed and left in a run.",
+    "report": "Print the ablation table of one or more runs.",
+    "show": "Print one trial: its conversation, checks and state.",
+    "sql": "Query a run's trials with SQL.",
+    "data": "Get benchmark data.",
+    "simulate": "Serve the simulated model for a sweep.",
+}
+
+
+def main() -> None:
+    signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        _application(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="rollmill")
+    except InputError as error:
+        print(f"error: {plain(str(error))}", file=sys.stderr)
+        sys.exit(BAD_INPUT)
+    except (KeyboardInterrupt, SystemExit) as ending:
+        if isinstance(ending, SystemExit) and ending.code != _TYPER_INTERRUPTED:
+            raise
+        print("Stopped. To resume, give the same command again.", file=sys.stderr)
+        sys.exit(WORK_LEFT)
+
+
+def _application(wanted: str) -> "typer.Typer":
+    import typer
+
+    # Plain help spares importing rich, and plain tracebacks show no locals, which may hold keys.
+    app = typer.Typer(
+        add_completion=False,
+        no_args_is_help=True,
+        rich_markup_mode=None,
+        pretty_exceptions_enable=False,
+        context_settings={"help_option_names": ["-h", "--help"]},
+    )
+
+    @app.callback()
+    def root(
+        version: bool = typer.Option(False, "--version", help="Print the version.", callback=_print_version),
+    ) -> None:
+        """Run tool-using agents against stateful environments, and grade the state they leave."""
+
+    if wanted not in COMMANDS:
+        for name, summary in COMMANDS.items():
+            app.command(name, help=summary)(_listed_only)
+        return app
+    # A name that Python reserves, such as `import`, has a module with a trailing underscore.
+    command = import_module(f"rollmill.cli.{wanted}{'_' * iskeyword(wanted)}").command
+    if isinstance(command, typer.Typer):
+        app.add_typer(command, name=wanted)
+    else:
+        app.command(wanted)(command)
+    return app
+
+
+def _listed_only() -> None:
+    raise InputError("the command comes first, as in `rollmill run sweep.yaml`.")
+
+
+def _print_version(wanted: bool) -> None:
+    if wanted:
+        from importlib.metadata import version
+
+        print(f"rollmill {version('rollmill')}")
+        sys.exit(0)

@@ -1,0 +1,183 @@
+"""The one reader for YAML that people type.
+
+It builds plain data from the parser's events, so that limits hold before anything is expanded and scalars mean what
+they seem to: `no`, `2024-05-01`, `12:30` and `007` are text, `1e6` is a number, and mapping keys are always text.
+"""
+
+import re
+from collections.abc import Collection
+from copy import deepcopy
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from rollmill_envs.errors import InputError
+from rollmill_tasks.origin import KeyPath, Origin
+
+MAX_BYTES = 64 * 2**20
+MAX_DEPTH = 64
+MAX_VALUES = 2_000_000
+MAX_ALIASED_VALUES = 200_000
+
+TEXT_KEYS = frozenset({"id", "task_id", "tasks", "name"})
+"""Under these keys a scalar, or each scalar of a list, keeps its spelling: `1.10` is not `1.1`."""
+
+_NULLS = {"", "~", "null", "Null", "NULL"}
+_BOOLEANS = {"true": True, "false": False}
+_INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_STRING_TAG = "tag:yaml.org,2002:str"
+
+
+def read_yaml(path: str | Path, text_keys: Collection[str] = TEXT_KEYS) -> Any:
+    return read_located(path, text_keys)[0]
+
+
+def read_located(path: str | Path, text_keys: Collection[str] = TEXT_KEYS) -> tuple[Any, Origin]:
+    """A file's data, and the line of each of its keys."""
+    origin = Origin(str(path))
+    return parse_yaml(read_bytes(path), origin, text_keys), origin
+
+
+def read_bytes(path: str | Path) -> bytes:
+    """A file that the user named, up to the size limit."""
+    try:
+        with open(path, "rb") as file:
+            content = file.read(MAX_BYTES + 1)
+    except FileNotFoundError:
+        raise InputError(f"{path}: no such file.{_neighbour(Path(path))}") from None
+    except OSError as error:
+        raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
+    if len(content) > MAX_BYTES:
+        raise InputError(f"{path}: is larger than the limit of {MAX_BYTES // 2**20} MiB.")
+    return content
+
+
+def _neighbour(path: Path) -> str:
+    nearest = get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
+    return f" Did you mean {path.with_name(nearest[0])}?" if nearest else ""
+
+
+def parse_yaml(source: bytes, origin: Origin, text_keys: Collection[str] = TEXT_KEYS, at: KeyPath = ()) -> Any:
+    """The data of one document, which belongs at `at`. Lines are recorded in `origin`."""
+    # The parser's own messages quote the line, which may hold a key, so only their parts are used.
+    try:
+        return _Builder(source, origin, text_keys).document(at)
+    except yaml.MarkedYAMLError as error:
+        raise InputError(_syntax_message(origin.name, error)) from None
+    except yaml.reader.ReaderError as error:
+        line = source.count(b"\n", 0, error.position) + 1
+        raise InputError(f"{origin.name}:{line}: is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
+
+
+def _syntax_message(name: str, error: yaml.MarkedYAMLError) -> str:
+    mark = error.problem_mark
+    place = f"{name}:{mark.line + 1}" if mark else name
+    context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
+    return (
+        f"{place}: is not valid YAML: {error.problem}{context}. "
+        "Indent with spaces, not tabs, close each bracket and quote, and quote text that has `: ` or starts with `*`."
+    )
+
+
+class _Builder:
+    def __init__(self, source: bytes, origin: Origin, text_keys: Collection[str]) -> None:
+        self._events = yaml.parse(source, Loader=yaml.CSafeLoader)
+        self._origin = origin
+        self._text_keys = text_keys
+        self._anchors: dict[str, tuple[Any, int, int, int]] = {}
+        """Each anchor's value, its count of values, its characters and its depth."""
+        self._values = self._aliased = self._characters = self._deepest = 0
+
+    def document(self, at: KeyPath) -> Any:
+        data = None
+        for event in self._events:
+            if isinstance(event, yaml.DocumentStartEvent):
+                found = self._value(next(self._events), at, bool(at) and at[-1] in self._text_keys)
+                if data is not None and found is not None:
+                    raise self._error(event, "a second document starts here. Remove the `---`.")
+                data = data if found is None else found
+        return data
+
+    def _error(self, event: Any, message: str) -> InputError:
+        return InputError(f"{self._origin.name}:{event.start_mark.line + 1}: {message}")
+
+    def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
+        self._values += values
+        self._characters += characters
+        self._deepest = max(self._deepest, depth)
+        if depth > MAX_DEPTH:
+            raise self._error(event, f"is nested more than {MAX_DEPTH} levels deep.")
+        if self._values > MAX_VALUES:
+            raise self._error(event, f"holds more than {MAX_VALUES:,} values.")
+        if self._aliased > MAX_ALIASED_VALUES or self._characters > MAX_BYTES:
+            limit = f"{MAX_ALIASED_VALUES:,} values or {MAX_BYTES // 2**20} MiB"
+            raise self._error(event, f"its aliases expand to more than {limit}.")
+
+    def _value(self, event: Any, path: KeyPath, as_text: bool) -> Any:
+        if isinstance(event, yaml.AliasEvent):
+            return self._alias(event, len(path))
+        if event.tag not in (None, _STRING_TAG):
+            raise self._error(event, "tags are not read. Quote text that starts with `!`.")
+        values, characters, deepest = self._values, self._characters, self._deepest
+        self._deepest = 0
+        is_scalar = isinstance(event, yaml.ScalarEvent)
+        self._count(event, 1, len(event.value) if is_scalar else 0, len(path))
+        if is_scalar:
+            value = event.value if event.style or event.tag else _scalar(event.value, as_text)
+        elif isinstance(event, yaml.SequenceStartEvent):
+            value = self._list(path, as_text)
+        else:
+            value = self._mapping(path)
+        if event.anchor:
+            size = self._values - values, self._characters - characters, self._deepest - len(path)
+            self._anchors[event.anchor] = (value, *size)
+        self._deepest = max(self._deepest, deepest)
+        return value
+
+    def _alias(self, event: Any, depth: int) -> Any:
+        if event.anchor not in self._anchors:
+            raise self._error(event, "no complete anchor has this name. Quote text that starts with `*`.")
+        value, values, characters, height = self._anchors[event.anchor]
+        self._aliased += values
+        self._count(event, values, characters, depth + height)
+        return deepcopy(value)
+
+    def _list(self, path: KeyPath, as_text: bool) -> list[Any]:
+        items: list[Any] = []
+        while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
+            self._origin.lines[item := (*path, len(items))] = event.start_mark.line + 1
+            items.append(self._value(event, item, as_text))
+        return items
+
+    def _mapping(self, path: KeyPath) -> dict[str, Any]:
+        own: dict[str, Any] = {}
+        while not isinstance(event := next(self._events), yaml.MappingEndEvent):
+            if not isinstance(event, yaml.ScalarEvent):
+                raise self._error(event, "a key must be plain text. Quote text that starts with `{` or `[`.")
+            key, item = event.value, (*path, event.value)
+            if key in own:
+                raise self._error(event, f"{key!r} is already set on line {self._origin.lines[item]}. Keep one.")
+            self._origin.lines[item] = event.start_mark.line + 1
+            self._characters += len(key)
+            own[key] = self._value(next(self._events), item, key in self._text_keys)
+        merged = own.pop("<<", [])
+        for defaults in merged if isinstance(merged, list) else [merged]:
+            if not isinstance(defaults, dict):
+                raise self._origin.error((*path, "<<"), "only mappings can be merged.")
+            own |= {key: value for key, value in defaults.items() if key not in own}
+        return own
+
+
+def _scalar(text: str, as_text: bool) -> Any:
+    if text in _NULLS:
+        return None
+    if as_text:
+        return text
+    if _INTEGER.fullmatch(text):
+        return int(text)
+    if len(text) <= 100 and _FLOAT.fullmatch(text):
+        return float(text)
+    return _BOOLEANS.get(text.lower(), text)
