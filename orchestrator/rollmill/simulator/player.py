@@ -7,30 +7,20 @@ from random import Random
 import msgspec
 
 from rollmill.simulator.behaviour import Behaviour
+from rollmill.simulator.catalogue import Catalogue, Suites
 from rollmill.simulator.mistakes import mistake_chance, with_mistake
 from rollmill.simulator.recordings import Recordings
-from rollmill.simulator.request import BadRequest, Function, Reply, Request, Trial
-from rollmill_envs.protocol import BaseSuite, TaskInfo
-from rollmill_tasks.loader import SuiteRef, load_suite
-
-Sources = Sequence[tuple[str | None, SuiteRef]]
-"""Each suite with the arm that it serves, or None for any arm."""
+from rollmill.simulator.request import Function, Reply, Request, Trial
 
 _GIVING_UP = "I am sorry, I cannot help with that."
 _INJECTED_FAULTS: tuple[str, ...] = ()
 
 
 class Player:
-    def __init__(self, sources: Sources, behaviour: Behaviour) -> None:
+    def __init__(self, suites: Suites, behaviour: Behaviour) -> None:
         self._behaviour = behaviour
         self._recordings = Recordings(behaviour.replay) if behaviour.replay else None
-        self._suites: dict[tuple[str, str | None], list[BaseSuite]] = {}
-        for arm, source in sources:
-            suite = load_suite(source)
-            for key in {(suite.info.name, arm), (suite.info.name, None)}:
-                self._suites.setdefault(key, []).append(suite)
-        # A generated suite makes a task afresh each time that it is asked.
-        self._task = lru_cache(4096)(self._find_task)
+        self._catalogue = Catalogue(suites)
         self._script = lru_cache(16384)(self._write_script)
 
     def reply(self, request: Request) -> Reply:
@@ -61,7 +51,7 @@ class Player:
         latest = messages[-1].text
         if latest.endswith("Classification:"):  # tau-bench's supervisor asks whether the user's words will do.
             return Reply("true")
-        suite, task = self._task(trial.suite, trial.arm, trial.task_id)
+        suite, task = self._catalogue.find(trial.suite, trial.arm, trial.task_id)
         go_on, stop = suite.info.simulated_user
         if self._recordings:
             words = _nth(self._recordings.replies(trial), request.turn, stop).text
@@ -72,7 +62,7 @@ class Player:
         return Reply(words)
 
     def _write_script(self, trial: Trial, model: str, temperature: float) -> list[Reply]:
-        _, task = self._task(trial.suite, trial.arm, trial.task_id)
+        _, task = self._catalogue.find(trial.suite, trial.arm, trial.task_id)
         if self._behaviour.do_nothing:
             return [Reply(_GIVING_UP)]
         calls = task.solution or ()
@@ -81,19 +71,6 @@ class Player:
         if random.random() < mistake_chance(self._behaviour.mistakes, place, model, temperature):
             calls = with_mistake(calls, random)
         return [*(Reply("", (Function(call.name, _json(call.arguments)),)) for call in calls), Reply(task.answer)]
-
-    def _find_task(self, suite_name: str, arm: str, task_id: str) -> tuple[BaseSuite, TaskInfo]:
-        suites = self._suites.get((suite_name, arm)) or self._suites.get((suite_name, None))
-        if not suites:
-            served = ", ".join(sorted({name for name, _ in self._suites}))
-            raise BadRequest(f"The simulated model does not know the suite {suite_name!r}. It serves: {served}.")
-        for suite in suites:
-            try:
-                suite.task_ids.index(task_id)
-            except ValueError:
-                continue
-            return suite, suite.describe(task_id)
-        raise BadRequest(f"The suite {suite_name!r} has no task {task_id!r}. Serve the sweep that you are running.")
 
     def _random(self, trial: Trial, purpose: str) -> Random:
         return Random(f"{self._behaviour.seed} {trial} {purpose}")

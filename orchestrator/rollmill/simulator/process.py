@@ -4,15 +4,14 @@ import asyncio
 import os
 import pickle
 import sys
-from collections.abc import AsyncIterator, Iterable
+from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager, suppress
 
 import msgspec
 
 from rollmill.simulator.behaviour import Behaviour
+from rollmill.simulator.catalogue import Source, Suites, sources_of
 from rollmill_envs.errors import InputError
-from rollmill_tasks.loader import SuiteRef
-from rollmill_workers.job import Cell
 
 
 class Greeting(msgspec.Struct):
@@ -24,15 +23,15 @@ class Greeting(msgspec.Struct):
 
 @asynccontextmanager
 async def serve(
-    suites: Iterable[SuiteRef | Cell],
+    suites: Suites,
     behaviour: Behaviour = Behaviour(),  # noqa: B008
 ) -> AsyncIterator[str]:
     """Run the simulated model while the block lasts, and give its base URL.
 
-    Pass a plan's cells when arms give one suite different options. The child ends when its input closes, so it never
-    outlives this process; it has a session of its own, so a Ctrl-C leaves it serving the trials that are winding down.
+    The child ends when its input closes, so it never outlives this process. It has a session of its own, so a Ctrl-C
+    leaves it serving the trials that are winding down.
     """
-    orders = _pickled(list(suites), behaviour)
+    orders = _pickled(sources_of(suites), behaviour)
     child = await asyncio.create_subprocess_exec(
         *(sys.executable, "-P", "-m", "rollmill.simulator.child"),
         stdin=asyncio.subprocess.PIPE,
@@ -56,10 +55,10 @@ async def serve(
         await child.wait()
 
 
-def _pickled(suites: list[SuiteRef | Cell], behaviour: Behaviour) -> bytes:
-    if all(isinstance((each.source if isinstance(each, Cell) else each).use, str) for each in suites):
-        return pickle.dumps((suites, behaviour))
+def _pickled(sources: list[Source], behaviour: Behaviour) -> bytes:
+    if all(isinstance(source.ref.use, str) for source in sources):
+        return pickle.dumps((sources, behaviour))
     # A suite object may hold functions from a notebook or a script, which only cloudpickle can carry.
     from ray import cloudpickle
 
-    return bytes(cloudpickle.dumps((suites, behaviour)))
+    return bytes(cloudpickle.dumps((sources, behaviour)))

@@ -4,7 +4,7 @@ import asyncio
 import math
 import socket
 import time
-from collections.abc import AsyncIterator, Iterable, Mapping
+from collections.abc import AsyncIterator, Mapping
 from contextlib import asynccontextmanager
 from random import Random
 
@@ -12,27 +12,25 @@ import msgspec
 from aiohttp import web
 
 from rollmill.simulator.behaviour import Behaviour
+from rollmill.simulator.catalogue import Suites
 from rollmill.simulator.player import Player
 from rollmill.simulator.police import Police, Refusal
 from rollmill.simulator.request import TRIAL_HEADER, BadRequest, Request, Trial, read_request
 from rollmill.simulator.stats import Stats
 from rollmill.simulator.stream import event, stream_of
 from rollmill_envs.errors import InputError
-from rollmill_tasks.loader import SuiteRef
-from rollmill_workers.job import Cell
 
 _PATH = "/rollmill-simulated/v1"
 _MAX_REQUEST_BYTES = 64 << 20
 
 
 class Simulator:
-    """The simulated model in the calling process. Given a plan's cells, it plays each arm's own variant of a suite."""
+    """The simulated model in the calling process."""
 
-    def __init__(self, suites: Iterable[SuiteRef | Cell], behaviour: Behaviour = Behaviour()) -> None:  # noqa: B008
+    def __init__(self, suites: Suites, behaviour: Behaviour = Behaviour()) -> None:  # noqa: B008
         self.behaviour = behaviour
         self.stats = Stats()
-        sources = [(each.arm, each.source) if isinstance(each, Cell) else (None, each) for each in suites]
-        self._player = Player(sources, behaviour)
+        self._player = Player(suites, behaviour)
         self._police = Police(behaviour.limits)
         self._fault_chances = [(kind, chance) for kind, chance in behaviour.faults if chance]
         self._failed_attempts: dict[tuple[Trial, int], int] = {}
