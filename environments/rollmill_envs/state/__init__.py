@@ -1,0 +1,1 @@
+"""Copy-on-write state and the differences between states."""

@@ -1,0 +1,205 @@
+"""The three forms of a value: frozen and shared, a private copy, and a lazy view.
+
+Whatever outlives a tool call is frozen, so sharing it is safe. Tools get copies and views, and `freeze` turns what they
+leave behind into frozen values again, reusing every part that they did not change.
+"""
+
+from collections import deque
+from collections.abc import Callable, Iterator
+from copy import deepcopy
+from datetime import date, datetime, time, timedelta
+from decimal import Decimal
+from operator import is_
+from typing import Any, NoReturn
+from uuid import UUID
+
+from rollmill_envs.errors import InfrastructureError
+
+ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, time, timedelta, Decimal, UUID})
+"""Immutable types, which are never copied."""
+
+MISSING: Any = object()
+
+_DICT_WRITES = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
+_LIST_WRITES = ("__setitem__", "__delitem__", "__iadd__", "__imul__", "append", "clear", "extend", "insert", "pop")
+
+
+class DictLike(dict[Any, Any]):
+    """A dict of ours. Its copies and pickles are plain dicts."""
+
+    __slots__ = ()
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return dict, (), None, None, iter(self.items())
+
+
+class FrozenDict(DictLike):
+    __slots__ = ("nested",)
+    nested: tuple[Any, ...]
+    """The keys whose values are not atoms."""
+
+
+class FrozenList(list[Any]):
+    __slots__ = ("nested",)
+    nested: bool
+
+    def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
+        return list, (), None, iter(self)
+
+
+class FlatView(DictLike):
+    """A shallow copy of a frozen dict of atoms, which knows whether it was written to."""
+
+    __slots__ = ("source", "touched")
+    source: FrozenDict
+    touched: bool
+
+
+class View(FlatView):
+    """The same for any frozen dict. A nested value becomes private when it is first asked for."""
+
+    __slots__ = ()
+
+    def __getitem__(self, key: Any) -> Any:
+        value = dict.__getitem__(self, key)
+        if type(value) not in ATOMS and value is self.source.get(key):
+            value = self[key] = view(value)
+        return value
+
+    def __iter__(self) -> Iterator[Any]:
+        # Overriding this makes dict(row), {**row}, copy() and | read through __getitem__.
+        return dict.__iter__(self)
+
+    def get(self, key: Any, default: Any = None) -> Any:
+        return self[key] if key in self else default  # noqa: SIM401
+
+
+def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
+    raise InfrastructureError("This value is shared between trials and read-only. Change db[table][key] instead.")
+
+
+def _touching(method: Callable[..., Any]) -> Callable[..., Any]:
+    def write(self: FlatView, /, *args: Any, **kwargs: Any) -> Any:
+        self.touched = True
+        return method(self, *args, **kwargs)
+
+    return write
+
+
+def _exposing(method: Callable[..., Any]) -> Callable[..., Any]:
+    def expose(self: View, /, *args: Any) -> Any:
+        for key in self.source.nested:
+            self.get(key)
+        return method(self, *args)
+
+    return expose
+
+
+for _name in _DICT_WRITES:
+    setattr(FrozenDict, _name, _refuse)
+    setattr(FlatView, _name, _touching(getattr(dict, _name)))
+for _name in (*_LIST_WRITES, "remove", "reverse", "sort"):
+    setattr(FrozenList, _name, _refuse)
+for _name in ("items", "values", "pop", "popitem", "setdefault"):
+    setattr(View, _name, _exposing(getattr(FlatView, _name)))
+
+
+def thaw(value: Any) -> Any:
+    """A private copy of a frozen value, made of plain dicts and lists."""
+    kind = type(value)
+    if kind is FrozenDict:
+        copy = {**value}
+        for key in value.nested:
+            copy[key] = thaw(copy[key])
+        return copy
+    if kind is FrozenList:
+        return list(map(thaw, value)) if value.nested else value[:]
+    return value if kind in ATOMS else deepcopy(value)
+
+
+def view(value: Any) -> Any:
+    """A private stand-in for a frozen value, which copies only the levels that are read."""
+    kind = type(value)
+    if kind is FrozenDict:
+        copy = View(value) if value.nested else FlatView(value)
+        copy.source = value
+        copy.touched = False
+        return copy
+    if kind is FrozenList and value.nested:
+        # A real list: heapq and the like go around the methods of a subclass.
+        return list(map(view, value))
+    return thaw(value)
+
+
+def freeze(value: Any, old: Any = None) -> Any:
+    """A frozen copy that shares its unchanged parts with the frozen `old`, and is `old` if nothing changed."""
+    kind = type(value)
+    if kind is dict:
+        return _freeze_dict(value.copy(), old)
+    if kind in ATOMS or kind is FrozenDict or kind is FrozenList:
+        return value
+    if kind is list:
+        return _freeze_list(value, old)
+    if kind is View or kind is FlatView:
+        return _freeze_dict(dict(dict.items(value)), value.source) if value.touched else value.source
+    if isinstance(value, DictLike):
+        return _freeze_dict(dict(value.items()), old)
+    unchanged = kind is type(old) and same(value, old) and (not isinstance(value, dict) or list(value) == list(old))
+    return old if unchanged else deepcopy(value)
+
+
+def _freeze_dict(fields: dict[Any, Any], old: Any) -> FrozenDict:
+    if type(old) is FrozenDict:
+        for key in old.nested:
+            if key in fields:
+                fields[key] = freeze(fields[key], old[key])
+        if all(map(is_, fields.values(), old.values())) and [*fields] == [*old]:
+            return old
+    nested: tuple[Any, ...] = ()
+    if not ATOMS.issuperset(map(type, fields.values())):
+        nested = tuple([key for key, value in fields.items() if type(value) not in ATOMS])
+        for key in nested:
+            fields[key] = freeze(fields[key])
+    frozen = FrozenDict(fields)
+    frozen.nested = nested
+    return frozen
+
+
+def _freeze_list(items: list[Any], old: Any) -> FrozenList:
+    comparable = type(old) is FrozenList
+    nested = not ATOMS.issuperset(map(type, items))
+    if nested:
+        earlier = old if comparable else ()
+        items = [*map(freeze, items, earlier), *map(freeze, items[len(earlier) :])]
+    if comparable and len(items) == len(old) and all(map(is_, items, old)):
+        return old  # type: ignore[no-any-return]
+    frozen = FrozenList(items)
+    frozen.nested = nested
+    return frozen
+
+
+def same(a: Any, b: Any) -> bool:
+    """Equality that tells 1, 1.0 and True apart. The order of a dict's keys does not count."""
+    if a is b:
+        return True
+    if isinstance(a, dict):
+        if not isinstance(b, dict) or len(a) != len(b):
+            return False
+        for key, value in a.items():
+            other = b.get(key, MISSING)
+            if value is not other and not same(value, other):
+                return False
+        return True
+    if isinstance(a, list):
+        return isinstance(b, list) and len(a) == len(b) and all(map(same, a, b))
+    if type(a) is not type(b):
+        return False
+    if type(a) in ATOMS:
+        return bool(a == b or (a != a and b != b))
+    if isinstance(a, tuple | deque):
+        return same(list(a), list(b))
+    if hasattr(a, "tolist"):
+        return same(a.tolist(), b.tolist())
+    if type(a).__eq__ is object.__eq__ and not callable(a):
+        return same(a.__getstate__(), b.__getstate__())
+    return bool(a == b) and same(getattr(a, "__dict__", None), getattr(b, "__dict__", None))

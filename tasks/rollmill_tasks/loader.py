@@ -1,0 +1,177 @@
+"""From a sweep's `use:` and options to a loaded suite."""
+
+import inspect
+import os
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from dataclasses import dataclass, field, replace
+from importlib import import_module
+from pathlib import Path
+from typing import Any
+
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import did_you_mean, refuse_duplicates
+from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.signatures import named_parameters
+from rollmill_tasks import user_code
+
+BUILT_IN = {
+    "tau-bench": "rollmill_tasks.tau_bench",
+    "office": "rollmill_tasks.office",
+    "thinkingbox": "rollmill_tasks.thinkingbox",
+    "automationbench": "rollmill_tasks.automationbench",
+    "mcp": "rollmill_tasks.mcp_suite",
+    "starter": "rollmill_tasks.starter",
+}
+_HAVE_EXTRAS = frozenset({"thinkingbox", "automationbench", "mcp"})
+
+Factory = Callable[..., BaseSuite]
+
+
+@dataclass(frozen=True)
+class SuiteRef:
+    """All that another process needs in order to load a suite."""
+
+    use: str | BaseSuite
+    options: dict[str, Any] = field(default_factory=dict)
+    root: str | None = None
+    """The folder that holds a dotted module which is not installed."""
+
+    def __hash__(self) -> int:
+        return hash(self.use)
+
+
+_loaded: dict[tuple[Factory, str], BaseSuite] = {}
+
+
+def suite_options(use: str | BaseSuite, base_dir: Path | str = ".") -> frozenset[str]:
+    """The names of a suite's own options."""
+    return frozenset(_parameters(_definition(_locate(use, Path(base_dir)))))
+
+
+def resolve_ref(use: str | BaseSuite, options: Mapping[str, Any], base_dir: Path | str = ".") -> SuiteRef:
+    """Validate a suite's options and make its paths absolute. Defaults are not filled in."""
+    from pydantic_core import to_jsonable_python
+
+    ref = _locate(use, Path(base_dir))
+    values = _validate(_label(ref), _definition(ref), options)
+    anchored = {name: _anchor(value, Path(base_dir)) for name, value in values.items()}
+    return replace(ref, options=to_jsonable_python(anchored, fallback=str))
+
+
+def load_suite(ref: SuiteRef) -> BaseSuite:
+    """The suite that `ref` names, made once per process."""
+    definition = _definition(ref)
+    if isinstance(definition, BaseSuite):
+        _validate(_label(ref), definition, ref.options)
+        return _with_sources(definition, ref)
+    key = (definition, repr(sorted(ref.options.items())))
+    if key not in _loaded:
+        _loaded[key] = _with_sources(_build(ref, definition), ref)
+    return _loaded[key]
+
+
+def _label(ref: SuiteRef) -> str:
+    return ref.use if isinstance(ref.use, str) else ref.use.info.name
+
+
+def _locate(use: str | BaseSuite, base_dir: Path) -> SuiteRef:
+    if isinstance(use, BaseSuite) or use in BUILT_IN:
+        return SuiteRef(use)
+    if use.endswith(".py") or "/" in use or "\\" in use:
+        path = _anchor(Path(use.replace("\\", "/")), base_dir)
+        user_code.forget_if_edited(path.parent)
+        return SuiteRef(str(path))
+    root = base_dir.absolute()
+    top = use.partition(".")[0]
+    if top and ((root / top).is_dir() or (root / f"{top}.py").is_file()):
+        user_code.forget_if_edited(root)
+        return SuiteRef(use, root=str(root))
+    return SuiteRef(use)
+
+
+def _anchor(value: Any, base_dir: Path) -> Any:
+    if isinstance(value, Path):
+        return Path(os.path.abspath(base_dir / value.expanduser()))
+    return [_anchor(item, base_dir) for item in value] if isinstance(value, list | tuple) else value
+
+
+def _definition(ref: SuiteRef) -> BaseSuite | Factory:
+    use = ref.use
+    if isinstance(use, BaseSuite):
+        return use
+    if use in BUILT_IN:
+        with _needing_extra(use):
+            module = import_module(BUILT_IN[use])
+    elif use.endswith(".py") or "/" in use:
+        module = user_code.import_file(Path(use))
+    elif (found := user_code.import_dotted(use, Path(ref.root) if ref.root else None)) is not None:
+        module = found
+    else:
+        raise InputError(
+            f"There is no suite or module named {use!r}.{did_you_mean(use, BUILT_IN)} "
+            f"Use one of {', '.join(BUILT_IN)}, a file such as ./suite.py, or an importable module."
+        )
+    definition = getattr(module, "suite", None)
+    if not isinstance(definition, BaseSuite) and not callable(definition):
+        raise InputError(f"{use} must define `suite`: either `suite = Suite(...)` or a function that returns one.")
+    return definition
+
+
+@contextmanager
+def _needing_extra(use: str) -> Iterator[None]:
+    try:
+        yield
+    except ModuleNotFoundError as error:
+        if use not in _HAVE_EXTRAS:
+            raise
+        raise InputError(f"The {use} suite needs {error.name}. Run: pip install 'rollmill[{use}]'") from error
+
+
+def _build(ref: SuiteRef, factory: Factory) -> BaseSuite:
+    label = _label(ref)
+    options = _validate(label, factory, ref.options)
+    with _needing_extra(label) if label in BUILT_IN else user_code.blamed_on(label):
+        suite = factory(**options)
+    if not isinstance(suite, BaseSuite):
+        raise InputError(f"{label}: suite() returned {type(suite).__name__}. It must return a Suite.")
+    if not suite.info.generated:
+        refuse_duplicates(suite.task_ids, f"{label}: the task id")
+    return suite
+
+
+def _with_sources(suite: BaseSuite, ref: SuiteRef) -> BaseSuite:
+    if isinstance(ref.use, str) and (ref.root or ref.use.endswith(".py")):
+        files = user_code.files_imported_from(Path(ref.root) if ref.root else Path(ref.use).absolute().parent)
+        if added := [file for file in files if file not in suite.info.sources]:
+            suite.info = replace(suite.info, sources=(*suite.info.sources, *added))
+    return suite
+
+
+def _parameters(definition: BaseSuite | Factory) -> dict[str, inspect.Parameter]:
+    return {} if isinstance(definition, BaseSuite) else named_parameters(definition)
+
+
+def _validate(label: str, definition: BaseSuite | Factory, options: Mapping[str, Any]) -> dict[str, Any]:
+    parameters = _parameters(definition)
+    for name in options:
+        if name not in parameters:
+            known = f"Its options are {', '.join(parameters)}." if parameters else "It takes none."
+            raise InputError(f"The suite {label} has no option {name!r}.{did_you_mean(name, parameters)} {known}")
+    for name, parameter in parameters.items():
+        if parameter.default is parameter.empty and name not in options:
+            raise InputError(f"The suite {label} needs the option {name!r}. Add it beside `use:`.")
+    return {name: _convert(label, parameters[name], value) for name, value in options.items()}
+
+
+def _convert(label: str, option: inspect.Parameter, value: Any) -> Any:
+    from pydantic import ConfigDict, TypeAdapter, ValidationError
+
+    config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
+    try:
+        return TypeAdapter(tuple[option.annotation], config=config).validate_python((value,))[0]  # type: ignore[name-defined]
+    except ValidationError as error:
+        problems = "; ".join(
+            " ".join([*map(str, problem["loc"][1:]), problem["msg"]]) for problem in error.errors(include_url=False)
+        )
+        raise InputError(f"The suite {label} cannot take {option.name}: {value!r}. {problems}.") from None
