@@ -149,6 +149,8 @@ class SuiteInfo:
     """Format instructions for the `act` and `react` agents, where the benchmark has its own."""
     notes: tuple[str, ...] = ()
     """The upstream version and each departure from it. Printed under the suite's table."""
+    aside_domains: tuple[str, ...] = ()
+    """Domains that are reported apart from the headline score when a run mixes them with others."""
     replayable: bool = True
     """False when tools have effects outside the trial, which must then restart instead of replaying."""
     generated: bool = False

@@ -34,6 +34,10 @@ def payloads(data: bytes, on_damage: Callable[[int], None] | None = None) -> Ite
         on_damage(len(data) - intact)
 
 
+def file_name(kind: Kind, number: int, part: int) -> str:
+    return f"journal/{kind}-{number:08}-{part:06}"
+
+
 def segments(folder: Folder, kind: Kind) -> dict[int, list[str]]:
     """Each segment's files, oldest first. In object storage a segment has one file for each append."""
     found: dict[int, list[str]] = {}
@@ -67,6 +71,6 @@ class Segment:
     def append(self, payloads: Iterable[bytes]) -> None:
         data = b"".join(map(frame, payloads))
         if not (self.names and self._folder.appendable):
-            self.names.append(f"journal/{self._kind}-{self.number:08}-{len(self.names):06}")
+            self.names.append(file_name(self._kind, self.number, len(self.names)))
         self._folder.append(self.names[-1], data)
         self.size += len(data)

@@ -23,6 +23,7 @@ class CellRecord(Struct, kw_only=True):
     baseline: bool = False
     simulated: bool = False
     notes: list[str] = []
+    aside_domains: list[str] = []
     training: Literal["allowed", "test_split", "evaluation_only"] = "allowed"
     id: str = ""
     settings: dict[str, Any] = {}

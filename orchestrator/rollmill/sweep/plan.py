@@ -46,3 +46,8 @@ class Plan:
 
 def trial_id(cell_id: str, task_hash: str, seed: int, repeat: int) -> str:
     return digest(f"{cell_id} {task_hash} {seed} {repeat}".encode())
+
+
+def trial_seed(seed: int, suite: str, task_id: str, repeat: int) -> int:
+    """Arms share it, which pairs their trials; a new grader leaves it alone, so that old trials still replay."""
+    return int(digest(f"{seed} {repeat} {suite} {task_id}".encode())[:8], 16) >> 1

@@ -1,0 +1,120 @@
+"""Getting a fleet: this process, the Ray cluster that it is already on, one at an address, or an embedded one."""
+
+import asyncio
+import logging
+import os
+import secrets
+import subprocess
+import sys
+import threading
+from collections.abc import AsyncIterator, Iterator
+from contextlib import ExitStack, asynccontextmanager, contextmanager
+from unittest.mock import patch
+
+from rollmill.runtime.link import Fleet, LocalFleet
+from rollmill_envs.errors import InfrastructureError, InputError
+from rollmill_workers.settings import RunSettings
+
+_PRIVATE = {
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
+    "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # tools keep the user's GPUs
+}
+
+
+class _Connection:
+    """A process has one connection to Ray, which all of its sweeps share."""
+
+    def __init__(self) -> None:
+        self._lock = threading.Lock()
+        self._users = 0
+        self._undo = ExitStack()
+
+    def join(self, address: str | None) -> bool:
+        """Return whether other sweeps may be on the cluster."""
+        with self._lock:
+            if not self._users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
+                self._undo.enter_context(_connect(address) if address else _embed())
+                self._embedded = not address
+            elif not self._users:
+                self._embedded = False
+            self._users += 1
+            return not self._embedded or self._users > 1
+
+    def leave(self) -> None:
+        with self._lock:
+            self._users -= 1
+            if not self._users:
+                self._undo.close()
+
+
+_connection = _Connection()
+
+
+@asynccontextmanager
+async def open_fleet(run: RunSettings, address: str | None) -> AsyncIterator[Fleet]:
+    if run.workers == 0:
+        if address or run.isolation == "process":
+            needs = "--address" if address else "run.isolation: process"
+            raise InputError(f"run.workers: 0 runs every trial in this process, which rules out {needs}")
+        yield LocalFleet()
+        return
+    joining = asyncio.ensure_future(asyncio.to_thread(_connection.join, address or os.environ.get("RAY_ADDRESS")))
+    try:
+        shared = await asyncio.shield(joining)
+        from rollmill.runtime.ray_link import RayFleet
+
+        yield RayFleet(run.workers, shared)
+    finally:
+        await asyncio.wait([joining])
+        if not joining.exception():
+            await asyncio.to_thread(_connection.leave)
+
+
+@contextmanager
+def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
+    import ray
+
+    # Under `uv run`, Ray would upload the working directory and rebuild the environment.
+    with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+        try:
+            ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
+        except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:
+            raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
+    try:
+        yield
+    finally:
+        ray.shutdown()
+
+
+@contextmanager
+def _embed() -> Iterator[None]:
+    private = _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
+    with subprocess.Popen(
+        [sys.executable, "-P", "-m", "rollmill.runtime.head"],
+        env=os.environ | private,
+        stdin=subprocess.PIPE,
+        stdout=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    ) as head:
+        from ray._private.authentication_test_utils import reset_auth_token_state
+
+        assert head.stdout
+        address = head.stdout.readline().strip()
+        if not address:
+            raise InfrastructureError("Ray did not start; `--set run.workers=0` runs without it")
+        outside = {name: os.environ.get(name) for name in private}
+        os.environ.update(private)
+        reset_auth_token_state()
+        try:
+            with _connect(address, "127.0.0.1"):
+                yield
+        finally:
+            for name, value in outside.items():
+                if value is None:
+                    del os.environ[name]
+                else:
+                    os.environ[name] = value
+            reset_auth_token_state()

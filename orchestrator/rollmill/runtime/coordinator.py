@@ -1,0 +1,263 @@
+"""The coordinator leases trials to workers, and is the only one to record what they hand in.
+
+A trial is on one worker at a time. Once a worker is given up, nothing more is read from it, so a worker that is
+wrongly presumed dead cannot add a second row.
+"""
+
+import asyncio
+import math
+import uuid
+from collections import deque
+from dataclasses import dataclass, field
+
+import msgspec
+
+from rollmill.progress import Progress
+from rollmill.quota.desk import QuotaDesk
+from rollmill.runtime.link import Fleet, Link, WorkerLost
+from rollmill.runtime.schedule import Source
+from rollmill.runtime.tally import Tally
+from rollmill.store.recorder import Recorder
+from rollmill_workers.job import Job
+from rollmill_workers.messages import Lease, Orders, Report
+from rollmill_workers.quota.messages import QuotaGrant
+from rollmill_workers.rows import ErrorRow, Row
+
+_LEASE_BATCH = 2000
+_STOP_S = 4.0
+"""How long workers get to hand in their last replies."""
+_QUARANTINES = 4
+"""Suspects that run at once, each in a process of its own."""
+_FRUITLESS_DEATHS = 8
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Report).decode
+
+
+@dataclass(eq=False)
+class _Seat:
+    """One worker's life."""
+
+    id: str
+    link: Link
+    alone: bool
+    """It runs one trial and ends."""
+    live: dict[str, Lease] = field(default_factory=dict)
+    ready: bool = False
+    loop_lag_s: float = 0.0
+
+
+class Coordinator:
+    def __init__(
+        self, job: Job, source: Source, replies: dict[str, list[bytes]], recorder: Recorder, tally: Tally, fleet: Fleet
+    ) -> None:
+        self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
+        self._replies = replies
+        """The journal entries of trials that are waiting to be leased."""
+        self._desk = QuotaDesk(job, recorder.spent_usd, fleet.shared)
+        self._seats: dict[_Seat, asyncio.Task[None]] = {}
+        self._requeued: deque[Lease] = deque()
+        self._suspects: deque[Lease] = deque()
+        self._crashed: set[str] = set()
+        """Trials that have been at the scene of one worker's death."""
+        self._live = 0
+        self._fruitless_deaths = 0
+        self._changed = asyncio.Event()
+        self._ending = False
+        self.stop_reason: str | None = None
+
+    def stop(self, reason: str | None) -> None:
+        """End the run; without a reason, because nothing is left."""
+        if not self._ending:
+            self._ending, self.stop_reason = True, reason
+            self._changed.set()
+
+    def progress(self) -> Progress:
+        progress = self._tally.update(self._live + self._waiting)
+        progress.live, progress.workers = self._live, sum(seat.ready for seat in self._seats)
+        progress.loop_lag_s = max((seat.loop_lag_s for seat in self._seats), default=0.0)
+        self._desk.fill(progress)
+        return progress
+
+    async def run(self) -> None:
+        try:
+            while not self._ending:
+                self._changed.clear()
+                self._hire()
+                self._check_end()
+                await self._changed.wait()
+                for seat, task in list(self._seats.items()):
+                    if task.done():
+                        del self._seats[seat]
+                        task.result()
+        finally:
+            self._ending, self._tally.progress.state = True, "stopping"
+            await self._dismiss()
+            self._recorder.spent_usd = self._desk.committed_usd
+            await self._desk.close()
+
+    @property
+    def _waiting(self) -> int:
+        return self._source.remaining + len(self._requeued) + len(self._suspects)
+
+    def _check_end(self) -> None:
+        if not self._live and not self._waiting:
+            self.stop(None)
+
+    def _hire(self) -> None:
+        run, fleet = self._job.run, self._fleet
+        isolated = run.isolation == "process"
+        alone = sum(seat.alone for seat in self._seats)
+        while alone < (fleet.processes if isolated else _QUARANTINES) and self._live < run.concurrency:
+            lease = self._retake(self._suspects) or (self._take() if isolated else None)
+            if not lease:
+                self._check_budget()
+                break
+            self._assign(self._seat(alone=True), lease)
+            alone += 1
+        if not isolated and self._waiting > len(self._suspects):
+            for _ in range(self._wanted_workers() - (len(self._seats) - alone)):
+                self._seat(alone=False)
+
+    def _wanted_workers(self) -> int:
+        return min(self._fleet.workers, self._job.run.concurrency, self._live + self._waiting)
+
+    def _seat(self, *, alone: bool) -> _Seat:
+        worker_id = uuid.uuid4().hex
+        seat = _Seat(worker_id, self._fleet.link(worker_id, self._job), alone)
+        self._seats[seat] = task = asyncio.create_task(self._serve(seat))
+        task.add_done_callback(lambda _: self._changed.set())
+        return seat
+
+    async def _dismiss(self) -> None:
+        for seat, task in self._seats.items():
+            if seat.ready:
+                seat.link.wake()
+            else:
+                task.cancel()
+        if self._seats:
+            _, late = await asyncio.wait(self._seats.values(), timeout=_STOP_S)
+            for task in late:
+                task.cancel()
+            await asyncio.gather(*self._seats.values(), return_exceptions=True)
+
+    async def _serve(self, seat: _Seat) -> None:
+        lost: WorkerLost | None = None
+        try:
+            await seat.link.start()
+            seat.ready = True
+            if not self._ending:
+                self._tally.progress.state = "running"
+            orders = Orders([self._with_replay(lease) for lease in seat.live.values()])
+            while not orders.stop:
+                orders.stop = self._ending or (seat.alone and not seat.live)
+                if not (orders.stop or seat.alone):
+                    orders.leases = self._lease(seat)
+                    orders.hurry = len(orders.leases) == _LEASE_BATCH
+                report = _decode(await seat.link.exchange(_encode(orders)))
+                orders = Orders(quota=await self._absorb(seat, report), stop=orders.stop)
+        except WorkerLost as error:
+            lost = error
+        finally:
+            seat.ready = False
+            await seat.link.close()
+            await self._desk.forget(seat.id)
+        if lost and not self._ending:
+            await self._rescue(seat, lost)
+
+    def _lease(self, seat: _Seat) -> list[Lease]:
+        """Fill the worker up to its share of the live trials."""
+        concurrency = self._job.run.concurrency
+        share = math.ceil(min(concurrency, self._live + self._waiting) / max(1, self._wanted_workers()))
+        free = concurrency - self._live - min(len(self._suspects), _QUARANTINES)
+        leases = []
+        for _ in range(min(share - len(seat.live), free, _LEASE_BATCH)):
+            if not (lease := self._take()):
+                self._check_budget()
+                break
+            self._assign(seat, lease)
+            leases.append(self._with_replay(lease))
+        return leases
+
+    def _check_budget(self) -> None:
+        if not self._live and self._waiting:
+            self.stop("the budget (run.budget_usd) does not cover another trial")
+
+    def _take(self) -> Lease | None:
+        return self._retake(self._requeued) if self._requeued else self._source.take(self._desk.admit)
+
+    def _retake(self, queue: deque[Lease]) -> Lease | None:
+        return queue.popleft() if queue and self._desk.admit(queue[0].cell) else None
+
+    def _assign(self, seat: _Seat, lease: Lease) -> None:
+        seat.live[lease.trial_id] = lease
+        self._live += 1
+
+    def _with_replay(self, lease: Lease) -> Lease:
+        entries = self._replies.pop(lease.trial_id, None)
+        return msgspec.structs.replace(lease, replay=tuple(entries)) if entries else lease
+
+    async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
+        desk, recorder = self._desk, self._recorder
+        seat.loop_lag_s = report.loop_lag_s
+        for row in report.rows:
+            costs = row.cost_usd, row.user_cost_usd, row.judge_cost_usd
+            self._end(seat, row, None if row.cost_usd is None else sum(filter(None, costs)))
+        for error in report.errors:
+            self._end(seat, error, error.cost_usd)
+        if report.rows or report.errors or report.replies:
+            self._fruitless_deaths = 0
+            await recorder.add(report.rows, report.errors, report.replies)
+        grant = await desk.exchange(seat.id, report.quota)
+        recorder.spent_usd = desk.committed_usd
+        if self._job.run.budget_usd and recorder.spent_usd > recorder.durable_usd:
+            await recorder.flush()  # a crash must not forget money that a worker may already be spending
+        if reason := report.stop_reason or desk.stop_reason or recorder.failure:
+            self.stop(reason)
+        self._check_end()
+        if self._suspects:
+            self._changed.set()
+        return grant
+
+    def _end(self, seat: _Seat, result: Row | ErrorRow, cost_usd: float | None) -> None:
+        lease = seat.live.pop(result.trial_id)
+        self._live -= 1
+        self._crashed.discard(lease.trial_id)
+        self._desk.trial_ended(lease.cell, cost_usd, isinstance(result, Row))
+        self._tally.count(lease.cell, result)
+        self._source.ended(lease, result)
+
+    async def _rescue(self, seat: _Seat, lost: WorkerLost) -> None:
+        """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
+        suspects = set(seat.live) if seat.alone else await seat.link.suspects()
+        self._replies.update(await self._recorder.replies_of(seat.live))
+        for trial_id, lease in list(seat.live.items()):
+            if seat.alone and (lost.hung or trial_id in self._crashed):
+                error = self._crash(lease, lost)
+                self._end(seat, error, None)
+                await self._recorder.add([], [error], [])
+                continue
+            self._live -= 1
+            self._desk.trial_ended(lease.cell, None, False)
+            if trial_id in suspects:
+                self._crashed.add(trial_id)
+            (self._suspects if trial_id in suspects else self._requeued).append(lease)
+        if not suspects:
+            self._fruitless_deaths += 1
+            if self._fruitless_deaths >= _FRUITLESS_DEATHS + self._fleet.workers:
+                self.stop(f"workers keep dying before they get anything done; the last because {lost}")
+
+    def _crash(self, lease: Lease, lost: WorkerLost) -> ErrorRow:
+        cell = self._job.cells[lease.cell]
+        return ErrorRow(
+            trial_id=lease.trial_id,
+            suite=cell.suite,
+            task_id=lease.task_id,
+            arm=cell.arm,
+            factors=cell.factors,
+            repeat=lease.repeat,
+            simulated=cell.simulated,
+            task_hash=lease.task_hash,
+            kind="crash",
+            error=f"the trial {'hung' if lost.hung else 'crashed'} a worker that ran nothing else: {lost}",
+        )

@@ -1,0 +1,62 @@
+"""The coordinator's line to one worker, and the worker that runs in the coordinator's own process."""
+
+from typing import Protocol
+
+from rollmill_workers.job import Job
+
+
+class WorkerLost(Exception):
+    """The worker died, hung or went out of reach."""
+
+    def __init__(self, reason: str, *, hung: bool = False) -> None:
+        super().__init__(reason)
+        self.hung = hung
+
+
+class Link(Protocol):
+    async def start(self) -> None: ...
+
+    async def exchange(self, orders: bytes) -> bytes: ...
+
+    def wake(self) -> None:
+        """Make the exchange under way return."""
+
+    async def close(self) -> None: ...
+
+    async def suspects(self) -> set[str]:
+        """The trials that were inside environment code when the worker was lost."""
+
+
+class Fleet(Protocol):
+    """Where workers come from."""
+
+    shared: bool
+    """Other sweeps may be running on it."""
+    workers: int
+    processes: int
+    """How many one-trial workers fit at once."""
+
+    def link(self, worker_id: str, job: Job) -> Link: ...
+
+
+class LocalLink:
+    def __init__(self, job: Job) -> None:
+        from rollmill_workers.worker import Worker
+
+        self._worker = Worker(job)
+        self.exchange, self.wake, self.close = self._worker.exchange, self._worker.wake, self._worker.close
+
+    async def start(self) -> None:
+        pass
+
+    async def suspects(self) -> set[str]:
+        return set()
+
+
+class LocalFleet:
+    shared = False
+    workers = 1
+    processes = 0
+
+    def link(self, worker_id: str, job: Job) -> Link:
+        return LocalLink(job)

@@ -1,0 +1,100 @@
+"""The order in which a plan's trials start. A state machine without I/O, whose size is that of the matrix.
+
+Within a cell, every task gets a repeat before any gets the next. Cells advance by equal shares of their size.
+Cells that use the same endpoints form a lane, and a free slot goes to the lane with the fewest live trials,
+so a slow endpoint cannot collect all the slots.
+"""
+
+import heapq
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass, field
+from itertools import chain
+from typing import Protocol
+
+from rollmill.store.recovery import Done
+from rollmill.sweep.plan import Plan, Selection, trial_id, trial_seed
+from rollmill_envs.errors import InputError
+from rollmill_workers.messages import Lease
+from rollmill_workers.rows import ErrorRow, Row
+
+
+class Source(Protocol):
+    """Where the coordinator gets its trials."""
+
+    @property
+    def remaining(self) -> int:
+        """Trials that have not been taken."""
+
+    def take(self, admit: Callable[[int], bool]) -> Lease | None:
+        """The next trial of a cell that `admit` accepts."""
+
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> None: ...
+
+
+@dataclass
+class _Lane:
+    live: int = 0
+    cells: list[tuple[float, int]] = field(default_factory=list)
+    """A heap of each unfinished cell's progress and position."""
+
+
+class Schedule:
+    def __init__(self, plan: Plan, done: Mapping[tuple[str, str], Done]) -> None:
+        self._plan = plan
+        self._missing: list[Iterator[int]] = []
+        self._left: list[int] = []
+        self._lane_of: list[_Lane] = []
+        lanes: dict[tuple[str, ...], _Lane] = {}
+        for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
+            size, scored = len(selection.task_ids) * plan.repeats, done.get((cell.suite, cell.arm))
+            self._missing.append(_missing(selection, size, scored) if scored else iter(range(size)))
+            self._left.append(size - len(scored.repeats) if scored else size)
+            # A model can be slow, or limited, apart from its endpoint.
+            lane = lanes.setdefault(tuple(f"{model.endpoint_name} {model.name}" for model in cell.models), _Lane())
+            self._lane_of.append(lane)
+            self._queue(position)
+        self._lanes = list(lanes.values())
+        self.remaining = sum(self._left)
+
+    def take(self, admit: Callable[[int], bool]) -> Lease | None:
+        for lane in sorted(self._lanes, key=lambda lane: (lane.live, lane.cells[:1])):
+            if lane.cells and admit(lane.cells[0][1]):
+                _, position = heapq.heappop(lane.cells)
+                lane.live += 1
+                self.remaining -= 1
+                self._left[position] -= 1
+                self._queue(position)
+                return self._lease(position, next(self._missing[position]))
+        return None
+
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> None:
+        self._lane_of[lease.cell].live -= 1
+
+    def _queue(self, position: int) -> None:
+        if left := self._left[position]:
+            size = len(self._plan.selections[position].task_ids) * self._plan.repeats
+            heapq.heappush(self._lane_of[position].cells, (1 - left / size, position))
+
+    def _lease(self, position: int, ordinal: int) -> Lease:
+        plan = self._plan
+        cell, selection = plan.job.cells[position], plan.selections[position]
+        repeat, task = divmod(ordinal, len(selection.task_ids))
+        task_id = selection.task_ids[task]
+        task_hash = selection.task_hash(task_id)
+        seed = trial_seed(plan.seed, cell.suite, task_id, repeat)
+        return Lease(trial_id(cell.id, task_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
+
+
+def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:
+    """The ordinals between those that are done."""
+    import numpy as np
+
+    task_ids = selection.task_ids
+    find = task_ids.index if selection.suite.info.generated else {id: at for at, id in enumerate(task_ids)}.__getitem__
+    try:
+        tasks = np.array([find(task_id) for task_id in done.task_ids])
+    except (KeyError, ValueError) as error:
+        raise InputError(f"the run has results for a task that the sweep no longer selects: {error}") from None
+    edges = np.concatenate([[-1], np.sort(done.repeats * len(task_ids) + tasks[done.tasks]), [size]])
+    gaps = np.flatnonzero(np.diff(edges) > 1)
+    return chain.from_iterable(map(range, edges[gaps] + 1, edges[gaps + 1]))

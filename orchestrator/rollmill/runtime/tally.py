@@ -1,0 +1,48 @@
+"""The running totals behind `Progress`."""
+
+import time
+from collections import deque
+from collections.abc import Mapping
+
+from rollmill.progress import ArmProgress, Progress
+from rollmill.store.manifest import Manifest
+from rollmill.store.recovery import Done
+from rollmill_workers.rows import ErrorRow, Row
+
+_RATE_WINDOW_S = 60.0
+
+
+class Tally:
+    def __init__(self, manifest: Manifest, done: Mapping[tuple[str, str], Done]) -> None:
+        arms = [ArmProgress(cell.suite, cell.arm, cell.planned, cell.simulated) for cell in manifest.cells]
+        for arm in arms:
+            if scored := done.get((arm.suite, arm.arm)):
+                arm.scored, arm.passed = len(scored.repeats), scored.passed
+        self.progress = Progress(arms=arms)
+        self.errors = 0
+        self._ended = 0
+        self._started = time.monotonic()
+        self._history: deque[tuple[float, int]] = deque()
+
+    def count(self, cell: int, result: Row | ErrorRow) -> None:
+        arm = self.progress.arms[cell]
+        self._ended += 1
+        if isinstance(result, Row):
+            arm.scored += 1
+            arm.passed += result.passed
+        else:
+            arm.errors += 1
+            self.errors += 1
+            self.progress.last_error = result.error
+
+    def update(self, left: int) -> Progress:
+        now, progress, history = time.monotonic(), self.progress, self._history
+        if progress.state != "starting":
+            history.append((now, self._ended))
+            while now - history[0][0] > _RATE_WINDOW_S and self._ended - history[1][1] >= 10:
+                history.popleft()
+            since, ended = history[0]
+            progress.trials_per_s = (self._ended - ended) / (now - since) if now > since else 0.0
+        progress.seconds_left = left / progress.trials_per_s if progress.trials_per_s else None
+        progress.updated_at, progress.elapsed_s = time.time(), now - self._started
+        return progress

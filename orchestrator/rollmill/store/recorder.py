@@ -1,0 +1,172 @@
+"""The one writer of a running sweep. Everything becomes durable in the journal first, and a shard later.
+
+One thread appends to the journal. A second commits shards and compacts, so that neither delays an append.
+"""
+
+import asyncio
+import time
+from collections.abc import Callable, Collection, Iterable
+from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
+from dataclasses import dataclass, field
+from itertools import chain
+
+import msgspec
+
+from rollmill.progress import Progress
+from rollmill.store.folder import Folder
+from rollmill.store.lock import Lock
+from rollmill.store.log import Segment, segments
+from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
+from rollmill.store.results import TABLES, Results, read_results, shard_names
+from rollmill_workers.messages import Reply
+from rollmill_workers.rows import ErrorRow, Row
+
+SHARD_BYTES = 128 << 20
+SHARD_AGE_S = 3600.0
+COMPACT_BYTES = 16 << 20
+COMPACT_FILES = 256
+_BACKLOG_BYTES = 64 << 20
+_FRAME_ROWS = 64
+"""Damage to the journal costs whole frames, so they are small."""
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+@dataclass
+class _Batch:
+    results: list[bytes] = field(default_factory=list)
+    replies: list[bytes] = field(default_factory=list)
+    size: int = 0
+    progress: bytes | None = None
+
+
+def read_spend(folder: Folder) -> float:
+    try:
+        return float(folder.read("spend.json"))
+    except FileNotFoundError:
+        return 0.0
+
+
+class Recorder:
+    """After a failed write it sets `failure` and writes no more, which leaves the run as a crash would."""
+
+    def __init__(self, folder: Folder, lock: Lock, unfinished: Iterable[str], warn: Callable[[str], None]) -> None:
+        self._folder, self._lock, self._warn = folder, lock, warn
+        self.failure: str | None = None
+        self.spent_usd = self.durable_usd = read_spend(folder)
+        self._unfinished = set(unfinished)
+        """Trials that have journaled replies and no row."""
+        self._batch = _Batch()
+        self._flushing = asyncio.Lock()
+        self._appender = ThreadPoolExecutor(1, "rollmill-journal")
+        self._janitor = ThreadPoolExecutor(1, "rollmill-shards")
+        self._chores: list[Future[None]] = []
+
+        left = segments(folder, "results")
+        last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
+        self._results, self._results_since = Segment(folder, "results", last + 1), time.monotonic()
+        self._replies = Segment(folder, "replies", max(segments(folder, "replies"), default=0) + 1)
+        self._compacted_bytes = 0
+        for number, names in left.items():
+            self._chores.append(self._janitor.submit(self._commit, number, names))
+
+    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[Reply]) -> None:
+        """Queue a worker's report. This waits only while storage is behind."""
+        batch = self._batch
+        frames = [_encode(Results(rows[start : start + _FRAME_ROWS])) for start in range(0, len(rows), _FRAME_ROWS)]
+        if errors:
+            frames.append(_encode(Results(errors=errors)))
+        batch.results += frames
+        batch.size += sum(map(len, frames))
+        if replies:
+            batch.replies.append(encode_replies(replies))
+            batch.size += len(batch.replies[-1])
+            self._unfinished.update(reply.trial_id for reply in replies)
+        self._unfinished.difference_update(row.trial_id for row in rows)
+        if batch.size > _BACKLOG_BYTES:
+            await self.flush()
+
+    def announce(self, progress: Progress) -> None:
+        self._batch.progress = msgspec.json.encode(progress)
+
+    async def flush(self, *, final: bool = False) -> None:
+        """Make all that was added, and `spent_usd`, durable."""
+        async with self._flushing:
+            batch, self._batch = self._batch, _Batch()
+            if self.failure:
+                return
+            # Taken with the batch: a trial's replies may go only once its row is durable.
+            unfinished = set(self._unfinished) if final or self._compaction_due() else None
+            try:
+                await asyncio.wrap_future(self._appender.submit(self._write, batch, self.spent_usd, unfinished, final))
+                while self._chores and (final or self._chores[0].done() or len(self._chores) > 4):
+                    await asyncio.wrap_future(self._chores.pop(0))
+            except OSError as error:
+                self.failure = f"cannot write to {self._folder.location}: {error.strerror or error}"
+
+    async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
+        wanted = self._unfinished.intersection(trial_ids)
+        if wanted:
+            await self.flush()
+            with suppress(OSError):  # the trials then begin again
+                reading = self._janitor.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
+                return await asyncio.wrap_future(reading)
+        return {}
+
+    async def close(self) -> None:
+        await self.flush(final=True)
+        for executor in (self._appender, self._janitor):
+            await asyncio.to_thread(executor.shutdown)
+
+    def _compaction_due(self) -> bool:
+        # Waiting for as much again as was kept makes the total copying linear.
+        grown = self._replies.size > max(COMPACT_BYTES, self._compacted_bytes)
+        return grown or len(self._replies.names) > COMPACT_FILES
+
+    def _write(self, batch: _Batch, spent_usd: float, unfinished: set[str] | None, final: bool) -> None:
+        folder = self._folder
+        self._lock.confirm()
+        if spent_usd != self.durable_usd:
+            folder.publish("spend.json", repr(spent_usd).encode())
+            self.durable_usd = spent_usd
+        if batch.results:
+            if not self._results.size:
+                self._results_since = time.monotonic()
+            self._results.append(batch.results)
+        if batch.replies:
+            self._replies.append(batch.replies)
+        if batch.progress:
+            folder.publish("progress.json", batch.progress, durable=False)
+
+        results = self._results
+        aged = time.monotonic() - self._results_since > SHARD_AGE_S or len(results.names) > COMPACT_FILES
+        if results.size and (final or aged or results.size > SHARD_BYTES):
+            self._results = Segment(folder, "results", results.number + 1)
+            self._chores.append(self._janitor.submit(self._commit, results.number, results.names))
+        if unfinished is not None:
+            self._replies = Segment(folder, "replies", self._replies.number + 2)
+            self._chores.append(self._janitor.submit(self._compact, self._replies.number - 1, unfinished))
+
+    def _commit(self, number: int, names: list[str]) -> None:
+        from rollmill.store.shards import publish_shard, row_groups
+
+        errors: list[ErrorRow] = []
+
+        def rows() -> Iterable[Row]:
+            for results in read_results(self._folder, names, self._warn):
+                errors.extend(results.errors)
+                yield from results.trials
+
+        trials = rows()
+        if number not in shard_names(self._folder, "trials"):
+            publish_shard(self._folder, "trials", number, row_groups(trials, "trials"))
+        for _ in trials:  # a crash came between the two shards
+            pass
+        if errors and number not in shard_names(self._folder, "errors"):
+            publish_shard(self._folder, "errors", number, row_groups(errors, "errors"))
+        for name in names:
+            self._folder.remove(name)
+
+    def _compact(self, number: int, unfinished: set[str]) -> None:
+        self._compacted_bytes = compact_replies(self._folder, number, unfinished)

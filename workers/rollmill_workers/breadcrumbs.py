@@ -1,0 +1,47 @@
+"""Which trials are inside environment code, kept in a mapped file that outlives a crash.
+
+When a worker dies or hangs, the coordinator reads the file to tell likely culprits from their neighbours.
+"""
+
+import mmap
+from pathlib import Path
+
+_SLOTS = 16
+_ID = 32
+_BLANK = b" " * _ID
+_BEATS = _SLOTS * _ID
+
+OVERFLOW = 0
+"""The slot of whichever trial came last when no other was free. Code that hangs the event loop always came last."""
+
+
+class Breadcrumbs:
+    def __init__(self, path: Path | None) -> None:
+        blank = _BLANK * _SLOTS + bytes(8)
+        if path:
+            path.write_bytes(blank)
+            with path.open("r+b") as file:
+                self._memory = mmap.mmap(file.fileno(), 0)
+        else:
+            self._memory = mmap.mmap(-1, len(blank))
+        self._beats = memoryview(self._memory)[_BEATS:].cast("Q")
+        self._free = list(range(_ID, _BEATS, _ID))
+
+    def beat(self) -> None:
+        """Show that the worker is busy and not hung."""
+        self._beats[0] += 1
+
+    def enter(self, trial_id: str, *, waits_for_model: bool = False) -> int:
+        slot = self._free.pop() if self._free and not waits_for_model else OVERFLOW
+        self._memory[slot : slot + _ID] = trial_id.encode()
+        self._beats[0] += 1
+        return slot
+
+    def leave(self, slot: int) -> None:
+        self._memory[slot : slot + _ID] = _BLANK
+        if slot != OVERFLOW:
+            self._free.append(slot)
+
+
+def suspects(crumbs: bytes) -> set[str]:
+    return {crumbs[slot : slot + _ID].decode() for slot in range(0, _BEATS, _ID)} - {_BLANK.decode()}

@@ -1,0 +1,47 @@
+"""What a coordinator and a worker say to each other. One exchange carries everything, in batches."""
+
+from msgspec import Struct
+
+from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
+from rollmill_workers.rows import ErrorRow, Row
+
+
+class Lease(Struct, array_like=True, gc=False):
+    """One trial to run."""
+
+    trial_id: str
+    cell: int
+    """A position in `Job.cells`."""
+    task_id: str
+    task_hash: str
+    repeat: int
+    seed: int
+    replay: tuple[bytes, ...] = ()
+    """Journal entries of an earlier attempt."""
+
+
+class Reply(Struct, array_like=True, gc=False):
+    """A journal entry. It replaces any that its trial has at this position or later."""
+
+    trial_id: str
+    position: int
+    entry: bytes
+
+
+class Orders(Struct):
+    leases: list[Lease] = []
+    quota: QuotaGrant | None = None
+    hurry: bool = False
+    """Answer at once: more leases are waiting."""
+    stop: bool = False
+    """Drop the live trials, and hand in what they had."""
+
+
+class Report(Struct):
+    quota: QuotaReport
+    rows: list[Row] = []
+    errors: list[ErrorRow] = []
+    replies: list[Reply] = []
+    stop_reason: str | None = None
+    """Why no trial can succeed until someone steps in."""
+    loop_lag_s: float = 0.0

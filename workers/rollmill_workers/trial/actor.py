@@ -1,0 +1,199 @@
+"""The trial actor: it owns one trial's environment and life, and always ends in a row or an error."""
+
+import asyncio
+import json
+import time
+import traceback
+from typing import Any
+
+import msgspec
+
+from rollmill_envs.grade import Grade
+from rollmill_envs.protocol import Ending, TrialContext
+from rollmill_workers.messages import Lease
+from rollmill_workers.models.turn import Caller, CallError
+from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.anatomy import anatomy
+from rollmill_workers.trial.episode import Episode
+from rollmill_workers.trial.journal import Diverged, Journal
+from rollmill_workers.trial.speaker import Helper, Speaker
+from rollmill_workers.trial.stage import Stage
+
+_MAX_ERROR_CHARS = 8000
+
+
+class TrialActor:
+    __slots__ = (
+        "_agent",
+        "_episode",
+        "_grading",
+        "_interruption",
+        "_journal",
+        "_judge",
+        "_stage",
+        "_started_at",
+        "_user",
+        "lease",
+        "task",
+    )
+    task: asyncio.Task[None]
+
+    def __init__(self, stage: Stage, lease: Lease) -> None:
+        self._stage, self.lease = stage, lease
+        self._journal = Journal(lease.trial_id, lease.replay, stage.house.replies)
+        self._interruption: tuple[str, str] | None = None
+
+    def interrupt(self, kind: str, reason: str) -> None:
+        """End the trial as an error."""
+        self._interruption = kind, reason
+        self.task.cancel()
+
+    async def run(self) -> Row | ErrorRow:
+        if self._journal.replaying and not self._stage.suite.info.replayable:
+            self._journal.restart()
+        while True:
+            try:
+                return await self._attempt()
+            except Diverged:
+                self._journal.restart()
+            except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
+                if self._interruption:
+                    return self._error(*self._interruption)
+                if self.task.cancelling() or isinstance(error, GeneratorExit):
+                    raise
+                return self._failure(error)
+
+    @property
+    def failed_call(self) -> tuple[str, CallError] | None:
+        """The role whose endpoint failed the trial, and how."""
+        for speaker in self._speakers():
+            if speaker.failed:
+                return speaker.caller.role, speaker.failed
+        return None
+
+    async def _attempt(self) -> Row:
+        stage, lease, journal = self._stage, self.lease, self._journal
+        self._started_at, self._grading = time.time(), False
+        self._episode: Episode | None = None
+        self._agent = Speaker(stage.agent, self._caller("agent"), journal)
+        self._user = stage.user and Helper(stage.user, self._caller("user"), journal)
+        self._judge = stage.judge and Helper(stage.judge, self._caller("judge"), journal)
+        crumbs = stage.house.crumbs
+        slot = crumbs.enter(lease.trial_id, waits_for_model=True)
+        context = TrialContext(lease.seed, self._user, self._judge, stage.house.job.run.block_timeout)
+        env = stage.suite.open(lease.task_id, context)
+        try:
+            episode = self._episode = Episode(stage, lease.trial_id, env, self._agent)
+            stop_reason = await episode.play()
+            self._grading = True
+            slot = crumbs.enter(lease.trial_id, waits_for_model=self._judge is not None)
+            grade = await env.grade(Ending(stop_reason, episode.messages))
+        finally:
+            crumbs.leave(slot)
+            await env.close()
+        if journal.replaying:
+            raise Diverged
+        if failed := self.failed_call:  # the environment's code caught an outage and went on
+            raise failed[1]
+        return self._row(episode, stop_reason, grade)
+
+    def _caller(self, role: str) -> Caller:
+        cell, lease = self._stage.cell, self.lease
+        return Caller(cell.suite, lease.task_id, cell.arm, lease.repeat, role, lease.seed)
+
+    def _speakers(self) -> list[Speaker]:
+        return [speaker for speaker in (self._agent, self._user, self._judge) if speaker]
+
+    def _common(self) -> dict[str, Any]:
+        stage, lease, episode = self._stage, self.lease, self._episode
+        system = [{"role": "system", "content": text} for text in episode.system] if episode else []
+        return {
+            "trial_id": lease.trial_id,
+            "suite": stage.cell.suite,
+            "task_id": lease.task_id,
+            "arm": stage.cell.arm,
+            "factors": stage.cell.factors,
+            "repeat": lease.repeat,
+            "simulated": stage.simulated,
+            "task_hash": lease.task_hash,
+            "started_at": self._started_at,
+            "messages": _json(system + episode.messages if episode else []),
+            "user_turns": _json(self._user.texts) if self._user else None,
+        }
+
+    def _row(self, episode: Episode, stop_reason: str, grade: Grade) -> Row:
+        if not 0 <= grade.reward <= 1:
+            raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
+        agent, user, judge = self._agent, self._user, self._judge
+        task = self._stage.suite.describe(self.lease.task_id)
+        error_tools = list(episode.error_tools)
+        failure, kinds, fields = anatomy(grade, stop_reason, episode.last_text, error_tools)
+        queued_s = sum(speaker.queued_s for speaker in self._speakers())
+        system = len(episode.system)
+        for step in episode.timeline:
+            step.message += system
+        return Row(
+            **self._common(),
+            domain=task.domain,
+            group=task.group,
+            reward=float(grade.reward),
+            passed=bool(grade.passed),
+            stop_reason=stop_reason,
+            steps=agent.caller.calls,
+            tool_calls=episode.tool_calls,
+            tool_errors=episode.tool_errors,
+            tool_faults=episode.tool_faults,
+            model=episode.model,
+            input_tokens=agent.input,
+            cached_tokens=agent.cached,
+            output_tokens=agent.output,
+            reasoning_tokens=agent.reasoning,
+            cost_usd=agent.cost,
+            user_input_tokens=user and user.input,
+            user_output_tokens=user and user.output,
+            user_cost_usd=user and user.cost,
+            judge_input_tokens=judge and judge.input,
+            judge_output_tokens=judge and judge.output,
+            judge_cost_usd=judge and judge.cost,
+            duration_s=max(0.0, time.time() - self._started_at + self._journal.replayed_s - queued_s),
+            queued_s=queued_s,
+            restarts=self._journal.restarts,
+            failure=failure,
+            difference_kinds=kinds,
+            difference_fields=fields,
+            error_tools=error_tools,
+            grade=_json(grade),
+            timeline=_json(episode.timeline),
+        )
+
+    def _failure(self, error: BaseException) -> ErrorRow:
+        if failed := self.failed_call:
+            return self._error(f"{failed[0]}_endpoint", str(failed[1]))
+        summary = traceback.format_exception_only(error)[-1].strip()
+        trace = "".join(traceback.format_exception(error))
+        return self._error("grader" if self._grading else "environment", summary, trace)
+
+    def _error(self, kind: str, summary: str, trace: str | None = None) -> ErrorRow:
+        scrub = self._stage.house.scrub
+        costs = [speaker.cost for speaker in self._speakers()]
+        return ErrorRow(
+            **self._common(),
+            kind=kind,
+            error=_encodable(scrub(summary)[:_MAX_ERROR_CHARS]),
+            traceback=trace and _encodable(scrub(trace)[-_MAX_ERROR_CHARS:]),
+            cost_usd=None if None in costs else sum(filter(None, costs)),
+        )
+
+
+_encode = msgspec.json.Encoder(enc_hook=repr).encode
+
+
+def _json(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:  # half a surrogate pair, from a tool or a task
+        return json.dumps(msgspec.to_builtins(value, enc_hook=repr), ensure_ascii=False).encode(errors="replace")
+
+
+def _encodable(text: str) -> str:
+    return text.encode(errors="replace").decode()

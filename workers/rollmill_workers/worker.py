@@ -1,0 +1,113 @@
+"""A worker: it hosts trial actors, and trades their results for new leases. It knows nothing of Ray."""
+
+import asyncio
+import time
+from itertools import chain, takewhile
+from pathlib import Path
+
+import msgspec
+
+from rollmill_workers.breadcrumbs import Breadcrumbs
+from rollmill_workers.job import Job
+from rollmill_workers.messages import Lease, Orders, Report
+from rollmill_workers.models.pool import ModelPool
+from rollmill_workers.models.turn import Remedy
+from rollmill_workers.quota.gate import Gate
+from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.actor import TrialActor
+from rollmill_workers.trial.stage import House, Stage
+
+POLL_S = 0.5
+"""The longest that an exchange waits, and so the longest that a reply goes unjournaled."""
+_GATHER_S = 0.1
+"""How long a result waits for others to travel with."""
+_BATCH = 2000
+_CLOSE_S = 2.0
+
+_decode = msgspec.msgpack.Decoder(Orders).decode
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class Worker:
+    def __init__(self, job: Job, breadcrumbs: Path | None = None) -> None:
+        self._loop = asyncio.get_running_loop()
+        self._due = asyncio.Event()
+        self._gate = Gate(job, self.wake)
+        self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
+        self._stages: dict[int, Stage] = {}
+        self._trials: dict[str, TrialActor] = {}
+        self._rows: list[Row] = []
+        self._errors: list[ErrorRow] = []
+        self._stop_reason: str | None = None
+        self._gathering: asyncio.TimerHandle | None = None
+
+    def wake(self) -> None:
+        """End the wait of the exchange under way, or of the next."""
+        self._due.set()
+
+    async def exchange(self, message: bytes) -> bytes:
+        """Take `Orders`, and give a `Report` once there is enough to tell."""
+        orders = _decode(message)
+        if orders.quota is not None:
+            self._gate.apply(orders.quota)
+        if orders.stop:
+            await self.close()
+            return _encode(self._report())
+        for lease in orders.leases:
+            self._start(lease)
+        self._expire_tools()
+        timer = self._loop.call_later(0 if orders.hurry else POLL_S, self.wake)
+        await self._due.wait()
+        timer.cancel()
+        before = time.monotonic()
+        await asyncio.sleep(0)  # one turn of the loop, in which more trials may finish
+        return _encode(self._report(time.monotonic() - before))
+
+    async def close(self) -> None:
+        tasks = [trial.task for trial in self._trials.values()]
+        for task in tasks:
+            task.cancel()
+        if tasks:
+            await asyncio.wait(tasks, timeout=_CLOSE_S)
+        await self._house.models.close()
+
+    def _start(self, lease: Lease) -> None:
+        if lease.cell not in self._stages:
+            self._stages[lease.cell] = Stage(self._house, self._house.job.cells[lease.cell])
+        trial = self._trials[lease.trial_id] = TrialActor(self._stages[lease.cell], lease)
+        trial.task = self._loop.create_task(self._host(trial))
+
+    async def _host(self, trial: TrialActor) -> None:
+        result = await trial.run()
+        del self._trials[result.trial_id]
+        if isinstance(result, Row):
+            self._house.replies.pop(result.trial_id, None)  # its row makes them needless
+            self._rows.append(result)
+        else:
+            self._errors.append(result)
+            failed = trial.failed_call
+            if failed and failed[1].remedy is Remedy.STOP_RUN:
+                self._stop_reason = result.error
+        # Each finished trial is an idle slot until the coordinator hears of it.
+        ended = len(self._rows) + len(self._errors)
+        if ended * 2 >= len(self._trials) or ended >= _BATCH or self._stop_reason:
+            self.wake()
+        elif not self._gathering:
+            self._gathering = self._loop.call_later(_GATHER_S, self.wake)
+
+    def _expire_tools(self) -> None:
+        limit = self._house.job.run.tool_timeout
+        cutoff = time.monotonic() - limit
+        for trial_id, _ in takewhile(lambda call: call[1] < cutoff, self._house.in_tools.items()):
+            self._trials[trial_id].interrupt("environment", f"a tool call took over {limit:g} s (run.tool_timeout)")
+
+    def _report(self, loop_lag_s: float = 0.0) -> Report:
+        replies = list(chain.from_iterable(self._house.replies.values()))
+        report = Report(self._gate.report(), self._rows, self._errors, replies, self._stop_reason, loop_lag_s)
+        self._house.replies.clear()
+        self._rows, self._errors = [], []
+        self._due.clear()
+        if self._gathering:
+            self._gathering.cancel()
+            self._gathering = None
+        return report
