@@ -1,0 +1,1 @@
+"""The three model APIs: how each writes a request and assembles a streamed reply."""

@@ -1,0 +1,123 @@
+"""One attempt at one model call, on any of the three APIs."""
+
+import json
+import time
+from typing import TYPE_CHECKING
+
+from yarl import URL
+
+from rollmill_envs.protocol import Prompt
+from rollmill_workers.models.apis.anthropic import Anthropic
+from rollmill_workers.models.apis.dialect import Dialect
+from rollmill_workers.models.apis.openai_chat import OpenAIChat
+from rollmill_workers.models.apis.openai_responses import OpenAIResponses
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.failures import RejectionError, without_secrets
+from rollmill_workers.models.prices import cost_of, price_of
+from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
+from rollmill_workers.models.wire.connections import Connections
+from rollmill_workers.models.wire.http import Http, OnHeaders
+from rollmill_workers.models.wire.route import Route
+
+if TYPE_CHECKING:
+    from rollmill_workers.job import ModelSpec
+
+__all__ = ["Chat", "Client", "Connections"]
+
+_DIALECTS: dict[str, type[Dialect]] = {
+    "openai-chat": OpenAIChat,
+    "openai-responses": OpenAIResponses,
+    "anthropic": Anthropic,
+}
+_MAX_CORRECTIONS = 4
+
+
+class Client:
+    """Calls one model with one role's settings."""
+
+    def __init__(
+        self, spec: "ModelSpec", key: str | None, connections: Connections, capture_tokens: bool = False
+    ) -> None:
+        self._spec = spec
+        self._key = (key or "").strip()
+        self._simulated = spec.endpoint.simulated
+        self._dialect = _DIALECTS[spec.endpoint.api](spec, capture_tokens)
+        self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
+        self._routes: dict[str, Route] = {}
+
+    @property
+    def max_output_tokens(self) -> int:
+        """No request asks for more."""
+        return self._dialect.max_output_tokens
+
+    def chat(self, prompt: Prompt) -> Chat:
+        return Chat(self._dialect, self._dialect.opening(prompt))
+
+    async def send(self, chat: Chat, caller: Caller, base_url: str, on_headers: OnHeaders | None = None) -> Turn:
+        """Return the model's next turn or raise CallError. Any wait for a connection is the turn's `queued_s`.
+
+        A request refused for a field that we chose ourselves is corrected and sent again; that generates nothing.
+        """
+        started = time.monotonic()
+        route = self._routes.get(base_url) or self._route(base_url)
+        dialect = self._dialect
+        header = _trial_header(caller) if self._simulated else b""
+        limit = dialect.output_limit(chat)
+        request = dialect.request(chat, caller, limit)
+        corrections = 0
+        while True:
+            try:
+                reply = dialect.reply()
+                queued_s = await self._http.post(route, request, reply, on_headers, extra_header=header)
+                turn = reply.turn(caller.calls)
+                turn.queued_s = queued_s
+                self._price(turn)
+                break
+            except RejectionError as rejection:
+                dialect.learn(rejection, chat, limit)
+                limit = dialect.output_limit(chat)
+                refused, request = request, dialect.request(chat, caller, limit)
+                if request != refused and corrections < _MAX_CORRECTIONS:
+                    corrections += 1
+                    continue
+                if rejection.ending:
+                    turn = self._unanswered(rejection)
+                    break
+                failure = self._publishable(rejection, route)
+            except CallError as error:
+                failure = self._publishable(error, route)
+            raise failure  # Out here it is not chained to the original, whose text may hold the key.
+        turn.latency_s = time.monotonic() - started - turn.queued_s
+        return turn
+
+    def _route(self, base_url: str) -> Route:
+        try:
+            url = self._dialect.url(URL(base_url.strip()))
+        except ValueError:
+            raise CallError(f"endpoint {self._spec.endpoint_name}: base_url is not a URL", Remedy.STOP_RUN) from None
+        route = self._routes[base_url] = self._http.route(url)
+        return route
+
+    def _price(self, turn: Turn) -> None:
+        if self._spec.price is not None or turn.cost_usd is None:
+            price = price_of(self._spec, turn.usage.input or 0)
+            if price is not None and (cost := cost_of(price, turn.usage)) is not None:
+                turn.cost_usd = cost
+
+    def _unanswered(self, rejection: RejectionError) -> Turn:
+        assert rejection.ending is not None
+        return Turn("", [], rejection.ending, Usage())
+
+    def _publishable(self, error: CallError, route: Route) -> CallError:
+        return CallError(
+            without_secrets(f"{route.shown}: {error}", [self._key, *route.secrets]),
+            error.remedy,
+            retry_after=error.retry_after,
+            unreachable=error.unreachable,
+            billable=error.billable,
+        )
+
+
+def _trial_header(caller: Caller) -> bytes:
+    trial = [caller.suite, caller.task_id, caller.arm, caller.repeat, caller.role, caller.seed]
+    return b"X-Rollmill-Trial: %b\r\n" % json.dumps(trial).replace("\x7f", "\\u007f").encode()

@@ -1,0 +1,207 @@
+"""The one classification of what a server says went wrong, be it by HTTP status or inside a 200."""
+
+import json
+import math
+import re
+import time
+from collections.abc import Iterable, Mapping
+from contextlib import suppress
+from email.utils import mktime_tz, parsedate_tz
+from typing import Any, Literal
+from urllib.parse import quote
+
+from rollmill_workers.models.turn import CallError, Remedy
+from rollmill_workers.models.wire.codec import decode_loosely
+
+MAX_RETRY_AFTER_S = 120.0
+_MAX_MESSAGE_CHARS = 1000
+
+_NO_MONEY = {
+    "insufficient_quota",
+    "credit_balance_exhausted",
+    "organization_spend_limit_exceeded",
+    "project_spend_limit_exceeded",
+    "organization_usage_limit_exceeded",
+    "billing_hard_limit_reached",
+    "billing_not_active",
+    "billing_error",
+    "enforced_spend_limit_reached",
+}
+_FILTERED = {"content_filter", "content_policy_violation", "responsibleaipolicyviolation", "invalid_prompt"}
+_OVERFLOWED = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
+_STATUS_OF_CODE = {
+    "invalid_api_key": 401,
+    "api_key_invalid": 401,
+    "authentication_error": 401,
+    "unauthenticated": 401,
+    "permission_error": 403,
+    "model_not_found": 404,
+    "deploymentnotfound": 404,
+    "not_found_error": 404,
+    "rate_limit_exceeded": 429,
+    "rate_limit_error": 429,
+    "too_many_requests": 429,
+    "resource_exhausted": 429,
+    "slow_down": 429,
+    "overloaded_error": 529,
+    "server_is_overloaded": 503,
+    "request_too_large": 413,
+    "invalid_request_error": 400,
+    "badrequesterror": 400,
+}
+"""What an error inside a 200 would have been as a status. The first match counts."""
+
+_OVERFLOW = re.compile(
+    r"maximum context length|(longer than|exceeds?|exceeded) .{0,40}context (length|size|window|limit)"
+    r"|(prompt|input) is too long|maximum (model|allowed|prompt) length|input token count .{0,40}exceeds"
+    r"|context (length|window) (is )?(exceeded|only)|input tokens exceed|max_tokens must be at least 1, got (-|0)"
+    r"|exceeds? (the )?max(imum)?_model_len|reduce the length of the messages"
+)
+_EMPTY_ACCOUNT = re.compile(
+    r"credit balance is too low|reached your .{0,40}usage limits?|insufficient (balance|credit)"
+)
+_WRONG_KEY = re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key|pass a valid api key")
+_MISCONFIGURED = re.compile(r"enable-auto-tool-choice|requires --jinja|is not a valid model|invalid model")
+_OUR_MISTAKE = re.compile(r"failed to parse tool call arguments|invalid string: surrogate")
+_MODERATED = re.compile(r"flagged|requires moderation")
+_WAIT = re.compile(r'(?:"retrydelay": "|(?:try again|retry) (?:in|after) )(?:(\d{1,9})m)?([\d.]+) ?(ms|s)')
+_RESET = re.compile(r'"x-ratelimit-reset": "?(\d{13})')
+
+_ADVICE = {
+    401: "check the key in the variable that api_key_env names",
+    402: "add credit or raise the spending limit, then resume",
+    403: "check that the key may use this model",
+    404: "check the model's name, the endpoint's api, and base_url (it usually ends in /v1)",
+    405: "check the endpoint's api and base_url",
+    407: "check the proxy's credentials",
+}
+
+
+class RejectionError(CallError):
+    """The server will not take this request as it is."""
+
+    def __init__(self, message: str, said: str, ending: Literal["overflow", "refusal"] | None = None) -> None:
+        super().__init__(message, Remedy.FAIL_ATTEMPT)
+        self.said = said
+        """The server's own words, in lower case."""
+        self.ending = ending
+        """Set when the conversation itself is the cause, so that the trial ends and is scored."""
+
+
+def classify_response(status: int, headers: Mapping[str, str], body: bytes) -> CallError:
+    text = body.decode(errors="replace")
+    try:
+        payload = decode_loosely(body.strip().removeprefix(b"data:"))
+    except (ValueError, RecursionError):
+        payload = text
+    return _classify(f"HTTP {status}", status, headers, payload)
+
+
+def classify_event(payload: Any) -> CallError:
+    """Classify an error that came inside a 200."""
+    error = _classify("error in the stream", None, {}, payload)
+    error.billable = True
+    return error
+
+
+def without_secrets(text: str, secrets: Iterable[str]) -> str:
+    """One printable line of bounded length. Secrets go first, so that the cut cannot leave half of one."""
+    for secret in secrets:
+        if len(secret) >= 4:  # Anything shorter is a placeholder, and would blot out ordinary words.
+            for form in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""), secret.replace("/", "\\/")):
+                text = text.replace(form, "[hidden]")
+    line = " ".join(text.split())
+    if len(line) > _MAX_MESSAGE_CHARS:
+        line = f"{line[: _MAX_MESSAGE_CHARS - 200]} ... {line[-200:]}"
+    return "".join(character if character.isprintable() else "?" for character in line)
+
+
+def _classify(place: str, status: int | None, headers: Mapping[str, str], payload: Any) -> CallError:
+    error = _innermost(payload)
+    words = _words(error)
+    said, everything = words.lower(), json.dumps(error).lower()
+    codes = set(re.findall(r'"(?:code|type|status|reason|error_code|error_type)": "?([\w.-]+)', everything))
+    status = status or _status_within(error, codes)
+    message = f"{place}: {words or 'no explanation'}"
+    wait = _retry_after(headers, everything)
+
+    def stop(advice: str) -> CallError:
+        return CallError(f"{message} ({advice})", Remedy.STOP_RUN)
+
+    if codes & _NO_MONEY or (status == 400 and _EMPTY_ACCOUNT.search(said)):
+        return stop(_ADVICE[402])
+    if status == 429:
+        if re.search(r'"quotaid": "[^"]*perday', everything):
+            return stop("the day's quota is used up; resume when it is renewed")
+        if "request too large" in said:
+            return RejectionError(f"{message} (it exceeds a whole minute's allowance; lower max_tokens)", said)
+        return CallError(message, Remedy.SLOW_DOWN, retry_after=wait)
+    if status == 529 or (status == 402 and "retry-after" in headers):
+        return CallError(message, Remedy.SLOW_DOWN, retry_after=wait)
+    if codes & _OVERFLOWED or (status in (400, 413, 422, 500) and _OVERFLOW.search(said)):
+        return RejectionError(message, said, "overflow")
+    if (status == 403 or codes & _FILTERED) and _MODERATED.search(everything):
+        return RejectionError(message, said, "refusal")
+    if codes & (_FILTERED - {"invalid_prompt"}):
+        return RejectionError(message, said, "refusal")
+    if status == 400 and ("api_key_invalid" in codes or _WRONG_KEY.search(said)):
+        return stop(_ADVICE[401])
+    if status in _ADVICE:
+        return stop(_ADVICE[status])
+    if status in (400, 500) and ("model_not_found" in codes or _MISCONFIGURED.search(said)):
+        return stop("check the model's name and the server's options")
+    passing = status in (408, 409, 424, 425, 498, 499) or status >= 500
+    should_retry = headers.get("x-should-retry")
+    if should_retry == "true" or (passing and should_retry != "false" and not _OUR_MISTAKE.search(said)):
+        return CallError(message, Remedy.RETRY, retry_after=wait)
+    return RejectionError(message, said)
+
+
+def _innermost(payload: Any) -> Any:
+    """The error itself, out of Gemini's list or any `error` wrapper."""
+    if isinstance(payload, list) and payload:
+        payload = payload[0]
+    while isinstance(payload, dict) and isinstance(payload.get("error"), dict):
+        payload = payload["error"]
+    return payload
+
+
+def _words(error: Any) -> str:
+    if not isinstance(error, dict):
+        return "" if error is None else str(error)
+    words = error.get("message") or error.get("error") or error.get("detail") or error
+    metadata = error.get("metadata")
+    upstream = metadata.get("raw") if isinstance(metadata, dict) else None  # OpenRouter quotes its provider here.
+    parts = [part if isinstance(part, str) else json.dumps(part) for part in (words, upstream) if part]
+    if isinstance(code := error.get("code") or error.get("type"), str):
+        parts.append(f"[{code}]")
+    return " ".join(parts)
+
+
+def _status_within(error: Any, codes: set[str]) -> int:
+    if isinstance(error, dict):
+        for field in ("code", "status", "status_code"):
+            if re.fullmatch("[45][0-9][0-9]", code := str(error.get(field))):
+                return int(code)
+    return next((status for code, status in _STATUS_OF_CODE.items() if code in codes), 500)
+
+
+def _retry_after(headers: Mapping[str, str], body: str) -> float | None:
+    for seconds in _waits_named(headers, body):
+        if math.isfinite(seconds) and seconds >= 0:
+            return min(seconds, MAX_RETRY_AFTER_S)
+    return None
+
+
+def _waits_named(headers: Mapping[str, str], body: str) -> Iterable[float]:
+    for name, unit in (("retry-after-ms", 0.001), ("retry-after", 1)):
+        with suppress(ValueError):
+            yield float(headers.get(name, "")) * unit
+    with suppress(ValueError, OverflowError):
+        if date := parsedate_tz(headers.get("retry-after", "")):
+            yield mktime_tz(date) - time.time()
+    if match := _WAIT.search(body):
+        with suppress(ValueError):
+            yield int(match[1] or 0) * 60 + float(match[2]) * (0.001 if match[3] == "ms" else 1)
+    if match := _RESET.search(body):
+        yield int(match[1]) / 1000 - time.time()

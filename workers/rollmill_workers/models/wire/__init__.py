@@ -1,0 +1,1 @@
+"""Bytes to and from a model endpoint: connections, timeouts, event framing and JSON."""

@@ -1,0 +1,42 @@
+"""JSON for requests and replies. Half a surrogate pair, which UTF-8 cannot hold, becomes U+FFFD."""
+
+import json
+from typing import Any, TypeVar
+
+import msgspec
+import orjson
+
+T = TypeVar("T")
+
+_encode = msgspec.json.Encoder(enc_hook=dict).encode
+
+
+def mend(value: T) -> T:
+    """Join the surrogate pairs in plain data, and replace lone halves."""
+    text = json.dumps(value, ensure_ascii=False, default=dict)
+    mended: T = json.loads(text.encode("utf-16", "surrogatepass").decode("utf-16", "replace"))
+    return mended
+
+
+def encode(value: Any) -> bytes:
+    try:
+        return _encode(value)
+    except UnicodeEncodeError:
+        return _encode(mend(value))
+
+
+def members(fields: dict[str, Any]) -> bytes:
+    """Encode fields to follow others inside a JSON object."""
+    return b"," + encode(fields)[1:-1] if fields else b""
+
+
+def decode_loosely(data: bytes) -> Any:
+    """Decode what strict JSON forbids but servers send: NaN, and characters split between events."""
+    return json.loads(data.decode(errors="replace"), strict=False)
+
+
+def is_json_object(text: str) -> bool:
+    try:
+        return type(orjson.loads(text)) is dict
+    except orjson.JSONDecodeError:
+        return False

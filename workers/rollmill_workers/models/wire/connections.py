@@ -1,0 +1,190 @@
+"""A worker's one pool of connections.
+
+aiohttp dials (DNS, TLS, proxies) and parses HTTP. Its session layer is left out: building a request, a response and a
+writer task for each call costs more than the rest of the call, and holds every request's body while its reply streams.
+"""
+
+import asyncio
+import math
+import os
+import resource
+import time
+from collections import defaultdict, deque
+from contextlib import suppress
+
+from aiohttp import ClientTimeout, ServerDisconnectedError, StreamReader, TCPConnector
+from aiohttp.client_proto import ResponseHandler
+from aiohttp.connector import Connection
+from aiohttp.http import RawResponseMessage
+
+from rollmill_workers.models.wire.route import Route
+from rollmill_workers.models.wire.watchdog import Watchdog
+
+KEEP_ALIVE_S = 15.0
+_WANTED_DESCRIPTORS = 1 << 18
+_NO_TIMEOUT = ClientTimeout()
+
+
+class Link:
+    """One connection. It is dialling, carrying one call, or idle."""
+
+    __slots__ = ("_connection", "_dialling", "_pool", "_protocol", "body", "deadline", "origin", "waited_s")
+
+    _protocol: ResponseHandler
+
+    def __init__(self, pool: "Connections", origin: str) -> None:
+        self._pool = pool
+        self.origin = origin
+        self.deadline = math.inf
+        self.waited_s = 0.0
+        """How long the present call waited for room in the pool."""
+        self.body: StreamReader | None = None
+        self._connection: Connection | None = None
+        self._dialling: asyncio.Timeout | None = None
+
+    @property
+    def reusable(self) -> bool:
+        return self._connection is not None and self._protocol.is_connected() and not self._protocol.should_close
+
+    async def dial(self, route: Route, seconds: float) -> None:
+        self.hang_up()
+        self.deadline = self._pool.watchdog.now + seconds
+        try:
+            async with asyncio.timeout(None) as self._dialling:
+                self._connection = await self._pool.connector.connect(route.dial, [], _NO_TIMEOUT)
+        finally:
+            self._dialling = None
+        assert self._connection.protocol is not None
+        self._protocol = self._connection.protocol
+
+    def write(self, request: bytes) -> None:
+        protocol = self._protocol
+        if protocol.transport is None or protocol.transport.is_closing():
+            raise ServerDisconnectedError
+        protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
+        protocol.transport.write(request)
+
+    async def response(self) -> RawResponseMessage:
+        """Wait for the status and headers, and set `body`."""
+        while True:
+            message, body = await self._protocol.read()
+            if message.code >= 200:
+                self.body = body
+                return message
+
+    def expire(self) -> None:
+        self.deadline = math.inf
+        if self._dialling is not None:
+            self._dialling.reschedule(0)
+        elif not self._pool.drop_if_idle(self) and self._connection is not None:
+            self._protocol.set_exception(TimeoutError())
+            if self.body is not None:
+                self.body.set_exception(TimeoutError())
+
+    def hang_up(self) -> None:
+        self.body = None
+        if self._connection is not None:
+            # A polite close would keep the descriptor until a server that may never read has taken our bytes.
+            if self._protocol.transport is not None:
+                self._protocol.transport.abort()
+            self._connection.close()
+            self._connection = None
+
+
+class Connections:
+    """Holds at most `limit` connections, idle ones included. Calls beyond that wait their turn, on no clock."""
+
+    def __init__(self, limit: int | None = None) -> None:
+        self.limit = limit or _spare_descriptors()
+        self.watchdog = Watchdog()
+        self._connector: TCPConnector | None = None
+        self._idle: defaultdict[str, dict[Link, None]] = defaultdict(dict)
+        self._busy = 0
+        self._waiters: deque[asyncio.Future[None]] = deque()
+
+    @property
+    def connector(self) -> TCPConnector:
+        if self._connector is None:
+            self._connector = TCPConnector(limit=0)
+        return self._connector
+
+    async def take(self, origin: str) -> Link:
+        """Return an idle connection, or one that is yet to be dialled. Pass it to `give_back` whatever happens."""
+        waited_s = 0.0
+        if self._busy < self.limit:
+            self._busy += 1
+        else:
+            waited_s = await self._wait_for_room()
+        if idle := self._idle[origin]:
+            link = idle.popitem()[0]
+        else:
+            if len(self.watchdog.watched) >= self.limit:
+                self.drop_if_idle(next(link for links in self._idle.values() for link in links))
+            link = Link(self, origin)
+            self.watchdog.watch(link)
+        link.waited_s = waited_s
+        return link
+
+    def give_back(self, link: Link) -> None:
+        if link.body is not None and link.reusable:
+            link.body = None
+            link.deadline = self.watchdog.now + KEEP_ALIVE_S
+            self._idle[link.origin][link] = None
+        else:
+            self._drop(link)
+        self._pass_room_on()
+
+    def drop_if_idle(self, link: Link) -> bool:
+        idle = self._idle[link.origin]
+        if link not in idle:
+            return False
+        del idle[link]
+        self._drop(link)
+        return True
+
+    async def close(self) -> None:
+        for link in [link for links in self._idle.values() for link in links]:
+            self.drop_if_idle(link)
+        self.watchdog.stop()
+        if self._connector is not None:
+            await self._connector.close()
+        await asyncio.sleep(0)  # Transports release their descriptors on the loop's next pass.
+
+    def _drop(self, link: Link) -> None:
+        self.watchdog.watched.discard(link)
+        link.hang_up()
+
+    async def _wait_for_room(self) -> float:
+        started = time.monotonic()
+        waiter = asyncio.get_running_loop().create_future()
+        self._waiters.append(waiter)
+        try:
+            await waiter
+        except asyncio.CancelledError:
+            if not waiter.cancelled():
+                self._pass_room_on()
+            raise
+        return time.monotonic() - started
+
+    def _pass_room_on(self) -> None:
+        while self._waiters:
+            waiter = self._waiters.popleft()
+            if not waiter.done():
+                waiter.set_result(None)
+                return
+        self._busy -= 1
+
+
+def _spare_descriptors() -> int:
+    """Raise the soft limit on descriptors, and return how many can go to connections."""
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    ceiling = _WANTED_DESCRIPTORS if hard == resource.RLIM_INFINITY else min(hard, _WANTED_DESCRIPTORS)
+    if soft == resource.RLIM_INFINITY:
+        soft = ceiling
+    for wanted in (ceiling, 10_240):  # macOS may refuse more than the second, whatever its hard limit says.
+        if soft < wanted:
+            with suppress(ValueError, OSError):
+                resource.setrlimit(resource.RLIMIT_NOFILE, (wanted, hard))
+                soft = wanted
+    kept_for_others = min(soft // 4, 512)
+    return max(1, soft - len(os.listdir("/dev/fd")) - kept_for_others)

@@ -1,0 +1,206 @@
+"""One POST and its reply, under an endpoint's timeouts."""
+
+import errno
+import ssl
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from typing import Protocol
+
+from aiohttp import ClientConnectionError, ClientError, ClientHttpProxyError, ClientSSLError, StreamReader
+from aiohttp.http import HttpProcessingError, RawResponseMessage
+from yarl import URL
+
+from rollmill_workers.models.failures import classify_response
+from rollmill_workers.models.turn import CallError, Remedy
+from rollmill_workers.models.wire.connections import Connections, Link
+from rollmill_workers.models.wire.route import Route
+from rollmill_workers.models.wire.sse import MAX_EVENT_BYTES, Framer, too_large
+from rollmill_workers.settings import Timeouts
+
+OnHeaders = Callable[[Mapping[str, str]], None]
+
+_BROKEN = (ClientError, HttpProcessingError, OSError)
+_OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
+_SILENT_REASONING_S = 600.0
+_STALE_WITHIN_S = 1.0
+"""A reused connection that breaks this soon, before any reply, had been closed by the server as we wrote to it."""
+_LINGER_S = 0.2
+"""How long the end of the body may trail the last event before the connection is given up."""
+_MAX_ERROR_BYTES = 1 << 20
+_MAX_REDIRECTS = 3
+
+
+class Receiver(Protocol):
+    """Takes a successful response."""
+
+    @property
+    def whole(self) -> bool:
+        """Nothing of value is still to come."""
+
+    done: bool
+    """The last event has come."""
+
+    def feed(self, events: list[bytes]) -> bool:
+        """Take events' data; return whether any was more than a keep-alive."""
+
+    def feed_document(self, body: bytes) -> None:
+        """Take a reply that was not streamed."""
+
+
+class Http:
+    def __init__(self, connections: Connections, timeouts: Timeouts, headers: Mapping[str, str]) -> None:
+        self._connections = connections
+        self._clock = connections.watchdog
+        self._headers = headers
+        self._routes: dict[URL, Route] = {}
+        self._connect_s, self._idle_s, self._attempt_s = timeouts.connect, timeouts.idle, timeouts.attempt
+        idle_is_set = "idle" in timeouts.model_fields_set
+        self._first_event_s = timeouts.first_event or (timeouts.idle if idle_is_set else _SILENT_REASONING_S)
+
+    def route(self, url: URL) -> Route:
+        if url not in self._routes:
+            self._routes[url] = Route(url, self._headers)
+        return self._routes[url]
+
+    async def post(
+        self,
+        route: Route,
+        pieces: list[bytes],
+        receiver: Receiver,
+        on_headers: OnHeaders | None = None,
+        *,
+        extra_header: bytes = b"",
+        streamed: bool = True,
+    ) -> float:
+        """Send the pieces as one body and give `receiver` the reply. Return the seconds waited for a connection."""
+        first_event_s = min(self._first_event_s, self._attempt_s) if streamed else self._attempt_s
+        link = await self._connections.take(route.origin)
+        try:
+            for _ in range(_MAX_REDIRECTS + 1):
+                head = b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, pieces)), extra_header)
+                response, sent_at = await self._request(link, route, head, pieces, first_event_s)
+                if on_headers is not None:
+                    on_headers(response.headers)
+                if response.code < 300:
+                    await self._receive(link, response, receiver, sent_at + self._attempt_s)
+                    return link.waited_s
+                if response.code >= 400:
+                    raise classify_response(response.code, response.headers, await self._error_body(link))
+                route = self._redirected(route, response)
+                link.hang_up()
+            raise CallError("too many redirects; check base_url", Remedy.STOP_RUN)
+        finally:
+            self._connections.give_back(link)
+
+    async def _request(
+        self, link: Link, route: Route, head: bytes, pieces: list[bytes], first_event_s: float
+    ) -> tuple[RawResponseMessage, float]:
+        reused = link.reusable
+        while True:
+            if not reused:
+                await self._dial(link, route)
+            sent_at = self._clock.now
+            link.deadline = sent_at + first_event_s
+            try:
+                link.write(b"".join([head, *pieces]))
+                return await link.response(), sent_at
+            except TimeoutError:
+                raise CallError(f"no reply within {first_event_s:g} s", Remedy.RETRY, billable=True) from None
+            except _BROKEN as error:
+                soon = self._clock.now - sent_at <= _STALE_WITHIN_S
+                if not (reused and soon and isinstance(error, ClientConnectionError)):
+                    message = f"the connection broke before a reply: {_describe(error)}"
+                    raise CallError(message, Remedy.RETRY, billable=not soon) from None
+            reused = False
+
+    async def _dial(self, link: Link, route: Route) -> None:
+        try:
+            await link.dial(route, self._connect_s)
+        except TimeoutError:
+            raise CallError(f"cannot connect within {self._connect_s:g} s", Remedy.RETRY, unreachable=True) from None
+        except ClientHttpProxyError as error:
+            remedy = Remedy.STOP_RUN if error.status in (401, 403, 407) else Remedy.RETRY
+            raise CallError(f"the proxy answered HTTP {error.status}", remedy, unreachable=True) from None
+        except _BROKEN as error:
+            message = f"cannot connect: {_describe(error)}"
+            if isinstance(error, ClientSSLError) and not isinstance(error.__cause__, ssl.SSLEOFError):
+                message += "; check that the server speaks HTTPS, and name a private authority in SSL_CERT_FILE"
+                raise CallError(message, Remedy.STOP_RUN, unreachable=True) from None
+            ours = isinstance(error, OSError) and error.errno in _OUR_SHORTAGES
+            raise CallError(message, Remedy.RETRY, unreachable=not ours) from None
+
+    async def _receive(self, link: Link, response: RawResponseMessage, receiver: Receiver, ends_at: float) -> None:
+        body, clock, idle_s, framer = link.body, self._clock, self._idle_s, Framer()
+        assert body is not None
+        document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
+        begun = False
+        try:
+            while block := await body.readany():
+                if document is not None:
+                    # The label may be wrong, so the first bytes decide whether this is a stream after all.
+                    document += block
+                    if len(document) > MAX_EVENT_BYTES:
+                        raise too_large()
+                    if document[:1024].lstrip()[:1] in (b"", b"{", b"[", b"<"):
+                        continue
+                    block, document = bytes(document), None
+                events = framer.feed(block)
+                del block
+                if receiver.feed(events):
+                    if receiver.done:
+                        if receiver.whole and not body.is_eof():
+                            await self._linger(link, body)
+                        return
+                    begun = True
+                    link.deadline = min(clock.now + idle_s, ends_at)
+                events.clear()
+        except TimeoutError:
+            if clock.now >= ends_at:
+                message = f"the reply took more than {self._attempt_s:g} s (timeouts.attempt)"
+            elif begun:
+                message = f"the stream stalled for {idle_s:g} s (timeouts.idle)"
+            else:
+                message = f"no event within {self._first_event_s:g} s (timeouts.first_event)"
+        except _BROKEN as error:
+            message = f"the stream was cut: {_describe(error)}"
+        else:
+            if document is None:
+                receiver.feed(framer.finish())
+            else:
+                receiver.feed_document(bytes(document))
+            return
+        if not receiver.whole:
+            raise CallError(message, Remedy.RETRY, billable=True)
+
+    async def _linger(self, link: Link, body: StreamReader) -> None:
+        link.deadline = self._clock.now + _LINGER_S
+        with suppress(*_BROKEN):
+            while await body.readany():
+                pass
+
+    async def _error_body(self, link: Link) -> bytes:
+        """As much as arrives: the status alone says enough when the body breaks off."""
+        assert link.body is not None
+        link.deadline = min(link.deadline, self._clock.now + self._connect_s)
+        body = bytearray()
+        with suppress(*_BROKEN):
+            while len(body) < _MAX_ERROR_BYTES and (block := await link.body.readany()):
+                body += block
+        return bytes(body)
+
+    def _redirected(self, route: Route, response: RawResponseMessage) -> Route:
+        location = response.headers.get("Location", "")
+        with suppress(ValueError):
+            target = route.url.join(URL(location))
+            if response.code in (307, 308) and str(target.origin()) == route.origin:
+                return Route(target, self._headers)
+        raise CallError(
+            f"HTTP {response.code} redirects to {location.partition('?')[0]}; if you trust it, make it the base_url",
+            Remedy.STOP_RUN,
+        )
+
+
+def _describe(error: Exception) -> str:
+    if isinstance(error, HttpProcessingError):
+        return "what came is not HTTP"  # Its own text quotes a slice of the bytes, which may be half of a key.
+    return str(error) or type(error).__name__

@@ -1,0 +1,84 @@
+"""Everything about a URL that is worked out once: its proxy and the head of its requests."""
+
+import asyncio
+import ipaddress
+from base64 import b64encode
+from collections.abc import Mapping
+from contextlib import suppress
+from urllib.request import getproxies, proxy_bypass
+
+from aiohttp import ClientRequest
+from yarl import URL
+
+from rollmill_workers.models.turn import CallError, Remedy
+
+
+class Route:
+    __slots__ = ("dial", "head", "origin", "secrets", "shown", "url")
+
+    def __init__(self, url: URL, headers: Mapping[str, str]) -> None:
+        if url.scheme not in ("http", "https") or not url.host:
+            raise CallError("base_url must start with http:// or https:// and name a host", Remedy.STOP_RUN)
+        self.url = url
+        self.origin = str(url.origin())
+        self.shown = self.origin + url.path
+        """The URL without its credentials and query."""
+        proxy = _proxy_for(url)
+        self.dial = ClientRequest("POST", url.origin(), proxy=proxy, loop=asyncio.get_running_loop())
+        fields = {
+            "Host": str(url.host_port_subcomponent),
+            "User-Agent": "rollmill",
+            "Accept": "application/json, text/event-stream",
+            "Accept-Encoding": "identity",
+            "Content-Type": "application/json",
+        }
+        self.secrets = [value for name, value in url.query.items() if name != "api-version"]
+        target = url.raw_path_qs
+        if url.user:
+            fields["Authorization"] = self._basic(url)
+        if proxy and proxy.user:
+            credentials = self._basic(proxy)
+            if url.scheme == "http":  # Over TLS the connector gives them to the proxy alone.
+                fields["Proxy-Authorization"] = credentials
+        if proxy and url.scheme == "http":
+            target = self.origin + target
+        fields.update(headers)
+        if not all(value.isascii() and value.isprintable() for value in fields.values()):
+            raise CallError("the API key holds a line break or a character outside ASCII", Remedy.STOP_RUN)
+        lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
+        self.head = "\r\n".join([*lines, "Content-Length: "]).encode()
+
+    def _basic(self, url: URL) -> str:
+        token = b64encode(f"{url.user}:{url.password or ''}".encode()).decode()
+        self.secrets += [token, url.password or ""]
+        return f"Basic {token}"
+
+
+def _proxy_for(url: URL) -> URL | None:
+    proxies = getproxies()
+    address = proxies.get(url.scheme) or proxies.get("all")
+    if not address or _is_direct(url, proxies.get("no", "")):
+        return None
+    with suppress(ValueError):
+        proxy = URL(address if "://" in address else f"http://{address}")
+        if proxy.scheme in ("http", "https") and proxy.host:
+            return proxy
+    raise CallError(
+        f"the environment's proxy is not an HTTP proxy: set {url.scheme.upper()}_PROXY to one, "
+        f"or add {url.host} to NO_PROXY",
+        Remedy.STOP_RUN,
+    )
+
+
+def _is_direct(url: URL, no_proxy: str) -> bool:
+    if url.host == "localhost" or proxy_bypass(f"{url.host}:{url.port}"):
+        return True
+    try:
+        address = ipaddress.ip_address(str(url.host))
+    except ValueError:
+        return False
+    for entry in no_proxy.split(","):
+        with suppress(ValueError):
+            if address in ipaddress.ip_network(entry.strip(), strict=False):
+                return True
+    return address.is_loopback or address.is_unspecified

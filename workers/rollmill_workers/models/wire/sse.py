@@ -1,0 +1,59 @@
+"""Server-sent event framing."""
+
+from rollmill_workers.models.turn import CallError, Remedy
+
+MAX_EVENT_BYTES = 64 << 20
+_BOM = b"\xef\xbb\xbf"
+
+
+class Framer:
+    """Turns blocks of bytes, split anywhere, into each event's data. Comments and other fields are dropped."""
+
+    __slots__ = ("_after_cr", "_pending")
+
+    def __init__(self) -> None:
+        self._pending = bytearray()
+        self._after_cr = False
+
+    def feed(self, block: bytes) -> list[bytes]:
+        if self._after_cr or b"\r" in block:
+            ends_in_cr = block.endswith(b"\r")
+            if self._after_cr:
+                block = block.removeprefix(b"\n")
+            block = block.replace(b"\r\n", b"\n").replace(b"\r", b"\n")
+            self._after_cr = ends_in_cr
+        pending = self._pending
+        if pending:
+            # Only new bytes are searched, so that a long event costs linear time.
+            searched = len(pending) - 1
+            pending += block
+            if len(pending) > MAX_EVENT_BYTES:
+                raise too_large()
+            if pending.find(b"\n\n", searched) < 0:
+                return []
+            block = bytes(pending)
+            pending.clear()
+        events = block.split(b"\n\n")
+        pending += events.pop()
+        found = []
+        for event in events:
+            # 10 is the line feed: looking for a number is several times quicker than looking for bytes.
+            data = event[6:] if 10 not in event and event[:6] == b"data: " else _data_of(event)
+            if data:
+                found.append(data)
+        return found
+
+    def finish(self) -> list[bytes]:
+        """The last event of a body that ends without a blank line."""
+        data = _data_of(bytes(self._pending))
+        return [data] if data else []
+
+
+def too_large() -> CallError:
+    message = f"the server sent more than {MAX_EVENT_BYTES >> 20} MiB in one piece"
+    return CallError(message, Remedy.FAIL_ATTEMPT, billable=True)
+
+
+def _data_of(event: bytes) -> bytes:
+    lines = event.removeprefix(_BOM).split(b"\n")
+    return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line[:5] == b"data:"]).strip()
