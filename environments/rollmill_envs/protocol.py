@@ -122,6 +122,9 @@ class Environment(ABC):
         """Answer a reply that has no tool call."""
         return Observation(None, stop="finished")
 
+    def overhear(self, text: str) -> None:  # noqa: B027
+        """Take note of text that came along with tool calls."""
+
     def reject(self, name: str, arguments: str) -> Observation:
         """Answer a call whose arguments are not a JSON object."""
         return Observation(f"Error: the arguments of {name} are not a valid JSON object.", error=True)

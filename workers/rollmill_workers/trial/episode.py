@@ -67,6 +67,8 @@ class Episode:
             if turn.calls:
                 if not (steps_left or stage.rules.run_last_calls):
                     break
+                if turn.text:
+                    self._env.overhear(turn.text)
                 stop = await self._run_calls(turn.calls)
             elif turn.finish != "stop":
                 stop = _ENDINGS[turn.finish]
