@@ -1,0 +1,1 @@
+"""Getting upstream's databases, policies, tasks, schemas and prompts onto this machine."""
