@@ -7,12 +7,16 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
+    from rollmill_envs.checks import check as check
+    from rollmill_envs.suite import Suite as Suite
+    from rollmill_envs.suite import Task as Task
+
+    from rollmill.api import IncompleteRunWarning as IncompleteRunWarning
     from rollmill.api import open as open
     from rollmill.api import run as run
     from rollmill.api import run_async as run_async
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
-    from rollmill_envs.checks import check as check
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.grade import CheckResult as CheckResult
@@ -27,11 +31,9 @@ if TYPE_CHECKING:
     from rollmill_envs.protocol import TaskInfo as TaskInfo
     from rollmill_envs.protocol import TrialContext as TrialContext
     from rollmill_envs.protocol import call as call
-    from rollmill_envs.suite import Suite as Suite
-    from rollmill_envs.suite import Task as Task
 
 _EXPORTS = {
-    "rollmill.api": ["open", "run", "run_async"],
+    "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],

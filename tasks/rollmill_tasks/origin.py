@@ -3,13 +3,13 @@
 from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from difflib import get_close_matches
 from typing import Any, TypeVar, get_args
 
 from pydantic import BaseModel, ValidationError
 from pydantic_core import ErrorDetails
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import did_you_mean
 
 KeyPath = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -17,11 +17,11 @@ Model = TypeVar("Model", bound=BaseModel)
 _MOST_LISTED = 12
 
 
-def did_you_mean(word: str, known: Iterable[str]) -> str:
+def suggest(word: str, known: Iterable[str]) -> str:
     """A sentence, with a space before it, that offers the nearest known word or else lists them."""
     choices = sorted(known)
-    if nearest := get_close_matches(word[:200], choices, n=1):
-        return f" Did you mean {nearest[0]!r}?"
+    if nearest := did_you_mean(word[:200], choices):
+        return nearest
     more = ", ..." * (len(choices) > _MOST_LISTED)
     return f" Choose from: {', '.join(choices[:_MOST_LISTED])}{more}." if choices else ""
 
@@ -71,7 +71,7 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> tuple[KeyPath, str]
     path = error["loc"]
     match error["type"]:
         case "extra_forbidden":
-            return path, "unknown key." + did_you_mean(str(path[-1]), _fields_at(model, path[:-1]))
+            return path, "unknown key." + suggest(str(path[-1]), _fields_at(model, path[:-1]))
         case "missing":
             return path, "is required."
         case "model_type" | "dict_type":

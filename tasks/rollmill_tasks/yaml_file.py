@@ -7,13 +7,13 @@ they seem to: `no`, `2024-05-01`, `12:30` and `007` are text, `1e6` is a number,
 import re
 from collections.abc import Collection
 from copy import deepcopy
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 import yaml
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import did_you_mean
 from rollmill_tasks.origin import KeyPath, Origin
 
 MAX_BYTES = 64 * 2**20
@@ -47,17 +47,13 @@ def read_bytes(path: str | Path) -> bytes:
         with open(path, "rb") as file:
             content = file.read(MAX_BYTES + 1)
     except FileNotFoundError:
-        raise InputError(f"{path}: no such file.{_neighbour(Path(path))}") from None
+        hint = did_you_mean(Path(path).name, [other.name for other in Path(path).parent.glob("*")])
+        raise InputError(f"{path}: no such file.{hint}") from None
     except OSError as error:
         raise InputError(f"{path}: cannot be read: {error.strerror}.") from None
     if len(content) > MAX_BYTES:
         raise InputError(f"{path}: is larger than the limit of {MAX_BYTES // 2**20} MiB.")
     return content
-
-
-def _neighbour(path: Path) -> str:
-    nearest = get_close_matches(path.name, [other.name for other in path.parent.glob("*")], n=1)
-    return f" Did you mean {path.with_name(nearest[0])}?" if nearest else ""
 
 
 def parse_yaml(source: bytes, origin: Origin, text_keys: Collection[str] = TEXT_KEYS, at: KeyPath = ()) -> Any:

@@ -1,0 +1,21 @@
+"""`rollmill resume`."""
+
+from typing import Annotated
+
+import typer
+
+from rollmill.cli.running import Address, Assignments, run_to_the_end
+
+
+def command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="The run directory.")],
+    assignments: Assignments = None,
+    address: Address = None,
+) -> None:
+    """Do what is left of a run, with the sweep that it stores. Trials that ended in an error are tried again."""
+    from rollmill.store.reader import StoredRun
+    from rollmill.sweep.load import parse_assignments, stored_sweep
+    from rollmill.sweep.runner import prepare
+
+    sweep = stored_sweep(StoredRun(run).manifest, parse_assignments(assignments or []))
+    run_to_the_end(prepare(sweep, run), address)

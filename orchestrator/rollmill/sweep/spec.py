@@ -1,0 +1,124 @@
+"""The sweep file's schema. A validated `Sweep` holds the text of the files that it names, and no key."""
+
+from pathlib import Path
+from typing import Any, Literal, Self
+
+from pydantic import ConfigDict, Field, PositiveInt, PrivateAttr, ValidationInfo, field_validator, model_validator
+
+from rollmill.sweep.keys import check_endpoint
+from rollmill.sweep.shorthand import expand_shorthand
+from rollmill_envs.protocol import BaseSuite
+from rollmill_tasks.origin import Origin
+from rollmill_workers.settings import (
+    AgentSettings,
+    Endpoint,
+    Faults,
+    Limits,
+    Price,
+    RunSettings,
+    Sampling,
+    Settings,
+)
+
+
+class SuiteEntry(Settings):
+    """One item of `suites`. Any other key is an option of the suite itself."""
+
+    model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
+
+    use: str | BaseSuite
+    name: str | None = Field(None, min_length=1)
+    """Replaces the suite's own name in rows and tables."""
+    tasks: tuple[str, ...] | None = None
+    """Ids or globs."""
+    limit: PositiveInt | None = None
+    faults: Faults | None = None
+
+    @property
+    def options(self) -> dict[str, Any]:
+        return self.model_extra or {}
+
+    @field_validator("tasks", mode="before")
+    @classmethod
+    def _one_or_many(cls, tasks: Any) -> Any:
+        if isinstance(tasks, list | tuple) and not tasks:
+            raise ValueError("is empty; remove it to take every task")
+        return [tasks] if isinstance(tasks, str | int) else tasks
+
+
+class ModelEntry(Settings):
+    """One item of `models`."""
+
+    endpoint: str | None = None
+    name: str | None = Field(None, min_length=1)
+    """The name at the endpoint. Default: the name in the sweep."""
+    revision: str | None = None
+    """Any text. It tells apart weights or servers that answer to one name."""
+    price: Price | None = None
+    limits: Limits = Limits()
+
+
+class RoleEntry(Sampling):
+    """The `user` and `judge` sections."""
+
+    model: str | None = Field(None, min_length=1)
+    omit: tuple[Literal["temperature", "top_p", "max_tokens", "reasoning_effort", "parallel_tool_calls"], ...] = ()
+    """Settings not to send, even where the suite has a default."""
+
+
+class AgentEntry(RoleEntry, AgentSettings):
+    """The `agent` section."""
+
+
+class Sweep(Settings):
+    """Which arms to run on which suites. Takes the keys of a sweep file."""
+
+    model_config = ConfigDict(hide_input_in_errors=True)
+
+    name: str | None = Field(None, min_length=1, max_length=200)
+    suites: tuple[SuiteEntry, ...]
+    repeats: PositiveInt = 1
+    seed: int = Field(0, ge=-(2**63), lt=2**63)
+    endpoints: dict[str, Endpoint] = {}
+    models: dict[str, ModelEntry] = {}
+    agent: AgentEntry = AgentEntry()
+    user: RoleEntry = RoleEntry()
+    judge: RoleEntry = RoleEntry()
+    arms: dict[str, dict[str, Any]] = {}
+    """Each named arm's settings, by dotted name."""
+    matrix: dict[str, dict[str, Any]] = {}
+    """Each axis's values, by label."""
+    exclude: tuple[dict[str, Any], ...] = ()
+    baseline: Any = None
+    """An arm's name, or a mapping from axes to values."""
+    run: RunSettings = RunSettings()
+    simulate: bool = False
+    """Send every call to the simulated model."""
+    directory: Path = Path()
+    """What relative paths start from. Default: the sweep file's folder."""
+
+    _origin: Origin = PrivateAttr(default_factory=Origin)
+
+    @property
+    def origin(self) -> Origin:
+        return self._origin
+
+    @model_validator(mode="before")
+    @classmethod
+    def _expand(cls, data: Any, info: ValidationInfo) -> Any:
+        return expand_shorthand(data, info.context or Origin()) if isinstance(data, dict) else data
+
+    @model_validator(mode="after")
+    def _check(self, info: ValidationInfo) -> Self:
+        self._origin = info.context or self._origin
+        if not self.suites:
+            raise self._origin.error(("suites",), "is empty. Add one, such as `- use: tau-bench`.")
+        for name, endpoint in self.endpoints.items():
+            check_endpoint(endpoint, ("endpoints", name), self._origin)
+        return self
+
+    def as_data(self) -> dict[str, Any]:
+        """What was set, as data from which an equal sweep can be built."""
+        data = self.model_dump(exclude_unset=True, exclude={"suites"})
+        suites = [{"use": one.use, **one.model_dump(exclude_unset=True, exclude={"use"})} for one in self.suites]
+        return {"suites": suites, **data}

@@ -1,0 +1,169 @@
+"""Loads a sweep's suites, with each arm's options, and selects their tasks."""
+
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import dataclass
+from fnmatch import filter as matching
+from typing import Any, overload
+
+from rollmill.sweep.arms import Choice
+from rollmill.sweep.plan import Selection
+from rollmill.sweep.shorthand import with_value
+from rollmill.sweep.spec import SuiteEntry, Sweep
+from rollmill_envs.digest import digest
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import refuse_duplicates
+from rollmill_envs.protocol import BaseSuite
+from rollmill_tasks.loader import SuiteRef, load_suite, resolve_ref, suite_options
+from rollmill_tasks.origin import Origin, suggest
+from rollmill_workers.settings import Faults
+
+ENTRY_KEYS = frozenset(SuiteEntry.model_fields) - {"use"}
+"""Keys of a suite entry that the planner acts on, whichever the suite."""
+
+SUITE_OBJECT = "<a Python object>"
+"""What a stored sweep has in place of a suite that was not loaded by name."""
+
+_MOST_IDS_SEARCHED = 100_000
+_SUFFIX_OPTIONS = ("domain", "split", "domains")
+
+
+@dataclass(frozen=True)
+class LoadedSuite:
+    name: str
+    source: SuiteRef
+    selection: Selection
+    identity: dict[str, str]
+    faults: Faults | None
+
+
+def options_of(sweep: Sweep, index: int) -> frozenset[str]:
+    """The options of one entry's suite."""
+    with sweep.origin.blame(("suites", index, "use")):
+        return suite_options(_target(sweep.suites[index].use)[0], sweep.directory)
+
+
+def _target(use: str | BaseSuite) -> tuple[str | BaseSuite, list[str]]:
+    """What to load, and what follows it after colons, as in `tau-bench:retail:dev`."""
+    if not isinstance(use, str) or use.endswith(".py"):
+        return use, []
+    name, *suffixes = use.split(":")
+    return name, suffixes
+
+
+class SuiteShelf:
+    """Loads each variant of each entry once."""
+
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._options = [options_of(sweep, index) for index in range(len(sweep.suites))]
+        self._loaded: dict[tuple[int, str], tuple[SuiteRef, Selection, dict[str, str]]] = {}
+
+    def axes(self, index: int) -> frozenset[str]:
+        """The `suite.*` settings that an arm may vary on this entry."""
+        return self._options[index] - ENTRY_KEYS | {"faults"}
+
+    def load(self, index: int, choices: Sequence[Choice]) -> LoadedSuite:
+        entry, origin = self._sweep.suites[index], self._sweep.origin
+        use, options = self._written(index)
+        faults = entry.faults
+        for choice in choices:
+            if choice.path[0] == "faults":
+                with origin.blame(choice.place):
+                    faults = Origin().validate(Faults, with_value(faults, choice.path[1:], choice.value) or {})
+            else:
+                options = with_value(options, choice.path, choice.value)
+        options = {name: value for name, value in options.items() if value is not None}
+        variant = index, repr(options)
+        if variant not in self._loaded:
+            with origin.blame(("suites", index)):
+                source = resolve_ref(use, options, self._sweep.directory)
+                suite = load_suite(source)
+            identity = dict(suite.identity())
+            self._loaded[variant] = source, Selection(suite, self._select(index, suite), digest(identity)), identity
+        source, selection, identity = self._loaded[variant]
+        name = entry.name or selection.suite.info.name
+        return LoadedSuite(name, source, selection, identity, None if faults == Faults() else faults)
+
+    def _written(self, index: int) -> tuple[str | BaseSuite, dict[str, Any]]:
+        entry, known, origin = self._sweep.suites[index], self._options[index], self._sweep.origin
+        for name in entry.options.keys() - known:
+            hint = suggest(name, known | ENTRY_KEYS)
+            raise origin.error(("suites", index, name), f"is not an option of this suite.{hint}")
+        use, suffixes = _target(entry.use)
+        slots = [name for name in _SUFFIX_OPTIONS if name in known]
+        if len(suffixes) > len(slots):
+            raise origin.error(("suites", index, "use"), "has more after a colon than the suite's domain and split.")
+        options: dict[str, Any] = {
+            name: text.split(",") if name == "domains" else text for name, text in zip(slots, suffixes, strict=False)
+        }
+        if "limit" in known and entry.limit and not entry.tasks:
+            options["limit"] = entry.limit
+        return use, options | entry.options
+
+    def _select(self, index: int, suite: BaseSuite) -> Sequence[str]:
+        entry, origin, ids = self._sweep.suites[index], self._sweep.origin, suite.task_ids
+        if not suite.info.generated:
+            refuse_duplicates(ids, f"{origin.place(('suites', index))}: the task id")
+        if entry.tasks:
+            with origin.blame(("suites", index, "tasks")):
+                ids = _named_tasks(suite, entry.tasks)
+        if not ids:
+            raise origin.error(("suites", index), "has no tasks.")
+        if entry.limit is None or entry.limit >= len(ids):
+            return ids
+        return _FirstIds(ids, entry.limit) if suite.info.generated else list(ids)[: entry.limit]
+
+
+def _named_tasks(suite: BaseSuite, patterns: Sequence[str]) -> list[str]:
+    """The tasks that any pattern names, in the suite's order."""
+    for pattern, count in Counter(patterns).items():
+        if count > 1:
+            raise InputError(f"{pattern!r} is listed twice. Remove one; `repeats` runs a task more than once.")
+    ids = suite.task_ids
+    listable = not suite.info.generated or len(ids) <= _MOST_IDS_SEARCHED
+    listed = {task_id: position for position, task_id in enumerate(ids)} if listable else {}
+    positions: dict[str, int] = {}
+    for pattern in patterns:
+        if not listable:
+            try:
+                positions[pattern] = ids.index(pattern)
+            except ValueError:
+                raise InputError(f"no task has the id {pattern!r}, and there are too many for a glob.") from None
+        elif found := [pattern] if pattern in listed else matching(listed, pattern):
+            positions |= {task_id: listed[task_id] for task_id in found}
+        else:
+            raise InputError(f"no task matches {pattern!r}.{suggest(pattern, list(listed)[:5000])}")
+    return sorted(positions, key=positions.__getitem__)
+
+
+class _FirstIds(Sequence[str]):
+    """The start of a lazy sequence."""
+
+    def __init__(self, ids: Sequence[str], count: int) -> None:
+        self._ids = ids
+        self._positions = range(count)
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, position: int) -> str: ...
+    @overload
+    def __getitem__(self, position: slice) -> list[str]: ...
+    def __getitem__(self, position: int | slice) -> str | list[str]:
+        if isinstance(position, slice):
+            return [self._ids[one] for one in self._positions[position]]
+        return self._ids[self._positions[position]]
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        position = self._ids.index(value)
+        if position not in self._positions[start:stop]:
+            raise ValueError(f"{value!r} is past the limit")
+        return position
+
+    def __contains__(self, value: object) -> bool:
+        try:
+            return self.index(value) >= 0
+        except ValueError:
+            return False
