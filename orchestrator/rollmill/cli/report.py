@@ -1,0 +1,27 @@
+"""`rollmill report`."""
+
+import sys
+from typing import Annotated
+
+import typer
+
+
+def command(
+    runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run directories. Several are compared.")],
+    format: Annotated[str, typer.Option("--format", "-f", help="table, json, csv, md or latex.")] = "table",
+    baseline: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the first run's baseline.")] = None,
+    by: Annotated[
+        str | None, typer.Option(metavar="FIELD", help="A factor, or domain, group, policy_version, model or repeat.")
+    ] = None,
+) -> None:
+    """Print the ablation table of one or more runs."""
+    from rollmill.results import Run
+
+    first, *others = map(Run, runs)
+    report = first.report(*others, baseline=baseline, by=by)
+    if format == "table" and sys.stdout.isatty():
+        from rich.console import Console
+
+        Console().print(report)
+    else:
+        print(report.render(format))

@@ -1,0 +1,146 @@
+"""Paired differences: each arm against the baseline, and each factor's levels against the baseline's."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import numpy as np
+
+from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
+from rollmill.reducer.layout import grouped
+from rollmill.reducer.records import Comparison
+from rollmill.reducer.scan import Codes
+from rollmill.reducer.tally import Tally, TaskScores, families
+
+FLIPS_LISTED = 50
+
+
+class _Shared(NamedTuple):
+    """Both sides' pass rates on the tasks that they share."""
+
+    task_id: Array
+    group: Array
+    arm: Array
+    baseline: Array
+    refused: Array
+    """Tasks left out because their content differs between the runs."""
+
+
+class Comparer:
+    """Compares lines that have the same suite and slice."""
+
+    def __init__(self, lines: Sequence[Tally], baseline: Tally, task_ids: Codes) -> None:
+        self._lines, self._baseline, self._task_ids = lines, baseline, task_ids
+        self.warnings: list[str] = []
+
+    def arms(self) -> list[Comparison]:
+        others = (line for line in self._lines if line is not self._baseline)
+        found = [self._compare([(line, self._baseline)], line.arm, self._baseline.arm, None) for line in others]
+        return [comparison for comparison in found if comparison]
+
+    def main_effects(self) -> list[Comparison]:
+        """Only arms of one run that agree on every other factor are paired, so exclusions confound nothing."""
+        found = []
+        for factor, usual in self._baseline.cell.factors.items():
+            pairs: dict[str, list[tuple[Tally, Tally]]] = {}
+            for alike in _alike_but_for(factor, self._lines):
+                controls = [line for line in alike if line.cell.factors[factor] == usual]
+                for line in alike:
+                    if len(controls) == 1 and line is not controls[0]:
+                        pairs.setdefault(line.cell.factors[factor], []).append((line, controls[0]))
+            found += [self._compare(pairs[level], f"{factor}={level}", f"{factor}={usual}", factor) for level in pairs]
+        return [comparison for comparison in found if comparison]
+
+    def _compare(
+        self, pairs: Sequence[tuple[Tally, Tally]], arm: str, baseline: str, factor: str | None
+    ) -> Comparison | None:
+        shared = _averaged([self._shared(*pair) for pair in pairs])
+        if len(shared.refused):
+            examples = ", ".join(self._task_ids.text(shared.refused[:3]))
+            self.warnings.append(
+                f"Refused to compare {arm} with {baseline} on {len(shared.refused):,} of "
+                f"{len(shared.refused) + len(shared.task_id):,} shared tasks, such as {examples}: "
+                "their content or their suite's differs between the runs."
+            )
+        if not len(shared.task_id):
+            if not len(shared.refused) and not factor:
+                self.warnings.append(f"{arm} and {baseline} have no completed task in common, so are not compared.")
+            return None
+        moves = (shared.arm - shared.baseline).round(12)
+        gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
+        lines = [line for pair in pairs for line in pair]
+        return Comparison(
+            suite=self._baseline.suite,
+            arm=arm,
+            baseline=baseline,
+            factor=factor,
+            slice=self._baseline.slice,
+            simulated=any(line.cell.simulated for line in lines),
+            provisional=any(line.provisional for line in lines),
+            tasks=len(shared.task_id),
+            refused_tasks=len(shared.refused),
+            **paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group))._asdict(),
+            gained=len(gained),
+            lost=len(lost),
+            gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
+            lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
+        )
+
+    def _largest(self, task_id: Array, moves: Array) -> list[str]:
+        return self._task_ids.text(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
+
+    def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
+        ours, theirs = _completed_by_both(arm, baseline)
+        _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
+        same = np.ones(len(here), bool)
+        if arm.run != baseline.run:
+            # Within a run, a `suite.*` factor changes tasks on purpose. So any version that the baseline's run has
+            # will do, as will none: imported results may not say what their tasks were.
+            versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
+            content = ours.task_hash[here]
+            same = np.isin(content, np.concatenate(versions)) | (content == 0) | (theirs.task_hash[there] == 0)
+        refused, here, there = ours.task_id[here[~same]], here[same], there[same]
+        group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
+        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused)
+
+
+def correct(family: Sequence[Comparison]) -> None:
+    """Adjust for the number of comparisons, and give each its verdict."""
+    for comparison, adjusted in zip(family, holm([comparison.p_value for comparison in family]), strict=True):
+        comparison.p_adjusted = adjusted
+        if adjusted < ALPHA:
+            comparison.verdict = "better" if comparison.delta > 0 else "worse"
+
+
+def _alike_but_for(factor: str, lines: Sequence[Tally]) -> list[list[Tally]]:
+    def others(line: Tally) -> tuple[str, frozenset[tuple[str, str]]]:
+        return line.run, frozenset(item for item in line.cell.factors.items() if item[0] != factor)
+
+    return list(grouped((line for line in lines if factor in line.cell.factors), others).values())
+
+
+def _averaged(pairs: Sequence[_Shared]) -> _Shared:
+    if len(pairs) == 1:
+        return pairs[0]
+    task_id, group, arm, baseline, refused = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    codes, first, task, count = np.unique(task_id, return_index=True, return_inverse=True, return_counts=True)
+    return _Shared(codes, group[first], np.bincount(task, arm) / count, np.bincount(task, baseline) / count, refused)
+
+
+def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskScores]:
+    """Short trials finish first and score differently, so a line that is behind is not a fair sample of itself."""
+    sides = (arm, baseline)
+    if not any(side.provisional and len(side.trials) < side.planned for side in sides):
+        return arm.scores, baseline.scores
+    slots = [(side.trials["task_id"].astype(np.int64) << 32) + side.trials["repeat"] for side in sides]
+    keep = [np.isin(slots[0], slots[1]), np.isin(slots[1], slots[0])]
+    whole = np.intersect1d(_whole_repeats(arm), _whole_repeats(baseline))
+    in_whole = [kept & np.isin(side.trials["repeat"], whole) for side, kept in zip(sides, keep, strict=True)]
+    keep = in_whole if in_whole[0].any() else keep
+    return TaskScores.of(arm.trials[keep[0]]), TaskScores.of(baseline.trials[keep[1]])
+
+
+def _whole_repeats(line: Tally) -> Array:
+    """The repeats in which every task has ended."""
+    repeats, ended = np.unique(np.concatenate([line.trials["repeat"], line.errors["repeat"]]), return_counts=True)
+    whole: Array = repeats[ended * line.cell.repeats >= line.planned]
+    return whole

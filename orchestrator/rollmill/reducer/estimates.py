@@ -1,0 +1,145 @@
+"""Estimators, intervals and tests on per-task values. Nothing here knows about runs."""
+
+from collections.abc import Sequence
+from math import sqrt
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from rollmill.reducer.distributions import beta_quantile, t_quantile, t_tails
+
+Array = np.ndarray[Any, np.dtype[Any]]
+
+ALPHA = 0.05
+POWER = 0.8
+_Z = 1.959963984540054
+
+
+class Spread(NamedTuple):
+    """A mean over tasks and its scatter over independent samples: a task, or a family of tasks."""
+
+    mean: float
+    samples: int
+    balanced_samples: float
+    """As many equal-sized samples would carry the same information."""
+    variance: float
+    """Of the mean."""
+
+    def variance_with_strays(self, squared_distance: float) -> float:
+        """The variance if the sample had also held strays, this far from the mean in all."""
+        return self.variance + squared_distance / (self.balanced_samples * (self.samples - 1))
+
+    @property
+    def freedom(self) -> int:
+        return max(1, round(self.balanced_samples) - 1)
+
+
+def spread(values: Array, families: Array | None) -> Spread:
+    mean, tasks = float(values.mean()), len(values)
+    residuals, balanced = values - mean, float(tasks)
+    if families is not None:
+        _, family, sizes = np.unique(families, return_inverse=True, return_counts=True)
+        # A large family pulls the mean towards itself, which hides part of its residual.
+        residuals = np.bincount(family, residuals) / np.sqrt(np.maximum(1 - sizes / tasks, 1e-12))
+        balanced = tasks**2 / float(np.square(sizes).sum())
+    elif tasks > 1:
+        residuals /= sqrt(1 - 1 / tasks)
+    return Spread(mean, len(residuals), balanced, float(np.square(residuals).sum()) / tasks**2)
+
+
+def rate_interval(rates: Spread, trials: int) -> tuple[float, float]:
+    """Clopper and Pearson's interval at the effective sample size, after Korn and Graubard."""
+    p, size = rates.mean, rates.balanced_samples
+    if rates.samples > 1:
+        variance = rates.variance_with_strays(_extremity(p) * max(p, 1 - p) ** 2)
+        effective = min(p * (1 - p) / variance, trials) if variance else trials
+        size = max(size, effective * (_Z / t_quantile(1 - ALPHA / 2, rates.freedom)) ** 2)
+    passes, failures = p * size, (1 - p) * size
+    return (
+        beta_quantile(ALPHA / 2, passes, failures + 1) if p > 0 else 0.0,
+        1 - beta_quantile(ALPHA / 2, failures, passes + 1) if p < 1 else 1.0,
+    )
+
+
+def _extremity(rate: float) -> float:
+    """1 at a rate of 0 or 1, where a few unsampled tasks could outweigh all the others, and near 0 at mid-range."""
+    return (1 - 2 * rate) ** 4
+
+
+class PairedTest(NamedTuple):
+    delta: float
+    samples: int
+    ci95: tuple[float, float]
+    p_value: float
+    detectable: float | None
+
+
+def paired_test(arm: Array, baseline: Array, families: Array | None) -> PairedTest:
+    """A t-test on per-task differences, with an interval that does not collapse when nearly all are ties."""
+    differences = arm - baseline
+    found = spread(differences, families)
+    delta = round(found.mean, 15) + 0.0
+    if found.samples < 2:
+        return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
+    critical, error = t_quantile(1 - ALPHA / 2, found.freedom), sqrt(found.variance)
+    ties = float(np.mean(np.abs(differences) < 1e-12))
+    strays = 2 * max(ties**4, _extremity(float(arm.mean())), _extremity(float(baseline.mean())))
+    if error > 1e-12:
+        p_value = t_tails(delta / error, found.freedom)
+    else:  # Every sample differs by the same amount, so only the sign test applies.
+        p_value, strays = (0.5 ** (found.samples - 1) if delta else 1.0), 2
+    wide_error = sqrt(found.variance_with_strays(strays))
+    size, reach = abs(delta), critical * wide_error
+    # The end nearer to zero agrees with the test.
+    if p_value >= ALPHA:
+        near = min(size - reach, 0.0)
+    else:
+        near = size - reach if size > reach else size - critical * error
+    near, far = max(near, -1.0), min(size + reach, 1.0)
+    detectable = (critical + t_quantile(POWER, found.freedom)) * wide_error
+    return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))
+
+
+def holm(p_values: Sequence[float]) -> list[float]:
+    adjusted, floor = [1.0] * len(p_values), 0.0
+    for rank, position in enumerate(sorted(range(len(p_values)), key=p_values.__getitem__)):
+        floor = adjusted[position] = min(1.0, max(floor, (len(p_values) - rank) * p_values[position]))
+    return adjusted
+
+
+class Curves(NamedTuple):
+    pass_at_k: dict[int, float | None]
+    pass_hat_k: dict[int, float | None]
+    thinkingbox_pass_hat_k: dict[int, float | None]
+    tasks_at_k: dict[int, int]
+
+
+def curves(scored: Array, passes: Array, repeats: int) -> Curves:
+    """Each is a mean over the tasks that have at least k results, and None where no task has."""
+    width = int(scored.max(initial=0)) + 1
+    outcomes, tasks = np.unique(scored.astype(np.int64) * width + passes, return_counts=True)
+    n, c = np.divmod(outcomes, width)
+    log_factorial = np.concatenate([[0.0], np.cumsum(np.log(np.arange(1, width)))])
+
+    def all_drawn_from(some: Array, total: Array, k: int) -> Array:
+        """C(some, k) / C(total, k)."""
+        logs = log_factorial[some] - log_factorial[np.maximum(some - k, 0)]
+        return np.exp(logs - (log_factorial[total] - log_factorial[total - k])) * (some >= k)
+
+    result = Curves({}, {}, {}, {})
+    for k in _sizes(repeats):
+        enough = n >= k
+        n, c, tasks = n[enough], c[enough], tasks[enough]
+        count = result.tasks_at_k[k] = int(tasks.sum())
+        for curve, values in (
+            (result.pass_at_k, 1 - all_drawn_from(n - c, n, k)),
+            (result.pass_hat_k, all_drawn_from(c, n, k)),
+            (result.thinkingbox_pass_hat_k, (c / n) ** k),
+        ):
+            curve[k] = round(float((values * tasks).sum()) / count, 12) if count else None
+    return result
+
+
+def _sizes(repeats: int) -> list[int]:
+    rounder = (50, 64, 100, 128, 200, 256, 500, 512, 1000, 1024)
+    return sorted({*range(1, min(repeats, 32) + 1), *(k for k in rounder if k < repeats), max(repeats, 1)})

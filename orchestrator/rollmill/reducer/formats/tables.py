@@ -1,0 +1,222 @@
+"""The words and rounded numbers of a report, as tables that any text format can lay out."""
+
+from collections import Counter
+from collections.abc import Callable, Iterator, Sequence
+from typing import TYPE_CHECKING, NamedTuple, TypeVar
+
+from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
+from rollmill.terminal import plain
+from rollmill_workers.trial import anatomy
+
+if TYPE_CHECKING:
+    from rollmill.reducer.report import Report
+
+UNKNOWN = "-"
+VERDICTS = {"better": "better", "worse": "worse", "indistinguishable": "cannot be told apart"}
+SIGNATURES = {
+    anatomy.WRONG_UPDATE: "wrong update",
+    anatomy.UNREPAIRED_TOOL_ERROR: "tool error",
+    anatomy.UNFINISHED: "unfinished",
+    anatomy.NO_STATE_CHANGE: "no change",
+    anatomy.FAILED_CHECK: "failed check",
+}
+
+_Line = TypeVar("_Line", ArmSummary, Comparison)
+
+
+class Column(NamedTuple):
+    heading: str
+    cells: list[str]
+    words: bool = False
+    """Names and phrases, which align left and may wrap."""
+
+
+class Table(NamedTuple):
+    title: str
+    columns: list[Column]
+    footnotes: list[str]
+
+    @property
+    def rows(self) -> Iterator[tuple[str, ...]]:
+        return zip(*(column.cells for column in self.columns), strict=True)
+
+
+class Section(NamedTuple):
+    """One suite."""
+
+    title: str
+    marks: list[str]
+    warnings: list[str]
+    tables: list[Table]
+    notes: list[str]
+
+    @property
+    def heading(self) -> str:
+        return self.title + "".join(f" [{mark}]" for mark in self.marks)
+
+
+def sections(report: "Report") -> list[Section]:
+    return [_section(report, remarks) for remarks in report.suites]
+
+
+def _section(report: "Report", remarks: SuiteRemarks) -> Section:
+    arms = [arm for arm in report.arms if arm.suite == remarks.suite]
+    comparisons = [found for found in report.comparisons if found.suite == remarks.suite]
+    effects = [found for found in report.main_effects if found.suite == remarks.suite]
+    tables = [_scores(arms, report.by)]
+    if comparisons:
+        tables.append(_differences(f"Differences from {one_line(comparisons[0].baseline)}", comparisons, report.by))
+    if len({effect.factor for effect in effects}) > 1 and not any(found.factor for found in comparisons):
+        usual = ", ".join(dict.fromkeys(one_line(effect.baseline) for effect in effects))
+        tables.append(_differences(f"Main effects, against {usual}", effects, report.by))
+    tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
+    marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
+    warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
+    return Section(one_line(remarks.suite), marks, warnings, tables, notes)
+
+
+def _columns(lines: Sequence[_Line], cells: dict[str, Callable[[_Line], str]]) -> list[Column]:
+    """Without those that have nothing to show."""
+    columns = [Column(heading, [cell(line) for line in lines]) for heading, cell in cells.items()]
+    return [column for column in columns if set(column.cells) != {UNKNOWN}]
+
+
+def _names(lines: Sequence[ArmSummary | Comparison], by: str | None) -> list[Column]:
+    arms = Column("arm", [one_line(line.arm) for line in lines], words=True)
+    if by is None or lines[0].slice is None:
+        return [arms]
+    return [Column(by, [one_line(line.slice or "") for line in lines], words=True), arms]
+
+
+def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
+    repeats = max(arm.repeats for arm in arms)
+    missing = any(arm.scored < arm.planned for arm in arms)
+
+    def at(curve: str, k: int) -> Callable[[ArmSummary], str]:
+        def cell(arm: ArmSummary) -> str:
+            value = getattr(arm, curve).get(k)
+            return _number(value, ".3f") + "*" * (value is not None and arm.tasks_at_k[k] < arm.tasks)
+
+        return cell
+
+    cells: dict[str, Callable[[ArmSummary], str]] = {
+        "scored": lambda arm: f"{arm.scored}/{arm.planned}",
+        "errors": lambda arm: str(arm.errors or UNKNOWN),
+        "pass@1": lambda arm: _number(arm.pass_rate, ".3f"),
+        "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
+        "floor": lambda arm: _number(arm.pass_rate_floor if missing else None, ".3f"),
+        **{f"pass^{k}": at("pass_hat_k", k) for k in _shown_sizes(repeats)},
+        **({f"pass@{repeats}": at("pass_at_k", repeats)} if repeats > 1 else {}),
+    }
+    if any(arm.mean_reward != arm.pass_rate for arm in arms):
+        cells["reward"] = lambda arm: _number(arm.mean_reward, ".3f")
+    columns, footnotes = _columns(arms, cells), []
+    if missing:
+        footnotes.append("floor: pass@1 if every trial without a score had failed.")
+    if any(cell.endswith("*") for column in columns for cell in column.cells):
+        footnotes.append("* Only over the tasks that have that many results.")
+    title = "Scores"
+    if arms[0].slice is None and any(arm.tasks for arm in arms):
+        tasks, samples = max((arm.tasks, arm.samples) for arm in arms)
+        grouping = f" in {_counted(samples, 'group')}" if samples < tasks else ""
+        title += f" on {_counted(tasks, 'task')}{grouping}, {_counted(repeats, 'repeat')}"
+    return Table(title, _names(arms, by) + columns, footnotes)
+
+
+def _shown_sizes(repeats: int) -> list[int]:
+    if repeats <= 5:
+        return list(range(2, repeats + 1))
+    steps = (2, 5, 10) if repeats % 5 == 0 else (2, 4, 8)
+    return [*[k for k in steps if k < repeats][-2:], repeats]
+
+
+def _differences(title: str, comparisons: Sequence[Comparison], by: str | None) -> Table:
+    cells: dict[str, Callable[[Comparison], str]] = {
+        "delta": lambda found: f"{found.delta:+.3f}",
+        "95% CI": lambda found: f"{found.ci95[0]:+.3f} to {found.ci95[1]:+.3f}",
+        "p (Holm)": lambda found: "<0.001" if found.p_adjusted < 0.001 else f"{found.p_adjusted:.3f}",
+        "flips": lambda found: f"+{found.gained} -{found.lost}",
+    }
+    verdicts = [VERDICTS[found.verdict] + " so far" * found.provisional for found in comparisons]
+    columns = [*_names(comparisons, by), *_columns(comparisons, cells), Column("verdict", verdicts, words=True)]
+    footnote = f"Paired on {_span([found.tasks for found in comparisons], ',')} tasks."
+    detectable = [found.detectable for found in comparisons if found.detectable is not None]
+    if detectable:
+        footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."
+    return Table(title, columns, [footnote])
+
+
+def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
+    def tokens(arm: ArmSummary) -> str:
+        known = arm.mean_input_tokens is not None or arm.mean_output_tokens is not None
+        return f"{_rounded(arm.mean_input_tokens)}/{_rounded(arm.mean_output_tokens)}" if known else UNKNOWN
+
+    cells: dict[str, Callable[[ArmSummary], str]] = {
+        "steps": lambda arm: _number(arm.mean_steps, ".1f"),
+        "tokens in/out": tokens,
+        "median s": lambda arm: _number(arm.median_duration_s, ".1f"),
+        "recovery": lambda arm: _number(arm.recovery_rate, ".3f"),
+        "cost": lambda arm: _money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
+        "per success": lambda arm: _money(arm.cost_per_success),
+        "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
+        "per reliable": lambda arm: _money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
+    }
+    columns, footnotes = _columns(arms, cells), []
+    if any(cell.endswith("*") for column in columns for cell in column.cells):
+        footnotes.append("* On the Pareto frontier: no other arm is both as cheap and as accurate.")
+    if any(arm.faulted for arm in arms):
+        footnotes.append("recovery: the share of trials that passed, of those that met an injected fault.")
+    return Table("Effort and cost", _names(arms, by) + columns, footnotes) if columns else None
+
+
+def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
+    if not any(arm.failures.signatures for arm in arms):
+        return None
+
+    def share(count: int, arm: ArmSummary) -> str:
+        return f"{count / arm.failures.count:.0%}" if count else UNKNOWN
+
+    def signed(signature: str) -> Callable[[ArmSummary], str]:
+        return lambda arm: share(arm.failures.signatures.get(signature, 0), arm)
+
+    cells: dict[str, Callable[[ArmSummary], str]] = {
+        "failed": lambda arm: str(arm.failures.count),
+        **{heading: signed(signature) for signature, heading in SIGNATURES.items()},
+        "silent": lambda arm: share(arm.failures.silent, arm),
+    }
+    footnotes = ["silent: ended cleanly, yet left a wrong state."] * any(arm.failures.silent for arm in arms)
+    for label, part in (("State differences", "differences"), ("Fields", "fields"), ("Tools left in error", "tools")):
+        counts: Counter[str] = Counter()
+        for arm in arms:
+            counts.update(getattr(arm.failures, part))
+        if counts:
+            footnotes.append(f"{label}: {', '.join(f'{one_line(name)} ({n:,})' for name, n in counts.most_common(4))}.")
+    return Table("Why trials failed", _names(arms, by) + _columns(arms, cells), footnotes)
+
+
+def _number(value: float | None, spec: str) -> str:
+    return UNKNOWN if value is None else format(value, spec)
+
+
+def _rounded(count: float | None) -> str:
+    return f"{count / 1000:.0f}k" if count is not None and count >= 10_000 else _number(count, ".0f")
+
+
+def _money(usd: float | None) -> str:
+    if usd is None:
+        return UNKNOWN
+    places = 2 if usd >= 1 or usd == 0 else 3 if usd >= 0.1 else 4 if usd >= 0.001 else 6
+    return f"${usd:,.{places}f}"
+
+
+def _span(values: Sequence[float], spec: str) -> str:
+    return " to ".join(dict.fromkeys([format(min(values), spec), format(max(values), spec)]))
+
+
+def _counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def one_line(text: str) -> str:
+    """Text that can neither steer a terminal nor break a table's row."""
+    return plain(text).replace("\n", r"\n").replace("\t", r"\t")

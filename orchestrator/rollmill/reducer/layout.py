@@ -1,0 +1,124 @@
+"""Which lines a report has: their order, their names, what each was planned to hold, and the baseline."""
+
+import difflib
+import re
+from collections import Counter, defaultdict
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from typing import TypeVar
+
+import numpy as np
+from msgspec.structs import replace
+
+from rollmill.reducer.scan import NO_VALUE, Scan
+from rollmill.reducer.tally import Tally, pooled
+from rollmill.store.reader import StoredRun
+from rollmill_envs.errors import InputError
+
+TASK_COLUMNS = ("domain", "group")
+TRIAL_COLUMNS = ("policy_version", "model", "repeat")
+
+_Item = TypeVar("_Item")
+_Key = TypeVar("_Key", bound=Hashable)
+
+
+def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, list[_Item]]:
+    groups = defaultdict(list)
+    for item in items:
+        groups[key(item)].append(item)
+    return groups
+
+
+def label_runs(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
+    """Each run under the shortest end of its location that tells them all apart."""
+    paths = [str(run.location).rstrip("/").split("/") for run in runs]
+    for depth in range(1, max(map(len, paths)) + 1):
+        labelled = {"/".join(path[-depth:]): run for path, run in zip(paths, runs, strict=True)}
+        if len(labelled) == len(runs):
+            return labelled
+    raise InputError("The same run is named twice. Name each run once.")
+
+
+def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
+    choices = list(dict.fromkeys(choices))
+    if value not in choices:
+        close = difflib.get_close_matches(value, choices, n=1)
+        hint = f"Did you mean {close[0]!r}? " if close else ""
+        raise InputError(f"{option}: there is no {value!r}. {hint}Choose from: {', '.join(choices)}.")
+
+
+def arm_names(runs: dict[str, StoredRun]) -> dict[tuple[str, str], str]:
+    """A name for each (run, arm). Where runs share an arm's name, all are prefixed with their run's."""
+    arms = {(label, cell.arm): None for label, run in runs.items() for cell in run.manifest.cells}
+    clash = any(count > 1 for count in Counter(arm for _, arm in arms).values())
+    return {(label, arm): f"{label}/{arm}" if clash else arm for label, arm in arms}
+
+
+def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tally]:
+    found = grouped(scan.tallies(), lambda entry: (entry[0].run, entry[0].cell.suite))
+    names, lines = arm_names(runs), []
+    for label, run in runs.items():
+        for suite, cells in grouped(run.manifest.cells, lambda cell: cell.suite).items():
+            entries = found.get((label, suite), [])
+            if not all(aside for _, aside in entries):
+                for tally, aside in entries:
+                    tally.suite = f"{suite} ({aside})" if aside else suite
+            tasks_seen = {
+                part: _count_tasks(tallies)
+                for part, tallies in grouped((tally for tally, _ in entries), lambda t: (t.suite, t.slice)).items()
+                if part[0] != suite or by in TASK_COLUMNS
+            }
+            by_arm = grouped((tally for tally, _ in entries), lambda tally: tally.arm)
+            for cell in cells:
+                own = by_arm.get(cell.arm, [])
+                if not own or not (by or any(tally.suite == suite for tally in own)):
+                    own.append(Tally(label, cell, suite, cell.arm, by and NO_VALUE))
+                _plan(own, tasks_seen, by, feed=run.manifest.kind == "feed")
+                for tally in own:
+                    tally.arm = names[label, cell.arm]
+                lines += own
+    place = {suite: index for index, suite in enumerate(dict.fromkeys(line.cell.suite for line in lines))}
+    return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, _natural(line.slice or "")))
+
+
+def _count_tasks(tallies: Sequence[Tally]) -> int:
+    codes = [codes for tally in tallies for codes in (tally.scores.task_id, tally.errors["task_id"])]
+    return len(np.unique(np.concatenate(codes)))
+
+
+def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], by: str | None, feed: bool) -> None:
+    """Share out one cell's plan. It does not list tasks, so a part holds those that any arm has reached."""
+    cell = own[0].cell
+    provisional = not feed and sum(len(tally.trials) for tally in own) < cell.planned
+    for tally in own:
+        if feed or by in TRIAL_COLUMNS:
+            tasks = 0
+        elif (tally.suite, tally.slice) in tasks_seen:
+            tasks = tasks_seen[tally.suite, tally.slice] if provisional else 0
+        else:
+            tasks = cell.tasks - sum(tasks_seen.values())
+        tally.planned = max(tasks * cell.repeats, len(tally.trials) + len(tally.errors))
+        tally.provisional, tally.open_ended = provisional, feed or by in TRIAL_COLUMNS
+
+
+def _natural(text: str) -> list[tuple[int, str]]:
+    return [(len(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"(\d+)", text))]
+
+
+def baseline_of(lines: Sequence[Tally], chosen: str | None) -> str:
+    """The name of one suite's baseline: the chosen arm if the suite has it, or else the first run's own."""
+    return max(lines, key=lambda line: (line.arm == chosen, line.cell.baseline)).arm
+
+
+def pool_by_factor(lines: Sequence[Tally], factor: str) -> list[Tally]:
+    """One line for each level of a factor, from one suite's lines."""
+    pools = []
+    for level, parts in grouped(lines, lambda line: line.cell.factors.get(factor, NO_VALUE)).items():
+        cell = replace(
+            parts[0].cell,
+            arm=f"{factor}={level}",
+            factors={factor: level},
+            repeats=sum(part.cell.repeats for part in parts),
+            simulated=any(part.cell.simulated for part in parts),
+        )
+        pools.append(pooled(parts, cell))
+    return pools

@@ -1,0 +1,94 @@
+"""SQL on a run, through DuckDB. Answers are streamed, so they may be larger than memory."""
+
+from collections.abc import Callable, Iterator
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import msgspec
+import pyarrow as pa
+
+from rollmill.reducer.formats.documents import csv_text
+from rollmill.reducer.formats.tables import one_line
+from rollmill.reducer.layout import check_choice
+from rollmill.store.reader import StoredRun
+from rollmill_envs.errors import InputError
+
+TABLE_ROWS = 1000
+_BATCH_ROWS = 2048
+_encode = msgspec.json.Encoder(decimal_format="number").encode
+
+
+def answer(run: StoredRun, query: str, format: str) -> Iterator[str]:
+    """The result of a query on the tables `trials` and `errors`, as pieces of text."""
+    check_choice("format", format, _WRITERS)
+    with (
+        TemporaryDirectory() as spill,
+        duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False}) as database,
+    ):
+        database.register("trials", run.trials)
+        database.register("errors", run.errors)
+        try:
+            database.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
+            result = database.sql(query)
+            if result is not None:
+                reader = result.to_arrow_reader(_BATCH_ROWS)
+                yield from _WRITERS[format](reader.schema.names, _rows(reader))
+        except (duckdb.Error, OSError, pa.ArrowInvalid) as error:
+            raise InputError(
+                f"{error}\nThe tables are trials and errors; `DESCRIBE trials` lists the columns."
+            ) from error
+
+
+def _rows(reader: Any) -> Iterator[tuple[Any, ...]]:
+    for batch in reader:
+        yield from zip(*(column.to_pylist(maps_as_pydicts="strict") for column in batch.columns), strict=True)
+
+
+def _flattened(value: Any) -> Any:
+    return _encode(value).decode() if isinstance(value, list | dict) else value
+
+
+def _table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
+    from rich.cells import cell_len
+
+    def cell(value: Any) -> str:
+        text = "NULL" if value is None else str(round(value, 9) if isinstance(value, float) else _flattened(value))
+        return one_line(text if len(text) <= 80 else f"{text[:79]}…")
+
+    lines = [[cell(name) for name in names]]
+    lines += ([cell(value) for value in row] for _, row in zip(range(TABLE_ROWS), rows, strict=False))
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    lines.insert(1, ["-" * width for width in widths])
+    for line in lines:
+        padded = (text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
+        yield "  ".join(padded).rstrip() + "\n"
+    if next(rows, None):
+        yield f"These are the first {TABLE_ROWS:,} rows. --format csv gives them all.\n"
+
+
+def _csv(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
+    yield csv_text([names])
+    yield from (csv_text([[_flattened(value) for value in row]]) for row in rows)
+
+
+def _objects(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
+    return (_encode(dict(zip(names, row, strict=True))).decode() for row in rows)
+
+
+def _jsonl(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
+    return (f"{text}\n" for text in _objects(names, rows))
+
+
+def _json(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
+    yield "["
+    yield from (f"{',' if index else ''}\n{text}" for index, text in enumerate(_objects(names, rows)))
+    yield "\n]\n"
+
+
+_WRITERS: dict[str, Callable[[list[str], Iterator[tuple[Any, ...]]], Iterator[str]]] = {
+    "table": _table,
+    "csv": _csv,
+    "json": _json,
+    "jsonl": _jsonl,
+}

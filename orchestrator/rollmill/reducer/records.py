@@ -1,0 +1,110 @@
+"""What a report holds. These fields are the keys of its JSON, and docs/reports.md defines them."""
+
+from typing import Literal, NamedTuple
+
+from msgspec import Struct
+
+from rollmill.reducer.estimates import Array
+
+
+class Failures(Struct, kw_only=True):
+    """Counts of failed trials, the most common label first."""
+
+    count: int
+    signatures: dict[str, int]
+    differences: dict[str, int]
+    silent: int
+    fields: dict[str, int]
+    tools: dict[str, int]
+
+
+class ArmSummary(Struct, kw_only=True):
+    suite: str
+    arm: str
+    factors: dict[str, str]
+    slice: str | None
+    run: str
+    baseline: bool
+    simulated: bool
+    provisional: bool
+    tasks: int
+    samples: int
+    repeats: int
+    planned: int
+    scored: int
+    errors: int
+    passes: int
+    pass_rate: float | None
+    ci95: tuple[float, float] | None
+    pass_rate_floor: float | None
+    mean_reward: float | None
+    pass_at_k: dict[int, float | None]
+    pass_hat_k: dict[int, float | None]
+    thinkingbox_pass_hat_k: dict[int, float | None]
+    tasks_at_k: dict[int, int]
+    all_pass_tasks: int
+    faulted: int
+    recovery_rate: float | None
+    mean_steps: float | None
+    mean_tool_calls: float | None
+    mean_input_tokens: float | None
+    mean_output_tokens: float | None
+    mean_duration_s: float | None
+    median_duration_s: float | None
+    p95_duration_s: float | None
+    priced: int
+    cost_usd: float | None
+    cost_per_trial: float | None
+    cost_per_success: float | None
+    cost_per_reliable_task: float | None
+    user_cost_usd: float | None
+    judge_cost_usd: float | None
+    pareto: bool | None = None
+    models: dict[str, int]
+    stop_reasons: dict[str, int]
+    error_kinds: dict[str, int]
+    failures: Failures
+
+
+class Comparison(Struct, kw_only=True):
+    """An arm against the baseline or, where `factor` is set, one of its levels against the baseline's."""
+
+    suite: str
+    arm: str
+    baseline: str
+    factor: str | None = None
+    slice: str | None
+    simulated: bool
+    provisional: bool
+    tasks: int
+    samples: int
+    refused_tasks: int
+    delta: float
+    ci95: tuple[float, float]
+    p_value: float
+    p_adjusted: float = 1.0
+    verdict: Literal["better", "worse", "indistinguishable"] = "indistinguishable"
+    detectable: float | None
+    gained: int
+    lost: int
+    gained_tasks: list[str]
+    lost_tasks: list[str]
+
+
+class SuiteRemarks(Struct, kw_only=True):
+    suite: str
+    notes: list[str]
+    """The suite's own: its upstream version and each departure from it."""
+    warnings: list[str]
+    """What a reader must know before trusting this suite's numbers."""
+
+
+class Grid(NamedTuple):
+    """One suite's results by task (rows) and arm (columns)."""
+
+    task_ids: list[str]
+    domains: list[str | None]
+    arms: list[ArmSummary]
+    passes: Array
+    scored: Array
+    errors: Array

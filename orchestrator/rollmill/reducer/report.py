@@ -1,0 +1,120 @@
+"""A report on one or more runs."""
+
+from collections.abc import Sequence
+from typing import TYPE_CHECKING, Any
+
+import msgspec
+import numpy as np
+
+from rollmill.reducer import layout
+from rollmill.reducer.comparisons import Comparer, correct
+from rollmill.reducer.layout import grouped
+from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
+from rollmill.reducer.remarks import remarks_on
+from rollmill.reducer.scan import Scan
+from rollmill.reducer.summaries import mark_frontier, summarise
+from rollmill.reducer.tally import Tally
+from rollmill.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    from rich.console import RenderableType
+
+
+class Report:
+    """Scores, paired comparisons, cost and failures. `print` it, or read `arms` and `comparisons`.
+
+    `by` is a factor, or one of domain, group, policy_version, model and repeat.
+    """
+
+    def __init__(self, runs: Sequence[StoredRun], *, baseline: str | None = None, by: str | None = None) -> None:
+        labelled = layout.label_runs(runs)
+        factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
+        if by is not None:
+            layout.check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
+        if baseline is not None:
+            layout.check_choice("baseline", baseline, layout.arm_names(labelled).values())
+        factor, column = (by, None) if by in factors else (None, by)
+        scan = Scan(labelled, column)
+
+        self.by = by
+        self.arms: list[ArmSummary] = []
+        self.comparisons: list[Comparison] = []
+        self.main_effects: list[Comparison] = []
+        self.suites: list[SuiteRemarks] = []
+        self._codes = scan.codes
+        self._lines: list[Tally] = []
+        left_out = [
+            f"{count:,} trials in {run} belong to arms that its sweep no longer has, and are left out."
+            for run, count in scan.unplanned.items()
+        ]
+        for lines in grouped(layout.lay_out(labelled, scan, column), lambda line: line.suite).values():
+            warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
+            self.suites.append(remarks_on(lines, [*warnings, *left_out]))
+
+    def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:
+        comparisons, effects, warnings = [], [], []
+        for rivals in grouped(lines, lambda line: line.slice).values():
+            control = next((line for line in rivals if line.arm == baseline), None)
+            if control:
+                comparer = Comparer(rivals, control, self._codes["task_id"])
+                effects += comparer.main_effects()
+                comparisons += [] if factor else comparer.arms()
+                warnings += comparer.warnings
+            if factor and control:
+                rivals = layout.pool_by_factor(rivals, factor)
+                baseline = f"{factor}={control.cell.factors.get(factor)}"
+            arms = [summarise(line, line.arm == baseline) for line in rivals]
+            mark_frontier(arms)
+            self.arms += arms
+            self._lines += rivals
+        correct(comparisons)
+        correct(effects)
+        self.comparisons += [effect for effect in effects if effect.factor == factor] if factor else comparisons
+        self.main_effects += effects
+        return warnings
+
+    def grid(self, suite: str) -> Grid:
+        """Counts for each task and each of the suite's `arms`. Tasks are in the order in which they were stored."""
+        columns = [(arm, line) for arm, line in zip(self.arms, self._lines, strict=True) if arm.suite == suite]
+        layout.check_choice("suite", suite, [remarks.suite for remarks in self.suites])
+        domain = np.full(len(self._codes["task_id"].values), -1, np.int32)
+        for _, line in columns:
+            domain[line.errors["task_id"]] = line.errors["domain"]
+            domain[line.scores.task_id] = line.scores.domain
+        tasks = np.flatnonzero(domain >= 0)
+        row = np.cumsum(domain >= 0) - 1
+        passes, scored, errors = np.zeros((3, len(tasks), len(columns)), np.int32)
+        for column, (_, line) in enumerate(columns):
+            passes[row[line.scores.task_id], column] = line.scores.passes
+            scored[row[line.scores.task_id], column] = line.scores.scored
+            np.add.at(errors[:, column], row[line.errors["task_id"]], 1)
+        domains = [name or None for name in self._codes["domain"].text(domain[tasks])]
+        return Grid(self._codes["task_id"].text(tasks), domains, [arm for arm, _ in columns], passes, scored, errors)
+
+    def to_dict(self) -> dict[str, Any]:
+        """What `report --format json` prints."""
+        parts = {
+            "arms": self.arms,
+            "comparisons": self.comparisons,
+            "main_effects": self.main_effects,
+            "suites": self.suites,
+            "by": self.by,
+            "simulated": any(arm.simulated for arm in self.arms),
+            "provisional": any(arm.provisional for arm in self.arms),
+        }
+        return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
+
+    def render(self, format: str = "table") -> str:
+        """The report as table, json, csv, md or latex."""
+        from rollmill.reducer.formats.documents import FORMATS
+
+        layout.check_choice("format", format, FORMATS)
+        return FORMATS[format](self)
+
+    def __repr__(self) -> str:
+        return self.render()
+
+    def __rich__(self) -> "RenderableType":
+        from rollmill.reducer.formats.terminal import renderable
+
+        return renderable(self)

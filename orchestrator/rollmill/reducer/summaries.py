@@ -1,0 +1,102 @@
+"""One line's scores, effort, cost and failures."""
+
+from collections import Counter
+from collections.abc import Sequence
+
+import numpy as np
+
+from rollmill.reducer.estimates import curves, rate_interval, spread
+from rollmill.reducer.records import ArmSummary, Failures
+from rollmill.reducer.tally import Tally, families
+
+MOST_COMMON = 10
+
+
+def summarise(tally: Tally, baseline: bool) -> ArmSummary:
+    scores, scored = tally.scores, len(tally.trials)
+    passes, most_results = int(scores.passes.sum()), int(scores.scored.max(initial=0))
+    repeats = most_results if tally.open_ended else max(tally.cell.repeats, most_results)
+    rates = spread(scores.rates, families(scores.task_id, scores.group)) if scored else None
+    all_pass = int((scores.passes == (scores.scored if tally.open_ended else repeats)).sum())
+    durations = tally.trials["duration_s"][np.isfinite(tally.trials["duration_s"])]
+    median, p95 = np.quantile(durations, [0.5, 0.95]).round(6).tolist() if len(durations) else (None, None)
+    cost = tally.total("cost_usd")
+    return ArmSummary(
+        suite=tally.suite,
+        arm=tally.arm,
+        factors=tally.cell.factors,
+        slice=tally.slice,
+        run=tally.run,
+        baseline=baseline,
+        simulated=tally.cell.simulated,
+        provisional=tally.provisional,
+        tasks=len(scores.task_id),
+        samples=rates.samples if rates else 0,
+        repeats=repeats,
+        planned=tally.planned,
+        scored=scored,
+        errors=len(tally.errors),
+        passes=passes,
+        pass_rate=rates.mean if rates else None,
+        ci95=rate_interval(rates, scored) if rates else None,
+        pass_rate_floor=_floor(tally, passes),
+        mean_reward=scores.mean_reward,
+        **curves(scores.scored, scores.passes, repeats)._asdict(),
+        all_pass_tasks=all_pass,
+        faulted=tally.known["recovered"],
+        recovery_rate=tally.mean("recovered"),
+        mean_steps=tally.mean("steps"),
+        mean_tool_calls=tally.mean("tool_calls"),
+        mean_input_tokens=tally.mean("input_tokens"),
+        mean_output_tokens=tally.mean("output_tokens"),
+        mean_duration_s=tally.mean("duration_s"),
+        median_duration_s=median,
+        p95_duration_s=p95,
+        priced=tally.known["cost_usd"],
+        cost_usd=cost,
+        cost_per_trial=tally.mean("cost_usd"),
+        cost_per_success=_ratio(cost, passes),
+        cost_per_reliable_task=_ratio(cost, all_pass),
+        user_cost_usd=tally.sums["user_cost_usd"] if tally.known["user_cost_usd"] else None,
+        judge_cost_usd=tally.sums["judge_cost_usd"] if tally.known["judge_cost_usd"] else None,
+        models=_ranked(tally.labels["model"]),
+        stop_reasons=_ranked(tally.labels["stop_reason"]),
+        error_kinds=_ranked(tally.labels["error_kind"]),
+        failures=Failures(
+            count=scored - passes,
+            signatures=_ranked(tally.labels["failure"]),
+            differences=_ranked(tally.labels["difference_kinds"]),
+            silent=round(tally.sums["silent"]),
+            fields=_ranked(tally.labels["difference_fields"], MOST_COMMON),
+            tools=_ranked(tally.labels["error_tools"], MOST_COMMON),
+        ),
+    )
+
+
+def mark_frontier(arms: Sequence[ArmSummary]) -> None:
+    """Set `pareto` on arms that are rivals: true unless another is as cheap and as good, and beats it in one."""
+    points = [
+        (round(arm.cost_per_trial, 12), -round(arm.pass_rate, 12), arm)
+        for arm in arms
+        if arm.cost_per_trial is not None and arm.pass_rate is not None
+    ]
+    best = (0.0, 1.0)
+    for cost, loss, arm in sorted(points, key=lambda point: point[:2]):
+        best = (cost, loss) if loss < best[1] else best
+        arm.pareto = (cost, loss) == best
+
+
+def _floor(tally: Tally, passes: int) -> float | None:
+    if not tally.open_ended:
+        return _ratio(passes, tally.planned)
+    _, task = np.unique(np.concatenate([tally.trials["task_id"], tally.errors["task_id"]]), return_inverse=True)
+    passed = np.concatenate([tally.trials["passed"], tally.errors["passed"]])
+    return float(np.mean(np.bincount(task, passed) / np.bincount(task))) if len(task) else None
+
+
+def _ratio(total: float | None, count: int) -> float | None:
+    return total / count if total is not None and count else None
+
+
+def _ranked(counts: Counter[str], limit: int | None = None) -> dict[str, int]:
+    return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:limit])

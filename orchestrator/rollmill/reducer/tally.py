@@ -1,0 +1,114 @@
+"""What one pass over a run keeps: a few bytes for each trial, and running totals for the rest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+
+import numpy as np
+
+from rollmill.reducer.estimates import Array
+from rollmill.store.manifest import CellRecord
+
+# Text is held as codes, with 0 for null.
+TRIAL = np.dtype(
+    [
+        ("task_id", "i4"),
+        ("group", "i4"),
+        ("domain", "i4"),
+        ("task_hash", "i4"),
+        ("repeat", "i4"),
+        ("duration_s", "f4"),
+        ("reward", "f8"),
+        ("passed", "?"),
+    ]
+)
+
+
+@dataclass(frozen=True)
+class TaskScores:
+    """One entry for each task with a result, in the order of their codes."""
+
+    task_id: Array
+    group: Array
+    domain: Array
+    task_hash: Array
+    scored: Array
+    passes: Array
+    mean_reward: float | None
+
+    @classmethod
+    def of(cls, trials: Array) -> "TaskScores":
+        codes, task, scored = np.unique(trials["task_id"], return_inverse=True, return_counts=True)
+        example = np.empty(len(codes), np.intp)
+        example[task] = np.arange(len(trials))
+        group, domain, task_hash = (trials[name][example] for name in ("group", "domain", "task_hash"))
+        passes = np.bincount(task[trials["passed"]], minlength=len(codes)).astype(np.int32)
+        reward = float(np.mean(np.bincount(task, trials["reward"]) / scored)) if len(codes) else None
+        return cls(codes, group, domain, task_hash, scored.astype(np.int32), passes, reward)
+
+    @property
+    def rates(self) -> Array:
+        rates: Array = self.passes / self.scored
+        return rates
+
+
+def families(task_id: Array, group: Array) -> Array | None:
+    """A code for each task's sample, or None if every task is its own."""
+    return np.where(group > 0, -group, task_id) if group.any() else None
+
+
+@dataclass(eq=False)
+class Tally:
+    """The trials behind one line of a report."""
+
+    run: str
+    cell: CellRecord
+    suite: str
+    arm: str
+    slice: str | None = None
+    planned: int = 0
+    provisional: bool = False
+    open_ended: bool = False
+    """There is no set number of repeats."""
+    trials: Array = field(default_factory=lambda: np.empty(0, TRIAL))
+    errors: Array = field(default_factory=lambda: np.empty(0, TRIAL))
+    """Trials with a failed attempt and no row."""
+    sums: defaultdict[str, float] = field(default_factory=lambda: defaultdict(float))
+    known: Counter[str] = field(default_factory=Counter)
+    """How many trials each of `sums` covers."""
+    labels: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+
+    @cached_property
+    def scores(self) -> TaskScores:
+        return TaskScores.of(self.trials)
+
+    def mean(self, column: str) -> float | None:
+        return self.sums[column] / self.known[column] if self.known[column] else None
+
+    def total(self, column: str) -> float | None:
+        """None unless every trial has a value."""
+        return self.sums[column] if 0 < self.known[column] == len(self.trials) else None
+
+
+def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
+    """Several arms' trials as those of one, which `cell` describes."""
+    whole = replace(
+        parts[0],
+        cell=cell,
+        arm=cell.arm,
+        planned=sum(part.planned for part in parts),
+        provisional=any(part.provisional for part in parts),
+        trials=np.concatenate([part.trials for part in parts]),
+        errors=np.concatenate([part.errors for part in parts]),
+        sums=defaultdict(float),
+        known=Counter(),
+        labels=defaultdict(Counter),
+    )
+    for part in parts:
+        whole.known.update(part.known)
+        for column, value in part.sums.items():
+            whole.sums[column] += value
+        for column, counts in part.labels.items():
+            whole.labels[column].update(counts)
+    return whole

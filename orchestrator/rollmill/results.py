@@ -1,0 +1,26 @@
+"""A run, opened for reading."""
+
+from rollmill.reducer.report import Report
+from rollmill.store.reader import StoredRun
+
+
+class Run(StoredRun):
+    """A run's `trials` and `errors` as pyarrow datasets, and its `report`."""
+
+    def report(self, *others: StoredRun, baseline: str | None = None, by: str | None = None) -> Report:
+        """Reduce the trials, with those of any other runs, to scores and paired comparisons."""
+        return Report([self, *others], baseline=baseline, by=by)
+
+    @property
+    def complete(self) -> bool:
+        """Whether every planned trial is scored."""
+        scored, planned = self._coverage()
+        return scored >= planned
+
+    def __repr__(self) -> str:
+        scored, planned = self._coverage()
+        return f"<Run {self.location!r}: {scored:,} of {planned:,} trials scored>"
+
+    def _coverage(self) -> tuple[int, int]:
+        arms = self.report().arms
+        return sum(arm.scored for arm in arms), sum(arm.planned for arm in arms)
