@@ -34,12 +34,12 @@ def with_mistake(solution: Sequence[Call], random: Random) -> list[Call]:
     if kind == "drop":
         del calls[position]
     else:
-        wrong = Call(calls[position].name, _altered(dict(calls[position].arguments), random))
+        wrong = Call(calls[position].name, altered(dict(calls[position].arguments), random))
         calls[position : position + 1] = [wrong] if kind == "alter" else [calls[position], wrong]
     return calls
 
 
-def _altered(value: Any, random: Random) -> Any:
+def altered(value: Any, random: Random) -> Any:
     """A copy with one leaf changed to another of its type."""
     match value:
         case bool():
@@ -52,8 +52,8 @@ def _altered(value: Any, random: Random) -> Any:
             return value + "s"
         case dict() if value:
             key = random.choice(list(value))
-            return {**value, key: _altered(value[key], random)}
+            return {**value, key: altered(value[key], random)}
         case list() | tuple() if value:
             position = random.randrange(len(value))
-            return [*value[:position], _altered(value[position], random), *value[position + 1 :]]
+            return [*value[:position], altered(value[position], random), *value[position + 1 :]]
     return value

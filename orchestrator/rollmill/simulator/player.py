@@ -11,9 +11,11 @@ from rollmill.simulator.catalogue import Catalogue, Suites
 from rollmill.simulator.mistakes import mistake_chance, with_mistake
 from rollmill.simulator.recordings import Recordings
 from rollmill.simulator.request import Function, Reply, Request, Trial
+from rollmill_workers.trial.faults import FAULTS
+from rollmill_workers.trial.strategies import RESPOND, RESULT_PREFIX
 
 _GIVING_UP = "I am sorry, I cannot help with that."
-_INJECTED_FAULTS: tuple[str, ...] = ()
+_INJECTED_FAULTS = {prefix + (fault.text or "") for fault in FAULTS.values() for prefix in ("", RESULT_PREFIX)}
 
 
 class Player:
@@ -29,10 +31,10 @@ class Player:
         if request.trial.role == "user":
             return self._as_user(request)
         reply = self._as_agent(request)
-        instructions = request.body.messages[0].text
-        if not request.has_tools and "Action:" in instructions:
-            return _as_action(reply, think="Thought:" in instructions)
-        return reply
+        if request.has_tools:
+            return reply
+        instructions = "".join(message.text for message in request.body.messages if message.role == "system")
+        return _as_action(reply, think="Thought:" in instructions) if "Action:" in instructions else reply
 
     def _as_agent(self, request: Request) -> Reply:
         trial, body = request.trial, request.body
@@ -42,7 +44,7 @@ class Player:
         repeated = sum(
             self._random(trial, f"recovery {position}").random() < self._behaviour.recovery
             for position, message in enumerate(body.messages)
-            if message.role != "assistant" and message.text.removeprefix("API output: ").startswith(_INJECTED_FAULTS)
+            if message.text in _INJECTED_FAULTS
         )
         return _nth(script, request.turn - repeated, script[-1].text)
 
@@ -86,7 +88,7 @@ def _json(arguments: Mapping[str, object]) -> str:
 
 def _as_action(reply: Reply, think: bool) -> Reply:
     """The reply in the words of an `act` or `react` agent."""
-    call = reply.calls[0] if reply.calls else Function("respond", _json({"content": reply.text}))
+    call = reply.calls[0] if reply.calls else Function(RESPOND, _json({"content": reply.text}))
     # The action is read from the last marker on, so its own text must not spell one.
     arguments = call.arguments.replace("Action:", "Action\\u003a")
     thought = f"Thought:\nThe next step is {call.name}.\n" if think else ""
