@@ -79,14 +79,14 @@ class Sweep(Settings):
     suites: tuple[SuiteEntry, ...]
     repeats: PositiveInt = 1
     seed: int = Field(0, ge=-(2**63), lt=2**63)
-    endpoints: dict[str, Endpoint] = {}
-    models: dict[str, ModelEntry] = {}
+    endpoints: dict[str, Endpoint] = Field(default_factory=dict)
+    models: dict[str, ModelEntry] = Field(default_factory=dict)
     agent: AgentEntry = AgentEntry()
     user: RoleEntry = RoleEntry()
     judge: RoleEntry = RoleEntry()
-    arms: dict[str, dict[str, Any]] = {}
+    arms: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Each named arm's settings, by dotted name."""
-    matrix: dict[str, dict[str, Any]] = {}
+    matrix: dict[str, dict[str, Any]] = Field(default_factory=dict)
     """Each axis's values, by label."""
     exclude: tuple[dict[str, Any], ...] = ()
     baseline: Any = None

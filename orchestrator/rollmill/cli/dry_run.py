@@ -1,0 +1,71 @@
+"""`rollmill run --dry-run`: the plan, with a rough cost and duration."""
+
+import asyncio
+import sys
+
+from rollmill.display import duration
+from rollmill.store.folder import open_folder
+from rollmill.store.growth import ChangedSweep, grow
+from rollmill.store.manifest import read_manifest
+from rollmill.sweep.estimate import OUTPUT_TOKENS_A_CALL, SECONDS_A_CALL, Estimate, estimate
+from rollmill.sweep.keys import read_keys
+from rollmill.sweep.plan import Plan
+from rollmill.sweep.runner import Launch
+from rollmill.terminal import columns, plain
+
+
+def describe(launch: Launch) -> None:
+    plan = launch.plan
+    guess = asyncio.run(estimate(plan))
+    rows = [
+        [
+            cell.suite,
+            cell.arm + " (baseline)" * cell.baseline,
+            f"{cell.tasks:,}",
+            f"{cell.planned:,}",
+            _dollars(cost),
+        ]
+        for cell, cost in zip(plan.manifest.cells, guess.costs, strict=True)
+    ]
+    print(columns([["suite", "arm", "tasks", "trials", "rough cost"], *rows], text_columns=2))
+    print(plain("\n".join(["", *_summary(plan, guess, launch.out)])))
+    for notice in (*plan.notices, *_about_existing_run(launch)):
+        print(plain(notice), file=sys.stderr)
+    read_keys((model for cell in plan.job.cells for model in cell.models), launch.sweep.origin)
+
+
+def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
+    simulated = " simulated" * any(cell.simulated for cell in plan.job.cells)
+    lines = [
+        f"{plan.size:,}{simulated} trials into {out}: about {guess.calls:,.0f} calls and {guess.tokens:,.0f} tokens."
+    ]
+    known = [cost for cost in guess.costs if cost is not None]
+    if len(known) == len(guess.costs):
+        budget = plan.job.run.budget_usd
+        cap = f"; the run stops at its budget of {_dollars(budget)}" if budget else ""
+        lines.append(f"Cost: about {_dollars(sum(known))} with no prompt cached{cap}.")
+    else:
+        lines.append("Cost: unknown, since a model has no price. Set models.NAME.price.")
+    return [
+        *lines,
+        f"Duration: about {duration(guess.seconds)}, set by {guess.bottleneck}.",
+        f"This assumes {OUTPUT_TOKENS_A_CALL} output tokens and {SECONDS_A_CALL} seconds a call; "
+        "reasoning can take many times that. No model was called.",
+    ]
+
+
+def _about_existing_run(launch: Launch) -> list[str]:
+    folder = open_folder(launch.out)
+    if (stored := read_manifest(folder)) is None:
+        return []
+    try:
+        grow(folder, stored, launch.plan)
+    except ChangedSweep as changed:
+        return [str(changed)]
+    return [f"{launch.out} exists: only what it lacks will run, and the figures are for the whole sweep."]
+
+
+def _dollars(amount: float | None) -> str:
+    if amount is None:
+        return "unknown"
+    return f"${amount:,.2f}" if amount >= 0.1 or not amount else f"${amount:.4f}"

@@ -1,0 +1,105 @@
+"""One trial as lines of text. Whatever a model or tool wrote is indented, so it cannot pass for a heading."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from rollmill.terminal import plain
+from rollmill_envs.grade import Change, Difference, Grade
+
+Line = tuple[str, str | None]
+"""Text that is safe to print, and its colour."""
+
+_ROLE_COLOURS = {"system": "blue", "user": "cyan", "assistant": "magenta", "tool": "yellow"}
+
+
+def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any]]) -> Iterator[Line]:
+    """A scored trial, or else its last attempt, and then each attempt that ended in an error."""
+    errors = sorted(errors, key=lambda error: error["started_at"].timestamp() if error["started_at"] else 0)
+    shown = row or errors[-1]
+    yield _heading(f"Trial {shown['trial_id']}{' (simulated)' * bool(shown['simulated'])}")
+    yield from _body(f"suite {shown['suite']}, task {shown['task_id']}, arm {shown['arm']}, repeat {shown['repeat']}")
+    for message in json.loads(shown["messages"]):
+        yield from _message(message)
+    if row:
+        yield from _verdict(row)
+    for number, error in enumerate(errors, 1):
+        yield _heading(f"Attempt {number} ended in an error: {error['kind']}", "red", gap=True)
+        yield from _body(f"{error['error']}\n{error['traceback'] or ''}")
+    if not row:
+        yield _heading("Not scored. `rollmill resume` tries it again.", gap=True)
+
+
+def _heading(text: str, colour: str = "reset", *, gap: bool = False) -> Line:
+    return "\n" * gap + plain(text).replace("\n", " "), colour
+
+
+def _body(text: str) -> Iterator[Line]:
+    for line in plain(text).rstrip().split("\n"):
+        yield f"  {line}".rstrip(), None
+
+
+def _message(message: Mapping[str, Any]) -> Iterator[Line]:
+    role = str(message.get("role"))
+    yield _heading(f"{role} {message.get('name') or ''}".rstrip(), _ROLE_COLOURS.get(role, "reset"), gap=True)
+    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+        yield from _body(f"(reasoning) {reasoning}")
+    if content := message.get("content"):
+        yield from _body(content if isinstance(content, str) else _json(content))
+    for call in message.get("tool_calls") or ():
+        yield from _body(f"-> {call['function']['name']}({call['function']['arguments']})")
+
+
+def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
+    grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
+    sections = {
+        "Checks": [
+            f"{'pass' if check.passed else 'FAIL'}  {check.name} ({check.kind}){': ' * bool(check.detail)}{check.detail}"
+            for check in grade.checks
+        ],
+        "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
+        "Differences from the expected state": [*map(_difference, grade.differences)],
+    }
+    for title, lines in sections.items():
+        if lines:
+            yield _heading(title, gap=True)
+            yield from _body("\n".join(lines))
+    verdict = "Passed" if row["passed"] else f"Failed{': ' * bool(row['failure'])}{row['failure'] or ''}"
+    yield _heading(verdict, "green" if row["passed"] else "red", gap=True)
+    facts = {
+        "reward": "reward {:g}",
+        "stop_reason": "ended by {}",
+        "steps": "{} steps",
+        "tool_calls": "{} tool calls",
+        "tool_errors": "{} tool errors",
+    }
+    costs = {
+        "model": "model {}",
+        "input_tokens": "{:,} tokens in",
+        "output_tokens": "{:,} out",
+        "cost_usd": "${:.4f}",
+        "duration_s": "{:.2f} s",
+    }
+    for forms in (facts, costs):
+        yield from _body(", ".join(form.format(row[name]) for name, form in forms.items() if row[name] is not None))
+
+
+def _where(item: Change | Difference) -> str:
+    return f"{item.table}[{item.key}]{'.' * bool(item.field)}{item.field}"
+
+
+def _change(change: Change) -> str:
+    if change.kind == "changed":
+        return f"{_where(change)}: {_json(change.before)} -> {_json(change.after)}"
+    return f"{_where(change)} {change.kind}: {_json(change.after if change.kind == 'added' else change.before)}"
+
+
+def _difference(difference: Difference) -> str:
+    values = f"expected {_json(difference.expected)}, found {_json(difference.actual)}"
+    return f"{_where(difference)}: {values} ({difference.kind.replace('_', ' ')})"
+
+
+def _json(value: Any) -> str:
+    return json.dumps(value, ensure_ascii=False)

@@ -1,0 +1,148 @@
+"""A rough cost and duration, from playing a few tasks' solutions without any model."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass, field
+from statistics import fmean
+
+import msgspec
+
+from rollmill.sweep.plan import Plan, Selection
+from rollmill_envs.protocol import BaseSuite, Message, TrialContext
+from rollmill_workers.job import Cell, ModelSpec
+from rollmill_workers.models.prices import cost_of, price_of
+from rollmill_workers.models.turn import Usage
+from rollmill_workers.settings import Limits
+
+SECONDS_A_CALL = 3
+OUTPUT_TOKENS_A_CALL = 100
+
+_SAMPLED_TASKS = 5
+_BYTES_A_TOKEN = 4
+_DETOURS = 1.5
+"""Calls that an agent makes for each one in a solution."""
+_USER_TURNS = 5
+_HELPER_PROMPT_TOKENS = 600
+
+
+@dataclass(frozen=True)
+class _Episode:
+    """Typical values stand where a suite cannot be tried."""
+
+    prompt_tokens: float = 3000
+    solution_calls: float = 5
+    result_tokens: float = 250
+
+
+@dataclass
+class _Demand:
+    calls: float = 0
+    input_tokens: float = 0
+
+    @property
+    def output_tokens(self) -> float:
+        return self.calls * OUTPUT_TOKENS_A_CALL
+
+
+@dataclass
+class Estimate:
+    costs: list[float | None] = field(default_factory=list)
+    """Of each cell, with no prompt cached. None where a model has no price."""
+    calls: float = 0
+    tokens: float = 0
+    seconds: float = 0
+    bottleneck: str = ""
+
+
+async def estimate(plan: Plan) -> Estimate:
+    episodes = {selection: await _typical_episode(selection) for selection in set(plan.selections)}
+    result = Estimate()
+    limited: defaultdict[tuple[str, Limits], _Demand] = defaultdict(_Demand)
+    longest = 0.0
+    for cell, selection in zip(plan.job.cells, plan.selections, strict=True):
+        trials = len(selection.task_ids) * plan.repeats
+        demands = _trial_demands(cell, episodes[selection])
+        longest = max(longest, sum(demand.calls for _, demand in demands))
+        costs = [_cost(model, demand) for model, demand in demands]
+        result.costs.append(None if None in costs else trials * sum(filter(None, costs)))
+        for model, demand in demands:
+            result.calls += trials * demand.calls
+            result.tokens += trials * (demand.input_tokens + demand.output_tokens)
+            for scope in ((model.endpoint_name, model.endpoint.limits), (model.alias, model.limits)):
+                limited[scope].calls += trials * demand.calls
+                limited[scope].input_tokens += trials * demand.input_tokens
+    waits = {
+        "the length of one trial": longest * SECONDS_A_CALL,
+        "run.concurrency": result.calls * SECONDS_A_CALL / plan.job.run.concurrency,
+    }
+    for (name, limits), demand in limited.items():
+        waits |= {f"the {limit} of {name}": seconds for limit, seconds in _waits(limits, demand).items()}
+    result.bottleneck, result.seconds = max(waits.items(), key=lambda wait: wait[1])
+    return result
+
+
+def _waits(limits: Limits, demand: _Demand) -> dict[str, float]:
+    needs = {
+        "rpm": demand.calls * 60,
+        "tpm": (demand.input_tokens + demand.output_tokens) * 60,
+        "input_tpm": demand.input_tokens * 60,
+        "output_tpm": demand.output_tokens * 60,
+        "max_in_flight": demand.calls * SECONDS_A_CALL,
+    }
+    return {name: need / limit for name, need in needs.items() if (limit := getattr(limits, name))}
+
+
+def _cost(model: ModelSpec, demand: _Demand) -> float | None:
+    price = price_of(model)
+    return None if price is None else cost_of(price, Usage(round(demand.input_tokens), round(demand.output_tokens)))
+
+
+def _trial_demands(cell: Cell, episode: _Episode) -> list[tuple[ModelSpec, _Demand]]:
+    def conversation(calls: float, start: float, growth: float) -> _Demand:
+        return _Demand(calls, calls * (start + growth * (calls - 1) / 2))
+
+    steps = min(episode.solution_calls * _DETOURS + (_USER_TURNS if cell.user else 1), cell.behaviour.max_steps)
+    growth = OUTPUT_TOKENS_A_CALL + episode.result_tokens
+    demands = [(cell.agent, conversation(steps, episode.prompt_tokens, growth))]
+    if cell.user:
+        demands.append((cell.user, conversation(_USER_TURNS + 1, _HELPER_PROMPT_TOKENS, 2 * OUTPUT_TOKENS_A_CALL)))
+    if cell.judge:
+        demands.append((cell.judge, _Demand(1, _HELPER_PROMPT_TOKENS + steps * growth)))
+    return demands
+
+
+async def _typical_episode(selection: Selection) -> _Episode:
+    if not selection.suite.info.replayable:  # Its tools reach outside the trial, so a dry run must not call them.
+        return _Episode()
+    ids = selection.task_ids
+    positions = {len(ids) * part // _SAMPLED_TASKS for part in range(_SAMPLED_TASKS)}
+    played = [await _play(selection.suite, ids[position]) for position in sorted(positions)]
+    return _Episode(
+        fmean(episode.prompt_tokens for episode in played),
+        fmean(episode.solution_calls for episode in played),
+        fmean(episode.result_tokens for episode in played),
+    )
+
+
+@dataclass(frozen=True)
+class _FixedReply:
+    text: str
+
+    async def complete(self, messages: Sequence[Message]) -> str:
+        return self.text
+
+
+async def _play(suite: BaseSuite, task_id: str) -> _Episode:
+    helper = _FixedReply(suite.info.simulated_user[0])
+    solution = suite.describe(task_id).solution
+    environment = suite.open(task_id, TrialContext(seed=0, user=helper, judge=helper))
+    try:
+        prompt, opening = await environment.reset()
+        results = [await environment.call(call.name, deepcopy(dict(call.arguments))) for call in solution or ()]
+    finally:
+        await environment.close()
+    prompt_tokens = len(msgspec.json.encode([prompt.system, prompt.tools, list(opening)])) / _BYTES_A_TOKEN
+    if not results:
+        return _Episode(prompt_tokens)
+    return _Episode(prompt_tokens, len(results), fmean(len(result.text or "") for result in results) / _BYTES_A_TOKEN)
