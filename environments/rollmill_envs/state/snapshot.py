@@ -32,28 +32,28 @@ class _Layered(ChainMap[Any, Any]):
 class BaseState:
     """A frozen copy of `data`. Its dicts are tables; any other top-level value is copied when a tool asks for it."""
 
-    __slots__ = ("_tables",)
+    __slots__ = ("tables",)
 
     def __init__(self, data: Mapping[str, Any]) -> None:
-        self._tables = {name: freeze(value) for name, value in data.items()}
+        self.tables = {name: freeze(value) for name, value in data.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BaseState, ({name: dict(v) if type(v) is _Layered else v for name, v in self._tables.items()},)
+        return BaseState, ({name: dict(v) if type(v) is _Layered else v for name, v in self.tables.items()},)
 
     def patched(self, patch: Mapping[str, Any]) -> "BaseState":
         """Merge in `patch`, dict by dict at every depth. All else is shared with this state."""
         state = BaseState({})
-        state._tables = self._tables.copy()
+        state.tables = self.tables.copy()
         for name, value in patch.items():
-            old = self._tables.get(name)
+            old = self.tables.get(name)
             if type(value) is dict and _is_table(old) and len(old) > _LARGE_TABLE:  # type: ignore[arg-type]
-                state._tables[name] = _Layered({key: _merge(old.get(key), row) for key, row in value.items()}, old)  # type: ignore[union-attr, arg-type]
+                state.tables[name] = _Layered({key: _merge(old.get(key), row) for key, row in value.items()}, old)  # type: ignore[union-attr, arg-type]
             else:
-                state._tables[name] = _merge(old, value)
+                state.tables[name] = _merge(old, value)
         return state
 
     def fork(self, seed: int = 0) -> "Snapshot":
-        return Snapshot(self._tables, seed)
+        return Snapshot(self.tables, seed)
 
 
 class Snapshot(Overlay):
@@ -137,12 +137,15 @@ class Snapshot(Overlay):
                 yield name, MISSING, before, after
 
     def changed_rows(self) -> list[tuple[str, Any, Any, Any]]:
-        """(table, key, before, after), for reading only. An absent side is None; a list's keys are its positions."""
+        """(table, key, before, after), for reading only. An absent side is None; a list's keys are its positions.
+
+        A row counts even if only the order of its keys differs.
+        """
         return [
             (table, "" if key is MISSING else key, None if old is MISSING else old, None if new is MISSING else new)
             for edit in self.edits()
             for table, key, old, new in (split_rows(edit[0], *edit[2:]) if edit[1] is MISSING else [edit])
-            if not same(old, new)
+            if not same(old, new) or repr(old) != repr(new)
         ]
 
     def changes(self) -> list[Change]:

@@ -1,0 +1,164 @@
+"""All the ways in which one task is graded, combined into one verdict."""
+
+import asyncio
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from typing import Any
+
+from rollmill_envs.checks import Check, check
+from rollmill_envs.errors import InfrastructureError, InputError
+from rollmill_envs.grade import Change, CheckResult, Grade
+from rollmill_envs.grading.grader import Evidence, Grader
+from rollmill_envs.grading.leeway import changes_that_count
+from rollmill_envs.grading.words import mentions
+from rollmill_envs.protocol import Ending, TrialContext
+from rollmill_envs.running.toolbox import Toolbox
+from rollmill_envs.state.diff import as_data, differences
+from rollmill_envs.state.overlay import MissingRow
+from rollmill_envs.state.snapshot import BaseState, Snapshot
+from rollmill_envs.task import Task
+
+Expected = tuple[list[Change], list[Change]]
+"""What the solution changes: all of it, and the part that counts."""
+
+
+class Rubric:
+    """The reward is the lowest of the parts, so nothing makes up for a wrong state."""
+
+    __slots__ = ("_checks", "_expected", "_grade", "_holds_at_start", "_solving", "_task")
+
+    def __init__(self, task: Task) -> None:
+        self._task = task
+        checks = [item if isinstance(item, Check) else check(item) for item in task.checks]
+        self._checks = [(item, Grader(item.test)) for item in checks]
+        self._grade = None if task.grade is None else Grader(task.grade)
+        self._expected: Expected | None = None
+        self._solving: asyncio.Event | None = None
+        self._holds_at_start: dict[int, bool] = {}
+        if not (self._compares_state or checks or task.says or task.grade):
+            raise InputError("nothing grades it. Give it a solution, checks, says or a grade function.")
+
+    @property
+    def _compares_state(self) -> bool:
+        return self._task.solution is not None and self._task.match_solution
+
+    @property
+    def needs_judge(self) -> bool:
+        graders = [self._grade, *(grader for _, grader in self._checks)]
+        return any(grader and "judge" in grader.wants for grader in graders)
+
+    async def expected(self, start: BaseState, toolbox: Toolbox, trial: TrialContext) -> Expected | None:
+        """Run the solution, once for all trials unless it draws from a trial's random numbers."""
+        while self._solving:
+            await self._solving.wait()
+        if self._expected or not self._compares_state:
+            return self._expected
+        self._solving = solved = asyncio.Event()
+        try:
+            db = start.fork(trial.seed)
+            for number, step in enumerate(self._task.solution or (), 1):
+                result = await toolbox.call(db, step.name, as_data(dict(step.arguments)), trial.block_timeout)
+                if result.error:
+                    raise InfrastructureError(
+                        f"The solution of task {self._task.id} fails at call {number}, {step.name}: {result.text}"
+                    )
+            changes = db.changes()
+            expected = changes, self._counting(db, changes)
+            if not db.used_rng:
+                self._expected = expected
+            return expected
+        finally:
+            self._solving = None
+            solved.set()
+
+    async def grade(self, evidence: Evidence, expected: Expected | None) -> Grade:
+        changes = evidence.db.changes()
+        grade = Grade(1.0, True, [], changes)
+        if expected:
+            grade.expected = expected[0]
+            grade.differences = differences(expected[1], self._counting(evidence.db, changes))
+            _require(grade, "final state", not grade.differences)
+        for phrase in self._task.says:
+            _require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
+        if self._checks:
+            results = [await self._check(index, evidence) for index in range(len(self._checks))]
+            _merge(grade, Grade(partial_credit(results), all(result.passed for result in results), results))
+        if self._grade:
+            _merge(grade, await function_grade(self._grade, evidence))
+        return grade
+
+    def _counting(self, db: Snapshot, changes: list[Change]) -> list[Change]:
+        task = self._task
+        return changes_that_count(db.edits(), task.unordered, task.ignore) if task.unordered or task.ignore else changes
+
+    async def _check(self, index: int, evidence: Evidence) -> CheckResult:
+        item, grader = self._checks[index]
+        passed, detail = await _verdict(grader, evidence)
+        guardrail = item.guardrail
+        if guardrail is None:
+            guardrail = "judge" not in grader.wants and await self._held_at_start(index, evidence)
+        return CheckResult(item.name, passed, "guardrail" if guardrail else "goal", detail)
+
+    async def _held_at_start(self, index: int, evidence: Evidence) -> bool:
+        if index not in self._holds_at_start:
+            opening = [{"role": "user", "content": self._task.prompt or ""}, {"role": "assistant", "content": ""}]
+            idle = replace(evidence, db=evidence.before, ending=Ending("finished", opening))
+            try:
+                self._holds_at_start[index], _ = await _verdict(self._checks[index][1], idle)
+            except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
+                # It reads something that only a solved task has.
+                self._holds_at_start[index] = False
+        return self._holds_at_start[index]
+
+
+def partial_credit(results: Sequence[CheckResult]) -> float:
+    """Goals met, over goals plus broken guardrails. With neither there is nothing to lose."""
+    at_stake = [result.passed for result in results if result.kind == "goal" or not result.passed]
+    return sum(at_stake) / len(at_stake) if at_stake else 1.0
+
+
+async def function_grade(grader: Grader, evidence: Evidence) -> Grade:
+    try:
+        value = await grader(evidence)
+    except (AssertionError, MissingRow) as error:
+        return Grade(0.0, False, [CheckResult("grade", False, "goal", _reason(error))])
+    return as_grade(True if value is None and grader.only_asserts else value)
+
+
+def as_grade(value: Any) -> Grade:
+    """What a grade function returned, checked."""
+    reward = value.reward if isinstance(value, Grade) else value
+    if not hasattr(reward, "__float__") or not 0 <= float(reward) <= 1:
+        raise ValueError(f"The grade function returned {reward!r}. Return a bool, a number from 0 to 1, or a Grade.")
+    if isinstance(value, Grade):
+        return Grade(float(reward), bool(value.passed), value.checks, differences=value.differences)
+    passed = math.isclose(float(reward), 1)
+    return Grade(1.0 if passed else float(reward), passed, [CheckResult("grade", passed, "goal")])
+
+
+async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
+    try:
+        value = await grader(evidence)
+    except (AssertionError, MissingRow) as error:
+        return False, _reason(error)
+    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
+        return bool(value[0]), value[1]
+    if isinstance(value, Iterator):
+        raise TypeError("A check returned an iterator, which is always true. Wrap it in all() or any().")
+    return bool(value) or (value is None and grader.only_asserts), ""
+
+
+def _reason(error: Exception) -> str:
+    return f"There is no row {error}." if isinstance(error, MissingRow) else str(error)
+
+
+def _require(grade: Grade, name: str, passed: bool) -> None:
+    _merge(grade, Grade(float(passed), passed, [CheckResult(name, passed, "goal")]))
+
+
+def _merge(grade: Grade, part: Grade) -> None:
+    grade.reward = min(grade.reward, part.reward)
+    grade.passed = grade.passed and part.passed
+    grade.checks += part.checks
+    grade.differences += part.differences

@@ -1,0 +1,1 @@
+"""Digests of users' code and data."""

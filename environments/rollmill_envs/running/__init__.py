@@ -1,0 +1,1 @@
+"""Running a `Suite`: tools, episodes, the simulated user and synchronous code."""

@@ -1,0 +1,242 @@
+"""A suite made of tables, plain functions and tasks."""
+
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import replace
+from functools import cached_property, lru_cache
+from typing import Any, Literal
+from weakref import WeakValueDictionary
+
+from pydantic_core import ValidationError
+
+from rollmill_envs.checks import Check
+from rollmill_envs.digest import digest
+from rollmill_envs.errors import InputError
+from rollmill_envs.grading.rubric import Rubric
+from rollmill_envs.hints import did_you_mean, refuse_duplicates
+from rollmill_envs.identity.fingerprint import Fingerprinter
+from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, TrialContext
+from rollmill_envs.running.episode import Episode, PreparedTask
+from rollmill_envs.running.failures import validation_problems
+from rollmill_envs.running.toolbox import Toolbox
+from rollmill_envs.state.diff import as_data
+from rollmill_envs.state.snapshot import BaseState
+from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
+from rollmill_envs.tools import Tool, ToolError, as_tool
+
+__all__ = ["GeneratedTasks", "Suite", "Task", "Tool", "ToolError"]
+
+_RECENT_GENERATED = 128
+_RECENT_TOOLBOXES = 1024
+_CACHES = frozenset({"_tools", "_toolbox", "_prepared", "_live", "_fingerprinter"})
+
+ToolLike = Tool | Callable[..., Any]
+
+
+class Suite(BaseSuite):
+    """Tasks that share a system text, a starting state and tools.
+
+    Args:
+        state: Tables (dicts of rows by key), and any other values. It is copied, so later edits have no effect.
+        tools: Functions that take the trial's state and then the model's arguments, or `Tool` objects.
+        grade: The grade function of tasks that have none of their own.
+        unordered: Added to each task's `unordered`.
+        ignore: Added to each task's `ignore`.
+        replayable: False if tools act outside the state. An interrupted trial then restarts instead of replaying.
+        version: Stands in for the digests of all code. Change it whenever the code's behaviour changes.
+        defaults: Settings by role for sweeps that do not set them, such as {"agent": {"max_steps": 30}}.
+        notes: Lines printed under the suite's table.
+    """
+
+    _fingerprinter: Fingerprinter | None = None
+
+    def __init__(
+        self,
+        name: str,
+        *,
+        tasks: Iterable[Task] | GeneratedTasks,
+        system: str = "",
+        state: Mapping[str, Any] | None = None,
+        tools: Iterable[ToolLike] = (),
+        grade: Callable[..., Any] | None = None,
+        unordered: Sequence[StatePath] = (),
+        ignore: Sequence[StatePath] = (),
+        replayable: bool = True,
+        version: str | None = None,
+        defaults: Mapping[str, Mapping[str, Any]] | None = None,
+        notes: Sequence[str] = (),
+        training: Literal["allowed", "test_split", "evaluation_only"] = "allowed",
+    ) -> None:
+        if not isinstance(state, Mapping | None):
+            raise InputError(f'Suite {name}: state must be a dict of tables, such as {{"orders": {{"o1": {{...}}}}}}.')
+        self._system = system
+        self._state = BaseState(state or {})
+        self._given_tools = as_tuple(tools)
+        self._grade = grade
+        self._unordered, self._ignore = as_tuple(unordered), as_tuple(ignore)
+        self._version = version
+        self._generated = tasks if isinstance(tasks, GeneratedTasks) else None
+        self._tasks = {} if isinstance(tasks, GeneratedTasks) else _by_id(name, as_tuple(tasks))
+        self._ids = self._generated.ids if self._generated else tuple(self._tasks)
+        self._toolbox(system, None)
+        self.info = SuiteInfo(
+            name,
+            needs=frozenset(self._generated.needs if self._generated else self._check_tasks()),
+            defaults=defaults or {},
+            notes=as_tuple(notes),
+            replayable=replayable,
+            generated=self._generated is not None,
+            training=training,
+        )
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name not in _CACHES}
+
+    @cached_property
+    def _tools(self) -> dict[str, Tool]:
+        return Toolbox("", [as_tool(tool) for tool in self._given_tools]).tools
+
+    @cached_property
+    def _toolbox(self) -> Callable[..., Toolbox]:
+        return lru_cache(_RECENT_TOOLBOXES)(self._make_toolbox)
+
+    @cached_property
+    def _prepared(self) -> Callable[[str], PreparedTask]:
+        return lru_cache(_RECENT_GENERATED if self._generated else None)(self._prepare)
+
+    @cached_property
+    def _live(self) -> WeakValueDictionary[str, PreparedTask]:
+        """Tasks with a trial under way, which further trials share even when they are no longer recent."""
+        return WeakValueDictionary()
+
+    @property
+    def task_ids(self) -> Sequence[str]:
+        return self._ids
+
+    def task(self, task_id: str) -> Task:
+        return self._prepared(task_id).task if self._generated else self._tasks[task_id]
+
+    def describe(self, task_id: str) -> TaskInfo:
+        task = self.task(task_id)
+        answer = task.answer or (f"{'; '.join(map(str, task.says))}." if task.says else "Done.")
+        return TaskInfo(task.domain, task.group, task.solution, answer)
+
+    def open(self, task_id: str, trial: TrialContext) -> Episode:
+        return Episode(self._prepared(task_id), trial)
+
+    def identity(self) -> Mapping[str, str]:
+        runs = [tool.run for tool in self._tools.values()]
+        make = self._generated.make if self._generated else None
+        self._fingerprinter = fingerprint = Fingerprinter([*runs, make, self._grade])
+        identity = {
+            "system": digest(self._system),
+            "state": fingerprint(self._state.tables),
+            "tool_schemas": digest([as_data(tool.schema) for tool in self._tools.values()]),
+            "grader": fingerprint([None if self._version else self._grade, self._unordered, self._ignore]),
+        }
+        if self._version:
+            return identity | {"version": self._version}
+        return identity | {"tools": fingerprint(runs)} | ({"generator": fingerprint(make)} if make else {})
+
+    def task_identity(self, task_id: str) -> Mapping[str, str]:
+        if self._generated:
+            return {}
+        if self._fingerprinter is None:
+            self.identity()
+        fingerprint = self._fingerprinter
+        assert fingerprint is not None
+        task = self._tasks[task_id]
+        tools = [tool if isinstance(tool, str) else self._tool(tool) for tool in task.tools or ()]
+        checks = [item if isinstance(item, Check) else Check("", item, None) for item in task.checks]
+        tool_code = [tool.run for tool in tools if isinstance(tool, Tool)]
+        grader_code = [task.grade, *(item.test for item in checks)]
+        if self._version:
+            tool_code, grader_code = [], []
+        fingerprint.own([*tool_code, *grader_code])
+        solution = task.solution if task.match_solution else None
+        parts = {
+            "prompt": task.prompt,
+            "system": task.system,
+            "user": task.user,
+            "state": task.state,
+            "tools": None if task.tools is None else [[getattr(tool, "schema", tool) for tool in tools], tool_code],
+            "grader": [
+                None if solution is None else [[step.name, as_data(dict(step.arguments))] for step in solution],
+                [[item.name, item.guardrail] for item in checks],
+                *(task.unordered, task.ignore, task.says, task.metadata, grader_code),
+            ],
+        }
+        return {name: fingerprint(part) for name, part in parts.items() if part is not None}
+
+    def _tool(self, tool: str | ToolLike) -> Tool:
+        if not isinstance(tool, str):
+            return as_tool(tool)
+        if tool not in self._tools:
+            raise InputError(f"there is no tool {tool!r}.{did_you_mean(tool, self._tools)}")
+        return self._tools[tool]
+
+    def _make_toolbox(self, system: str, tools: tuple[str | ToolLike, ...] | None) -> Toolbox:
+        return Toolbox(system, list(self._tools.values() if tools is None else map(self._tool, tools)))
+
+    def _prepare(self, task_id: str) -> PreparedTask:
+        prepared = self._live.get(task_id)
+        if prepared is None:
+            task = self._generated.make(task_id) if self._generated else self._tasks[task_id]
+            toolbox, rubric = self._equip(task)
+            start = self._state.patched(task.state) if task.state else self._state
+            prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric)
+        return prepared
+
+    def _equip(self, task: Task) -> tuple[Toolbox, Rubric]:
+        if self._unordered or self._ignore or self._grade:
+            unordered, ignore = (*self._unordered, *task.unordered), (*self._ignore, *task.ignore)
+            task = replace(task, unordered=unordered, ignore=ignore, grade=task.grade or self._grade)
+        try:
+            _check_fields(task)
+            toolbox = self._toolbox(self._system if task.system is None else task.system, task.tools)
+            for step in task.solution or ():
+                _check_step(step, toolbox)
+            return toolbox, Rubric(task)
+        except InputError as error:
+            raise InputError(f"Task {task.id}: {error}") from None
+
+    def _check_tasks(self) -> set[HelperRole]:
+        """Refuse a faulty task now, before anything is paid for, and find which helper models are needed."""
+        needs: set[HelperRole] = set()
+        for task in self._tasks.values():
+            if self._equip(task)[1].needs_judge:
+                needs.add("judge")
+            if task.user is not None:
+                needs.add("user")
+        return needs
+
+
+def _by_id(suite: str, tasks: Sequence[Task]) -> dict[str, Task]:
+    if not tasks or not all(isinstance(task, Task) for task in tasks):
+        raise InputError(f"Suite {suite}: tasks must be a list of one or more Task(...).")
+    refuse_duplicates((task.id for task in tasks), f"Suite {suite}: the task id")
+    return {task.id: task for task in tasks}
+
+
+def _check_fields(task: Task) -> None:
+    if task.prompt is None and task.user is None:
+        raise InputError("it needs a prompt, or a simulated user to open the conversation.")
+    for name in ("prompt", "system", "user", "answer", "domain", "group"):
+        if not isinstance(value := getattr(task, name), str | None):
+            raise InputError(f"{name} must be a string, not {value!r}.")
+    if not isinstance(task.state, Mapping | None):
+        raise InputError("state must be a dict of tables.")
+    if not all(str(phrase).strip() for phrase in task.says):
+        raise InputError("says has an empty phrase, which any reply would contain.")
+
+
+def _check_step(step: Call, toolbox: Toolbox) -> None:
+    if not isinstance(step, Call):
+        raise InputError(f'its solution holds {step!r}. Write each step as call("tool", argument=...).')
+    if step.name not in toolbox.tools:
+        raise InputError(
+            f"its solution calls {step.name!r}, which it does not have.{did_you_mean(step.name, toolbox.tools)}"
+        )
+    try:
+        toolbox.tools[step.name].bind(None, as_data(dict(step.arguments)))
+    except ValidationError as error:
+        raise InputError(f"its solution calls {step.name} wrongly. {validation_problems(error)}") from None

@@ -1,0 +1,75 @@
+"""Tasks, listed or generated."""
+
+from collections.abc import Callable, Collection, Mapping, Sequence
+from dataclasses import KW_ONLY, dataclass
+from typing import Any
+
+from rollmill_envs.checks import Check
+from rollmill_envs.protocol import Call, HelperRole
+from rollmill_envs.tools import Tool
+
+StatePath = str | tuple[str, ...]
+"""`table.key.field`, to any depth. Each part may be a glob; use a tuple for keys that contain dots."""
+
+
+@dataclass(frozen=True, eq=False, slots=True)
+class Task:
+    """One job for the agent. Of `solution`, `checks`, `says` and `grade`, all that are given must hold."""
+
+    id: str
+    prompt: str | None = None
+    """The user's first message. Without one, the simulated user opens."""
+    _: KW_ONLY
+    solution: Sequence[Call] | None = None
+    """Calls that solve the task. Any route to the same final state passes; `[]` means that nothing may change."""
+    match_solution: bool = True
+    """False keeps the solution for audits and the simulated model, and leaves grading to the rest."""
+    unordered: Sequence[StatePath] = ()
+    """Lists whose order does not count, and tables whose new rows may have any keys."""
+    ignore: Sequence[StatePath] = ()
+    """Parts of the state that may differ from the solution's."""
+    checks: Sequence[Check | Callable[..., Any]] = ()
+    says: Sequence[str] = ()
+    """Words, phrases or numbers that the agent's replies must contain."""
+    grade: Callable[..., Any] | None = None
+    """Takes the final state and returns a bool, a reward from 0 to 1, or a `Grade`."""
+    state: Mapping[str, Any] | None = None
+    """Merged into the suite's state."""
+    system: str | None = None
+    """Replaces the suite's system text."""
+    tools: Sequence[str | Tool | Callable[..., Any]] | None = None
+    """Replaces the suite's tools: some of them by name, or the task's own."""
+    user: str | None = None
+    """Instructions for a simulated user, who answers the agent until the matter is settled."""
+    answer: str | None = None
+    """A final reply that passes after the solution's calls."""
+    domain: str | None = None
+    group: str | None = None
+    """The task's family, where tasks are variations of one another."""
+    metadata: Mapping[str, Any] | None = None
+    """Anything else, for graders to read."""
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "id", str(self.id))
+        for name in ("solution", "unordered", "ignore", "checks", "says", "tools"):
+            value = getattr(self, name)
+            if value is not None and type(value) is not tuple:
+                object.__setattr__(self, name, as_tuple(value))
+
+
+@dataclass(frozen=True)
+class GeneratedTasks:
+    """Tasks that are made on demand. `make(id)` must give the same task in every process."""
+
+    ids: Sequence[str]
+    """May be lazy and very long, if it has a quick `index`."""
+    make: Callable[[str], Task]
+    needs: Collection[HelperRole] = ()
+    """Name "user" and "judge" here if any task needs them."""
+
+
+def as_tuple(value: Any) -> tuple[Any, ...]:
+    """Accept one item where a list of them is meant."""
+    if isinstance(value, set | frozenset):
+        return tuple(sorted(value, key=str))
+    return (value,) if isinstance(value, str | Mapping) or not hasattr(value, "__iter__") else tuple(value)
