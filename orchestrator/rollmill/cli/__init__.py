@@ -28,6 +28,8 @@ COMMANDS = {
     "report": "Print the ablation table of one or more runs.",
     "show": "Print one trial: its conversation, checks and state.",
     "sql": "Query a run's trials with SQL.",
+    "import": "Make a run of another tool's result files.",
+    "export": "Write a run's trials in another tool's format.",
     "data": "Get benchmark data.",
     "simulate": "Serve the simulated model for a sweep.",
 }

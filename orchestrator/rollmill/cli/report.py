@@ -22,6 +22,6 @@ def command(
     if format == "table" and sys.stdout.isatty():
         from rich.console import Console
 
-        Console().print(report)
+        Console().print(report, crop=False)
     else:
         print(report.render(format))

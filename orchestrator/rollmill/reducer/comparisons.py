@@ -28,8 +28,8 @@ class _Shared(NamedTuple):
 class Comparer:
     """Compares lines that have the same suite and slice."""
 
-    def __init__(self, lines: Sequence[Tally], baseline: Tally, task_ids: Codes) -> None:
-        self._lines, self._baseline, self._task_ids = lines, baseline, task_ids
+    def __init__(self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, Codes]) -> None:
+        self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self.warnings: list[str] = []
 
     def arms(self) -> list[Comparison]:
@@ -93,11 +93,13 @@ class Comparer:
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
         if arm.run != baseline.run:
-            # Within a run, a `suite.*` factor changes tasks on purpose. So any version that the baseline's run has
-            # will do, as will none: imported results may not say what their tasks were.
+            # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
-            content = ours.task_hash[here]
-            same = np.isin(content, np.concatenate(versions)) | (content == 0) | (theirs.task_hash[there] == 0)
+            unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
+            hashes = (ours.task_hash[here[unmatched]], theirs.task_hash[there[unmatched]])
+            same[unmatched] = [
+                not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].text, hashes), strict=True)
+            ]
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
         return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused)
@@ -109,6 +111,11 @@ def correct(family: Sequence[Comparison]) -> None:
         comparison.p_adjusted = adjusted
         if adjusted < ALPHA:
             comparison.verdict = "better" if comparison.delta > 0 else "worse"
+
+
+def _differ(one: str, other: str) -> bool:
+    """An imported task has no hash, or another tool's as `tool:hash`. Only hashes of one kind can be compared."""
+    return bool(one and other) and one != other and one.rpartition(":")[0] == other.rpartition(":")[0]
 
 
 def _alike_but_for(factor: str, lines: Sequence[Tally]) -> list[list[Tally]]:

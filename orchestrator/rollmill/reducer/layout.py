@@ -28,14 +28,21 @@ def grouped(items: Iterable[_Item], key: Callable[[_Item], _Key]) -> dict[_Key, 
     return groups
 
 
+def distinct_endings(paths: Sequence[str]) -> list[str] | None:
+    """The fewest last parts of each path that tell them all apart, if any do."""
+    parts = [path.rstrip("/").split("/") for path in paths]
+    for depth in range(1, max(map(len, parts)) + 1):
+        endings = ["/".join(path[-depth:]) for path in parts]
+        if len(set(endings)) == len(paths):
+            return endings
+    return None
+
+
 def label_runs(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
-    """Each run under the shortest end of its location that tells them all apart."""
-    paths = [str(run.location).rstrip("/").split("/") for run in runs]
-    for depth in range(1, max(map(len, paths)) + 1):
-        labelled = {"/".join(path[-depth:]): run for path, run in zip(paths, runs, strict=True)}
-        if len(labelled) == len(runs):
-            return labelled
-    raise InputError("The same run is named twice. Name each run once.")
+    labels = distinct_endings([run.location for run in runs])
+    if labels is None:
+        raise InputError("The same run is named twice. Name each run once.")
+    return dict(zip(labels, runs, strict=True))
 
 
 def check_choice(option: str, value: str, choices: Iterable[str]) -> None:

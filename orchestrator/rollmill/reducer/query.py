@@ -7,9 +7,11 @@ from typing import Any
 import duckdb
 import msgspec
 import pyarrow as pa
+from rich.cells import cell_len
 
 from rollmill.reducer.formats.documents import csv_text
 from rollmill.reducer.formats.tables import one_line
+from rollmill.reducer.formats.terminal import padded
 from rollmill.reducer.layout import check_choice
 from rollmill.store.reader import StoredRun
 from rollmill_envs.errors import InputError
@@ -50,8 +52,6 @@ def _flattened(value: Any) -> Any:
 
 
 def _table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
-    from rich.cells import cell_len
-
     def cell(value: Any) -> str:
         text = "NULL" if value is None else str(round(value, 9) if isinstance(value, float) else _flattened(value))
         return one_line(text if len(text) <= 80 else f"{text[:79]}…")
@@ -60,9 +60,7 @@ def _table(names: list[str], rows: Iterator[tuple[Any, ...]]) -> Iterator[str]:
     lines += ([cell(value) for value in row] for _, row in zip(range(TABLE_ROWS), rows, strict=False))
     widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
     lines.insert(1, ["-" * width for width in widths])
-    for line in lines:
-        padded = (text + " " * (width - cell_len(text)) for text, width in zip(line, widths, strict=True))
-        yield "  ".join(padded).rstrip() + "\n"
+    yield from ("  ".join(map(padded, line, widths)).rstrip() + "\n" for line in lines)
     if next(rows, None):
         yield f"These are the first {TABLE_ROWS:,} rows. --format csv gives them all.\n"
 

@@ -8,6 +8,8 @@ import numpy as np
 
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
+from rollmill.reducer.formats.documents import FORMATS
+from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on
@@ -17,7 +19,7 @@ from rollmill.reducer.tally import Tally
 from rollmill.store.reader import StoredRun
 
 if TYPE_CHECKING:
-    from rich.console import RenderableType
+    from rich.console import Console, ConsoleOptions, RenderResult
 
 
 class Report:
@@ -56,7 +58,7 @@ class Report:
         for rivals in grouped(lines, lambda line: line.slice).values():
             control = next((line for line in rivals if line.arm == baseline), None)
             if control:
-                comparer = Comparer(rivals, control, self._codes["task_id"])
+                comparer = Comparer(rivals, control, self._codes)
                 effects += comparer.main_effects()
                 comparisons += [] if factor else comparer.arms()
                 warnings += comparer.warnings
@@ -106,15 +108,15 @@ class Report:
 
     def render(self, format: str = "table") -> str:
         """The report as table, json, csv, md or latex."""
-        from rollmill.reducer.formats.documents import FORMATS
-
         layout.check_choice("format", format, FORMATS)
         return FORMATS[format](self)
 
     def __repr__(self) -> str:
         return self.render()
 
-    def __rich__(self) -> "RenderableType":
-        from rollmill.reducer.formats.terminal import renderable
+    def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
+        from rich.segment import Segment
 
-        return renderable(self)
+        for line, style in styled_lines(self, options.max_width):
+            yield Segment(line, console.get_style(style or "none"))
+            yield Segment.line()

@@ -8,7 +8,10 @@ UNFINISHED = "unfinished"
 NO_STATE_CHANGE = "no_state_change"
 FAILED_CHECK = "failed_check"
 
-CUT_OFF = frozenset({"max_steps", "max_user_turns", "context_overflow", "output_limit", "refusal", "bad_arguments"})
+CUT_OFF = frozenset(
+    {"max_steps", "context_overflow", "output_limit", "refusal", "bad_arguments", "tool_crash"}
+    | {"user_limit", "agent_limit", "agent_error", "no_user_llm"}
+)
 """Stop reasons for which neither the agent nor the user called the work done."""
 
 

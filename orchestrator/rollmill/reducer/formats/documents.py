@@ -8,6 +8,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Any
 
 from rollmill.reducer.formats.tables import Table, sections
+from rollmill.reducer.formats.terminal import styled_lines
 
 if TYPE_CHECKING:
     from rollmill.reducer.report import Report
@@ -31,9 +32,7 @@ _LATEX = str.maketrans(
 
 
 def as_table(report: "Report") -> str:
-    from rollmill.reducer.formats.terminal import as_text
-
-    return as_text(report)
+    return "\n".join(line for line, _ in styled_lines(report))
 
 
 def as_json(report: "Report") -> str:

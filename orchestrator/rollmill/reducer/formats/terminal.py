@@ -1,12 +1,11 @@
-"""A report for a terminal."""
+"""A report for a terminal. Names are never cut or folded, so they can be copied into a command."""
 
-from collections.abc import Iterator
+import textwrap
+from collections.abc import Iterator, Sequence
+from itertools import takewhile
 from typing import TYPE_CHECKING
 
-from rich import box
-from rich.console import Console, Group, RenderableType
-from rich.table import Table as RichTable
-from rich.text import Text
+from rich.cells import cell_len
 
 from rollmill.reducer.formats.tables import Column, Table, sections
 
@@ -14,49 +13,57 @@ if TYPE_CHECKING:
     from rollmill.reducer.report import Report
 
 WIDTH = 100
-_VERDICT_STYLES = {"better": "bold green", "worse": "bold red"}
+_GAP = "  "
+_VERDICT_STYLES = {"better": "green", "worse": "red"}
 
 
-def renderable(report: "Report") -> RenderableType:
-    return Group(*_parts(report))
+def styled_lines(report: "Report", width: int = WIDTH) -> Iterator[tuple[str, str]]:
+    """Each line with the name of its style in rich."""
 
+    def wrapped(paragraphs: Sequence[str], style: str) -> Iterator[tuple[str, str]]:
+        for paragraph in paragraphs:
+            yield from ((line, style) for line in textwrap.wrap(paragraph, width, break_on_hyphens=False))
 
-def as_text(report: "Report") -> str:
-    console = Console(width=WIDTH, color_system=None, force_jupyter=False)
-    lines = console.render_lines(renderable(report), pad=False)
-    return "\n".join("".join(segment.text for segment in line).rstrip() for line in lines)
-
-
-def _parts(report: "Report") -> Iterator[RenderableType]:
-    if not report.suites:
-        yield Text("This run has no arms.")
     for index, section in enumerate(sections(report)):
-        yield Text.assemble("\n" * bool(index), (section.heading, "bold"))
-        yield from (Text(warning, "yellow") for warning in section.warnings)
+        yield from [("", "")] * bool(index)
+        yield from wrapped([section.heading], "bold")
+        yield from wrapped(section.warnings, "yellow")
         for table in section.tables:
-            yield Text(f"\n{table.title}", "bold")
-            yield _table(table)
-            yield from (Text(footnote, "dim") for footnote in table.footnotes)
-        if section.notes:
-            yield Text("\n" + "\n".join(f"Note: {note}" for note in section.notes), "dim")
+            yield "", ""
+            yield from wrapped([table.title], "bold")
+            yield from _table(table, width)
+            yield from wrapped(table.footnotes, "dim")
+        yield from [("", "")] * bool(section.notes)
+        yield from wrapped([f"Note: {note}" for note in section.notes], "dim")
 
 
-def _table(table: Table) -> RichTable:
-    drawn = RichTable(box=box.SIMPLE_HEAD, show_edge=False, pad_edge=False, padding=(0, 1, 0, 0), header_style="")
-    for column in table.columns:
-        if column.words:
-            drawn.add_column(Text(column.heading), overflow="fold")
-        else:
-            drawn.add_column(Text(_stacked(column)), justify="right", no_wrap=True)
-    for *cells, last in table.rows:
-        drawn.add_row(*map(Text, cells), Text(last, _VERDICT_STYLES.get(last, "")))
-    return drawn
+def padded(text: str, width: int, left: bool = True) -> str:
+    space = " " * (width - cell_len(text))
+    return text + space if left else space + text
 
 
-def _stacked(column: Column) -> str:
-    """A long heading takes two lines, which leaves the room to arms' names."""
-    return (
-        column.heading.replace(" ", "\n", 1)
-        if len(column.heading) > max(8, *map(len, column.cells))
-        else column.heading
-    )
+def _table(table: Table, width: int) -> Iterator[tuple[str, str]]:
+    """A name that does not fit beside its numbers goes on the line above them."""
+    leading = [_aligned(column) for column in takewhile(lambda column: column.words, table.columns)]
+    others = [_aligned(column) for column in table.columns[len(leading) :]]
+    names = [_GAP.join(parts).rstrip() for parts in zip(*leading, strict=True)]
+    rests = ["".join(_GAP + column[row] for column in others) for row in range(len(names))]
+    room = max(min(max(map(cell_len, names)), width - cell_len(rests[0])), cell_len(names[1]))
+    for row, (name, rest) in enumerate(zip(names, rests, strict=True)):
+        style = _VERDICT_STYLES.get(rest.rstrip().rpartition(_GAP)[2], "")
+        if row == 2:
+            yield "-" * (room + cell_len(rest)), "dim"
+        if cell_len(name) > room:
+            yield from ((name[start : start + width], style) for start in range(0, len(name), width))
+            name = ""
+        if line := (padded(name, room) + rest).rstrip():
+            yield line, style
+
+
+def _aligned(column: Column) -> list[str]:
+    """Two lines of heading, then the cells. A long heading uses both lines, which leaves the room to names."""
+    heading = ["", column.heading]
+    if " " in column.heading and len(column.heading) > max(8, *map(len, column.cells)):
+        heading = column.heading.split(" ", 1)
+    width = max(map(cell_len, [*heading, *column.cells]))
+    return [padded(text, width, left=column.words) for text in [*heading, *column.cells]]

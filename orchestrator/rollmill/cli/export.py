@@ -1,0 +1,30 @@
+"""`rollmill export`."""
+
+import sys
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from rollmill.terminal import plain
+
+
+def command(
+    run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")],
+    to: Annotated[str, typer.Option(metavar="FORMAT", help="tau-bench, thinkingbox, automationbench or jsonl.")],
+    out: Annotated[
+        Path | None, typer.Option(help="A new file, or a folder for a file for each arm. Default: standard output.")
+    ] = None,
+    arm: Annotated[str | None, typer.Option(metavar="NAME", help="Only this arm.")] = None,
+    suite: Annotated[str | None, typer.Option(metavar="NAME", help="Only this suite.")] = None,
+) -> None:
+    """Write a run's trials in another tool's format."""
+    from rollmill.interchange.exporting import Export
+    from rollmill.store.reader import StoredRun
+
+    export = Export(StoredRun(run), to, arm=arm, suite=suite)
+    if out is None:
+        sys.stdout.writelines(export.text())
+    else:
+        for path in export.save(out):
+            print(f"Wrote {plain(str(path))}", file=sys.stderr)

@@ -1,0 +1,103 @@
+"""A run's trials in another tool's format."""
+
+import re
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any, NamedTuple
+
+import pyarrow.compute as pc
+
+from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
+from rollmill.interchange.common import Trial
+from rollmill.reducer.layout import check_choice
+from rollmill.reducer.scan import unresolved
+from rollmill.store.manifest import CellRecord
+from rollmill.store.reader import StoredRun
+from rollmill.store.schema import BULKY
+from rollmill_envs.errors import InputError
+
+
+class Format(NamedTuple):
+    write: Callable[[Iterable[Trial]], Iterator[str]]
+    suffix: str
+    evidence: tuple[str, ...]
+    """The bulky columns that it needs."""
+    one_arm: bool = True
+    """Its readers take all of a file for one model's results on one suite."""
+
+
+FORMATS = {
+    "tau-bench": Format(tau_bench.write, ".json", ("messages", "traceback")),
+    "thinkingbox": Format(thinkingbox.write, ".jsonl", ("messages", "traceback")),
+    "automationbench": Format(automationbench.write, ".json", ("messages", "grade")),
+    "jsonl": Format(qitos.write, ".jsonl", (), one_arm=False),
+}
+FORMATS["qitos"] = FORMATS["jsonl"]
+
+
+class Export:
+    def __init__(self, run: StoredRun, to: str, *, arm: str | None = None, suite: str | None = None) -> None:
+        check_choice("--to", to, FORMATS)
+        self._run, self._to, self._format, self._cells = run, to, FORMATS[to], run.manifest.cells
+        for name, wanted in (("suite", suite), ("arm", arm)):
+            if wanted is not None:
+                check_choice(f"--{name}", wanted, (getattr(cell, name) for cell in self._cells))
+                self._cells = [cell for cell in self._cells if getattr(cell, name) == wanted]
+        self._several_files = self._format.one_arm and len(self._cells) > 1
+
+    def text(self) -> Iterator[str]:
+        if self._several_files:
+            choices = "; ".join(f"--suite {cell.suite} --arm {cell.arm}" for cell in self._cells)
+            raise InputError(
+                f"A {self._to} file holds one arm on one suite. Give --out FOLDER for a file each, or choose: {choices}"
+            )
+        return self._format.write(self._trials(self._cells))
+
+    def save(self, out: Path) -> list[Path]:
+        """Write one file or, if the format needs several, a folder of them."""
+        files = {out: self._cells}
+        if self._several_files:
+            files = {}
+            for number, cell in enumerate(self._cells, 1):
+                name = re.sub(r"[^\w.=,]+", "-", f"{cell.suite}-{cell.arm}", flags=re.ASCII)[:120]
+                files[out / f"{number}-{name}{self._format.suffix}"] = [cell]
+        for path in files:
+            if path.exists():
+                raise InputError(f"{path} already exists. Remove it, or choose another --out.")
+        for path, cells in files.items():
+            _write_whole(path, self._format.write(self._trials(cells)))
+        return list(files)
+
+    def _trials(self, cells: Sequence[CellRecord]) -> Iterator[Trial]:
+        """The scored ones, then the last failed attempt of each that has no score."""
+        errors, trials = self._run.errors, self._run.trials
+        planned = {(cell.suite, cell.arm) for cell in cells}
+        chosen = pc.field("arm").isin([cell.arm for cell in cells]) & pc.field("suite").isin([c.suite for c in cells])
+        yield from (trial for trial in self._rows(trials, chosen) if (trial["suite"], trial["arm"]) in planned)
+        attempts = errors.to_table(columns=["trial_id", "started_at"], filter=chosen)
+        if len(attempts):
+            last = unresolved(attempts, trials.to_table(columns=["trial_id"], filter=chosen)["trial_id"])
+            wanted = set(zip(last["trial_id"].to_pylist(), last["started_at"].to_pylist(), strict=True))
+            for trial in self._rows(errors, chosen):
+                if (trial["trial_id"], trial["started_at"]) in wanted and (trial["suite"], trial["arm"]) in planned:
+                    wanted.remove((trial["trial_id"], trial["started_at"]))
+                    yield trial
+
+    def _rows(self, dataset: Any, chosen: Any) -> Iterator[Trial]:
+        columns = [name for name in dataset.schema.names if name not in BULKY or name in self._format.evidence]
+        for batch in dataset.to_batches(columns, chosen, batch_size=256, batch_readahead=1, fragment_readahead=1):
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+
+
+def _write_whole(path: Path, pieces: Iterable[str]) -> None:
+    """A file that was cut short would read as a smaller run, so it appears only when complete."""
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        with TemporaryDirectory(dir=path.parent) as staging:
+            draft = Path(staging, path.name)
+            with draft.open("w", encoding="utf-8") as file:
+                file.writelines(pieces)
+            draft.replace(path)
+    except OSError as error:
+        raise InputError(f"Cannot write {path}: {error}") from error

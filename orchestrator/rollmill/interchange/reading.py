@@ -1,0 +1,63 @@
+"""Recognising a result file, and reading it."""
+
+import json
+from collections.abc import Iterator
+from itertools import chain
+from pathlib import Path
+from typing import Any
+
+from rollmill.interchange import automationbench, tau_bench, thinkingbox
+from rollmill.interchange.common import Result
+from rollmill_envs.errors import InputError
+
+_KNOWN = "tau-bench's result JSON, ThinkingBox's JSONL or AutomationBench's export"
+
+# NaN becomes null, which no reward may be.
+_decoder = json.JSONDecoder(parse_constant=lambda _: None)
+
+
+def read_results(path: Path) -> Iterator[Result]:
+    try:
+        yield from _recognised(path)
+    except OSError as error:
+        raise InputError(f"{path}: {error.strerror}. Name a file with {_KNOWN}.") from error
+    except UnicodeError as error:
+        raise InputError(f"{path}: is not UTF-8 text. Unpack it, or save it as UTF-8.") from error
+    except RecursionError as error:
+        raise InputError(f"{path}: is nested too deeply to be {_KNOWN}.") from error
+    except ValueError as error:
+        raise InputError(f"{path}: {error}.") from error
+
+
+def _recognised(path: Path) -> Iterator[Result]:
+    with path.open(encoding="utf-8-sig") as file:
+        lines = ((number, line) for number, line in enumerate(file, 1) if line.strip())
+        start, first = next(lines, (0, ""))
+        if not first:
+            raise InputError(f"{path}: is empty.")
+        if _is_thinkingbox_line(first):
+            for number, line in chain([(start, first)], lines):
+                yield thinkingbox.read_line(_parsed(line.rstrip(), path, number), f"{path}, line {number}")
+            return
+        document = _parsed(first + file.read(), path, start)
+    if isinstance(document, list) and document and isinstance(document[0], dict) and "task_id" in document[0]:
+        yield from tau_bench.read(document, path)
+    elif isinstance(document, dict) and {"meta", "tasks"} <= document.keys():
+        yield from automationbench.read(document, path)
+    elif document != []:
+        raise InputError(f"{path}: is not {_KNOWN}.")
+
+
+def _is_thinkingbox_line(line: str) -> bool:
+    try:
+        return line.lstrip().startswith("{") and '"uid"' in line and "uid" in _decoder.decode(line)
+    except ValueError:
+        return False
+
+
+def _parsed(text: str, path: Path, first_line: int) -> Any:
+    try:
+        return _decoder.decode(text)
+    except json.JSONDecodeError as error:
+        place = f"{path}, line {first_line + error.lineno - 1}, column {error.colno}"
+        raise InputError(f"{place}: {error.msg}. The file must be {_KNOWN}, and not cut short.") from error

@@ -1,0 +1,110 @@
+"""tau-bench's result file: one JSON array for one model on one domain."""
+
+import re
+from collections.abc import Iterable, Iterator
+from pathlib import Path
+from typing import Any
+
+from msgspec import Struct, field
+
+from rollmill.interchange.common import (
+    Amount,
+    Count,
+    Origin,
+    Result,
+    Reward,
+    Trial,
+    checked,
+    effort,
+    json_array,
+    json_text,
+    messages_of,
+)
+from rollmill_envs.digest import digest
+from rollmill_envs.protocol import Message
+
+# The file's name is all that records the model.
+_FILE_NAME = re.compile(
+    r"(?P<strategy>tool-calling|few-shot|react|act)-(?P<model>.+)-(?P<temperature>\d+\.\d+)"
+    r"_range_\d+--?\d+_user-(?P<user>.+)-(?:llm|react|verify|reflection|human)_\d+"
+)
+_DOMAIN = re.compile("airline|retail", re.IGNORECASE)
+
+
+class _Info(Struct):
+    task: Any = None
+    error: str | None = None
+    traceback: str | None = None
+    user_cost: Amount | None = None
+    reward_info: Any = None
+    rollmill: Origin | None = None
+
+
+class _Entry(Struct):
+    task_id: int | str
+    reward: Reward
+    trial: Count | None = None
+    info: _Info = field(default_factory=_Info)
+    traj: list[Message] = []
+
+
+def read(entries: list[Any], path: Path) -> Iterator[Result]:
+    results = [checked(entry, _Entry, f"{path}, result {number}") for number, entry in enumerate(entries, 1)]
+    opening = next((str(entry.traj[0].get("content"))[:80] for entry in results if entry.traj), "")
+    named = _DOMAIN.search(f"{opening} {path.name}")
+    domain = named[0].lower() if named else None
+    for entry in results:
+        yield Result(
+            suite=f"tau-bench:{domain}" if domain else "tau-bench",
+            task_id=str(entry.task_id),
+            repeat=entry.trial,
+            settings=_settings(path.stem),
+            source="tau-bench",
+            columns={"domain": domain, "messages": json_text(entry.traj), **_outcome(entry)},
+            origin=entry.info.rollmill,
+        )
+
+
+def _settings(stem: str) -> dict[str, str]:
+    if parts := _FILE_NAME.fullmatch(stem):
+        agent = {f"agent.{name}": parts[name] for name in ("model", "strategy", "temperature")}
+        return agent | {"user.model": parts["user"]}
+    published = re.fullmatch("(.+)-(?:airline|retail)", stem)
+    return {"agent.model": published[1]} if published else {}
+
+
+def _outcome(entry: _Entry) -> dict[str, Any]:
+    info = entry.info
+    if info.error is not None:
+        return {"kind": "crash", "error": info.error, "traceback": info.traceback}
+    if info.reward_info is None:
+        stop_reason = "max_steps" if entry.traj else "finished"
+    else:
+        stop_reason = "transfer" if entry.traj and entry.traj[-1].get("role") == "tool" else "user_stop"
+    return {
+        "reward": entry.reward,
+        "passed": entry.reward >= 1 - 1e-6,
+        "stop_reason": stop_reason,
+        "user_cost_usd": info.user_cost,
+        "task_hash": f"tau-bench:{digest(json_text(info.task))}" if info.task else None,
+        **effort(entry.traj),
+    }
+
+
+def write(trials: Iterable[Trial]) -> Iterator[str]:
+    return json_array(map(_entry, trials))
+
+
+def _entry(trial: Trial) -> dict[str, Any]:
+    task_id, reward = trial["task_id"], trial.get("reward", 0.0)
+    if "error" in trial:
+        info = {"error": trial["error"], "traceback": trial["traceback"] or ""}
+    else:
+        info = {"user_cost": trial["user_cost_usd"], "reward_info": {"reward": reward}}
+    return {
+        "task_id": int(task_id) if re.fullmatch("0|[1-9][0-9]{0,17}", task_id) else task_id,
+        "reward": reward,
+        "info": {**info, "rollmill": Origin.of(trial)},
+        "traj": messages_of(trial),
+        "trial": trial["repeat"],
+    }
