@@ -7,16 +7,13 @@ from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
-    from rollmill_envs.checks import check as check
-    from rollmill_envs.suite import Suite as Suite
-    from rollmill_envs.suite import Task as Task
-
     from rollmill.api import IncompleteRunWarning as IncompleteRunWarning
     from rollmill.api import open as open
     from rollmill.api import run as run
     from rollmill.api import run_async as run_async
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
+    from rollmill_envs.checks import check as check
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.grade import CheckResult as CheckResult
@@ -31,6 +28,11 @@ if TYPE_CHECKING:
     from rollmill_envs.protocol import TaskInfo as TaskInfo
     from rollmill_envs.protocol import TrialContext as TrialContext
     from rollmill_envs.protocol import call as call
+    from rollmill_envs.suite import GeneratedTasks as GeneratedTasks
+    from rollmill_envs.suite import Suite as Suite
+    from rollmill_envs.suite import Task as Task
+    from rollmill_envs.suite import Tool as Tool
+    from rollmill_envs.suite import ToolError as ToolError
 
 _EXPORTS = {
     "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
@@ -51,7 +53,7 @@ _EXPORTS = {
         "TrialContext",
         "call",
     ],
-    "rollmill_envs.suite": ["Suite", "Task"],
+    "rollmill_envs.suite": ["GeneratedTasks", "Suite", "Task", "Tool", "ToolError"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

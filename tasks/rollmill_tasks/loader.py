@@ -21,7 +21,7 @@ BUILT_IN = {
     "thinkingbox": "rollmill_tasks.thinkingbox",
     "automationbench": "rollmill_tasks.automationbench",
     "mcp": "rollmill_tasks.mcp_suite",
-    "starter": "rollmill_tasks.starter",
+    "starter": "rollmill_tasks.starter.suite",
 }
 _HAVE_EXTRAS = frozenset({"thinkingbox", "automationbench", "mcp"})
 

@@ -9,7 +9,7 @@ _ROLE = f"""You play a person who is writing to an AI agent. This is your situat
 
 {{instruction}}
 
-Write only your next message, briefly and in your own words. Give a detail when the agent asks for it, not all at once. \
+Write only your next message, briefly and in your own words. Give details when asked for them, not all at once. \
 If your situation does not say something, you do not know it: invent nothing. Never do the agent's work. \
 Once the agent has finished, or has made clear that it cannot help, reply with {STOP} and nothing else."""
 _GREETING = "Hello. How can I help?"
