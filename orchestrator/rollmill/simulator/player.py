@@ -49,19 +49,13 @@ class Player:
         return _nth(script, request.turn - repeated, script[-1].text)
 
     def _as_user(self, request: Request) -> Reply:
-        trial, messages = request.trial, request.body.messages
-        latest = messages[-1].text
-        if latest.endswith("Classification:"):  # tau-bench's supervisor asks whether the user's words will do.
-            return Reply("true")
+        trial, latest = request.trial, request.body.messages[-1].text
         suite, task = self._catalogue.find(trial.suite, trial.arm, trial.task_id)
         go_on, stop = suite.info.simulated_user
         if self._recordings:
-            words = _nth(self._recordings.replies(trial), request.turn, stop).text
-        else:
-            words = stop if request.turn or task.answer in latest or _GIVING_UP in latest else go_on
-        if "User Response:" in messages[0].text:
-            words = f"Thought:\nI will answer the agent.\n\nUser Response:\n{words}"
-        return Reply(words)
+            return _nth(self._recordings.replies(trial), request.turn, stop)
+        # The agent speaks only when it has finished, so all that the user says before that is its opening line.
+        return Reply(stop if request.turn or task.answer in latest or _GIVING_UP in latest else go_on)
 
     def _write_script(self, trial: Trial, model: str, temperature: float) -> list[Reply]:
         _, task = self._catalogue.find(trial.suite, trial.arm, trial.task_id)

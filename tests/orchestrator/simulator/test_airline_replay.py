@@ -1,0 +1,39 @@
+"""GPT-4o's recorded airline conversations, over HTTP and through Ray, give upstream's published row."""
+
+import asyncio
+import gzip
+import json
+import re
+import subprocess
+
+import pytest
+
+from rollmill.results import Run
+from rollmill.simulator import Behaviour, serve
+from rollmill_tasks.loader import SuiteRef
+from tests.perf.harness import ROLLMILL, sweep_for
+
+
+def rollmill(*arguments):
+    return subprocess.run([*ROLLMILL, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
+
+
+async def test_the_recorded_rewards_and_the_published_row_reproduce(benchmark_data, tmp_path):
+    replay = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz"
+    if not replay.is_file():
+        pytest.skip(f"needs {replay.name} beside tau-bench's data")
+    sweep_file, out = tmp_path / "sweep.json", tmp_path / "run"
+    async with serve([SuiteRef("tau-bench", {"domain": "airline"})], Behaviour(replay=replay)) as base_url:
+        sweep = sweep_for({"use": "tau-bench", "domain": "airline"}, base_url, repeats=4, concurrency=64, workers=2)
+        sweep_file.write_text(json.dumps(sweep))
+        await asyncio.to_thread(rollmill, "run", sweep_file, "--out", out)
+
+    recorded = [json.loads(line) for line in gzip.decompress(replay.read_bytes()).splitlines()]
+    rows = Run(out).trials.to_table(columns=["task_id", "repeat", "reward", "steps"]).to_pylist()
+    assert len(rows) == 200
+    assert {(row["task_id"], row["repeat"]): (row["reward"], row["steps"]) for row in rows} == {
+        (str(each["task_index"]), each["trial"]): (each["recorded_reward"], each["steps"]) for each in recorded
+    }
+    table = rollmill("report", out)
+    assert re.search(r"0\.420\D.*0\.273\D.*0\.220\D.*0\.200", table), table
+    assert "simulated" in table.lower()

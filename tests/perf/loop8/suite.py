@@ -1,0 +1,25 @@
+"""loop8 as a user would write it: validated function tools, graded against a solution."""
+
+from dataclasses import replace
+
+from rollmill import Suite, Task, call
+from rollmill_envs.tools import Tool
+from tests.perf.loop8 import workload
+
+TASKS = 100
+
+
+def amend(db, order_id: str, quantity: int, note: str) -> str:
+    return workload.amend(db["orders"], order_id, quantity, note)
+
+
+_tool = Tool.from_function(amend, description=workload.TOOL_DESCRIPTION)
+_solution = [call(name, **arguments) for name, arguments in workload.CALLS]
+
+suite = Suite(
+    name="loop8",
+    system=workload.SYSTEM,
+    state={"orders": workload.START},
+    tools=[replace(_tool, name=name, parameters=workload.TOOL_PARAMETERS) for name in workload.TOOL_NAMES],
+    tasks=[Task(id=str(customer), prompt=workload.opening(customer), solution=_solution) for customer in range(TASKS)],
+)
