@@ -70,8 +70,11 @@ class Reply(NamedTuple):
 class Request:
     trial: Trial
     body: Body
-    size: int
-    """Bytes of the body."""
+    content: bytes
+
+    @property
+    def size(self) -> int:
+        return len(self.content)
 
     @property
     def turn(self) -> int:
@@ -104,4 +107,4 @@ def read_request(header: str | None, content: bytes) -> Request:
         raise BadRequest("The request has no messages.")
     if not body.stream:
         raise BadRequest('The simulated model only streams. Send "stream": true.')
-    return Request(trial, body, len(content))
+    return Request(trial, body, content)

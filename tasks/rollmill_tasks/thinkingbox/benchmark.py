@@ -20,7 +20,7 @@ DomainName = Literal["retail", "travel", "auto_insurance", "neobank", "consultin
 
 _BEHAVIOUR_VERSION = "1"
 _SCENARIO_DATE = datetime(2025, 10, 1, 13, tzinfo=UTC)
-_DOMAIN_OF_SCENARIO = {
+DOMAIN_OF_SCENARIO = {
     "sandbox_external_retail": "retail",
     "external_booking_v1": "travel",
     "sandbox_auto_insurance": "auto_insurance",
@@ -134,7 +134,7 @@ class ThinkingBox(BaseSuite):
 
 
 def _domain_name(case: Case) -> str:
-    return _DOMAIN_OF_SCENARIO.get(case.scenario, case.scenario)
+    return DOMAIN_OF_SCENARIO.get(case.scenario, case.scenario)
 
 
 def _notes(path: Path, framework: Path, e5_model: str | None, now: datetime | None) -> tuple[str, ...]:
