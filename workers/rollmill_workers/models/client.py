@@ -9,6 +9,7 @@ from yarl import URL
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
+from rollmill_workers.models.apis.llama_tokens import LlamaTokens
 from rollmill_workers.models.apis.openai_chat import OpenAIChat
 from rollmill_workers.models.apis.openai_responses import OpenAIResponses
 from rollmill_workers.models.chat import Chat
@@ -44,6 +45,7 @@ class Client:
         self._dialect = _DIALECTS[spec.endpoint.api](spec, capture_tokens)
         self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
         self._routes: dict[str, Route] = {}
+        self._token_in: dict[Route, LlamaTokens] = {}
 
     @property
     def max_output_tokens(self) -> int:
@@ -67,10 +69,13 @@ class Client:
         corrections = 0
         while True:
             try:
-                reply = dialect.reply()
-                queued_s = await self._http.post(route, request, reply, on_headers, extra_header=header)
-                turn = reply.turn(caller.calls)
-                turn.queued_s = queued_s
+                if route in self._token_in:
+                    turn = await self._token_in[route].turn(chat, caller, request)
+                else:
+                    reply = dialect.reply()
+                    queued_s = await self._http.post(route, request, reply, on_headers, extra_header=header)
+                    turn = reply.turn(caller.calls)
+                    turn.queued_s = queued_s
                 self._price(turn)
                 break
             except RejectionError as rejection:
@@ -81,7 +86,7 @@ class Client:
                     corrections += 1
                     continue
                 if rejection.ending:
-                    turn = self._unanswered(rejection)
+                    turn = Turn("", [], rejection.ending, Usage(), cost_usd=0.0 if price_of(self._spec) else None)
                     break
                 failure = self._publishable(rejection, route)
             except CallError as error:
@@ -96,6 +101,8 @@ class Client:
         except ValueError:
             raise CallError(f"endpoint {self._spec.endpoint_name}: base_url is not a URL", Remedy.STOP_RUN) from None
         route = self._routes[base_url] = self._http.route(url)
+        if self._dialect.capture_tokens and self._dialect.server == "llama.cpp":
+            self._token_in[route] = LlamaTokens(self._dialect, self._http, route)
         return route
 
     def _price(self, turn: Turn) -> None:
@@ -103,10 +110,6 @@ class Client:
             price = price_of(self._spec, turn.usage.input or 0)
             if price is not None and (cost := cost_of(price, turn.usage)) is not None:
                 turn.cost_usd = cost
-
-    def _unanswered(self, rejection: RejectionError) -> Turn:
-        assert rejection.ending is not None
-        return Turn("", [], rejection.ending, Usage())
 
     def _publishable(self, error: CallError, route: Route) -> CallError:
         return CallError(

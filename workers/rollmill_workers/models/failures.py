@@ -112,7 +112,7 @@ def without_secrets(text: str, secrets: Iterable[str]) -> str:
                 text = text.replace(form, "[hidden]")
     line = " ".join(text.split())
     if len(line) > _MAX_MESSAGE_CHARS:
-        line = f"{line[: _MAX_MESSAGE_CHARS - 200]} ... {line[-200:]}"
+        line = f"{line[:_MAX_MESSAGE_CHARS]} ..."
     return "".join(character if character.isprintable() else "?" for character in line)
 
 

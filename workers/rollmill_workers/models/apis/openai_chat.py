@@ -16,19 +16,13 @@ from rollmill_workers.models.turn import Turn
 if TYPE_CHECKING:
     from rollmill_workers.job import ModelSpec
 
+_WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
+"""A model's own defaults may truncate it, after which the logprobs would not be the sampler's."""
 _TOKEN_FIELDS: dict[str | None, dict[str, Any]] = {
-    "vllm": {"return_token_ids": True, "top_k": -1, "min_p": 0, "repetition_penalty": 1},
-    "sglang": {
-        "return_input_ids_in_sglext": True,
-        "return_output_ids_in_sglext": True,
-        "top_k": -1,
-        "min_p": 0,
-        "repetition_penalty": 1,
-    },
-    # Its streams lose the ids of tokens that end inside a character, and cannot have both tools and logprobs.
-    "llama.cpp": {"stream": False, "return_tokens": True, "verbose": True, "top_logprobs": 1, "top_k": 0, "min_p": 0},
+    "vllm": {"return_token_ids": True, **_WHOLE_DISTRIBUTION},
+    "sglang": {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True, **_WHOLE_DISTRIBUTION},
+    None: {"return_token_ids": True},  # A server of no stated kind is asked in vLLM's way.
 }
-"""How to ask for ids. Each server's own default truncation is turned off, or logprobs would not be the sampler's."""
 
 
 class OpenAIChat(ListDialect):
@@ -44,12 +38,8 @@ class OpenAIChat(ListDialect):
         fields: dict[str, Any] = {"reasoning_effort": sampling.reasoning_effort}
         if self.server == "openrouter" and sampling.reasoning_effort:
             fields = {"reasoning": {"effort": sampling.reasoning_effort}}
-        if self.capture_tokens:
-            # A server of no stated kind is asked in vLLM's way, which most copy.
-            asking = _TOKEN_FIELDS.get(self.server, {} if self.server else {"return_token_ids": True})
-            fields |= {"logprobs": True, "top_p": sampling.top_p or 1, **asking}
-            if fields.get("stream") is False:
-                fields["stream_options"] = None
+        if self.capture_tokens and self.server in _TOKEN_FIELDS:
+            fields |= {"logprobs": True, "top_p": sampling.top_p or 1, **_TOKEN_FIELDS[self.server]}
         return fields
 
     def optional_fields(self) -> dict[str, Any]:

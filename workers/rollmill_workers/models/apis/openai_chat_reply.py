@@ -21,6 +21,7 @@ _FINISHES: dict[str, Finish] = {
     "safety": "refusal",
 }
 _ABORTS = ("abort", "aborted", "error", "cancelled", "network_error", "insufficient_system_resource")
+_READABLE: dict[Any, str] = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _PLACEHOLDER_LOGPROB = -9999
 
 
@@ -176,10 +177,10 @@ class ChatReply(Reply[_Chunk]):
     def content(self) -> tuple[str, list[ToolCall], str | None, Any]:
         calls = [ToolCall(call.id, call.name, "".join(call.arguments)) for call in self._calls]
         native: dict[str, Any] = {}
-        details = self._native.get("reasoning_details", ())
+        details = _merged(self._native.get("reasoning_details", []))
         reasoning = "".join(self._reasoning or (str(d.get("text") or d.get("summary") or "") for d in details))
         if self._native:
-            native["message"] = self._native
+            native["message"] = self._native | ({"reasoning_details": details} if details else {})
         if self._reasoning_field and not details:
             native["reasoning_field"] = self._reasoning_field
         if any(call.extra_content for call in self._calls):
@@ -224,8 +225,8 @@ class ChatReply(Reply[_Chunk]):
         if thought := delta.reasoning_content or delta.reasoning:
             self._reasoning_field = "reasoning_content" if delta.reasoning_content else "reasoning"
             self._reasoning.append(thought)
-        for detail in delta.reasoning_details or ():
-            _merge_detail(self._native.setdefault("reasoning_details", []), detail)
+        if delta.reasoning_details:
+            self._native.setdefault("reasoning_details", []).extend(delta.reasoning_details)
         if delta.extra_content:
             if self._calls and not self._calls[0].extra_content:
                 self._calls[0].extra_content = delta.extra_content  # Gemini checks the first call's signature.
@@ -249,16 +250,25 @@ def _starts_another(call: _Call, fragment: _Fragment, name: str | None) -> bool:
     return bool(name and call.name and call.arguments) and fragment.index is None
 
 
-def _merge_detail(details: list[dict[str, Any]], detail: dict[str, Any]) -> None:
+def _merged(fragments: list[dict[str, Any]]) -> list[dict[str, Any]]:
     """OpenRouter streams readable reasoning in fragments, with the signature on the last, and the rest whole."""
-    kind = detail.get("type")
-    field = "text" if kind == "reasoning.text" else "summary" if kind == "reasoning.summary" else None
-    last = details[-1] if details else {}
-    if field is None or last.get("signature") or (last.get("type"), last.get("index")) != (kind, detail.get("index")):
-        details.append(detail)
-        return
-    joined = (last.get(field) or "") + (detail.get(field) or "")
-    last.update({name: value for name, value in detail.items() if value}, **{field: joined})
+    details: list[dict[str, Any]] = []
+    texts: list[list[str]] = []
+    for fragment in fragments:
+        field = _READABLE.get(fragment.get("type"))
+        last = details[-1] if details else {}
+        same = all(last.get(name) == fragment.get(name) for name in ("type", "index"))
+        if field and same and not last.get("signature"):
+            last |= {name: value for name, value in fragment.items() if value}
+        else:
+            details.append(dict(fragment))
+            texts.append([])
+        if field and fragment.get(field):
+            texts[-1].append(fragment[field])
+    for detail, pieces in zip(details, texts, strict=True):
+        if pieces:
+            detail[_READABLE[detail["type"]]] = "".join(pieces)
+    return details
 
 
 def _take_tokens(chunk: _Chunk, tokens: Tokens) -> None:

@@ -93,6 +93,7 @@ class _Event(Struct, gc=False):
     message: Any = None
 
 
+_MODELS_OWN_ENDS = (None, "max_output_tokens", "max_tokens", "reasoning_deadline_exceeded", "content_filter")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
 
 
@@ -158,7 +159,7 @@ class ResponsesReply(Reply[_Event]):
         reason = response.incomplete_details.reason if response.incomplete_details else None
         if status == "completed":
             self.finish = "stop"
-        elif status == "incomplete" and reason in (None, "max_output_tokens", "max_tokens", "content_filter"):
+        elif status == "incomplete" and reason in _MODELS_OWN_ENDS:
             self.finish = "refusal" if reason == "content_filter" else "length"
         else:
             raise aborted(reason or status)

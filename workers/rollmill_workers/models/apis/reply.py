@@ -15,6 +15,9 @@ Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)] | None
 
 _MAX_REPLY_BYTES = 256 << 20
 _CHECK_EVERY_BYTES = 1 << 18
+_KEEP_ALIVES = (b"", b"null", b"ping", b"keep-alive", b"keepalive")
+_MISSHAPEN = (TypeError, AttributeError)
+"""What reading a provider's own items raises when one has the wrong shape. They are kept untyped, to go back whole."""
 
 
 class Reply(ABC, Generic[Event]):
@@ -71,10 +74,12 @@ class Reply(ABC, Generic[Event]):
         if ended:
             events = events[: events.index(b"[DONE]")]
         try:
-            decoded = list(map(self.decoder.decode, events))
-        except (ValueError, RecursionError):
-            decoded = [self.convert(self.parse(event)) for event in events if event.strip() not in _KEEP_ALIVES]
-        progressed = self.take(decoded)
+            progressed = self.take(self._decode(events))
+        except CallError as error:
+            error.billable = self._events + len(events) > 1  # Nothing was generated before a first event.
+            raise
+        except _MISSHAPEN as error:
+            raise malformed(str(error)) from None
         if ended:
             self.take_end_mark()
             return True
@@ -84,27 +89,27 @@ class Reply(ABC, Generic[Event]):
             self._end_runaway()
         return progressed or self.done
 
+    def _decode(self, events: list[bytes]) -> list[Event]:
+        try:
+            return list(map(self.decoder.decode, events))
+        except (ValueError, RecursionError):
+            return [self.convert(self.parse(event)) for event in events if event.strip() not in _KEEP_ALIVES]
+
     def feed_document(self, body: bytes) -> None:
-        document = self.parse(body)
-        if document.get("error") or document.get("object") == "error":
-            raise classify_event(document)
-        self.take_document(document)
+        try:
+            self.take_document(self.parse(body))
+        except _MISSHAPEN as error:
+            raise malformed(str(error)) from None
 
     def parse(self, data: bytes) -> dict[str, Any]:
         self._loose = True
-        try:
-            value = decode_loosely(data)
-        except (ValueError, RecursionError):
-            raise _malformed(f"it is not JSON: {data.decode(errors='replace')}") from None
-        if not isinstance(value, dict):
-            raise classify_event(value)
-        return value
+        return parse_object(data)
 
     def convert(self, value: dict[str, Any]) -> Event:
         try:
             event: Event = msgspec.convert(value, self.decoder.type, strict=False)
         except (ValueError, RecursionError) as error:
-            raise (classify_event(value) if value.get("error") else _malformed(str(error))) from None
+            raise malformed(str(error)) from None
         return event
 
     def turn(self, number: int) -> Turn:
@@ -112,7 +117,7 @@ class Reply(ABC, Generic[Event]):
         if self.finish is None:
             hint = "; set allow_missing_finish if this gateway never sends one" if self.done else ""
             raise CallError(f"the stream ended without a finish reason{hint}", Remedy.RETRY, billable=True)
-        text, calls, reasoning, native = self.content()
+        text, calls, reasoning, native = self._checked_content()
         model = self.model
         if self._loose:
             text, plain, reasoning, native, model = mend((text, msgspec.to_builtins(calls), reasoning, native, model))
@@ -122,21 +127,25 @@ class Reply(ABC, Generic[Event]):
                 calls.pop()
         elif self.finish != "stop":
             calls = []
-        seen = set()
-        for position, call in enumerate(calls):
-            if not call.id or call.id in seen:
-                call.id = f"c{number:05}{position:03}"  # Mistral's templates want nine letters and digits.
-            seen.add(call.id)
-            if not call.arguments.strip():
-                call.arguments = "{}"
+        name_calls(calls, number)
         return Turn(text, calls, self.finish, self.usage, model, reasoning, native, cost_usd=self.cost_usd)
+
+    def _checked_content(self) -> tuple[str, list[ToolCall], str | None, Any]:
+        try:
+            text, calls, reasoning, native = self.content()
+        except _MISSHAPEN as error:
+            raise malformed(str(error)) from None
+        for call in calls:
+            if not (type(call.id) is type(call.name) is type(call.arguments) is str):
+                raise malformed("a call's id, name or arguments are not text")
+        return text, calls, reasoning, native
 
     def _end_runaway(self) -> None:
         """End a reply that is far past the output limit, which the server must be ignoring."""
         self._check_at = self._bytes + max(_CHECK_EVERY_BYTES, self._bytes // 4)
         if self._events <= self._limit and self._bytes <= _MAX_REPLY_BYTES:
             return
-        text, calls, reasoning, _ = self.content()
+        text, calls, reasoning, _ = self._checked_content()
         written = len(text) + len(reasoning or "") + sum(len(call.name) + len(call.arguments) for call in calls)
         if written > 8 * self._limit:
             self.finish, self.done = "length", True
@@ -145,10 +154,28 @@ class Reply(ABC, Generic[Event]):
             raise CallError(f"the stream passed {_MAX_REPLY_BYTES >> 20} MiB", Remedy.FAIL_ATTEMPT, billable=True)
 
 
-_KEEP_ALIVES = (b"", b"null", b"ping", b"keep-alive", b"keepalive")
+def parse_object(data: bytes) -> dict[str, Any]:
+    try:
+        value = decode_loosely(data)
+    except (ValueError, RecursionError):
+        raise malformed(f"it is not JSON: {data.decode(errors='replace')}") from None
+    if not isinstance(value, dict) or value.get("error") or value.get("object") == "error":
+        raise classify_event(value)
+    return value
 
 
-def _malformed(why: str) -> CallError:
+def name_calls(calls: list[ToolCall], turn_number: int) -> None:
+    """Give each call an id of its own, and arguments."""
+    seen = set()
+    for position, call in enumerate(calls):
+        if not call.id or call.id in seen:
+            call.id = f"c{turn_number:05}{position:03}"  # Mistral's templates want nine letters and digits.
+        seen.add(call.id)
+        if not call.arguments.strip():
+            call.arguments = "{}"
+
+
+def malformed(why: str) -> CallError:
     return CallError(f"the reply does not follow the endpoint's api: {why}", Remedy.RETRY, billable=True)
 
 

@@ -56,6 +56,15 @@ class Link:
             self._dialling = None
         assert self._connection.protocol is not None
         self._protocol = self._connection.protocol
+        if (closed := self._protocol.closed) is not None:
+            closed.add_done_callback(self._on_closed)
+
+    def _on_closed(self, closed: asyncio.Future[None]) -> None:
+        """On a corrupt chunk aiohttp hangs up without waking the body's reader."""
+        cause = None if closed.cancelled() else closed.exception()
+        body = self.body
+        if self._protocol.closed is closed and body is not None and not body.is_eof() and body.exception() is None:
+            body.set_exception(cause or ServerDisconnectedError())
 
     def write(self, request: bytes) -> None:
         protocol = self._protocol

@@ -1,0 +1,222 @@
+"""Exact token ids from llama.cpp, whose chat route drops those of tokens that end inside a character.
+
+The server renders and tokenises the prompt, samples through its token-in route, and parses the text for tool calls.
+"""
+
+import json
+import re
+from typing import Any, TypeVar
+
+import msgspec
+from msgspec import Struct
+
+from rollmill_workers.models.apis.dialect import Dialect, as_turn, request_seed
+from rollmill_workers.models.apis.openai_chat_reply import real_logprob
+from rollmill_workers.models.apis.reply import malformed, name_calls, parse_object
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.failures import RejectionError
+from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
+from rollmill_workers.models.wire.codec import encode, mend
+from rollmill_workers.models.wire.http import Http
+from rollmill_workers.models.wire.route import Route
+
+T = TypeVar("T")
+
+_PROBE = "rollmill_probe"
+_TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
+_JSON_GRAMMAR = r"""
+object ::= "{" ws (string ":" ws value ws ("," ws string ":" ws value ws)*)? "}"
+value ::= object | "[" ws (value ws ("," ws value ws)*)? "]" | string | number | "true" | "false" | "null"
+string ::= "\"" ([^"\\\x00-\x1F] | "\\" (["\\/bfnrt] | "u" [0-9a-fA-F]{4}))* "\""
+number ::= "-"? ("0" | [1-9] [0-9]*) ("." [0-9]+)? ([eE] [-+]? [0-9]+)?
+ws ::= [ \n]{0,20}
+"""
+
+
+class _Rendered(Struct):
+    prompt: str
+
+
+class _Ids(Struct):
+    tokens: list[int]
+
+
+class _Piece(Struct):
+    piece: str | list[int]
+
+
+class _Pieces(Struct):
+    tokens: list[_Piece]
+
+
+class _Probability(Struct):
+    id: int
+    logprob: float | None = None
+    bytes: list[int] | None = None
+    top_logprobs: list["_Probability"] = []
+
+
+class _Timings(Struct):
+    cache_n: int | None = None
+
+
+class _Completion(Struct):
+    content: str
+    tokens: list[int]
+    stop_type: str
+    model: str | None = None
+    tokens_predicted: int | None = None
+    completion_probabilities: list[_Probability] = []
+    timings: _Timings | None = None
+
+
+class _Choice(Struct):
+    message: dict[str, Any]
+
+
+class _Parsed(Struct):
+    choices: list[_Choice]
+
+
+class _Document:
+    """Receives one JSON object."""
+
+    whole = done = False
+    body = b""
+
+    def feed(self, events: list[bytes]) -> bool:
+        return False
+
+    def feed_document(self, body: bytes) -> None:
+        self.body = body
+
+
+class LlamaTokens:
+    """Takes a model's turns on one replica."""
+
+    def __init__(self, dialect: Dialect, http: Http, chat_route: Route) -> None:
+        self._dialect = dialect
+        self._http = http
+        self._chat_route = chat_route
+        self._call_format: tuple[str, ...] | None = None
+
+    async def turn(self, chat: Chat, caller: Caller, request: list[bytes]) -> Turn:
+        """`request` is what the chat route would have been sent."""
+        rendered = await self._ask("/apply-template", request, _Rendered)
+        prompt = (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
+        sampling = self._dialect.spec.sampling
+        # Its own defaults truncate the distribution, after which the logprobs would not be the sampler's.
+        settings: dict[str, Any] = {"top_k": 0, "min_p": 0, "top_p": sampling.top_p or 1}
+        settings["temperature"] = 1 if sampling.temperature is None else sampling.temperature
+        if sampling.send_seed:
+            settings["seed"] = request_seed(caller)
+        if chat.opening.tools.schemas:
+            settings |= await self._call_grammar(chat)
+        fixed = {"prompt": prompt, "n_predict": self._dialect.max_output_tokens, "stream": False}
+        asking = {"return_tokens": True, "n_probs": 1}
+        sampled = await self._ask("/completion", settings | asking | sampling.extra_body | fixed, _Completion)
+
+        spelled = await self._ask("/tokenize", {"content": sampled.tokens, "with_pieces": True}, _Pieces)
+        pieces = [t.piece.encode() if isinstance(t.piece, str) else bytes(t.piece) for t in spelled.tokens]
+        output = len(sampled.tokens) if sampled.tokens_predicted is None else sampled.tokens_predicted
+        usage = Usage(len(prompt), output, sampled.timings.cache_n if sampled.timings else None)
+        turn = Turn(sampled.content, [], "length" if sampled.stop_type == "limit" else "stop", usage, sampled.model)
+        if chat.opening.tools.schemas and sampled.stop_type == "eos" and sampled.content:
+            await self._read_calls(turn, request, b"".join(pieces[:-1]).decode(errors="replace"), sampled.tokens[-1])
+            name_calls(turn.calls, caller.calls)
+        turn.tokens = Tokens(prompt, sampled.tokens, await self._logprobs(prompt, sampled, pieces))
+        return turn
+
+    async def _read_calls(self, turn: Turn, request: list[bytes], text: str, end_token: int) -> None:
+        """Have the server parse `text` in its model's format: as the start of a reply that it must end at once."""
+        body = msgspec.json.decode(b"".join(request))
+        body["messages"].append({"role": "assistant", "content": text})
+        body |= {"stream": False, "max_tokens": 1, "temperature": 0, "logit_bias": [[end_token, 100]]}
+        body["chat_template_kwargs"] = {**body.get("chat_template_kwargs", {}), "enable_thinking": False}
+        try:
+            parsed = await self._ask(None, body, _Parsed)
+        except CallError as error:
+            if "Failed to parse" in str(error) or (isinstance(error, RejectionError) and error.ending):
+                return  # The model's own doing: what it wrote stays text.
+            raise
+        for choice in parsed.choices:
+            if (read := as_turn(choice.message)).calls:
+                turn.text, turn.calls = read.text, read.calls
+
+    async def _logprobs(self, prompt: list[int], sampled: _Completion, pieces: list[bytes]) -> list[float | None]:
+        """A character's tokens share one entry, which is the last one's. The others are asked for one by one."""
+        entries = iter(sampled.completion_probabilities)
+        entry = next(entries, None)
+        logprobs: list[float | None] = []
+        spelled = 0
+        for position, (token, piece) in enumerate(zip(sampled.tokens, pieces, strict=False)):
+            spelled += len(piece)
+            if entry is not None and entry.id == token and spelled >= len(entry.bytes or ()):
+                logprobs.append(real_logprob(entry.logprob))
+                entry, spelled = next(entries, None), 0
+            else:
+                logprobs.append(await self._logprob_of(token, prompt + sampled.tokens[:position]))
+        return logprobs
+
+    async def _logprob_of(self, token: int, context: list[int]) -> float | None:
+        for candidates in (64, 1 << 14):
+            # Forcing a whole character makes the server report this position's candidates.
+            body = {"prompt": context, "n_predict": 1, "n_probs": candidates, "grammar": 'root ::= "a"'}
+            for entry in (await self._ask("/completion", body, _Completion)).completion_probabilities:
+                for candidate in entry.top_logprobs:
+                    if candidate.id == token:
+                        return real_logprob(candidate.logprob)
+        return None
+
+    async def _call_grammar(self, chat: Chat) -> dict[str, Any]:
+        """Keep a call well formed once the model has begun one, as the chat route does."""
+        if self._call_format is None:
+            self._call_format = await self._learn_call_format()
+        if not self._call_format:
+            return {}
+        before, between, after = map(_literal, self._call_format)
+        names = " | ".join(_literal(schema["function"]["name"]) for schema in chat.opening.tools.schemas)
+        more = "" if self._dialect.spec.sampling.parallel_tool_calls is False else "(ws call)*"
+        tags = _TAG.findall("".join(self._call_format))
+        return {
+            "grammar": f"root ::= call {more}\ncall ::= {before} ({names}) {between} object {after}{_JSON_GRAMMAR}",
+            "grammar_lazy": True,
+            "grammar_triggers": [{"type": 1, "value": tags[0]}],
+            "preserved_tokens": tags,
+        }
+
+    async def _learn_call_format(self) -> tuple[str, ...]:
+        """What the template writes around a call's name and JSON arguments, if it opens the call with a tag."""
+        function = {"name": _PROBE, "arguments": '{"k":"v"}'}
+        call = {"id": "c00000000", "type": "function", "function": function}
+        renderings = []
+        for said in ({"content": _PROBE}, {"content": "", "tool_calls": [call]}):
+            user = {"role": "user", "content": "?"}
+            body = {"messages": [user, {"role": "assistant", **said}, user]}
+            try:
+                renderings.append((await self._ask("/apply-template", body, _Rendered)).prompt)
+            except RejectionError:
+                return ()
+        opening, _, ending = renderings[0].partition(_PROBE)
+        if not (renderings[1].startswith(opening) and renderings[1].endswith(ending)):
+            return ()
+        written = renderings[1].removeprefix(opening).removesuffix(ending).lstrip()
+        match = re.fullmatch(rf'({_TAG.pattern})(.*){_PROBE}(.*)\{{"k": ?"v"\}}(.*)', written, re.DOTALL)
+        return (match[1] + match[2], match[3], match[4]) if match else ()
+
+    async def _ask(self, path: str | None, body: list[bytes] | dict[str, Any], shape: type[T]) -> T:
+        route = self._chat_route
+        if path is not None:
+            root = route.url.path.removesuffix(self._dialect.path).removesuffix("/v1")
+            route = self._http.route(route.url.with_path(root + path, keep_query=True))
+        pieces = body if isinstance(body, list) else [encode({"model": self._dialect.spec.name, **body})]
+        document = _Document()
+        await self._http.post(route, pieces, document, streamed=False)
+        try:
+            return msgspec.convert(mend(parse_object(document.body)), shape)
+        except msgspec.ValidationError as error:
+            raise malformed(str(error)) from None
+
+
+def _literal(text: str) -> str:
+    return json.dumps(text, ensure_ascii=False)
