@@ -8,7 +8,7 @@ import pytest
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.models.turn import CallError, Turn
 from tests.support.api_streams import EVENTS, Said, body_of, chat_chunk, sse
-from tests.support.scripted_http import KEY, PROMPT, response, stream, talking
+from tests.support.scripted_http import KEY, PROMPT, caller, response, stream, talking
 
 TWO_CALLS = [("get_weather", '{"city": "Oslo"}'), ("get_weather", '{"city": "Rome"}')]
 FINE = stream(body_of("openai-chat"))
@@ -197,7 +197,6 @@ def refusing(field, message, api="openai-chat", when=bool):
             "max_tokens",
             "The maximum context length is 4096 tokens. You requested 16030 tokens (16000 in the completion).",
         ),
-        ("max_tokens", "max_tokens is too large: 16000. This model supports at most 4096 completion tokens."),
         (
             "max_tokens",
             "Unsupported parameter: 'max_tokens' is not supported. Use 'max_completion_tokens' instead.",
@@ -215,11 +214,13 @@ async def test_a_refused_choice_of_ours_is_corrected_once(field, message):
 @pytest.mark.parametrize(
     "message",
     [
+        "max_tokens is too large: 16000. This model supports at most 8192 completion tokens.",
+        "Invalid max_tokens value, the valid range of max_tokens is [1, 8192]",
         "max_tokens: 16000 > 8192, which is the maximum allowed number of output tokens",
         "input length and `max_tokens` exceed context limit: 191808 + 16000 > 200000",
     ],
 )
-async def test_anthropic_limit_is_lowered_to_fit(message):
+async def test_the_limit_is_lowered_to_what_the_server_allows(message):
     async with talking(refusing("max_tokens", message, "anthropic", lambda n: n > 8192), api="anthropic") as talk:
         assert (await talk.send()).text == "Fine."
     assert [request.body["max_tokens"] for request in talk.requests] == [16000, 8192]
@@ -230,3 +231,10 @@ async def test_a_refused_setting_of_the_users_is_not_dropped():
         with pytest.raises(CallError, match="Unsupported value: temperature"):
             await talk.send()
     assert len(talk.requests) == 1
+
+
+async def test_one_request_can_have_a_lower_limit():
+    async with talking(FINE, sampling={"max_tokens": 100}) as talk:
+        for max_output in (7, 500, None):
+            await talk.client.send(talk.chat, caller(), talk.url, None, max_output)
+    assert [request.body["max_tokens"] for request in talk.requests] == [7, 100, 100]

@@ -55,22 +55,30 @@ class Client:
     def chat(self, prompt: Prompt) -> Chat:
         return Chat(self._dialect, self._dialect.opening(prompt))
 
-    async def send(self, chat: Chat, caller: Caller, base_url: str, on_headers: OnHeaders | None = None) -> Turn:
+    async def send(
+        self,
+        chat: Chat,
+        caller: Caller,
+        base_url: str,
+        on_headers: OnHeaders | None = None,
+        max_output: int | None = None,
+    ) -> Turn:
         """Return the model's next turn or raise CallError. Any wait for a connection is the turn's `queued_s`.
 
+        `max_output` lowers this one request's output limit.
         A request refused for a field that we chose ourselves is corrected and sent again; that generates nothing.
         """
         started = time.monotonic()
         route = self._routes.get(base_url) or self._route(base_url)
         dialect = self._dialect
         header = _trial_header(caller) if self._simulated else b""
-        limit = dialect.output_limit(chat)
+        limit = dialect.output_limit(chat) if max_output is None else min(max_output, dialect.max_output_tokens)
         request = dialect.request(chat, caller, limit)
         corrections = 0
         while True:
             try:
                 if route in self._token_in:
-                    turn = await self._token_in[route].turn(chat, caller, request)
+                    turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
                 else:
                     reply = dialect.reply()
                     queued_s = await self._http.post(route, request, reply, on_headers, extra_header=header)
@@ -79,8 +87,7 @@ class Client:
                 self._price(turn)
                 break
             except RejectionError as rejection:
-                dialect.learn(rejection, chat, limit)
-                limit = dialect.output_limit(chat)
+                limit = dialect.learn(rejection, chat, limit)
                 refused, request = request, dialect.request(chat, caller, limit)
                 if request != refused and corrections < _MAX_CORRECTIONS:
                     corrections += 1

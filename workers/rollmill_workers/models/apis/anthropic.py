@@ -26,8 +26,6 @@ _ASSISTANT_PIECES = (_OPEN["assistant"], b"]}," + _OPEN["assistant"], _SAME_ROLE
 class Anthropic(Dialect):
     path = "/messages"
     limit_field = "max_tokens"
-    _room: tuple[Chat, int] | None = None
-    """The output that fits after a chat which has just been refused; the next request takes it."""
 
     def headers(self, key: str | None) -> dict[str, str]:
         return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
@@ -100,17 +98,11 @@ class Anthropic(Dialect):
     def reply(self) -> AnthropicReply:
         return AnthropicReply(self.max_output_tokens)
 
-    def output_limit(self, chat: Chat) -> int:
-        room, self._room = self._room, None
-        return room[1] if room and room[0] is chat else self.max_output_tokens
-
-    def learn_limit(self, said: str, chat: Chat, limit: int) -> None:
-        """The limit is required here, so it is lowered to what the server says will fit."""
-        if match := re.search(r"(\d+) \+ \d+ > (\d+)", said):
-            if (room := int(match[2]) - int(match[1])) > 0:
-                self._room = chat, min(room, limit)
-        elif match := re.search(rf"max_tokens: {limit} > (\d+)", said):
-            self.max_output_tokens = min(self.max_output_tokens, int(match[1]))
+    def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int:
+        """The limit is required here, so it is lowered to the room that the server names."""
+        match = re.search(r"(\d{1,9}) \+ \d+ > (\d{1,9})", said)
+        room = int(match[2]) - int(match[1]) if match else 0
+        return room if 0 < room < limit else limit
 
 
 def _text_block(text: str) -> Block:

@@ -28,7 +28,8 @@ DEFAULT_REASONING_OUTPUT_TOKENS = 32_000
 _UNKNOWN_FIELD = re.compile(
     r"unsupported|not supported|unknown (name|field|param)|unrecognized|unexpected|not permitted|extra_forbidden"
 )
-_ABOUT_LENGTH = re.compile(r"max_\w*tokens|completion|output")
+_ABOUT_OUTPUT = re.compile(r"max_\w*tokens|completion|output")
+_UPPER_BOUND = re.compile(r"(?:at most|or equal to|<=|\d >|\[1,|between 1 and|maximum value of) `?(\d{1,9})")
 
 
 @dataclass(eq=False)
@@ -142,19 +143,27 @@ class Dialect(ABC):
         opening = chat.opening
         return [self._settings, own, opening.tools.encoded, opening.system, *chat.pieces, self.closing(chat)]
 
-    def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> None:
-        """Change later requests where the cause is a choice of ours, and not the conversation or a setting."""
+    def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> int | None:
+        """Change later requests where the cause is a choice of ours. Return the output limit to try again with."""
         said = rejection.said
         if rejection.ending is None and _UNKNOWN_FIELD.search(said):
             for field in [field for field in self._optional if re.search(rf"\b{field}\b", said)]:
                 del self._optional[field]
             self._encode_settings()
-        elif limit and re.search(rf"\b{limit}\b", said) and _ABOUT_LENGTH.search(said):
-            self.learn_limit(said, chat, limit)
+        elif limit is None:
+            return None
+        elif rejection.ending == "overflow":
+            if re.search(rf"\b{limit}\b", said) and _ABOUT_OUTPUT.search(said):
+                return self.limit_that_fits(said, chat, limit)
+        elif self.limit_field in said and (bound := _UPPER_BOUND.search(said)) and 0 < int(bound[1]) < limit:
+            self.max_output_tokens = min(self.max_output_tokens, int(bound[1]))
+            return self.max_output_tokens
+        return limit
 
-    def learn_limit(self, said: str, chat: Chat, limit: int) -> None:
-        if "too large for" not in said:  # That is a rate limit, which counts a missing output limit as higher still.
-            self._limit_fits_below = min(self._limit_fits_below, chat.size) if "context" in said else 0
+    def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int | None:
+        """The prompt and `limit` together pass the context window."""
+        self._limit_fits_below = min(self._limit_fits_below, chat.size)
+        return None
 
     def _encode_settings(self) -> None:
         sampling = self.spec.sampling

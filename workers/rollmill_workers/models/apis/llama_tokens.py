@@ -100,7 +100,7 @@ class LlamaTokens:
         self._chat_route = chat_route
         self._call_format: tuple[str, ...] | None = None
 
-    async def turn(self, chat: Chat, caller: Caller, request: list[bytes]) -> Turn:
+    async def turn(self, chat: Chat, caller: Caller, request: list[bytes], limit: int) -> Turn:
         """`request` is what the chat route would have been sent."""
         rendered = await self._ask("/apply-template", request, _Rendered)
         prompt = (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
@@ -112,7 +112,7 @@ class LlamaTokens:
             settings["seed"] = request_seed(caller)
         if chat.opening.tools.schemas:
             settings |= await self._call_grammar(chat)
-        fixed = {"prompt": prompt, "n_predict": self._dialect.max_output_tokens, "stream": False}
+        fixed = {"prompt": prompt, "n_predict": limit, "stream": False}
         asking = {"return_tokens": True, "n_probs": 1}
         sampled = await self._ask("/completion", settings | asking | sampling.extra_body | fixed, _Completion)
 

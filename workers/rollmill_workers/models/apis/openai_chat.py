@@ -90,13 +90,13 @@ class OpenAIChat(ListDialect):
     def reply(self) -> ChatReply:
         return ChatReply(self.max_output_tokens, self.spec.endpoint.allow_missing_finish, self.capture_tokens)
 
-    def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> None:
+    def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> int | None:
         said = rejection.said
         if "max_completion_tokens' instead" in said or "max_completion_tokens instead" in said:
             self.limit_field = "max_completion_tokens"
         elif "unrecognized request argument" in said and "max_completion_tokens" in said:
             self.limit_field = "max_tokens"
-        super().learn(rejection, chat, limit)
+        return super().learn(rejection, chat, limit)
 
 
 def _restore(message: Message, native: dict[str, Any], reasoning: str | None) -> None:
