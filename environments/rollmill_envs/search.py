@@ -7,8 +7,10 @@ _WORD = re.compile(r"[^\W_]+")
 
 
 def _words(text: str) -> list[str]:
-    """Lower-case words without a plural s, so that `invoice` finds `list_invoices`."""
-    return [word.removesuffix("s") for word in _WORD.findall(text.casefold())]
+    """Lower-case words in the singular, so that `invoice` finds `list_invoices` and `policy` finds `Policies`."""
+    return [
+        word[:-3] + "y" if word.endswith("ies") else word.removesuffix("s") for word in _WORD.findall(text.casefold())
+    ]
 
 
 class SearchIndex:

@@ -5,6 +5,7 @@ from functools import partial
 
 from rollmill_envs.checks import Check, check
 from rollmill_envs.state.snapshot import Snapshot
+from rollmill_envs.state.values import freeze
 from rollmill_envs.suite import Task
 from rollmill_tasks.office.splits import family_of
 from rollmill_tasks.office.story.effects import Effect, Touched, side_effects, stray_recipients
@@ -54,7 +55,8 @@ def make_task(task_id: str, *, toolset: Toolset, difficulty: Difficulty, simulat
     return Task(
         task_id,
         prompt,
-        state=story.tables,
+        # Frozen rows are shared with the trials' starting state, where plain ones would be copied.
+        state={table: {key: freeze(row) for key, row in rows.items()} for table, rows in story.tables.items()},
         tools=direct_tools(apps if family.domain == "simple" else apps | _POLICY_APPS) if toolset == "direct" else None,
         user=user,
         solution=tuple(CALLS[toolset](steps)),

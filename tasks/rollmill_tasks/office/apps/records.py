@@ -31,6 +31,8 @@ def _plain_number(value: Any) -> Any:
 
 
 def _naive_utc(moment: datetime) -> datetime:
+    if not 1900 < moment.year < 3000:
+        raise ValueError("the year is out of range")
     return moment.astimezone(UTC).replace(tzinfo=None) if moment.tzinfo else moment
 
 

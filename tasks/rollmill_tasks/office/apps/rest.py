@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
-from typing import Any, get_args, get_origin
+from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, Field, ValidationError, create_model
 from pydantic.json_schema import GenerateJsonSchema
@@ -101,6 +101,12 @@ def _matches(value: Any, wanted: Any) -> bool:
     return _text(wanted).strip().removeprefix("#") in map(_text, options)
 
 
+def _choices(kind: type[Record], name: str) -> Any:
+    """The field's type, if it has only a few values."""
+    annotation = kind.model_fields[name].annotation
+    return annotation if annotation is bool or get_origin(annotation) is Literal else None
+
+
 class Resource:
     """The endpoints of one kind of record."""
 
@@ -113,7 +119,10 @@ class Resource:
         given = {name: value for name, value in arguments.items() if value not in (None, "")}
         query = _Query.model_validate(given)
         found = rows(db, kind)
-        for name in given.keys() & kind.filters.split():
+        for name in filter(given.__contains__, kind.filters.split()):
+            options = [*get_args(_choices(kind, name))]
+            if options and not _matches(options, given[name]):
+                raise ApiError(422, f"{name}: must be one of {', '.join(options)}.")
             found = [row for row in found if _matches(row[name], given[name])]
         if words := query.q.casefold().replace('"', " ").split():
             found = [row for row in found if all(map(_text(row).__contains__, words))]
@@ -169,9 +178,7 @@ class Resource:
         kind = self.kind
         fields: Fields = {}
         for name in kind.filters.split():
-            annotation = kind.model_fields[name].annotation
-            is_choice = annotation is bool or (get_origin(annotation) and isinstance(get_args(annotation)[0], str))
-            fields[name] = (annotation if is_choice else str, None)
+            fields[name] = (_choices(kind, name) or str, None)
         if kind.dated:
             fields["since"] = (date, Field(None, description=f"The first day of {kind.dated} to include."))
             fields["until"] = (date, Field(None, description="The last day to include."))

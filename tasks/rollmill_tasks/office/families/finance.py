@@ -32,7 +32,7 @@ def chase_overdue(s: Story) -> None:
             Invoice(account_id=account.id, description=what, amount=amount, due_on=s.day(-days_late), status=status)
         )
 
-    unpaid = [invoice(s.number(35, 90)) for _ in s.some(1)] + [invoice((old + new) // 2)]
+    unpaid = [invoice(s.number(35, 90)) for _ in s.some(2)] + [invoice((old + new) // 2)]
     disputed, not_due, settled = invoice(s.number(35, 90)), invoice(-s.number(3, 20)), invoice(100, "paid")
     part = s.add(Payment(invoice_id=unpaid[0].id, amount=s.number(150, 800), received_on=s.day(-4)))
     s.ticket(payer, "Wrong charge", f"We dispute {disputed.id}: we never ordered this.", 6)

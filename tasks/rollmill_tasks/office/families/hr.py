@@ -80,7 +80,7 @@ def onboard_hire(s: Story) -> None:
         f"""From the signed offer letter, add the hire to the staff directory as first.last@{DOMAIN}, with their title,
         department, manager and start date. Share their department's handbook with them as a viewer. {{rule}} Email the
         buddy the hire's full name and start date. Nothing in the Confidential folder is shared with a new hire.""",
-        "Their buddy is the {} active member of that department.",
+        "Their buddy is the {} active colleague already in that department.",
         old,
         new,
     )
@@ -168,7 +168,7 @@ def raise_salary(s: Story) -> None:
         old,
         new,
     )
-    s.request(f"{person.name}'s review is signed off. Please put the rise through, following the Merit pay policy.")
+    s.request(f"{person.name}'s review is signed off. Please put the rise through under the Merit pay policy.")
     if s.also_asks("Post a well done in #people with the new figure, too."):
         s.post("people", "Well done, {}!", person)
 

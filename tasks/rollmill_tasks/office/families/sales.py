@@ -140,7 +140,7 @@ def prune_pipeline(s: Story) -> None:
             s.add(Activity(deal_id=deal.id, date=s.day(-days), summary=s.one_of("Call", "Site visit", "Demo")))
         return deal
 
-    quiet = [s.number(70, 140) for _ in s.some(1)] + [(old + new) // 2]
+    quiet = [s.number(70, 140) for _ in s.some(2)] + [(old + new) // 2]
     dormant = [(deal(rep, days), days) for days in quiet]
     revived, booked, not_theirs = deal(rep, 120, s.number(2, 20)), deal(rep, s.number(70, 140)), deal(namesake, 95)
     s.event(f"Pricing call on {booked.id}", s.at(s.monday(1), 14), 1, rep, description=booked.name)

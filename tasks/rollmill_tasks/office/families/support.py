@@ -179,7 +179,7 @@ def credit_outage(s: Story) -> None:
     planned = downtime("Planned maintenance", s.number(120, 240, 30))
     downtime("Outage", s.number(60, 150, 15), where=other_region)
     downtime("Outage", s.number(60, 150, 15), month=first_before)
-    old, new = s.two_of(2, 3, 4, 5)
+    old, new = s.two_of(3, 4, 5, 7)
     rate = s.policy(
         "Service credit terms",
         """Add up the month's outages in the customer's region, from the service calendar, and round the total up to

@@ -25,12 +25,14 @@ def flat(row: Mapping[str, Any]) -> Row:
 
 
 def _holds(actual: Any, expected: Any) -> bool:
+    if actual == expected:
+        return True
     if isinstance(expected, list):
         return set(actual) - {ASSISTANT} == set(expected)
     if isinstance(expected, datetime):
         return bool(actual == expected.isoformat())
     if isinstance(expected, bool) or not isinstance(expected, str | int | float | date) or actual is None:
-        return bool(actual == expected)
+        return False
     return is_only(str(actual), expected)
 
 

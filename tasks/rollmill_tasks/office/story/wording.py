@@ -25,7 +25,8 @@ _MONTH_NUMBERS = {
     name.lower()[:length]: number for number, name in enumerate(MONTHS, 1) for length in (3, 4, len(name))
 }
 _MONTH = rf"(?P<month>{'|'.join(_MONTH_NUMBERS)})\b\.?"
-_DAY = r"(?P<day>\d{1,2})(?:st|nd|rd|th)?\b(?!:\d)"
+# The cents in "$16.20 may take a week" are no day, and nor are the thousands in "for June 12,500".
+_DAY = r"(?<!\d[.,])(?<!\$)(?P<day>[0-2]?\d|3[01])(?:st|nd|rd|th)?\b(?![:.]\d|,\d{3}\b)"
 _YEAR = r"(?:,? (?P<year>20\d\d)\b)?"
 _DATE_FORMS = [
     re.compile(form, re.IGNORECASE)
@@ -83,6 +84,8 @@ def mentions(text: str, fact: Fact) -> bool:
 
 def is_only(text: str, fact: Fact) -> bool:
     """Whether a field holds this one value and no other."""
+    if isinstance(fact, str) and "@" in fact:
+        return text.strip().casefold() == fact
     if isinstance(fact, str):
         return _words(text).replace(" ", "") == _words(fact).replace(" ", "")
     if isinstance(fact, date):
