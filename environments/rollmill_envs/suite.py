@@ -116,9 +116,7 @@ class Suite(BaseSuite):
         return self._prepared(task_id).task if self._generated else self._tasks[task_id]
 
     def describe(self, task_id: str) -> TaskInfo:
-        task = self.task(task_id)
-        answer = task.answer or (f"{'; '.join(map(str, task.says))}." if task.says else "Done.")
-        return TaskInfo(task.domain, task.group, task.solution, answer)
+        return self.task(task_id).info
 
     def open(self, task_id: str, trial: TrialContext) -> Episode:
         return Episode(self._prepared(task_id), trial)
@@ -191,11 +189,13 @@ class Suite(BaseSuite):
             unordered, ignore = (*self._unordered, *task.unordered), (*self._ignore, *task.ignore)
             task = replace(task, unordered=unordered, ignore=ignore, grade=task.grade or self._grade)
         try:
-            _check_fields(task)
+            task.validate()
             toolbox = self._toolbox(self._system if task.system is None else task.system, task.tools)
             for step in task.solution or ():
                 _check_step(step, toolbox)
-            return toolbox, Rubric(task)
+            rubric = Rubric(task)
+            rubric.refuse_if_empty()
+            return toolbox, rubric
         except InputError as error:
             raise InputError(f"Task {task.id}: {error}") from None
 
@@ -215,18 +215,6 @@ def _by_id(suite: str, tasks: Sequence[Task]) -> dict[str, Task]:
         raise InputError(f"Suite {suite}: tasks must be a list of one or more Task(...).")
     refuse_duplicates((task.id for task in tasks), f"Suite {suite}: the task id")
     return {task.id: task for task in tasks}
-
-
-def _check_fields(task: Task) -> None:
-    if task.prompt is None and task.user is None:
-        raise InputError("it needs a prompt, or a simulated user to open the conversation.")
-    for name in ("prompt", "system", "user", "answer", "domain", "group"):
-        if not isinstance(value := getattr(task, name), str | None):
-            raise InputError(f"{name} must be a string, not {value!r}.")
-    if not isinstance(task.state, Mapping | None):
-        raise InputError("state must be a dict of tables.")
-    if not all(str(phrase).strip() for phrase in task.says):
-        raise InputError("says has an empty phrase, which any reply would contain.")
 
 
 def _check_step(step: Call, toolbox: Toolbox) -> None:

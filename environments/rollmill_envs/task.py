@@ -5,7 +5,8 @@ from dataclasses import KW_ONLY, dataclass
 from typing import Any
 
 from rollmill_envs.checks import Check
-from rollmill_envs.protocol import Call, HelperRole
+from rollmill_envs.errors import InputError
+from rollmill_envs.protocol import Call, HelperRole, TaskInfo
 from rollmill_envs.tools import Tool
 
 StatePath = str | tuple[str, ...]
@@ -55,6 +56,22 @@ class Task:
             value = getattr(self, name)
             if value is not None and type(value) is not tuple:
                 object.__setattr__(self, name, as_tuple(value))
+
+    @property
+    def info(self) -> TaskInfo:
+        answer = self.answer or (f"{'; '.join(map(str, self.says))}." if self.says else "Done.")
+        return TaskInfo(self.domain, self.group, self.solution, answer)
+
+    def validate(self) -> None:
+        if self.prompt is None and self.user is None:
+            raise InputError("it needs a prompt, or a simulated user to open the conversation.")
+        for name in ("prompt", "system", "user", "answer", "domain", "group"):
+            if not isinstance(value := getattr(self, name), str | None):
+                raise InputError(f"{name} must be a string, not {value!r}.")
+        if not isinstance(self.state, Mapping | None):
+            raise InputError("state must be a dict of tables.")
+        if not all(str(phrase).strip() for phrase in self.says):
+            raise InputError("says has an empty phrase, which any reply would contain.")
 
 
 @dataclass(frozen=True)

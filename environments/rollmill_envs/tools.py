@@ -19,7 +19,7 @@ from rollmill_envs.state.overlay import Table
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.values import FlatView
 
-__all__ = ["Tool", "ToolError", "as_tool", "result_text"]
+__all__ = ["Tool", "ToolError", "as_tool", "function_schema", "result_text"]
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -35,11 +35,7 @@ class Tool:
     _validator: Any = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
-        if not _VALID_NAME.fullmatch(self.name):
-            raise InputError(
-                f"The tool name {self.name!r} is not one that models accept: up to 64 letters, digits, _ and -. "
-                "Rename the function, or use Tool.from_function(function, name=...)."
-            )
+        _check_name(self.name)
 
     @classmethod
     def from_function(
@@ -57,8 +53,7 @@ class Tool:
 
     @cached_property
     def schema(self) -> dict[str, Any]:
-        function = {"name": self.name, "description": self.description, "parameters": self.parameters}
-        return {"type": "function", "function": function}
+        return function_schema(self.name, self.description, self.parameters)
 
     @cached_property
     def pacer(self) -> Pacer:
@@ -69,6 +64,19 @@ class Tool:
         if self._validator is None:
             return partial(self.run, db, arguments)
         return partial(self.run, db, **self._validator.validate_python(arguments))
+
+
+def function_schema(name: str, description: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
+    _check_name(name)
+    return {"type": "function", "function": {"name": name, "description": description, "parameters": parameters}}
+
+
+def _check_name(name: str) -> None:
+    if not _VALID_NAME.fullmatch(name):
+        raise InputError(
+            f"The tool name {name!r} is not one that models accept: up to 64 letters, digits, _ and -. "
+            "Rename the function, or leave the tool out."
+        )
 
 
 _from_function = lru_cache(maxsize=1024)(Tool.from_function)

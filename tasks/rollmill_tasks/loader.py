@@ -41,7 +41,7 @@ class SuiteRef:
         return hash(self.use)
 
 
-_loaded: dict[tuple[Factory, str], BaseSuite] = {}
+_loaded: dict[tuple[int, str], tuple[BaseSuite | Factory, BaseSuite]] = {}
 
 
 def suite_options(use: str | BaseSuite, base_dir: Path | str = ".") -> frozenset[str]:
@@ -62,13 +62,10 @@ def resolve_ref(use: str | BaseSuite, options: Mapping[str, Any], base_dir: Path
 def load_suite(ref: SuiteRef) -> BaseSuite:
     """The suite that `ref` names, made once per process."""
     definition = _definition(ref)
-    if isinstance(definition, BaseSuite):
-        _validate(_label(ref), definition, ref.options)
-        return _with_sources(definition, ref)
-    key = (definition, repr(sorted(ref.options.items())))
+    key = (id(definition), repr(sorted(ref.options.items())))
     if key not in _loaded:
-        _loaded[key] = _with_sources(_build(ref, definition), ref)
-    return _loaded[key]
+        _loaded[key] = definition, _with_sources(_build(ref, definition), ref)
+    return _loaded[key][1]
 
 
 def _label(ref: SuiteRef) -> str:
@@ -128,11 +125,11 @@ def _needing_extra(use: str) -> Iterator[None]:
         raise InputError(f"The {use} suite needs {error.name}. Run: pip install 'rollmill[{use}]'") from error
 
 
-def _build(ref: SuiteRef, factory: Factory) -> BaseSuite:
+def _build(ref: SuiteRef, definition: BaseSuite | Factory) -> BaseSuite:
     label = _label(ref)
-    options = _validate(label, factory, ref.options)
+    options = _validate(label, definition, ref.options)
     with _needing_extra(label) if label in BUILT_IN else user_code.blamed_on(label):
-        suite = factory(**options)
+        suite = definition if isinstance(definition, BaseSuite) else definition(**options)
     if not isinstance(suite, BaseSuite):
         raise InputError(f"{label}: suite() returned {type(suite).__name__}. It must return a Suite.")
     if not suite.info.generated:

@@ -3,7 +3,7 @@
 import importlib
 import sys
 import traceback
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from importlib.machinery import SourceFileLoader
@@ -25,10 +25,14 @@ class _Folder:
     """The modules asked for, by file or dotted name."""
     modules: dict[str, ModuleType] = field(default_factory=dict)
     """Those and all that they imported from the folder, by name in `sys.modules`."""
+    inherited: set[str] = field(default_factory=set)
+    """Modules from the folder that the program itself had imported. We never reload those."""
     stamps: dict[Path, tuple[int, int]] = field(default_factory=dict)
 
 
 _folders: dict[Path, _Folder] = {}
+_appended: list[Path] = []
+"""The folders that we added to `sys.path`, latest first."""
 
 
 def import_file(path: Path) -> ModuleType:
@@ -42,7 +46,7 @@ def import_file(path: Path) -> ModuleType:
             f"There is no Python file {path}.{did_you_mean(path.name, beside)} Paths are relative to the sweep file."
         )
     # The folder stands in as a package, so that `from . import helpers` works as well as `import helpers`.
-    package = f"rollmill_user_{digest(bytes(path.parent))[:12]}"
+    package = _package_for(path.parent)
     name = f"{package}.{path.stem}"
     with _importing_from(path.parent) as folder, blamed_on(str(path)):
         sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
@@ -67,7 +71,8 @@ def import_dotted(name: str, root: Path | None) -> ModuleType | None:
 
 
 def files_imported_from(folder: Path) -> list[Path]:
-    modules = _folders.get(folder, _Folder()).modules.values()
+    known = _folders.get(folder, _Folder())
+    modules = [*known.modules.values(), *map(sys.modules.get, known.inherited)]
     return sorted({Path(file) for module in modules if (file := getattr(module, "__file__", None))})
 
 
@@ -75,7 +80,8 @@ def forget_if_edited(folder: Path) -> None:
     """Let a long-lived process, such as a notebook, plan with the same code that fresh workers will run."""
     known = _folders.get(folder)
     if known and known.stamps != _stamps(folder):
-        _unregister(_folders.pop(folder).modules)
+        _unregister(_registered_from(folder))
+        del _folders[folder]
 
 
 @contextmanager
@@ -109,13 +115,14 @@ def _import_if_present(name: str) -> ModuleType | None:
 
 @contextmanager
 def _importing_from(path: Path) -> Iterator[_Folder]:
-    folder = _folders.setdefault(path, _Folder())
-    for other in _folders.values():
+    if path not in _folders:
+        _folders[path] = _Folder()
+        _folders[path].inherited.update(_registered_from(path))
+    folder = _folders[path]
+    for other in _folders.keys() - {path}:
         # Two suites may each have a helpers.py.
-        if other is not folder:
-            _unregister({name: module for name, module in other.modules.items() if _provides(path, name)})
+        _unregister(name for name in _registered_from(other) if _provides(path, name))
     sys.modules.update(folder.modules)
-    before = set(sys.modules)
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     sys.path.insert(0, str(path))
     importlib.invalidate_caches()
@@ -124,12 +131,12 @@ def _importing_from(path: Path) -> Iterator[_Folder]:
     finally:
         sys.dont_write_bytecode = wrote_bytecode
         sys.path.remove(str(path))
-        # Last, so that imports inside functions work but the user's calendar.py never hides Python's from us.
-        if str(path) not in sys.path:
-            sys.path.append(str(path))
-        for name in sys.modules.keys() - before:
-            if _is_from(sys.modules[name], name, path):
-                folder.modules[name] = sys.modules[name]
+        if str(path) not in sys.path or path in _appended:
+            # After Python's own, so that imports inside functions work but a calendar.py here hides nothing from us.
+            _appended[:] = [path, *(other for other in _appended if other != path)]
+            ours = list(map(str, _appended))
+            sys.path[:] = [*(entry for entry in sys.path if entry not in ours), *ours]
+        folder.modules |= {name: sys.modules[name] for name in _registered_from(path)}
         folder.stamps = _stamps(path)
 
 
@@ -138,17 +145,28 @@ def _provides(folder: Path, module: str) -> bool:
     return (folder / f"{top}.py").is_file() or (folder / top).is_dir()
 
 
-def _is_from(module: ModuleType, name: str, folder: Path) -> bool:
-    if not name.startswith("rollmill_user_") and not _provides(folder, name):
-        return False
+def _registered_from(folder: Path) -> list[str]:
+    """The folder's modules in `sys.modules`, apart from those that the program had imported before we came."""
+    tops = {entry.name.removesuffix(".py") for entry in folder.glob("*")} | {_package_for(folder)}
+    return [
+        name
+        for name, module in sys.modules.copy().items()
+        if name.partition(".")[0] in tops and name not in _folders[folder].inherited and _lies_in(module, folder)
+    ]
+
+
+def _lies_in(module: ModuleType, folder: Path) -> bool:
     places = [getattr(module, "__file__", None), *getattr(module, "__path__", ())]
     return any(place and Path(place).is_relative_to(folder) and not is_library_file(place) for place in places)
 
 
-def _unregister(modules: dict[str, ModuleType]) -> None:
-    for name, module in modules.items():
-        if sys.modules.get(name) is module:
-            del sys.modules[name]
+def _package_for(folder: Path) -> str:
+    return f"rollmill_user_{digest(bytes(folder))[:12]}"
+
+
+def _unregister(names: Iterable[str]) -> None:
+    for name in names:
+        del sys.modules[name]
 
 
 def _stamps(folder: Path) -> dict[Path, tuple[int, int]]:

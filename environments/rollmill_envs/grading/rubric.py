@@ -2,7 +2,7 @@
 
 import asyncio
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -12,11 +12,10 @@ from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import changes_that_count
 from rollmill_envs.grading.words import mentions
-from rollmill_envs.protocol import Ending, TrialContext
-from rollmill_envs.running.toolbox import Toolbox
+from rollmill_envs.protocol import Ending, Observation
 from rollmill_envs.state.diff import as_data, differences
 from rollmill_envs.state.overlay import MissingRow
-from rollmill_envs.state.snapshot import BaseState, Snapshot
+from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
 
 Expected = tuple[list[Change], list[Change]]
@@ -36,19 +35,21 @@ class Rubric:
         self._expected: Expected | None = None
         self._solving: asyncio.Event | None = None
         self._holds_at_start: dict[int, bool] = {}
-        if not (self._compares_state or checks or task.says or task.grade):
-            raise InputError("nothing grades it. Give it a solution, checks, says or a grade function.")
 
     @property
     def _compares_state(self) -> bool:
         return self._task.solution is not None and self._task.match_solution
+
+    def refuse_if_empty(self) -> None:
+        if not (self._compares_state or self._checks or self._task.says or self._grade):
+            raise InputError("nothing grades it. Give it a solution, checks, says or a grade function.")
 
     @property
     def needs_judge(self) -> bool:
         graders = [self._grade, *(grader for _, grader in self._checks)]
         return any(grader and "judge" in grader.wants for grader in graders)
 
-    async def expected(self, start: BaseState, toolbox: Toolbox, trial: TrialContext) -> Expected | None:
+    async def expected(self, solve: Callable[[], Awaitable[Snapshot]]) -> Expected | None:
         """Run the solution, once for all trials unless it draws from a trial's random numbers."""
         while self._solving:
             await self._solving.wait()
@@ -56,13 +57,7 @@ class Rubric:
             return self._expected
         self._solving = solved = asyncio.Event()
         try:
-            db = start.fork(trial.seed)
-            for number, step in enumerate(self._task.solution or (), 1):
-                result = await toolbox.call(db, step.name, as_data(dict(step.arguments)), trial.block_timeout)
-                if result.error:
-                    raise InfrastructureError(
-                        f"The solution of task {self._task.id} fails at call {number}, {step.name}: {result.text}"
-                    )
+            db = await solve()
             changes = db.changes()
             expected = changes, self._counting(db, changes)
             if not db.used_rng:
@@ -78,9 +73,9 @@ class Rubric:
         if expected:
             grade.expected = expected[0]
             grade.differences = differences(expected[1], self._counting(evidence.db, changes))
-            _require(grade, "final state", not grade.differences)
+            require(grade, "final state", not grade.differences)
         for phrase in self._task.says:
-            _require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
+            require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
         if self._checks:
             results = [await self._check(index, evidence) for index in range(len(self._checks))]
             _merge(grade, Grade(partial_credit(results), all(result.passed for result in results), results))
@@ -110,6 +105,15 @@ class Rubric:
                 # It reads something that only a solved task has.
                 self._holds_at_start[index] = False
         return self._holds_at_start[index]
+
+
+async def run_solution(task: Task, call: Callable[[str, dict[str, Any]], Awaitable[Observation]]) -> None:
+    for number, step in enumerate(task.solution or (), 1):
+        result = await call(step.name, as_data(dict(step.arguments)))
+        if result.error:
+            raise InfrastructureError(
+                f"The solution of task {task.id} fails at call {number}, {step.name}: {result.text}"
+            )
 
 
 def partial_credit(results: Sequence[CheckResult]) -> float:
@@ -153,7 +157,7 @@ def _reason(error: Exception) -> str:
     return f"There is no row {error}." if isinstance(error, MissingRow) else str(error)
 
 
-def _require(grade: Grade, name: str, passed: bool) -> None:
+def require(grade: Grade, name: str, passed: bool) -> None:
     _merge(grade, Grade(float(passed), passed, [CheckResult(name, passed, "goal")]))
 
 

@@ -43,7 +43,9 @@ class Fingerprinter:
         """Counts visits to anything but plain data."""
         functions = list(functions)
         self.own(functions)
+        self._always_written: set[tuple[int, str]] = set()
         self(functions)
+        self._always_written = self._written
 
     def own(self, functions: Iterable[Any]) -> None:
         """Treat the packages of these functions as the user's own, even if they are installed."""
@@ -53,6 +55,7 @@ class Fingerprinter:
                 self._packages.add(package)
 
     def __call__(self, value: Any) -> str:
+        self._written = self._always_written.copy()
         while True:
             known = len(self._written)
             self._seen = {}
@@ -190,8 +193,11 @@ class Fingerprinter:
         used = []
         for reference in summary.reads:
             place, value = self._resolve(reference, scope, cells)
-            if value is not MISSING and place not in self._written:
-                used.append((reference, self._constant(value, folder)))
+            if place not in self._written:
+                used += [(reference, self._constant(value, folder))] if value is not MISSING else []
+            elif reference[-1] in dir(kind := value if isinstance(value, type) else type(value)):
+                # A method of something that changes: its code counts, though its contents do not.
+                used += [(reference, self._describe(kind))] if self._is_own(sys.modules.get(kind.__module__)) else []
         defaults = [*(function.__defaults__ or ()), *(function.__kwdefaults__ or {}).values()]
         imported = [module for entry in summary.imports for module in self._import(*entry, scope)]
         return [summary.digest, used, [self._constant(value, folder) for value in defaults], self._describe(imported)]

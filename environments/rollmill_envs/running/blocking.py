@@ -26,6 +26,7 @@ QUICK_RUN_AFTER_STALL = 10_000
 MAX_THREADS = 2048
 _IDLE_S = 10.0
 _TICK_S = 0.1
+_REPEAT_S = 1.0
 
 Work = Callable[[], Any]
 
@@ -51,11 +52,18 @@ class _Watchdog:
             self.calls[thread] = (deadline, on_overdue)
             return work()
         finally:
-            with self.lock:
-                self.calls.pop(thread, None)
-                if thread in self.interrupted:
-                    self.interrupted.remove(thread)
-                    _raise_in(thread, None)
+            if self.release(thread):
+                raise _Interrupted  # The code caught it and went on.
+
+    def release(self, thread: int) -> bool:
+        """Stop watching a thread, and say whether it was interrupted."""
+        with self.lock:
+            self.calls.pop(thread, None)
+            if thread not in self.interrupted:
+                return False
+            _raise_in(thread, None)
+            self.interrupted.remove(thread)
+            return True
 
     def _patrol(self) -> None:
         while True:
@@ -64,7 +72,7 @@ class _Watchdog:
                 now = monotonic()
                 for thread, (deadline, on_overdue) in self.calls.copy().items():
                     if deadline < now:
-                        del self.calls[thread]
+                        self.calls[thread] = (now + _REPEAT_S, None)
                         self.interrupted.add(thread)
                         _raise_in(thread, _Interrupted)
                         if on_overdue:
@@ -160,6 +168,7 @@ class Pacer:
         try:
             return _watchdog.watch(work, started + timeout, on_overdue)
         except _Interrupted:
+            _watchdog.release(threading.get_ident())  # In case it struck during the first release.
             raise self._overdue(timeout) from None
         except StopIteration as error:
             # From a bare next(). Neither futures nor coroutines can carry it.

@@ -1,0 +1,180 @@
+import asyncio
+import json
+import os
+import socket
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import psutil
+import pytest
+
+from rollmill import InfrastructureError, InputError, TrialContext, call
+from rollmill_tasks.loader import load_suite, resolve_ref
+from tests.support.episodes import Scripted, play
+
+SERVER = str(Path(__file__).with_name("notes_server.py"))
+STDIO = {"command": ["{python}", SERVER]}
+TASKS = """
+- id: 1
+  prompt: Note that the milk is out.
+  init: {notes: {old: kept}}
+  solution: [{tool: write, arguments: {key: milk, text: out}}]
+- id: expect
+  prompt: Write two notes.
+  init: {notes: {old: kept}}
+  expect: {notes.a: x, notes.b: y, notes.old: kept}
+- id: golden
+  prompt: Note the tea.
+  init: {golden_test_case: {tool_interactions: [{tool: write, parameters: {key: tea, text: low}}]}}
+- {id: function, prompt: Write anything., grade: has_a_note, rubrics: Was it polite?}
+- {id: broken, prompt: Hi., init: {fail: true}, says: hi}
+"""
+IDLE = '{"id": 1, "prompt": "Hi.", "says": "Done"}'
+MILK = call("write", key="milk", text="out")
+
+
+@pytest.fixture(scope="module")
+def url():
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        server = subprocess.Popen([sys.executable, SERVER, str(listener.fileno())], pass_fds=[listener.fileno()])
+        yield f"http://127.0.0.1:{listener.getsockname()[1]}/mcp"
+        server.kill()
+        server.wait()
+
+
+@pytest.fixture
+def load(tmp_path, monkeypatch):
+    monkeypatch.setenv("XDG_CACHE_HOME", str(tmp_path / "cache"))
+
+    def load(text=TASKS, file="tasks.yaml", **options):
+        (tmp_path / file).write_text(text, encoding="utf-8-sig", newline="\r\n")
+        (tmp_path / "graders.py").write_text("def has_a_note(db):\n    return bool(db['notes'])\n")
+        return load_suite(resolve_ref("mcp", {"task_file": file, "graders": "graders.py", **options}, tmp_path))
+
+    return load
+
+
+def assert_gone(pids):
+    def alive(pid):
+        try:
+            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return False
+
+    deadline = time.monotonic() + 20
+    while any(map(alive, pids)):
+        assert time.monotonic() < deadline
+        time.sleep(0.05)
+
+
+async def test_trials_are_isolated_capped_and_torn_down(load, url):
+    suite = load(url=url, max_sessions=3)
+    plays = [[MILK, call("live")] if n % 2 else [call("live")] for n in range(6)]
+    results = await asyncio.gather(*(play(suite, calls) for calls in plays))
+    assert [grade.reward for _, grade in results] == [0, 1] * 3
+    assert 1 < max(int(seen[-1].text) for seen, _ in results) <= 3
+    assert [(d.table, d.key, d.kind) for d in results[0][1].differences] == [("notes", "milk", "missing_effect")]
+    assert (await play(suite, [call("live")]))[0][0].text == "1"
+
+
+async def test_the_other_ways_of_grading(load, url):
+    suite = load(url=url, max_sessions=1)
+    assert suite.info.needs == {"judge"}
+    assert (await play(suite, [call("write", key="a", text="x")], task_id="expect"))[1].reward == 0.5
+    assert (await play(suite, suite.describe("golden").solution, task_id="golden"))[1].passed
+    _, grade = await play(suite, [call("write", key="tea", text="gone")], task_id="golden")
+    assert (grade.reward, grade.differences[0].expected) == (0, "low")
+    for verdict, reward in (("YES", 1), ("NO", 0)):
+        assert (await play(suite, [MILK], task_id="function", judge=Scripted(verdict)))[1].reward == reward
+    with pytest.raises(InfrastructureError, match="no such fixture"):
+        await play(suite, task_id="broken")
+
+
+async def test_the_agent_gets_error_texts_and_no_hidden_tool(load, url):
+    suite = load(IDLE, "tasks.jsonl", url=url, tools=["write"])
+    calls = [call("write", key="a", text=""), call("write"), call("__reserved__geteffects"), call("live")]
+    seen, _ = await play(suite, calls)
+    assert all(step.error for step in seen)
+    assert "a note needs text" in seen[0].text
+    assert [tool["function"]["name"] for tool in suite.prompt(None).tools] == ["write"]
+
+
+async def test_a_server_whose_sessions_share_state_is_caught(load, url):
+    with pytest.raises(InfrastructureError, match=r"share state.*notes\.milk"):
+        await play(load(url=f"{url}?shared=1"))
+
+
+async def test_a_stdio_server_gets_no_keys_and_ends_with_its_trial(load, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "model-key")
+    suite = load(**STDIO, env={"STORE": "{scratch}/db"}, max_sessions=1)
+    seen, grade = await play(suite, [call("about"), call("write", key="a", text="x")], task_id="expect")
+    about = json.loads(seen[0].text)
+    assert grade.reward == 0.5
+    assert "model-key" not in seen[0].text
+    assert about["env"]["STORE"] == about["env"]["TMPDIR"] + "/db"
+    assert not os.path.exists(about["env"]["TMPDIR"])
+    assert_gone(about["pids"])
+
+
+async def test_a_crash_is_an_error_that_quotes_the_log_without_secrets(load, monkeypatch):
+    monkeypatch.setenv("NOTES_TOKEN", "hush-hush")
+    with pytest.raises(InfrastructureError, match=r"out of ink \$NOTES_TOKEN"):
+        await play(load(IDLE, "tasks.jsonl", **STDIO, pass_env=["NOTES_TOKEN"]), [call("crash")])
+
+
+async def test_a_cancelled_trial_frees_its_slot(load, url):
+    suite = load(IDLE, "tasks.jsonl", url=url, max_sessions=1)
+    env = suite.open("1", TrialContext(0))
+    await env.reset()
+    waiting = asyncio.create_task(play(suite))
+    with pytest.raises(TimeoutError):
+        await asyncio.wait_for(env.call("wait", {"seconds": 0.5}), 0.05)
+    assert not waiting.done()
+    await env.close()
+    assert (await waiting)[1].passed
+
+
+def test_a_silent_server_times_out_and_dies_with_a_killed_worker(load, tmp_path):
+    command = ["sh", "-c", "echo $$ > pid; exec sleep 60"]
+    with pytest.raises(InputError, match=r"no answer in 0\.3 s"):
+        load(command=command, timeout=0.3).identity()
+    pid = tmp_path / "pid"
+    assert_gone([int(pid.read_text())])
+    pid.write_text("")
+    options = {"task_file": "tasks.yaml", "graders": "graders.py", "command": command}
+    script = f"from rollmill_tasks.loader import *; load_suite(resolve_ref('mcp', {options})).identity()"
+    worker = subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
+    while not pid.read_text() and worker.poll() is None:
+        time.sleep(0.05)
+    worker.kill()
+    worker.wait()
+    assert_gone([int(pid.read_text())])
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        (TASKS, {"url": None}, "either `command`"),
+        (TASKS, {"url": None, "command": "no-such-program"}, "Check the mcp suite's command.*not found"),
+        (TASKS, {"state_tool": "lives"}, "no tool 'lives'. Did you mean 'live'"),
+        (TASKS, {"token_env": "NOT_SET_ANYWHERE"}, "not set"),
+        (TASKS.replace("tool: write, arg", "tool: wirte, arg"), {}, "Did you mean 'write'"),
+        (TASKS.replace("  expect:", "  expcet:"), {}, r"tasks.yaml:9: .*Did you mean 'expect'"),
+        (TASKS.replace("id: golden", "id: 1"), {}, "'1' is used 2 times"),
+        (TASKS.replace("has_a_note", "has_note"), {}, "Did you mean 'has_a_note'"),
+        ("- {id: a, prompt: Hi.}", {}, "tasks.yaml:1.*nothing grades it"),
+        (f"{IDLE}\n\n{{oops", {"file": "tasks.jsonl"}, "tasks.jsonl:3"),
+    ],
+)
+def test_bad_input_is_refused_before_any_trial(load, url, text, options, message):
+    with pytest.raises(InputError, match=message):
+        load(text, **{"url": url} | options).identity()
+
+
+def test_a_server_that_is_down_is_refused(load):
+    with socket.socket() as closed:
+        closed.bind(("127.0.0.1", 0))
+        with pytest.raises(InputError, match=r"Check the mcp suite's url.*ConnectError"):
+            load(url=f"http://127.0.0.1:{closed.getsockname()[1]}/mcp").identity()
