@@ -91,30 +91,30 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
 @contextmanager
 def _embed() -> Iterator[None]:
     private = _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
-    with subprocess.Popen(
-        [sys.executable, "-P", "-m", "rollmill.runtime.head"],
-        env=os.environ | private,
-        stdin=subprocess.PIPE,
-        stdout=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    ) as head:
+    with ExitStack() as stack:
+        head = subprocess.Popen(
+            [sys.executable, "-P", "-m", "rollmill.runtime.head"],
+            env=os.environ | private,
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
+            text=True,
+            start_new_session=True,
+        )
+        stack.enter_context(head)
+        from ray._private import ray_constants
         from ray._private.authentication_test_utils import reset_auth_token_state
 
         assert head.stdout
         address = head.stdout.readline().strip()
         if not address:
             raise InfrastructureError("Ray did not start; `--set run.workers=0` runs without it")
-        outside = {name: os.environ.get(name) for name in private}
-        os.environ.update(private)
+        # This process gets the same settings for as long as it is connected. Ray read some of them on import.
+        stack.callback(reset_auth_token_state)
+        for name, value in private.items():
+            old = os.environ.get(name)
+            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.update, {name: old})
+            os.environ[name] = value
         reset_auth_token_state()
-        try:
-            with _connect(address, "127.0.0.1"):
-                yield
-        finally:
-            for name, value in outside.items():
-                if value is None:
-                    del os.environ[name]
-                else:
-                    os.environ[name] = value
-            reset_auth_token_state()
+        stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
+        stack.enter_context(_connect(address, "127.0.0.1"))
+        yield
