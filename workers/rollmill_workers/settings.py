@@ -28,9 +28,13 @@ class Timeouts(Settings):
 
     connect: PositiveFloat = 30
     first_event: PositiveFloat | None = None
-    """Until the first event of a reply. Default: `idle` when that is set, else 600, since reasoning can be silent."""
     idle: PositiveFloat = 120
     attempt: PositiveFloat = 1800
+
+    @property
+    def first_event_s(self) -> float:
+        """Unless told otherwise, wait longer for a first event than between two: reasoning can be silent."""
+        return self.first_event or (self.idle if "idle" in self.model_fields_set else 600)
 
 
 class Price(Settings):
@@ -69,7 +73,7 @@ class Sampling(Settings):
     """What a role asks of its model. An unset value is not sent."""
 
     temperature: NonNegativeFloat | None = None
-    top_p: float | None = Field(None, gt=0, le=1)
+    top_p: float | None = Field(default=None, gt=0, le=1)
     max_tokens: PositiveInt | None = None
     reasoning_effort: str | None = None
     parallel_tool_calls: bool | None = None
@@ -88,11 +92,11 @@ class AgentSettings(Settings):
 class Faults(Settings):
     """The chance that a tool call meets each fault."""
 
-    transient: float = Field(0, ge=0, le=1)
+    transient: float = Field(default=0, ge=0, le=1)
     """An error before the effect."""
-    timeout: float = Field(0, ge=0, le=1)
+    timeout: float = Field(default=0, ge=0, le=1)
     """A timeout after the effect."""
-    rate_limit: float = Field(0, ge=0, le=1)
+    rate_limit: float = Field(default=0, ge=0, le=1)
     """A rate-limit reply, with no effect."""
 
     @model_validator(mode="after")
@@ -105,7 +109,7 @@ class Faults(Settings):
 class RunSettings(Settings):
     concurrency: PositiveInt = 256
     """Live trials."""
-    workers: int | None = Field(None, ge=0)
+    workers: int | None = Field(default=None, ge=0)
     """Default: one for each core of the cluster. 0 runs in the calling process."""
     budget_usd: PositiveFloat | None = None
     isolation: Literal["shared", "process"] = "shared"

@@ -32,7 +32,7 @@ class _Connection:
         self._undo = ExitStack()
 
     def join(self, address: str | None) -> bool:
-        """Return whether other sweeps may be on the cluster."""
+        """Return whether other processes' sweeps may be on the cluster."""
         with self._lock:
             if not self._users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
                 self._undo.enter_context(_connect(address) if address else _embed())
@@ -40,7 +40,7 @@ class _Connection:
             elif not self._users:
                 self._embedded = False
             self._users += 1
-            return not self._embedded or self._users > 1
+            return not self._embedded
 
     def leave(self) -> None:
         with self._lock:

@@ -20,7 +20,7 @@ from rollmill.runtime.tally import Tally
 from rollmill.store.recorder import Recorder
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Orders, Report
-from rollmill_workers.quota.messages import QuotaGrant
+from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
 _LEASE_BATCH = 2000
@@ -111,7 +111,8 @@ class Coordinator:
         while alone < (fleet.processes if isolated else _QUARANTINES) and self._live < run.concurrency:
             lease = self._retake(self._suspects) or (self._take() if isolated else None)
             if not lease:
-                self._check_budget()
+                if isolated or self._suspects:
+                    self._check_budget()
                 break
             self._assign(self._seat(alone=True), lease)
             alone += 1
@@ -148,7 +149,8 @@ class Coordinator:
             seat.ready = True
             if not self._ending:
                 self._tally.progress.state = "running"
-            orders = Orders([self._with_replay(lease) for lease in seat.live.values()])
+            leases = [self._with_replay(lease) for lease in seat.live.values()]
+            orders = Orders(leases, await self._absorb(seat, Report(QuotaReport())))
             while not orders.stop:
                 orders.stop = self._ending or (seat.alone and not seat.live)
                 if not (orders.stop or seat.alone):
@@ -173,7 +175,8 @@ class Coordinator:
         leases = []
         for _ in range(min(share - len(seat.live), free, _LEASE_BATCH)):
             if not (lease := self._take()):
-                self._check_budget()
+                if not self._suspects:
+                    self._check_budget()
                 break
             self._assign(seat, lease)
             leases.append(self._with_replay(lease))

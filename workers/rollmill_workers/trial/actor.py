@@ -1,7 +1,6 @@
 """The trial actor: it owns one trial's environment and life, and always ends in a row or an error."""
 
 import asyncio
-import json
 import time
 import traceback
 from typing import Any
@@ -12,6 +11,7 @@ from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_workers.messages import Lease
 from rollmill_workers.models.turn import Caller, CallError
+from rollmill_workers.models.wire.codec import encode, mend
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
@@ -179,21 +179,14 @@ class TrialActor:
         return ErrorRow(
             **self._common(),
             kind=kind,
-            error=_encodable(scrub(summary)[:_MAX_ERROR_CHARS]),
-            traceback=trace and _encodable(scrub(trace)[-_MAX_ERROR_CHARS:]),
+            error=mend(scrub(summary)[:_MAX_ERROR_CHARS]),
+            traceback=trace and mend(scrub(trace)[-_MAX_ERROR_CHARS:]),
             cost_usd=None if None in costs else sum(filter(None, costs)),
         )
 
 
-_encode = msgspec.json.Encoder(enc_hook=repr).encode
-
-
 def _json(value: Any) -> bytes:
     try:
-        return _encode(value)
-    except UnicodeEncodeError:  # half a surrogate pair, from a tool or a task
-        return json.dumps(msgspec.to_builtins(value, enc_hook=repr), ensure_ascii=False).encode(errors="replace")
-
-
-def _encodable(text: str) -> str:
-    return text.encode(errors="replace").decode()
+        return encode(value)
+    except (TypeError, ValueError):  # a state or a check's detail holds an object that JSON has no form for
+        return encode(msgspec.to_builtins(value, enc_hook=repr))

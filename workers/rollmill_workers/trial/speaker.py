@@ -43,7 +43,7 @@ class Speaker:
         caller.calls += 1
         self.queued_s += turn.queued_s
         usage = turn.usage
-        if turn.finish != "overflow" or usage.input is not None:  # a rejected prompt used nothing
+        if turn.finish not in ("overflow", "refusal") or usage.input is not None:  # a rejected prompt used nothing
             self.input = _plus(self.input, usage.input)
             self.cached = _plus(self.cached, usage.cached)
             self.output = _plus(self.output, usage.output)
