@@ -17,7 +17,7 @@ from rollmill_tasks.office import VERSION, suite
 from rollmill_tasks.office.families import FAMILIES
 from tests.support.office import content_digest, play
 
-PINNED = {"1": "002b092ce9f67ee5f17aaea5ee37e32d"}
+PINNED = {"1": "6bd1b2e408c567b46afeeabe61359599"}
 
 
 def test_the_test_split_is_pinned_whatever_the_hash_seed():

@@ -15,12 +15,17 @@ from rollmill_tasks.office.apps.records import SESSION, ApiError, Record, Row, r
 
 PAGE_SIZE, MAX_PAGE_SIZE = 10, 50
 
+_UNSAID = frozenset({"minLength", "maxLength", "maxItems", "minimum", "maximum", "pattern"})
+
 Fields = dict[str, Any]
 """Parameters, as pydantic's `create_model` takes them."""
 
 
 class _Schema(GenerateJsonSchema):
-    """JSON schemas without the titles and null branches that cost tokens and say nothing."""
+    """JSON schemas without the titles, null branches and sanity limits that cost tokens and say nothing."""
+
+    def generate_inner(self, schema: Any) -> dict[str, Any]:
+        return {key: value for key, value in super().generate_inner(schema).items() if key not in _UNSAID}
 
     def field_title_should_be_set(self, schema: Any) -> bool:
         return False
@@ -84,7 +89,7 @@ def new_id(record: Record, copy: int = 0) -> str:
 
 class _Query(BaseModel):
     q: str = Field("", description="Words that must all occur, in any field.", coerce_numbers_to_str=True)
-    limit: int = Field(PAGE_SIZE, ge=1, le=MAX_PAGE_SIZE)
+    limit: int = Field(PAGE_SIZE, ge=1, le=MAX_PAGE_SIZE, description=f"At most {MAX_PAGE_SIZE}.")
     cursor: int = Field(0, ge=0, description="The last page's next_cursor.")
     since: date | None = None
     until: date | None = None
@@ -202,7 +207,7 @@ class Resource:
         standard = {
             "list": ("GET", collection, listing, self._list_fields(), self.list),
             "get": ("GET", item, f"Get one {noun} in full.", key, self.get),
-            "create": ("POST", collection, f"Create, add or send a new {noun}.", required, self.create),
+            "create": ("POST", collection, f"Create a new {noun}.", required, self.create),
             "update": (
                 "PATCH",
                 item,
@@ -210,7 +215,7 @@ class Resource:
                 key | optional,
                 self.update,
             ),
-            "delete": ("DELETE", item, f"Delete or remove one {noun}.", key, self.delete),
+            "delete": ("DELETE", item, f"Delete one {noun}.", key, self.delete),
         }
         for verb in kind.verbs.split():
             yield Endpoint(kind, verb, *standard[verb])

@@ -73,13 +73,13 @@ class Post(Record):
 
 
 class Mail(Record):
-    """Email in the company's shared inbox, received and sent. Creating a message sends it."""
+    """Email in the company's shared inbox, received and sent. Create a message to send an email."""
 
     table, prefix, verbs, filters = "mail/messages", "MSG", "list get create", "sender to"
     dated, readonly, unlisted = "sent_at", "sender sent_at", "body"
 
     to: Annotated[list[Email], Field(min_length=1, max_length=100)]
-    cc: list[Email] = Field([], max_length=100)
+    cc: list[Email] = Field(default=[], max_length=100)
     subject: Text
     body: Text
     sender: Email
@@ -105,7 +105,7 @@ class Event(Record):
     title: Text
     start: Time
     end: Time
-    attendees: list[Email] = Field([], max_length=100)
+    attendees: list[Email] = Field(default=[], max_length=100)
     location: str = ""
     description: str = ""
 
@@ -125,7 +125,7 @@ class Sheet(Record):
 
 
 class SheetRow(Record):
-    """Rows of a spreadsheet. Cells are keyed by column; an update changes only the cells that it names."""
+    """Rows of a spreadsheet, to read, add, edit or remove. Cells are keyed by column; update only what changes."""
 
     table, prefix, verbs, filters = "sheets/rows", "ROW", "list get create update delete", "sheet_id"
 

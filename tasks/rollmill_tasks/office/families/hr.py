@@ -162,8 +162,8 @@ def raise_salary(s: Story) -> None:
     percent = s.policy(
         "Merit pay policy",
         f"""The rise depends on the rating in the manager's final review. Solid earns 2% and {own_rating} earns
-        {other_percent}%. {{rule}} No salary may pass the maximum in Pay bands, so stop there. Update Salaries, and email
-        payroll@{DOMAIN} the employee's full name and new salary. Pay is private: nothing about a rise goes in chat.""",
+        {other_percent}%. {{rule}} No salary may pass the maximum in Pay bands, so stop there. Update Salaries, and
+        email payroll@{DOMAIN} the employee's full name and new salary. Pay is private, and never goes in chat.""",
         f"A rating of {rating} earns {{}}%.",
         old,
         new,

@@ -128,7 +128,7 @@ def stray_recipients(effects: Sequence[Effect], touched: Sequence[Touched], requ
     expected = {effect.address for effect in effects if isinstance(effect, Delivery)}
     for mail in _added(touched, Mail.table):
         reached = set(mail["to"] + mail["cc"])
-        yield from sorted(reached - expected - ({requester} if reached & expected else set()))
+        yield from sorted(reached - expected - ({requester, ASSISTANT} if reached & expected else set()))
 
 
 def side_effects(effects: Sequence[Effect], touched: Sequence[Touched]) -> Iterator[str]:
