@@ -28,3 +28,9 @@ def command(
     else:
         for path in export.save(out):
             print(f"Wrote {plain(str(path))}", file=sys.stderr)
+    if export.missing > 0 or export.errors:
+        print(
+            f"{max(export.missing, export.errors):,} trials have no score. {export.errors:,} of them are written as "
+            "errors, which other tools may count as failures, and the rest are left out.",
+            file=sys.stderr,
+        )

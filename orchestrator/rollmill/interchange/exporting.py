@@ -6,12 +6,14 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any, NamedTuple
 
+import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
 from rollmill.interchange.common import Trial
+from rollmill.reducer.batches import batches
 from rollmill.reducer.layout import check_choice
-from rollmill.reducer.scan import unresolved
+from rollmill.reducer.scan import read_errors, unresolved
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
 from rollmill.store.schema import BULKY
@@ -45,6 +47,8 @@ class Export:
                 check_choice(f"--{name}", wanted, (getattr(cell, name) for cell in self._cells))
                 self._cells = [cell for cell in self._cells if getattr(cell, name) == wanted]
         self._several_files = self._format.one_arm and len(self._cells) > 1
+        self.missing = self.errors = 0
+        """Of what has been written: planned trials without a score, and those written as errors."""
 
     def text(self) -> Iterator[str]:
         if self._several_files:
@@ -72,22 +76,26 @@ class Export:
     def _trials(self, cells: Sequence[CellRecord]) -> Iterator[Trial]:
         """The scored ones, then the last failed attempt of each that has no score."""
         errors, trials = self._run.errors, self._run.trials
-        planned = {(cell.suite, cell.arm) for cell in cells}
-        chosen = pc.field("arm").isin([cell.arm for cell in cells]) & pc.field("suite").isin([c.suite for c in cells])
-        yield from (trial for trial in self._rows(trials, chosen) if (trial["suite"], trial["arm"]) in planned)
-        attempts = errors.to_table(columns=["trial_id", "started_at"], filter=chosen)
+        self.missing += sum(cell.planned for cell in cells if self._run.manifest.kind != "feed")
+        for trial in self._rows(trials, cells):
+            self.missing -= 1
+            yield trial
+        attempts = read_errors(errors, [])
         if len(attempts):
-            last = unresolved(attempts, trials.to_table(columns=["trial_id"], filter=chosen)["trial_id"])
+            last = unresolved(attempts, trials.to_table(columns=["trial_id"])["trial_id"])
             wanted = set(zip(last["trial_id"].to_pylist(), last["started_at"].to_pylist(), strict=True))
-            for trial in self._rows(errors, chosen):
-                if (trial["trial_id"], trial["started_at"]) in wanted and (trial["suite"], trial["arm"]) in planned:
+            for trial in self._rows(errors, cells):
+                if (trial["trial_id"], trial["started_at"]) in wanted:
                     wanted.remove((trial["trial_id"], trial["started_at"]))
+                    self.errors += 1
                     yield trial
 
-    def _rows(self, dataset: Any, chosen: Any) -> Iterator[Trial]:
+    def _rows(self, dataset: Any, cells: Sequence[CellRecord]) -> Iterator[Trial]:
         columns = [name for name in dataset.schema.names if name not in BULKY or name in self._format.evidence]
-        for batch in dataset.to_batches(columns, chosen, batch_size=256, batch_readahead=1, fragment_readahead=1):
-            yield from batch.to_pylist(maps_as_pydicts="strict")
+        chosen, arms = {(cell.suite, cell.arm) for cell in cells}, pa.array([cell.arm for cell in cells], pa.string())
+        for batch in batches(dataset, columns, 1024):
+            rows = batch.filter(pc.is_in(batch["arm"], arms)).to_pylist(maps_as_pydicts="strict")
+            yield from (row for row in rows if (row["suite"], row["arm"]) in chosen)
 
 
 def _write_whole(path: Path, pieces: Iterable[str]) -> None:

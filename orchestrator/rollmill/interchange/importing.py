@@ -69,6 +69,10 @@ class _Collection:
         for position, result in enumerate(read_results(path)):
             suite = self._suite or (result.origin or result).suite
             arm, columns = self._arm_of(result, fallback_name), _columns(result)
+            try:
+                msgspec.json.encode((suite, arm, result.task_id, result.source))
+            except UnicodeError as error:
+                raise InputError(f"{path}: the name {error.args[1]!a} is not valid text. Change it.") from error
             if not result.origin and columns.get("task_hash"):
                 self._check_version(suite, result.task_id, columns["task_hash"], path)
             trial = (suite, arm, result.task_id, position if result.repeat is None else result.repeat)

@@ -20,7 +20,7 @@ from rollmill.interchange.common import (
     messages_of,
 )
 from rollmill_envs.protocol import Message
-from rollmill_tasks.thinkingbox.benchmark import _DOMAIN_OF_SCENARIO as DOMAIN_OF_SCENARIO
+from rollmill_tasks.thinkingbox.benchmark import DOMAIN_OF_SCENARIO
 
 _THEIR_ENDINGS = ("done", "end_turn_tool", "agent_error", "agent_limit", "user_limit", "user_done", "no_user_llm")
 _NEAREST_ENDING = {

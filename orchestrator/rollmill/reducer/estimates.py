@@ -51,7 +51,9 @@ def rate_interval(rates: Spread, trials: int) -> tuple[float, float]:
     """Clopper and Pearson's interval at the effective sample size, after Korn and Graubard."""
     p, size = rates.mean, rates.balanced_samples
     if rates.samples > 1:
-        variance = rates.variance_with_strays(_extremity(p) * max(p, 1 - p) ** 2)
+        # A small sample can miss a whole kind of task, such as the tenth that always pass.
+        strays = max(_extremity(p), min(1, 20 / size) ** 2)
+        variance = rates.variance_with_strays(strays * max(p, 1 - p) ** 2)
         effective = min(p * (1 - p) / variance, trials) if variance else trials
         size = max(size, effective * (_Z / t_quantile(1 - ALPHA / 2, rates.freedom)) ** 2)
     passes, failures = p * size, (1 - p) * size
@@ -90,11 +92,9 @@ def paired_test(arm: Array, baseline: Array, families: Array | None) -> PairedTe
         p_value, strays = (0.5 ** (found.samples - 1) if delta else 1.0), 2
     wide_error = sqrt(found.variance_with_strays(strays))
     size, reach = abs(delta), critical * wide_error
-    # The end nearer to zero agrees with the test.
-    if p_value >= ALPHA:
-        near = min(size - reach, 0.0)
-    else:
-        near = size - reach if size > reach else size - critical * error
+    near = size - reach
+    if (near > 0) != (p_value < ALPHA):  # The end nearer to zero must agree with the test.
+        near = size - critical * error if p_value < ALPHA else 0.0
     near, far = max(near, -1.0), min(size + reach, 1.0)
     detectable = (critical + t_quantile(POWER, found.freedom)) * wide_error
     return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))

@@ -1,6 +1,5 @@
 """Which lines a report has: their order, their names, what each was planned to hold, and the baseline."""
 
-import difflib
 import re
 from collections import Counter, defaultdict
 from collections.abc import Callable, Hashable, Iterable, Sequence
@@ -13,6 +12,7 @@ from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.tally import Tally, pooled
 from rollmill.store.reader import StoredRun
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import did_you_mean
 
 TASK_COLUMNS = ("domain", "group")
 TRIAL_COLUMNS = ("policy_version", "model", "repeat")
@@ -48,9 +48,8 @@ def label_runs(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
 def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
     choices = list(dict.fromkeys(choices))
     if value not in choices:
-        close = difflib.get_close_matches(value, choices, n=1)
-        hint = f"Did you mean {close[0]!r}? " if close else ""
-        raise InputError(f"{option}: there is no {value!r}. {hint}Choose from: {', '.join(choices)}.")
+        hint = did_you_mean(value, choices)
+        raise InputError(f"{option}: there is no {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
 def arm_names(runs: dict[str, StoredRun]) -> dict[tuple[str, str], str]:

@@ -28,7 +28,7 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
         yield f"Provisional: {share}. Comparisons use only what both arms have completed."
     errors = _labels(lines, "error_kind")
     if errors:
-        yield f"Trials that ended in an error have no score, and count as failures only in the floor: {_listed(errors)}."
+        yield f"Errors have no score, and count as failures only in the floor: {_listed(errors)}."
     for arm, parts in arms.items():
         models = _labels(parts, "model")
         if len(models) > 1:

@@ -31,7 +31,8 @@ class Report:
     def __init__(self, runs: Sequence[StoredRun], *, baseline: str | None = None, by: str | None = None) -> None:
         labelled = layout.label_runs(runs)
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
-        if by is not None:
+        if by is not None and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors):
+            by = next((name for name in (f"agent.{by}", f"suite.{by}") if name in factors), by)  # As in arms' names.
             layout.check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
         if baseline is not None:
             layout.check_choice("baseline", baseline, layout.arm_names(labelled).values())

@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollmill.reducer.batches import batches
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.tally import TRIAL, Tally
 from rollmill.store.reader import StoredRun
@@ -71,13 +72,13 @@ class Scan:
         self._cells = {(cell.suite, cell.arm): cell for cell in run.manifest.cells}
         self._any_aside = any(cell.aside_domains for cell in run.manifest.cells)
         shared = ["suite", "arm", "repeat", *self.codes]
-        errors = run.errors.to_table(columns=[*shared, "trial_id", "kind", "started_at"])
+        errors = read_errors(run.errors, [*shared, "kind"])
         columns = [*shared, "passed", "reward", "tool_faults", *_SUMMED, *_COSTS, *_LABELS, *_FAILURE_LISTS]
         columns += [self._by] if self._by else []
         columns += ["trial_id"] if len(errors) else []
         failed_ids, retried = errors["trial_id"].unique(), []
         # Each lookup hashes all the failed ids again, so a batch is never much smaller than they are.
-        for batch in _batches(run.trials, list(dict.fromkeys(columns)), max(BATCH_ROWS, len(failed_ids))):
+        for batch in batches(run.trials, list(dict.fromkeys(columns)), max(BATCH_ROWS, len(failed_ids))):
             self._add_trials(batch)
             if len(errors):
                 retried.append(batch["trial_id"].filter(pc.is_in(batch["trial_id"], failed_ids)))
@@ -163,24 +164,18 @@ class Scan:
             setattr(tally, kind, trials)
 
 
+def read_errors(dataset: Any, columns: list[str]) -> Any:
+    """A table for `unresolved`."""
+    columns = [*columns, "trial_id", "started_at"]
+    schema = pa.schema(map(dataset.schema.field, columns))
+    return pa.Table.from_batches(batches(dataset, columns, BATCH_ROWS), schema)
+
+
 def unresolved(errors: Any, scored_ids: Any) -> Any:
     """The last failed attempt of each trial that has no row."""
     errors = errors.filter(pc.invert(pc.is_in(errors["trial_id"], scored_ids)))
     errors = errors.sort_by([("started_at", "descending")])
     return errors.take(pc.index_in(errors["trial_id"].unique(), errors["trial_id"]))
-
-
-def _batches(dataset: Any, columns: list[str], rows: int) -> Iterator[Any]:
-    """Batches of about `rows` rows, however small the shards' row groups are."""
-    held, count = [], 0
-    for batch in dataset.to_batches(columns=columns, batch_size=BATCH_ROWS, batch_readahead=2, fragment_readahead=2):
-        held.append(batch)
-        count += len(batch)
-        if count >= rows:
-            yield pa.concat_batches(held)
-            held, count = [], 0
-    if count:
-        yield pa.concat_batches(held)
 
 
 def _numbers(column: Any) -> Array:
@@ -207,6 +202,8 @@ def _add_up(tallies: Sequence[Tally], line: Array, name: str, values: Array, cou
 
 
 def _count_labels(tallies: Sequence[Tally], line: Array, name: str, column: Any) -> None:
+    if column.null_count == len(column):
+        return
     encoded = column.dictionary_encode()
     labels, codes = encoded.dictionary.to_pylist(), encoded.indices.fill_null(-1).to_numpy()
     counts = pa.array((line * len(labels) + codes)[codes >= 0]).value_counts()

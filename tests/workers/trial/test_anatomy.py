@@ -1,0 +1,35 @@
+import pytest
+
+from rollmill_envs.grade import Change, Difference, Grade
+from rollmill_workers.trial.anatomy import anatomy
+
+REFUND = Change("orders", "o1", "status", "changed", "paid", "refunded")
+MISSING = Difference("orders", "o1", "status", "missing_effect", "refunded", "paid")
+EXTRA = Difference("notes", "n1", "", "extra_effect", None, {})
+IDLE = Grade(0, False, changes=[], expected=[REFUND], differences=[MISSING])
+MEDDLED = Grade(0, False, changes=[REFUND], expected=[REFUND], differences=[MISSING, EXTRA, EXTRA])
+
+
+@pytest.mark.parametrize(
+    ("grade", "stop_reason", "last_text", "error_tools", "signature"),
+    [
+        (MEDDLED, "max_steps", "Which?", ["refund"], "wrong_update"),
+        (IDLE, "max_steps", "Which?", ["refund"], "unrepaired_tool_error"),
+        (IDLE, "max_steps", "", [], "unfinished"),
+        (IDLE, "finished", "**Which order?**\n", [], "unfinished"),
+        (IDLE, "user_stop", "Anything else?", [], "no_state_change"),
+        (Grade(0, False, changes=[REFUND]), "finished", "Done.", [], "wrong_update"),
+        (Grade(0, False, changes=[], expected=[]), "finished", "It is 7.", ["search"], "failed_check"),
+        (Grade(0, False), "finished", "Done.", [], "failed_check"),
+    ],
+)
+def test_the_first_rule_that_fits_gives_the_signature(grade, stop_reason, last_text, error_tools, signature):
+    assert anatomy(grade, stop_reason, last_text, error_tools)[0] == signature
+
+
+def test_each_kind_and_field_is_listed_once():
+    assert anatomy(MEDDLED, "finished", "", [])[1:] == (["extra_effect", "missing_effect"], ["notes", "orders.status"])
+
+
+def test_a_pass_has_no_labels():
+    assert anatomy(Grade(1, True), "max_steps", "Which?", ["refund"]) == (None, [], [])
