@@ -4,8 +4,9 @@ It builds plain data from the parser's events, so that limits hold before anythi
 they seem to: `no`, `2024-05-01`, `12:30` and `007` are text, `1e6` is a number, and mapping keys are always text.
 """
 
+import math
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from copy import deepcopy
 from pathlib import Path
 from typing import Any
@@ -27,7 +28,7 @@ TEXT_KEYS = frozenset({"id", "task_id", "tasks", "name"})
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _BOOLEANS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
-_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]{1,2})?")
+_FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _STRING_TAG = "tag:yaml.org,2002:str"
 
 
@@ -80,7 +81,7 @@ def _syntax_message(name: str, error: yaml.MarkedYAMLError) -> str:
 
 class _Builder:
     def __init__(self, source: bytes, origin: Origin, text_keys: Collection[str]) -> None:
-        self._events = yaml.parse(source, Loader=yaml.CSafeLoader)
+        self._events: Iterator[Any] = yaml.parse(source, Loader=yaml.CSafeLoader)
         self._origin = origin
         self._text_keys = text_keys
         self._anchors: dict[str, tuple[Any, int, int, int]] = {}
@@ -98,7 +99,7 @@ class _Builder:
         return data
 
     def _error(self, event: Any, message: str) -> InputError:
-        return InputError(f"{self._origin.name}:{event.start_mark.line + 1}: {message}")
+        return InputError(f"{self._origin.name}:{_line(event)}: {message}")
 
     def _count(self, event: Any, values: int, characters: int, depth: int) -> None:
         self._values += values
@@ -144,7 +145,7 @@ class _Builder:
     def _list(self, path: KeyPath, as_text: bool) -> list[Any]:
         items: list[Any] = []
         while not isinstance(event := next(self._events), yaml.SequenceEndEvent):
-            self._origin.lines[item := (*path, len(items))] = event.start_mark.line + 1
+            self._origin.lines[item := (*path, len(items))] = _line(event)
             items.append(self._value(event, item, as_text))
         return items
 
@@ -156,7 +157,7 @@ class _Builder:
             key, item = event.value, (*path, event.value)
             if key in own:
                 raise self._error(event, f"{key!r} is already set on line {self._origin.lines[item]}. Keep one.")
-            self._origin.lines[item] = event.start_mark.line + 1
+            self._origin.lines[item] = _line(event)
             self._characters += len(key)
             own[key] = self._value(next(self._events), item, key in self._text_keys)
         merged = own.pop("<<", [])
@@ -167,6 +168,10 @@ class _Builder:
         return own
 
 
+def _line(event: Any) -> int:
+    return int(event.start_mark.line) + 1
+
+
 def _scalar(text: str, as_text: bool) -> Any:
     if text in _NULLS:
         return None
@@ -174,6 +179,6 @@ def _scalar(text: str, as_text: bool) -> Any:
         return text
     if _INTEGER.fullmatch(text):
         return int(text)
-    if len(text) <= 100 and _FLOAT.fullmatch(text):
+    if len(text) <= 100 and _FLOAT.fullmatch(text) and math.isfinite(float(text)):
         return float(text)
     return _BOOLEANS.get(text.lower(), text)

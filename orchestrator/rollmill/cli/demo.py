@@ -13,8 +13,8 @@ from rollmill.terminal import columns
 _SWEEP: dict[str, Any] = {
     "name": "demo",
     "simulate": True,
-    "suites": [{"use": "starter"}],
-    "repeats": 4,
+    "suites": [{"use": "office", "limit": 32, "simulated_user": False, "toolset": "direct"}],
+    "repeats": 3,
     "models": {
         "large": {"price": {"input": 2.5, "output": 10}},
         "small": {"price": {"input": 0.15, "output": 0.6}},

@@ -8,8 +8,8 @@ from rollmill.store.folder import open_folder
 from rollmill.store.growth import ChangedSweep, grow
 from rollmill.store.manifest import read_manifest
 from rollmill.sweep.estimate import OUTPUT_TOKENS_A_CALL, SECONDS_A_CALL, Estimate, estimate
-from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
+from rollmill.sweep.planner import keys_for
 from rollmill.sweep.runner import Launch
 from rollmill.terminal import columns, plain
 
@@ -31,7 +31,7 @@ def describe(launch: Launch) -> None:
     print(plain("\n".join(["", *_summary(plan, guess, launch.out)])))
     for notice in (*plan.notices, *_about_existing_run(launch)):
         print(plain(notice), file=sys.stderr)
-    read_keys((model for cell in plan.job.cells for model in cell.models), launch.sweep.origin)
+    keys_for(launch.sweep, plan.job.cells)
 
 
 def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:

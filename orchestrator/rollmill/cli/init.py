@@ -12,18 +12,18 @@ from rollmill.cli.running import as_argument
 from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 
-_TEMPLATES = {"sweep.yaml": "sweep.yaml", "suite.py": "suite.py.txt"}
+_FILES = ("sweep.yaml", "suite.py")
 
 
 def command(folder: Annotated[Path, typer.Argument(metavar="FOLDER", help="Where to write them.")] = Path()) -> None:
     """Write a starter sweep.yaml and suite.py. Nothing is overwritten."""
-    for name in _TEMPLATES:
+    for name in _FILES:
         if os.path.lexists(folder / name):
             raise InputError(f"{folder / name} exists already. Name another folder: rollmill init FOLDER")
     try:
         folder.mkdir(parents=True, exist_ok=True)
-        for name, template in _TEMPLATES.items():
-            (folder / name).write_bytes((files("rollmill.cli") / "templates" / template).read_bytes())
+        for name in _FILES:
+            (folder / name).write_bytes((files("rollmill_tasks") / "starter" / name).read_bytes())
     except OSError as error:
         raise InputError(f"cannot write in {folder}: {error.strerror}.") from None
     sweep = shlex.quote(as_argument(str(folder / "sweep.yaml")))

@@ -40,9 +40,8 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
     if outcome.complete:
         return
     resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
-    if outcome.reason == "budget":
-        resume += ["--set", "run.budget_usd=MORE"]
-    print(f"{shortfall(outcome)}\nTo go on: {plain(shlex.join(resume))}", file=sys.stderr)
+    raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
+    print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {plain(shlex.join(resume))}", file=sys.stderr)
     raise typer.Exit(WORK_LEFT)
 
 

@@ -7,7 +7,7 @@ from typing import Any
 import msgspec
 
 from rollmill.terminal import plain
-from rollmill_envs.grade import Change, Difference, Grade
+from rollmill_envs.grade import Change, CheckResult, Difference, Grade
 
 Line = tuple[str, str | None]
 """Text that is safe to print, and its colour."""
@@ -55,10 +55,7 @@ def _message(message: Mapping[str, Any]) -> Iterator[Line]:
 def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
     sections = {
-        "Checks": [
-            f"{'pass' if check.passed else 'FAIL'}  {check.name} ({check.kind}){': ' * bool(check.detail)}{check.detail}"
-            for check in grade.checks
-        ],
+        "Checks": [*map(_check, grade.checks)],
         "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
         "Differences from the expected state": [*map(_difference, grade.differences)],
     }
@@ -84,6 +81,11 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     }
     for forms in (facts, costs):
         yield from _body(", ".join(form.format(row[name]) for name, form in forms.items() if row[name] is not None))
+
+
+def _check(check: CheckResult) -> str:
+    detail = f": {check.detail}" if check.detail else ""
+    return f"{'pass' if check.passed else 'FAIL'}  {check.name} ({check.kind}){detail}"
 
 
 def _where(item: Change | Difference) -> str:

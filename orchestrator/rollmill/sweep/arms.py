@@ -79,8 +79,10 @@ def combinations(sweep: Sweep) -> Iterator[Combination]:
         [Choice(axis, value, axis, label, ("matrix", axis)) for label, value in values.items()]
         for axis, values in sweep.matrix.items()
     ]
-    for name in sweep.arms or [None]:  # type: ignore[list-item]
-        own = [Choice(key, v, NAMED_ARM, name, ("arms", name, key)) for key, v in sweep.arms.get(name, {}).items()]
+    if not sweep.arms:
+        yield from (Combination(None, crossed) for crossed in product(*axes))
+    for name, settings in sweep.arms.items():
+        own = [Choice(key, value, NAMED_ARM, name, ("arms", name, key)) for key, value in settings.items()]
         for choice in own:
             if choice.key in sweep.matrix:
                 raise sweep.origin.error(choice.place, "is also a matrix axis. Set it in one of the two places.")

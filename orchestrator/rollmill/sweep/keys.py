@@ -2,7 +2,7 @@
 
 import os
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from urllib.parse import parse_qsl, urlsplit
 
 from rollmill_tasks.origin import KeyPath, Origin
@@ -53,14 +53,14 @@ def same_host(urls: Iterable[str]) -> bool:
     return len({tuple(url.split("/")[:3]) for url in urls}) == 1
 
 
-def read_keys(models: Iterable[ModelSpec], origin: Origin) -> dict[str, str]:
+def read_keys(models: Iterable[ModelSpec], declared: Collection[str], origin: Origin) -> dict[str, str]:
     """The key of each endpoint that one of `models` uses, by the endpoint's name."""
     keys: dict[str, str] = {}
     for model in models:
         if not (variable := model.endpoint.api_key_env):
             continue
         key = keys[model.endpoint_name] = os.environ.get(variable, "").strip()
-        path = ("endpoints", model.endpoint_name, "api_key_env")
+        path = ("endpoints", model.endpoint_name, "api_key_env") if model.endpoint_name in declared else ()
         if not key:
             fix = f"Run `export {variable}=...`, or try the sweep without a key by adding --simulate."
             raise origin.error(path, f"{variable} is not set, and {model.alias} needs it. {fix}")

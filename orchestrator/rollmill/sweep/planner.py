@@ -2,7 +2,7 @@
 
 import platform
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from typing import Any
@@ -52,7 +52,7 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         _record(cell, arm.suite, meaning, sweep.repeats, position in chosen)
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
-    keys = read_keys((model for cell in cells for model in cell.models), sweep.origin) if with_keys else {}
+    keys = keys_for(sweep, cells) if with_keys else {}
     job = Job(tuple(cells), sweep.run, keys)
     require_prices(job)
     name = sweep.name or re.sub(r"[^\w.]+", "-", f"{cells[0].suite}-{cells[0].agent.alias}").strip("-.")
@@ -64,6 +64,10 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
     )
     selections = tuple(arm.suite.selection for arm in arms)
     return Plan(job, selections, sweep.repeats, sweep.seed, manifest, tuple(builder.notices))
+
+
+def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
+    return read_keys((model for cell in cells for model in cell.models), sweep.endpoints, sweep.origin)
 
 
 def _arms(sweep: Sweep) -> Iterator[_Arm]:

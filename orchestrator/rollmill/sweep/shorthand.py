@@ -20,7 +20,7 @@ _LONGEST_LABEL = 64
 
 
 def expand_shorthand(written: dict[str, Any], origin: Origin) -> dict[str, Any]:
-    data = _without_nulls(written, levels=1)
+    data: dict[str, Any] = _without_nulls(written, levels=1)
     directory = data["directory"] = Path(str(data.get("directory", ""))).expanduser().absolute()
     reader = _Reader(directory, origin)
     for section in ("endpoints", "models", "run"):

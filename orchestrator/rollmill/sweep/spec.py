@@ -27,7 +27,7 @@ class SuiteEntry(Settings):
     model_config = ConfigDict(extra="allow", arbitrary_types_allowed=True)
 
     use: str | BaseSuite
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     """Replaces the suite's own name in rows and tables."""
     tasks: tuple[str, ...] | None = None
     """Ids or globs."""
@@ -50,7 +50,7 @@ class ModelEntry(Settings):
     """One item of `models`."""
 
     endpoint: str | None = None
-    name: str | None = Field(None, min_length=1)
+    name: str | None = Field(default=None, min_length=1)
     """The name at the endpoint. Default: the name in the sweep."""
     revision: str | None = None
     """Any text. It tells apart weights or servers that answer to one name."""
@@ -61,7 +61,7 @@ class ModelEntry(Settings):
 class RoleEntry(Sampling):
     """The `user` and `judge` sections."""
 
-    model: str | None = Field(None, min_length=1)
+    model: str | None = Field(default=None, min_length=1)
     omit: tuple[Literal["temperature", "top_p", "max_tokens", "reasoning_effort", "parallel_tool_calls"], ...] = ()
     """Settings not to send, even where the suite has a default."""
 
@@ -75,10 +75,10 @@ class Sweep(Settings):
 
     model_config = ConfigDict(hide_input_in_errors=True)
 
-    name: str | None = Field(None, min_length=1, max_length=200)
+    name: str | None = Field(default=None, min_length=1, max_length=200)
     suites: tuple[SuiteEntry, ...]
     repeats: PositiveInt = 1
-    seed: int = Field(0, ge=-(2**63), lt=2**63)
+    seed: int = Field(default=0, ge=-(2**63), lt=2**63)
     endpoints: dict[str, Endpoint] = Field(default_factory=dict)
     models: dict[str, ModelEntry] = Field(default_factory=dict)
     agent: AgentEntry = AgentEntry()
