@@ -136,7 +136,7 @@ def test_another_process_and_hash_seed_agree(tmp_path):
 def test_functions_without_a_source_file():
     notebook = {"__name__": "__main__"}
     exec(
-        "from rollmill import *\n"
+        "from rollmill import Suite, Task\n"
         "def helper(): return 1\n"
         "def above(n): return lambda db: db['n'] > n + helper()\n"
         "def make(n): return Suite('s', tasks=[Task('one', 'Go.', grade=above(n))])\n"

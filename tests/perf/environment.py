@@ -86,15 +86,12 @@ def scan_cost():
             scan(db["orders"].items())
             db.settle()
 
+        lazy = microseconds(on_snapshot, 10)
         plain = microseconds(lambda scan=scan: scan(data["orders"].items()), 50)
         shared = microseconds(lambda scan=scan: scan(base.fork()["orders"].shared_items()), 50)
-        print(
-            f"scan of 1,000 rows, {label}: {microseconds(on_snapshot, 10):.0f} us; shared {shared:.0f}; plain {plain:.0f}"
-        )
-    deep, parse = (
-        microseconds(lambda: copy.deepcopy(data), 1),
-        microseconds(lambda t=json.dumps(data): json.loads(t), 3),
-    )
+        print(f"scan of 1,000 rows, {label}: {lazy:.0f} us; shared {shared:.0f}; plain {plain:.0f}")
+    text = json.dumps(data)
+    deep, parse = microseconds(lambda: copy.deepcopy(data), 1), microseconds(lambda: json.loads(text), 3)
     print(f"copying those rows instead: deepcopy {deep:.0f} us, json.loads {parse:.0f} us")
 
 

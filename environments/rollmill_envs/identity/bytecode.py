@@ -11,6 +11,9 @@ from rollmill_envs.digest import digest
 Reference = tuple[str, ...]
 """A variable and the attributes taken from it."""
 
+Import = tuple[str, int, tuple[str, ...]]
+"""The module, level and names of an import statement."""
+
 _ATTRIBUTE = ("LOAD_ATTR", "LOAD_METHOD")
 _MUTATORS = frozenset({
     "add", "append", "appendleft", "clear", "discard", "extend", "insert", "pop", "popitem", "popleft", "put",
@@ -25,8 +28,7 @@ class Summary:
     reads: tuple[Reference, ...]
     writes: tuple[Reference, ...]
     """Assigned to, or changed in place."""
-    imports: tuple[tuple[str, int, tuple[str, ...]], ...]
-    """Module, level and names of each import inside the function."""
+    imports: tuple[Import, ...]
 
 
 @lru_cache(maxsize=4096)
@@ -34,7 +36,7 @@ def summarise(code: CodeType) -> Summary:
     steps = [step for step in dis.get_instructions(code) if step.opname != "EXTENDED_ARG"]
     reads: list[Reference] = []
     writes: list[Reference] = []
-    imports = []
+    imports: list[Import] = []
     for at, step in enumerate(steps):
         if isinstance(step.argval, CodeType):
             inner = summarise(step.argval)

@@ -218,7 +218,7 @@ def escaped(name: str, error: BaseException) -> InfrastructureError:
 
 def _deliver(future: asyncio.Future[Any], setter: Callable[[Any], None], value: Any) -> None:
     with suppress(RuntimeError):  # The loop has closed.
-        future.get_loop().call_soon_threadsafe(lambda: future.done() or setter(value))
+        future.get_loop().call_soon_threadsafe(lambda: None if future.done() else setter(value))
 
 
 _pacers: dict[Any, Pacer] = {}

@@ -35,7 +35,7 @@ def is_outage(error: BaseException) -> bool:
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
         # A sqlite3 connection that was opened without check_same_thread=False.
         or ("ProgrammingError" in names and "same thread" in str(error))
-        or (error.__cause__ not in (None, error) and is_outage(error.__cause__))  # type: ignore[arg-type]
+        or (error.__cause__ not in (None, error) and is_outage(error.__cause__))
     )
 
 

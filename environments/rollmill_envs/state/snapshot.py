@@ -11,7 +11,7 @@ from rollmill_envs.state.diff import Edit, edit_changes, split_rows
 from rollmill_envs.state.overlay import Overlay, Table
 from rollmill_envs.state.values import MISSING, FrozenDict, freeze, same, view
 
-_LARGE_TABLE = 1000
+_LARGE_TABLE = 256
 
 
 class _Layered(ChainMap[Any, Any]):
@@ -45,9 +45,9 @@ class BaseState:
         state = BaseState({})
         state.tables = self.tables.copy()
         for name, value in patch.items():
-            old = self.tables.get(name)
-            if type(value) is dict and _is_table(old) and len(old) > _LARGE_TABLE:  # type: ignore[arg-type]
-                state.tables[name] = _Layered({key: _merge(old.get(key), row) for key, row in value.items()}, old)  # type: ignore[union-attr, arg-type]
+            old: Any = self.tables.get(name)
+            if type(value) is dict and _is_table(old) and len(old) > _LARGE_TABLE:
+                state.tables[name] = _Layered({key: _merge(old.get(key), row) for key, row in value.items()}, old)
             else:
                 state.tables[name] = _merge(old, value)
         return state
@@ -83,7 +83,7 @@ class Snapshot(Overlay):
         value = self._settled(name)
         if type(value) is Table:
             return value
-        if type(value) is FrozenDict or type(value) is _Layered:
+        if _is_table(value):
             table = self._own[name] = Table(value)
             return table
         if value is MISSING:

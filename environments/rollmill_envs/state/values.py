@@ -20,6 +20,8 @@ ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, tim
 
 MISSING: Any = object()
 
+_LENT, _WRITTEN = 1, 2
+
 _DICT_WRITES = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
 _LIST_WRITES = ("__setitem__", "__delitem__", "__iadd__", "__imul__", "append", "clear", "extend", "insert", "pop")
 
@@ -52,7 +54,8 @@ class FlatView(DictLike):
 
     __slots__ = ("source", "touched")
     source: FrozenDict
-    touched: bool
+    touched: int
+    """0, or _LENT once a nested value has been handed out, or _WRITTEN."""
 
 
 class View(FlatView):
@@ -63,7 +66,9 @@ class View(FlatView):
     def __getitem__(self, key: Any) -> Any:
         value = dict.__getitem__(self, key)
         if type(value) not in ATOMS and value is self.source.get(key):
-            value = self[key] = view(value)
+            value = view(value)
+            dict.__setitem__(self, key, value)
+            self.touched = self.touched or _LENT
         return value
 
     def __iter__(self) -> Iterator[Any]:
@@ -80,7 +85,7 @@ def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
 
 def _touching(method: Callable[..., Any]) -> Callable[..., Any]:
     def write(self: FlatView, /, *args: Any, **kwargs: Any) -> Any:
-        self.touched = True
+        self.touched = _WRITTEN
         return method(self, *args, **kwargs)
 
     return write
@@ -123,7 +128,7 @@ def view(value: Any) -> Any:
     if kind is FrozenDict:
         copy = View(value) if value.nested else FlatView(value)
         copy.source = value
-        copy.touched = False
+        copy.touched = 0
         return copy
     if kind is FrozenList and value.nested:
         # A real list: heapq and the like go around the methods of a subclass.
@@ -141,11 +146,23 @@ def freeze(value: Any, old: Any = None) -> Any:
     if kind is list:
         return _freeze_list(value, old)
     if kind is View or kind is FlatView:
-        return _freeze_dict(dict(dict.items(value)), value.source) if value.touched else value.source
+        return _freeze_view(value) if value.touched else value.source
     if isinstance(value, DictLike):
         return _freeze_dict(dict(value.items()), old)
     unchanged = kind is type(old) and same(value, old) and (not isinstance(value, dict) or list(value) == list(old))
     return old if unchanged else deepcopy(value)
+
+
+def _freeze_view(value: FlatView) -> FrozenDict:
+    source = value.source
+    if value.touched == _WRITTEN:
+        return _freeze_dict(dict(dict.items(value)), source)
+    changed = {}
+    for key in source.nested:
+        item, old = dict.__getitem__(value, key), source[key]
+        if item is not old and (item := freeze(item, old)) is not old:
+            changed[key] = item
+    return _freeze_dict({**source, **changed}, None) if changed else source
 
 
 def _freeze_dict(fields: dict[Any, Any], old: Any) -> FrozenDict:
@@ -200,6 +217,7 @@ def same(a: Any, b: Any) -> bool:
         return same(list(a), list(b))
     if hasattr(a, "tolist"):
         return same(a.tolist(), b.tolist())
-    if type(a).__eq__ is object.__eq__ and not callable(a):
+    compare: Any = type(a).__eq__
+    if compare is object.__eq__ and not callable(a):
         return same(a.__getstate__(), b.__getstate__())
     return bool(a == b) and same(getattr(a, "__dict__", None), getattr(b, "__dict__", None))

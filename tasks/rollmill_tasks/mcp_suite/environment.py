@@ -40,6 +40,7 @@ from rollmill_tasks.mcp_suite.slots import Slots
 from rollmill_tasks.mcp_suite.task_file import McpTask
 
 _PROBED_TASKS = 5
+_TEARDOWN_S = 5
 _RESERVED = "__reserved__"
 _INIT, _EFFECTS, _TEARDOWN = (_RESERVED + name for name in ("init", "geteffects", "teardown"))
 
@@ -149,8 +150,8 @@ class McpSuite(BaseSuite):
                 yield world
             finally:
                 if _TEARDOWN in self._served:
-                    with suppress(InfrastructureError):
-                        await session.call(_TEARDOWN, {})
+                    with suppress(InfrastructureError, TimeoutError):
+                        await asyncio.wait_for(session.call(_TEARDOWN, {}), _TEARDOWN_S)
 
     async def solve(self, task: McpTask) -> Snapshot:
         async with self.slots.hold(), self.world(task) as world:

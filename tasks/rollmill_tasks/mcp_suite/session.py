@@ -56,6 +56,7 @@ class Session:
         self._client: asyncio.Future[Client] = asyncio.get_running_loop().create_future()
         self._finish = asyncio.Event()
         self._log = ""
+        self._http_failed = False
         # The SDK's contexts must be entered and left by one task, and cancel that task when the connection fails.
         self._host = asyncio.create_task(self._stay_connected())
 
@@ -70,13 +71,30 @@ class Session:
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Observation:
         client = await self._guarded(asyncio.shield(self._client))
-        return await self._guarded(_observe(client, name, arguments))
+        return await self._guarded(self._observe(client, name, arguments))
 
     async def close(self) -> None:
         self._finish.set()
         if not self._client.done():
             self._host.cancel()
         await asyncio.wait([self._host])
+
+    async def _observe(self, client: Client, name: str, arguments: dict[str, Any]) -> Observation:
+        try:
+            result = await client.call_tool(name, arguments)
+        except MCPError as error:
+            # Many servers report a tool's exception so. The SDK's own failures are subclasses or follow a bad status.
+            if type(error) is not MCPError or self._http_failed:
+                raise
+            return Observation(f"Error: {error.message}", error=True)
+        text = "\n".join(map(_text, result.content))
+        if not result.content and result.structured_content is not None:
+            text = orjson.dumps(result.structured_content).decode()
+        return Observation(text, error=result.is_error)
+
+    async def _note_status(self, response: httpx2.Response) -> None:
+        if response.request.method == "POST":
+            self._http_failed = not response.is_success
 
     async def _guarded(self, request: Awaitable[T]) -> T:
         pending = asyncio.ensure_future(request)
@@ -112,6 +130,7 @@ class Session:
         http = await stack.enter_async_context(
             httpx2.AsyncClient(headers=headers, timeout=server.timeout, verify=_tls())
         )
+        http.event_hooks["response"].append(self._note_status)
         return streamable_http_client(str(server.url), http_client=http)
 
     def _stdio(self, stack: AsyncExitStack) -> Any:
@@ -152,19 +171,6 @@ async def connect(server: Server) -> AsyncIterator[Session]:
         yield session
     finally:
         await session.close()
-
-
-async def _observe(client: Client, name: str, arguments: dict[str, Any]) -> Observation:
-    try:
-        result = await client.call_tool(name, arguments)
-    except MCPError as error:
-        if error.code != types.INVALID_PARAMS:
-            raise
-        return Observation(f"Error: {error.message}", error=True)
-    text = "\n".join(map(_text, result.content))
-    if not result.content and result.structured_content is not None:
-        text = orjson.dumps(result.structured_content).decode()
-    return Observation(text, error=result.is_error)
 
 
 def _text(block: types.ContentBlock) -> str:

@@ -8,8 +8,10 @@ import sys
 import time
 
 import uvicorn
+from mcp import MCPError
 from mcp.server.mcpserver import Context, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
+from starlette.responses import Response
 
 server = MCPServer("notes", log_level="ERROR")
 sessions = {}
@@ -52,6 +54,8 @@ def write(key: str, text: str, ctx: Context) -> str:
     """Write a note."""
     if not text:
         raise ToolError("a note needs text")
+    if not key:
+        raise MCPError(-32603, "a note needs a key")
     own(ctx)["notes"][key] = text
     return "Saved."
 
@@ -79,9 +83,26 @@ def crash() -> str:
     os._exit(1)
 
 
+def with_outages(app):
+    async def serve(scope, receive, send):
+        if scope["type"] == "http" and sessions.get(
+            dict(scope["headers"]).get(b"mcp-session-id", b"").decode(), {}
+        ).get("down"):
+            return await Response(status_code=503)(scope, receive, send)
+        return await app(scope, receive, send)
+
+    return serve
+
+
+@server.tool()
+def go_down(ctx: Context) -> str:
+    own(ctx).update(down=True, live=False)
+    return "Down."
+
+
 if __name__ == "__main__":
     if sys.argv[1:]:
-        config = uvicorn.Config(server.streamable_http_app(), log_level="critical")
+        config = uvicorn.Config(with_outages(server.streamable_http_app()), log_level="critical")
         uvicorn.Server(config).run([socket.socket(fileno=int(sys.argv[1]))])
     else:
         server.run()

@@ -94,11 +94,26 @@ async def test_the_other_ways_of_grading(load, url):
 
 async def test_the_agent_gets_error_texts_and_no_hidden_tool(load, url):
     suite = load(IDLE, "tasks.jsonl", url=url, tools=["write"])
-    calls = [call("write", key="a", text=""), call("write"), call("__reserved__geteffects"), call("live")]
+    calls = [
+        call("write", key="a", text=""),
+        call("write", key="", text="x"),
+        call("write"),
+        call("__reserved__geteffects"),
+        call("live"),
+    ]
     seen, _ = await play(suite, calls)
     assert all(step.error for step in seen)
     assert "a note needs text" in seen[0].text
     assert [tool["function"]["name"] for tool in suite.prompt(None).tools] == ["write"]
+
+
+async def test_an_http_outage_is_not_the_models_doing(load, url):
+    env = load(IDLE, "tasks.jsonl", url=url).open("1", TrialContext(0))
+    await env.reset()
+    await env.call("go_down", {})
+    with pytest.raises(InfrastructureError):
+        await env.call("live", {})
+    await env.close()
 
 
 async def test_a_server_whose_sessions_share_state_is_caught(load, url):
