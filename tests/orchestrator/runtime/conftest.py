@@ -1,0 +1,9 @@
+import pytest
+
+from tests.support.counter import Model, serving
+
+
+@pytest.fixture
+def model():
+    with serving(Model()) as served:
+        yield served

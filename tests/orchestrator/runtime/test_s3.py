@@ -1,0 +1,75 @@
+import os
+import shutil
+import socket
+import subprocess
+import time
+from contextlib import suppress
+from urllib.request import urlopen
+
+import pytest
+
+import rollmill
+from rollmill.store.folder import open_folder
+from rollmill.store.lock import LeaseLock
+from rollmill_envs.errors import InputError
+from tests.support.counter import STEPS, cli, start, wait_until, write_sweep
+
+
+@pytest.fixture
+def bucket(tmp_path, monkeypatch):
+    minio = os.environ.get("ROLLMILL_MINIO") or shutil.which("minio")
+    if not minio:
+        pytest.skip("needs a MinIO server: put `minio` on PATH, or its path in $ROLLMILL_MINIO")
+    with socket.create_server(("127.0.0.1", 0)) as free:
+        address = f"127.0.0.1:{free.getsockname()[1]}"
+    (tmp_path / "s3" / "bucket").mkdir(parents=True)
+    settings = {"ROOT_USER": "tester", "ROOT_PASSWORD": "test-password", "UPDATE": "off", "BROWSER": "off"}
+    environment = {f"MINIO_{name}": value for name, value in settings.items()} | {"HOME": str(tmp_path)}
+    for name, value in {
+        "ACCESS_KEY_ID": "tester",
+        "SECRET_ACCESS_KEY": "test-password",
+        "REGION": "us-east-1",
+        "EC2_METADATA_DISABLED": "true",
+    }.items():
+        monkeypatch.setenv(f"AWS_{name}", value)
+
+    def ready():
+        with suppress(OSError), urlopen(f"http://{address}/minio/health/cluster"):
+            return True
+
+    with subprocess.Popen(
+        [minio, "server", "--quiet", "--address", address, tmp_path / "s3"], env=environment
+    ) as server:
+        try:
+            wait_until(ready)
+            yield f"s3://bucket/run?scheme=http&region=us-east-1&endpoint_override={address}"
+        finally:
+            server.kill()
+
+
+def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
+    sweep = write_sweep(tmp_path, model)
+    model.hold = lambda task, turn: task == "t5" and turn == 2
+    with start("run", sweep, "--out", bucket) as first:
+        wait_until(lambda: model.held and rollmill.open(bucket).trials.count_rows() == 5)
+        assert rollmill.open(bucket).holder().pid == first.pid
+        with pytest.raises(InputError, match=f"in use by process {first.pid}"):
+            rollmill.run(sweep, out=bucket, quiet=True)
+        time.sleep(1)
+        first.kill()
+    model.hold = lambda task, turn: False
+    assert cli("resume", bucket).returncode == 0
+    result = rollmill.open(bucket)
+    assert (result.complete, result.holder(), result.folder.names("journal")) == (True, None, [])
+    assert (result.trials.count_rows(), model.total) == (6, 6 * STEPS + 1)
+
+
+def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):
+    monkeypatch.setattr(LeaseLock, "EXPIRY_S", 1)
+    monkeypatch.setattr(LeaseLock, "RENEWAL_S", 0.5)
+    silent, successor = LeaseLock(open_folder(bucket)), LeaseLock(open_folder(bucket))
+    silent.acquire()
+    successor.acquire()
+    successor.confirm()
+    with pytest.raises(OSError, match="taken over"):
+        silent.confirm()
