@@ -84,7 +84,7 @@ class Server:
         self.requests.append(request)
         script = self.scripts.pop(0) if len(self.scripts) > 1 else self.scripts[0]
         for step in script(request) if callable(script) else script:
-            if step is HANG_UP:
+            if step is HANG_UP or writer.is_closing():
                 return False
             if isinstance(step, bytes):
                 writer.write(step)

@@ -21,7 +21,6 @@ OnHeaders = Callable[[Mapping[str, str]], None]
 
 _BROKEN = (ClientError, HttpProcessingError, OSError)
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
-_SILENT_REASONING_S = 600.0
 _STALE_WITHIN_S = 1.0
 """A reused connection that breaks this soon, before any reply, had been closed by the server as we wrote to it."""
 _LINGER_S = 0.2
@@ -54,8 +53,7 @@ class Http:
         self._headers = headers
         self._routes: dict[URL, Route] = {}
         self._connect_s, self._idle_s, self._attempt_s = timeouts.connect, timeouts.idle, timeouts.attempt
-        idle_is_set = "idle" in timeouts.model_fields_set
-        self._first_event_s = timeouts.first_event or (timeouts.idle if idle_is_set else _SILENT_REASONING_S)
+        self._first_event_s = timeouts.first_event_s
 
     def route(self, url: URL) -> Route:
         if url not in self._routes:
