@@ -139,7 +139,7 @@ class Http:
                     document += block
                     if len(document) > MAX_EVENT_BYTES:
                         raise too_large()
-                    if document[:1024].lstrip()[:1] in (b"", b"{", b"[", b"<"):
+                    if bytes(document[:1024]).lstrip()[:1] in (b"", b"{", b"[", b"<"):
                         continue
                     block, document = bytes(document), None
                 events = framer.feed(block)
