@@ -6,7 +6,7 @@ import re
 from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
 import orjson
 
@@ -128,7 +128,7 @@ def _arguments_model(function: Callable[..., Any], notes: Mapping[str, str | Non
     for name, parameter in named_parameters(function, skip=1).items():
         extras = [Field(description=notes[name])] if notes.get(name) else []
         if (default := parameter.default) is not parameter.empty:
-            extras.append(default if isinstance(default, FieldInfo) else Field(default=default))
+            extras.append(default if isinstance(default, FieldInfo) else Field(default=_default(parameter)))
         if name not in preset:
             fields[name] = Annotated[parameter.annotation, *extras] if extras else parameter.annotation
     takes_any = signature[-1].kind is inspect.Parameter.VAR_KEYWORD
@@ -143,6 +143,13 @@ def _arguments_model(function: Callable[..., Any], notes: Mapping[str, str | Non
         ) from None
     del schema["title"]
     return schema, adapter.validator
+
+
+def _default(parameter: inspect.Parameter) -> Any:
+    """With `amount: float = 0`, leaving it out must write the same value as passing 0."""
+    types = (parameter.annotation, *get_args(parameter.annotation))
+    as_float = type(parameter.default) is int and float in types and int not in types
+    return float(parameter.default) if as_float else parameter.default
 
 
 def _check_signature(name: str, parameters: list[inspect.Parameter]) -> None:

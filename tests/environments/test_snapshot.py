@@ -7,7 +7,7 @@ import pickle
 import random
 import tracemalloc
 from collections import defaultdict
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from datetime import date
 from typing import Any
 
@@ -205,6 +205,14 @@ def test_what_a_tool_stores_is_cut_off_from_its_source(base):
 class Account:
     balance: int
     log: list
+
+
+def test_a_scanned_row_survives_asdict(base):
+    db = base.fork()
+    db["t"]["c"] = asdict(Account(0, list(db["t"].values())))
+    db["t"]["c"]["log"][0]["meta"]["x"].append(2)
+    db.settle()
+    assert (db["t"]["c"]["log"][0]["meta"], db["t"]["a"]["meta"]) == ({"x": [1, 2]}, {"x": [1]})
 
 
 def test_other_objects_are_copied_and_compared_too():

@@ -152,6 +152,13 @@ async def test_the_solution_runs_once_and_its_arguments_stay_as_given():
     assert (runs, row) == ([1], {"seen": []})
 
 
+async def test_passing_a_default_equals_leaving_it_out():
+    def pay(db, amount: float = 5):
+        db["paid"] = amount
+
+    assert await reward(suite_of([pay], solution=[call("pay")]), call("pay", amount=5)) == 1
+
+
 async def test_a_failing_solution_is_an_error():
     with pytest.raises(InfrastructureError, match="fails at call 1, mark"):
         await play(suite_of(solution=[call("mark", key="zz")]))

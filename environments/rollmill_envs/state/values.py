@@ -57,6 +57,12 @@ class FlatView(DictLike):
     touched: int
     """0, or _LENT once a nested value has been handed out, or _WRITTEN."""
 
+    def __getattr__(self, name: str) -> Any:
+        # dataclasses.asdict and the like copy with type(row)(items), which sets neither slot.
+        if name not in FlatView.__slots__:
+            raise AttributeError(f"'dict' object has no attribute {name!r}")
+        return freeze({}) if name == "source" else _WRITTEN
+
 
 class View(FlatView):
     """The same for any frozen dict. A nested value becomes private when it is first asked for."""
