@@ -79,7 +79,7 @@ class Overlay(DictLike):
 
     def __reversed__(self) -> Iterator[Any]:
         yield from filter(self._is_appended, reversed(list(self._own)))
-        yield from (key for key in reversed(self._base.keys()) if key not in self._removed)
+        yield from (key for key in reversed(self._base.keys()) if key not in self._removed)  # type: ignore[call-overload]
 
     def __eq__(self, other: object) -> bool:
         return self.copy() == (other.copy() if isinstance(other, Overlay) else other)
@@ -96,7 +96,7 @@ class Overlay(DictLike):
     def __ror__(self, other: Any) -> Any:
         return other | self.copy()
 
-    def __ior__(self, other: Any) -> Self:  # type: ignore[override]
+    def __ior__(self, other: Any) -> Self:
         self.update(other)
         return self
 
