@@ -6,6 +6,23 @@ from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
 
+class Script(Struct, array_like=True, gc=False):
+    """A stored trial, whose agent and user are played back instead of called."""
+
+    messages: str
+    user_turns: str | None
+    stop_reason: str | None
+
+
+class Policy(Struct):
+    """The agent that a feed's trainer wants sampled."""
+
+    version: int = 0
+    model: str | None = None
+    base_url: str | None = None
+    paused: bool = False
+
+
 class Lease(Struct, array_like=True, gc=False):
     """One trial to run."""
 
@@ -18,6 +35,7 @@ class Lease(Struct, array_like=True, gc=False):
     seed: int
     replay: tuple[bytes, ...] = ()
     """Journal entries of an earlier attempt."""
+    script: Script | None = None
 
 
 class Reply(Struct, array_like=True, gc=False):
@@ -31,6 +49,7 @@ class Reply(Struct, array_like=True, gc=False):
 class Orders(Struct):
     leases: list[Lease] = []
     quota: QuotaGrant | None = None
+    policy: Policy | None = None
     hurry: bool = False
     """Answer at once: more leases are waiting."""
     stop: bool = False

@@ -84,6 +84,8 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     kind: str
     """agent_endpoint, user_endpoint, judge_endpoint, environment, grader, crash, cancelled or diverged."""
     error: str
+    stop_reason: str | None = None
+    """Set when the conversation had ended and only grading was left."""
     traceback: str | None = None
     cost_usd: float | None = None
     """All roles' replies so far. A retry replays them without paying again."""

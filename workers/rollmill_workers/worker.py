@@ -50,6 +50,8 @@ class Worker:
         orders = _decode(message)
         if orders.quota is not None:
             self._gate.apply(orders.quota)
+        if orders.policy:
+            self._house.set_policy(orders.policy)
         if orders.stop:
             await self.close()
             return _encode(self._report())

@@ -19,7 +19,7 @@ from rollmill.runtime.schedule import Source
 from rollmill.runtime.tally import Tally
 from rollmill.store.recorder import Recorder
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Orders, Report
+from rollmill_workers.messages import Lease, Orders, Policy, Report
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -44,6 +44,9 @@ class _Seat:
     """It runs one trial and ends."""
     live: dict[str, Lease] = field(default_factory=dict)
     ready: bool = False
+    poked: bool = False
+    policy: Policy | None = None
+    """The last that it has confirmed."""
     loop_lag_s: float = 0.0
 
 
@@ -63,6 +66,8 @@ class Coordinator:
         self._live = 0
         self._fruitless_deaths = 0
         self._changed = asyncio.Event()
+        self._policy: Policy | None = None
+        self._heard = asyncio.Condition()
         self._ending = False
         self.stop_reason: str | None = None
 
@@ -71,6 +76,21 @@ class Coordinator:
         if not self._ending:
             self._ending, self.stop_reason = True, reason
             self._changed.set()
+
+    def poke(self) -> None:
+        """Say that the source has new trials."""
+        self._changed.set()
+        for seat in self._seats:
+            if seat.ready and not seat.poked:
+                seat.poked = True
+                seat.link.wake()
+
+    async def set_policy(self, policy: Policy) -> None:
+        """Return once every worker that has trials follows the policy."""
+        self._policy = policy
+        self.poke()
+        async with self._heard:
+            await self._heard.wait_for(lambda: all(seat.policy is self._policy for seat in self._seats if seat.ready))
 
     def progress(self) -> Progress:
         progress = self._tally.update(self._live + self._waiting)
@@ -101,7 +121,7 @@ class Coordinator:
         return self._source.remaining + len(self._requeued) + len(self._suspects)
 
     def _check_end(self) -> None:
-        if not self._live and not self._waiting:
+        if not (self._live or self._waiting or self._source.open_ended):
             self.stop(None)
 
     def _hire(self) -> None:
@@ -156,16 +176,27 @@ class Coordinator:
                 if not (orders.stop or seat.alone):
                     orders.leases = self._lease(seat)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
+                seat.poked = False
+                if seat.policy is not self._policy:
+                    orders.policy, orders.hurry = self._policy, True
                 report = _decode(await seat.link.exchange(_encode(orders)))
+                if orders.policy:
+                    seat.policy = orders.policy
+                    await self._notify()
                 orders = Orders(quota=await self._absorb(seat, report), stop=orders.stop)
         except WorkerLost as error:
             lost = error
         finally:
             seat.ready = False
             await seat.link.close()
+            await self._notify()
             await self._desk.forget(seat.id)
         if lost and not self._ending:
             await self._rescue(seat, lost)
+
+    async def _notify(self) -> None:
+        async with self._heard:
+            self._heard.notify_all()
 
     def _lease(self, seat: _Seat) -> list[Lease]:
         """Fill the worker up to its share of the live trials."""
@@ -203,14 +234,11 @@ class Coordinator:
     async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
         desk, recorder = self._desk, self._recorder
         seat.loop_lag_s = report.loop_lag_s
-        for row in report.rows:
-            costs = row.cost_usd, row.user_cost_usd, row.judge_cost_usd
-            self._end(seat, row, None if row.cost_usd is None else sum(filter(None, costs)))
-        for error in report.errors:
-            self._end(seat, error, error.cost_usd)
+        rows = [row for row in report.rows if self._end(seat, row, _cost(row))]
+        errors = [error for error in report.errors if self._end(seat, error, error.cost_usd)]
         if report.rows or report.errors or report.replies:
             self._fruitless_deaths = 0
-            await recorder.add(report.rows, report.errors, report.replies)
+            await recorder.add(rows, errors, report.replies)
         grant = await desk.exchange(seat.id, report.quota)
         recorder.spent_usd = desk.committed_usd
         if self._job.run.budget_usd and recorder.spent_usd > recorder.durable_usd:
@@ -222,13 +250,13 @@ class Coordinator:
             self._changed.set()
         return grant
 
-    def _end(self, seat: _Seat, result: Row | ErrorRow, cost_usd: float | None) -> None:
+    def _end(self, seat: _Seat, result: Row | ErrorRow, cost_usd: float | None) -> bool:
         lease = seat.live.pop(result.trial_id)
         self._live -= 1
         self._crashed.discard(lease.trial_id)
         self._desk.trial_ended(lease.cell, cost_usd, isinstance(result, Row))
         self._tally.count(lease.cell, result)
-        self._source.ended(lease, result)
+        return self._source.ended(lease, result)
 
     async def _rescue(self, seat: _Seat, lost: WorkerLost) -> None:
         """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
@@ -237,8 +265,8 @@ class Coordinator:
         for trial_id, lease in list(seat.live.items()):
             if seat.alone and (lost.hung or trial_id in self._crashed):
                 error = self._crash(lease, lost)
-                self._end(seat, error, None)
-                await self._recorder.add([], [error], [])
+                if self._end(seat, error, None):
+                    await self._recorder.add([], [error], [])
                 continue
             self._live -= 1
             self._desk.trial_ended(lease.cell, None, False)
@@ -264,3 +292,7 @@ class Coordinator:
             kind="crash",
             error=f"the trial {'hung' if lost.hung else 'crashed'} a worker that ran nothing else: {lost}",
         )
+
+
+def _cost(row: Row) -> float | None:
+    return None if row.cost_usd is None else row.cost_usd + (row.user_cost_usd or 0) + (row.judge_cost_usd or 0)

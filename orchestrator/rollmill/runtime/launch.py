@@ -1,8 +1,8 @@
 """From a plan to a finished or resumable run directory."""
 
 import asyncio
-from collections.abc import Callable
-from contextlib import ExitStack
+from collections.abc import AsyncIterator, Callable, Mapping
+from contextlib import ExitStack, asynccontextmanager
 from dataclasses import dataclass
 
 import structlog
@@ -10,14 +10,15 @@ import structlog
 from rollmill.progress import Progress
 from rollmill.runtime.cluster import open_fleet
 from rollmill.runtime.coordinator import Coordinator
-from rollmill.runtime.schedule import Schedule
+from rollmill.runtime.schedule import Schedule, Source
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, open_folder
 from rollmill.store.growth import ChangedSweep, grow, store_plan
+from rollmill.store.lock import Lock
 from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest
 from rollmill.store.recorder import Recorder
-from rollmill.store.recovery import Recovered, recover
+from rollmill.store.recovery import Done, Recovered, recover
 from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
@@ -26,6 +27,8 @@ from rollmill_envs.errors import InputError
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
 _INTERRUPTED = "interrupted"
+
+OnProgress = Callable[[Progress], None]
 
 
 @dataclass(frozen=True)
@@ -39,47 +42,38 @@ class Outcome:
         return self.reason is None
 
 
-async def execute(
-    plan: Plan,
-    out: str,
-    *,
-    address: str | None = None,
-    on_progress: Callable[[Progress], None] | None = None,
-    stop: asyncio.Event | None = None,
-) -> Outcome:
-    """Run whatever of the plan is missing from `out`. Setting `stop`, or cancelling, saves what there is."""
-    folder, stop = open_folder(out), stop or asyncio.Event()
-    with ExitStack() as stack:
-        lock = await asyncio.to_thread(stack.enter_context, claim(folder))
+class Session:
+    """One process's turn at a run directory."""
+
+    def __init__(self, folder: Folder, lock: Lock, plan: Plan) -> None:
         try:
-            plan, recovered = _prepare(folder, plan)
-            recorder = Recorder(folder, lock, recovered.replies, _warn)
+            self.plan, self.recovered = _prepare(folder, plan)
+            self.recorder = Recorder(folder, lock, self.recovered.replies, _warn)
         except OSError as error:
             raise InputError(f"cannot use {folder.location}: {error}") from error
-        schedule, tally = Schedule(plan, recovered.done), Tally(plan.manifest, recovered.done)
-        recovered.done.clear()
-        coordinator: Coordinator | None = None
+        self.tally = Tally(self.plan.manifest, self.recovered.done)
+        self.coordinator: Coordinator | None = None
+        """There is one from when the cluster is up."""
 
-        async def work() -> None:
-            nonlocal coordinator
-            if schedule.remaining:
-                async with open_fleet(plan.job.run, address) as fleet:
-                    coordinator = Coordinator(plan.job, schedule, recovered.replies, recorder, tally, fleet)
-                    await coordinator.run()
+    async def run(
+        self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
+    ) -> str | None:
+        """Run the source's trials. Return why the run stopped early, if it did."""
+        recorder = self.recorder
 
         def publish() -> None:
-            progress = coordinator.progress() if coordinator else tally.update(schedule.remaining)
+            progress = self.coordinator.progress() if self.coordinator else self.tally.update(source.remaining)
             recorder.announce(progress)
             if on_progress:
                 on_progress(progress)
 
         def halt(reason: str) -> None:
-            if coordinator:
-                coordinator.stop(reason)
+            if self.coordinator:
+                self.coordinator.stop(reason)
             elif not working.cancelling():
                 working.cancel()
 
-        working, ticks = asyncio.create_task(work()), 0
+        working, ticks = asyncio.create_task(self._work(source, address)), 0
         try:
             while not working.done():
                 if ticks % _TICKS_PER_PROGRESS == 0:
@@ -92,17 +86,53 @@ async def execute(
         finally:
             halt(_INTERRUPTED)
             await asyncio.wait([working])
-            tally.progress.state = "finished"
+            self.tally.progress.state = "finished"
             publish()
-            await recorder.close()
-        if not working.cancelled():
-            working.result()
+        return _INTERRUPTED if working.cancelled() else working.result()
 
-    progress = tally.progress
+    async def _work(self, source: Source, address: str | None) -> str | None:
+        if not (source.remaining or source.open_ended):
+            return None
+        job = self.plan.job
+        async with open_fleet(job.run, address) as fleet:
+            self.coordinator = Coordinator(job, source, self.recovered.replies, self.recorder, self.tally, fleet)
+            await self.coordinator.run()
+            await self.recorder.flush()  # before the cluster's shutdown, which takes a while
+            return self.coordinator.stop_reason
+
+
+@asynccontextmanager
+async def open_session(plan: Plan, out: str) -> AsyncIterator[Session]:
+    """Lock `out`, check the plan against what it holds, and at the end commit what was recorded."""
+    folder = open_folder(out)
+    with ExitStack() as stack:
+        session = Session(folder, await asyncio.to_thread(stack.enter_context, claim(folder)), plan)
+        try:
+            yield session
+        finally:
+            await session.recorder.close()
+
+
+async def execute(
+    plan: Plan,
+    out: str,
+    *,
+    address: str | None = None,
+    on_progress: OnProgress | None = None,
+    stop: asyncio.Event | None = None,
+    make_source: Callable[[Plan, Mapping[tuple[str, str], Done]], Source] = Schedule,
+) -> Outcome:
+    """Run whatever of the plan is missing from `out`. Setting `stop`, or cancelling, saves what there is."""
+    async with open_session(plan, out) as session:
+        source = make_source(session.plan, session.recovered.done)
+        session.recovered.done.clear()
+        reason = await session.run(source, address, on_progress, stop or asyncio.Event())
+    progress, errors = session.tally.progress, session.tally.errors
     if all(arm.scored == arm.planned for arm in progress.arms):
-        return Outcome(recorder.failure, progress)
-    reason = recorder.failure or (coordinator.stop_reason if coordinator else _INTERRUPTED)
-    return Outcome(reason or f"{tally.errors} trials ended in an error; the last: {progress.last_error}", progress)
+        reason = None
+    elif not reason:
+        reason = f"{errors:,} ended in an error" if errors else "the others have no stored attempt"
+    return Outcome(session.recorder.failure or reason, progress)
 
 
 def _prepare(folder: Folder, plan: Plan) -> tuple[Plan, Recovered]:

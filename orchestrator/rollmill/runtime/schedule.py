@@ -23,12 +23,17 @@ class Source(Protocol):
 
     @property
     def remaining(self) -> int:
-        """Trials that have not been taken."""
+        """Trials that could be taken now."""
+
+    @property
+    def open_ended(self) -> bool:
+        """More may come later, so the run goes on until it is stopped."""
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
         """The next trial of a cell that `admit` accepts."""
 
-    def ended(self, lease: Lease, result: Row | ErrorRow) -> None: ...
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
+        """Return whether to record the result now. The source may amend it first."""
 
 
 @dataclass
@@ -39,6 +44,8 @@ class _Lane:
 
 
 class Schedule:
+    open_ended = False
+
     def __init__(self, plan: Plan, done: Mapping[tuple[str, str], Done]) -> None:
         self._plan = plan
         self._missing: list[Iterator[int]] = []
@@ -67,8 +74,9 @@ class Schedule:
                 return self._lease(position, next(self._missing[position]))
         return None
 
-    def ended(self, lease: Lease, result: Row | ErrorRow) -> None:
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         self._lane_of[lease.cell].live -= 1
+        return True
 
     def _queue(self, position: int) -> None:
         if left := self._left[position]:

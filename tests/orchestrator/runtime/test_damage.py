@@ -1,6 +1,7 @@
 import json
 import time
 
+import pyarrow.parquet as pq
 import pytest
 from structlog.testing import capture_logs
 
@@ -66,7 +67,10 @@ def test_a_damaged_shard_is_named_and_only_what_it_lost_runs_again(tmp_path, mod
         with pytest.raises(InputError, match=f"{shard.name} .* is damaged"):
             rollmill.open(out).report()
     else:
-        data[40:48] = b"XXXXXXXX"
+        column = next(
+            c for c in pq.read_metadata(shard).row_group(0).to_dict()["columns"] if c["path_in_schema"] == "messages"
+        )
+        data[column["data_page_offset"] + column["total_compressed_size"] - 5] ^= 1
         shard.write_bytes(data)
     before = model.total
     assert f"{shard.name} is damaged" in resume(sweep, out)

@@ -16,6 +16,7 @@ from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.journal import Diverged, Journal
+from rollmill_workers.trial.playback import Playback
 from rollmill_workers.trial.speaker import Helper, Speaker
 from rollmill_workers.trial.stage import Stage
 
@@ -26,12 +27,13 @@ class TrialActor:
     __slots__ = (
         "_agent",
         "_episode",
-        "_grading",
         "_interruption",
         "_journal",
         "_judge",
+        "_playback",
         "_stage",
         "_started_at",
+        "_stop_reason",
         "_user",
         "lease",
         "task",
@@ -55,6 +57,9 @@ class TrialActor:
             try:
                 return await self._attempt()
             except Diverged:
+                if self._playback and not self._stop_reason:
+                    difference = self._playback.difference(self._episode.messages if self._episode else [])
+                    return self._error("diverged", difference or "the replay goes on after the stored trial's end")
                 self._journal.restart()
             except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
                 if self._interruption:
@@ -73,11 +78,17 @@ class TrialActor:
 
     async def _attempt(self) -> Row:
         stage, lease, journal = self._stage, self.lease, self._journal
-        self._started_at, self._grading = time.time(), False
+        self._started_at = time.time()
+        self._stop_reason: str | None = None
         self._episode: Episode | None = None
         self._agent = Speaker(stage.agent, self._caller("agent"), journal)
         self._user = stage.user and Helper(stage.user, self._caller("user"), journal)
         self._judge = stage.judge and Helper(stage.judge, self._caller("judge"), journal)
+        playback = self._playback = lease.script and Playback(lease.script)
+        if playback:
+            self._agent.script = playback.agent
+            if self._user:
+                self._user.script = playback.user
         crumbs = stage.house.crumbs
         slot = crumbs.enter(lease.trial_id, waits_for_model=True)
         context = TrialContext(lease.seed, self._user, self._judge, stage.house.job.run.block_timeout)
@@ -85,7 +96,9 @@ class TrialActor:
         try:
             episode = self._episode = Episode(stage, lease.trial_id, env, self._agent)
             stop_reason = await episode.play()
-            self._grading = True
+            if playback and playback.difference(episode.messages):
+                raise Diverged
+            self._stop_reason = stop_reason
             slot = crumbs.enter(lease.trial_id, waits_for_model=self._judge is not None)
             grade = await env.grade(Ending(stop_reason, episode.messages))
         finally:
@@ -171,7 +184,7 @@ class TrialActor:
             return self._error(f"{failed[0]}_endpoint", str(failed[1]))
         summary = traceback.format_exception_only(error)[-1].strip()
         trace = "".join(traceback.format_exception(error))
-        return self._error("grader" if self._grading else "environment", summary, trace)
+        return self._error("grader" if self._stop_reason else "environment", summary, trace)
 
     def _error(self, kind: str, summary: str, trace: str | None = None) -> ErrorRow:
         scrub = self._stage.house.scrub
@@ -179,6 +192,7 @@ class TrialActor:
         return ErrorRow(
             **self._common(),
             kind=kind,
+            stop_reason=self._stop_reason,
             error=mend(scrub(summary)[:_MAX_ERROR_CHARS]),
             traceback=trace and mend(scrub(trace)[-_MAX_ERROR_CHARS:]),
             cost_usd=None if None in costs else sum(filter(None, costs)),

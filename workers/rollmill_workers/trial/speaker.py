@@ -1,6 +1,6 @@
 """One role's voice in a trial: its calls go through the journal, and what they used is added up."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from functools import lru_cache
 from typing import TypeVar
 
@@ -9,6 +9,7 @@ from rollmill_workers.models.client import Chat
 from rollmill_workers.models.pool import Model
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.trial.journal import Journal, checksum
+from rollmill_workers.trial.playback import next_turn
 
 Number = TypeVar("Number", int, float)
 
@@ -16,7 +17,19 @@ Number = TypeVar("Number", int, float)
 class Speaker:
     """A total is None once any of its parts is unknown."""
 
-    __slots__ = ("cached", "caller", "cost", "failed", "input", "journal", "model", "output", "queued_s", "reasoning")
+    __slots__ = (
+        "cached",
+        "caller",
+        "cost",
+        "failed",
+        "input",
+        "journal",
+        "model",
+        "output",
+        "queued_s",
+        "reasoning",
+        "script",
+    )
 
     def __init__(self, model: Model, caller: Caller, journal: Journal) -> None:
         self.model, self.caller, self.journal = model, caller, journal
@@ -27,10 +40,14 @@ class Speaker:
         self.cost: float | None = 0.0
         self.queued_s = 0.0
         self.failed: CallError | None = None
+        self.script: Iterator[Turn] | None = None
+        """Stored turns to give instead of calling the model."""
 
     async def ask(self, chat: Chat, seen: int) -> Turn:
         caller, journal = self.caller, self.journal
-        if journal.replaying:
+        if self.script:
+            turn = next_turn(self.script)
+        elif journal.replaying:
             turn = journal.replay(caller.role, seen)
         else:
             caller.under_way = journal.position > 0

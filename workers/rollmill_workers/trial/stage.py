@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.breadcrumbs import Breadcrumbs
 from rollmill_workers.job import Cell, Job
-from rollmill_workers.messages import Reply
+from rollmill_workers.messages import Policy, Reply
 from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.trial.strategies import Prompter
 
@@ -19,6 +19,10 @@ class House:
     """Journal entries that have not been handed in yet, by trial."""
     in_tools: dict[str, float] = field(default_factory=dict)
     """When each running tool call began, by trial, oldest first."""
+    policy: Policy | None = None
+
+    def set_policy(self, policy: Policy) -> None:
+        self.policy = policy
 
     def scrub(self, text: str) -> str:
         for key in filter(None, self.job.keys.values()):
