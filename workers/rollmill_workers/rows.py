@@ -26,22 +26,6 @@ class Attempt(Struct, kw_only=True, gc=False):
     domain: str | None = None
     group: str | None = None
     started_at: Instant | None = None
-    messages: Json = b"[]"
-    user_turns: Json | None = None
-    """Every reply of the simulated user's model, which `regrade` plays back."""
-
-
-class Row(Attempt, kw_only=True, gc=False):
-    """One scored trial."""
-
-    reward: float
-    passed: bool
-    stop_reason: str
-    steps: int | None = None
-    tool_calls: int | None = None
-    tool_errors: int | None = None
-    tool_faults: int = 0
-    """Injected faults."""
     model: str | None = None
     """The name that the agent's server reported."""
     input_tokens: int | None = None
@@ -55,6 +39,26 @@ class Row(Attempt, kw_only=True, gc=False):
     judge_input_tokens: int | None = None
     judge_output_tokens: int | None = None
     judge_cost_usd: float | None = None
+    messages: Json = b"[]"
+    user_turns: Json | None = None
+    """Every reply of the simulated user's model, which `regrade` plays back."""
+
+    @property
+    def total_cost_usd(self) -> float | None:
+        return None if self.cost_usd is None else self.cost_usd + (self.user_cost_usd or 0) + (self.judge_cost_usd or 0)
+
+
+class Row(Attempt, kw_only=True, gc=False):
+    """One scored trial."""
+
+    reward: float
+    passed: bool
+    stop_reason: str
+    steps: int | None = None
+    tool_calls: int | None = None
+    tool_errors: int | None = None
+    tool_faults: int = 0
+    """Injected faults."""
     duration_s: float | None = None
     """Without `queued_s`."""
     queued_s: float | None = None
@@ -79,7 +83,7 @@ class Row(Attempt, kw_only=True, gc=False):
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):
-    """One attempt that ended without a score."""
+    """One attempt that ended without a score. A retry replays its replies, and counts their usage again."""
 
     kind: str
     """agent_endpoint, user_endpoint, judge_endpoint, environment, grader, crash, cancelled or diverged."""
@@ -87,8 +91,6 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     stop_reason: str | None = None
     """Set when the conversation had ended and only grading was left."""
     traceback: str | None = None
-    cost_usd: float | None = None
-    """All roles' replies so far. A retry replays them without paying again."""
 
 
 class Step(Struct, omit_defaults=True, gc=False):

@@ -234,8 +234,8 @@ class Coordinator:
     async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
         desk, recorder = self._desk, self._recorder
         seat.loop_lag_s = report.loop_lag_s
-        rows = [row for row in report.rows if self._end(seat, row, _cost(row))]
-        errors = [error for error in report.errors if self._end(seat, error, error.cost_usd)]
+        rows = [row for row in report.rows if self._end(seat, row)]
+        errors = [error for error in report.errors if self._end(seat, error)]
         if report.rows or report.errors or report.replies:
             self._fruitless_deaths = 0
             await recorder.add(rows, errors, report.replies)
@@ -250,11 +250,11 @@ class Coordinator:
             self._changed.set()
         return grant
 
-    def _end(self, seat: _Seat, result: Row | ErrorRow, cost_usd: float | None) -> bool:
+    def _end(self, seat: _Seat, result: Row | ErrorRow) -> bool:
         lease = seat.live.pop(result.trial_id)
         self._live -= 1
         self._crashed.discard(lease.trial_id)
-        self._desk.trial_ended(lease.cell, cost_usd, isinstance(result, Row))
+        self._desk.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
         self._tally.count(lease.cell, result)
         return self._source.ended(lease, result)
 
@@ -265,7 +265,7 @@ class Coordinator:
         for trial_id, lease in list(seat.live.items()):
             if seat.alone and (lost.hung or trial_id in self._crashed):
                 error = self._crash(lease, lost)
-                if self._end(seat, error, None):
+                if self._end(seat, error):
                     await self._recorder.add([], [error], [])
                 continue
             self._live -= 1
@@ -292,7 +292,3 @@ class Coordinator:
             kind="crash",
             error=f"the trial {'hung' if lost.hung else 'crashed'} a worker that ran nothing else: {lost}",
         )
-
-
-def _cost(row: Row) -> float | None:
-    return None if row.cost_usd is None else row.cost_usd + (row.user_cost_usd or 0) + (row.judge_cost_usd or 0)

@@ -42,6 +42,8 @@ class Manifest(Struct, kw_only=True):
     cells: list[CellRecord]
     sweep: dict[str, Any] = {}
     """The resolved sweep, from which `resume` plans."""
+    regraded_from: str | None = None
+    """The run whose trials a regrade plays back."""
     versions: dict[str, str] = {}
     """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""
 

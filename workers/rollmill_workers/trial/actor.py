@@ -82,9 +82,9 @@ class TrialActor:
         self._stop_reason: str | None = None
         self._episode: Episode | None = None
         self._agent = Speaker(stage.agent, self._caller("agent"), journal)
-        self._user = stage.user and Helper(stage.user, self._caller("user"), journal)
-        self._judge = stage.judge and Helper(stage.judge, self._caller("judge"), journal)
-        playback = self._playback = lease.script and Playback(lease.script)
+        self._user = Helper(stage.user, self._caller("user"), journal) if stage.user else None
+        self._judge = Helper(stage.judge, self._caller("judge"), journal) if stage.judge else None
+        playback = self._playback = Playback(lease.script) if lease.script else None
         if playback:
             self._agent.script = playback.agent
             if self._user:
@@ -119,6 +119,7 @@ class TrialActor:
 
     def _common(self) -> dict[str, Any]:
         stage, lease, episode = self._stage, self.lease, self._episode
+        agent, user, judge = self._agent, self._user, self._judge
         system = [{"role": "system", "content": text} for text in episode.system] if episode else []
         return {
             "trial_id": lease.trial_id,
@@ -130,6 +131,18 @@ class TrialActor:
             "simulated": stage.simulated,
             "task_hash": lease.task_hash,
             "started_at": self._started_at,
+            "model": episode and episode.model,
+            "input_tokens": agent.input,
+            "cached_tokens": agent.cached,
+            "output_tokens": agent.output,
+            "reasoning_tokens": agent.reasoning,
+            "cost_usd": agent.cost,
+            "user_input_tokens": user and user.input,
+            "user_output_tokens": user and user.output,
+            "user_cost_usd": user and user.cost,
+            "judge_input_tokens": judge and judge.input,
+            "judge_output_tokens": judge and judge.output,
+            "judge_cost_usd": judge and judge.cost,
             "messages": _json(system + episode.messages if episode else []),
             "user_turns": _json(self._user.texts) if self._user else None,
         }
@@ -137,7 +150,6 @@ class TrialActor:
     def _row(self, episode: Episode, stop_reason: str, grade: Grade) -> Row:
         if not 0 <= grade.reward <= 1:
             raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
-        agent, user, judge = self._agent, self._user, self._judge
         task = self._stage.suite.describe(self.lease.task_id)
         error_tools = list(episode.error_tools)
         failure, kinds, fields = anatomy(grade, stop_reason, episode.last_text, error_tools)
@@ -152,22 +164,10 @@ class TrialActor:
             reward=float(grade.reward),
             passed=bool(grade.passed),
             stop_reason=stop_reason,
-            steps=agent.caller.calls,
+            steps=self._agent.caller.calls,
             tool_calls=episode.tool_calls,
             tool_errors=episode.tool_errors,
             tool_faults=episode.tool_faults,
-            model=episode.model,
-            input_tokens=agent.input,
-            cached_tokens=agent.cached,
-            output_tokens=agent.output,
-            reasoning_tokens=agent.reasoning,
-            cost_usd=agent.cost,
-            user_input_tokens=user and user.input,
-            user_output_tokens=user and user.output,
-            user_cost_usd=user and user.cost,
-            judge_input_tokens=judge and judge.input,
-            judge_output_tokens=judge and judge.output,
-            judge_cost_usd=judge and judge.cost,
             duration_s=max(0.0, time.time() - self._started_at + self._journal.replayed_s - queued_s),
             queued_s=queued_s,
             restarts=self._journal.restarts,
@@ -188,14 +188,12 @@ class TrialActor:
 
     def _error(self, kind: str, summary: str, trace: str | None = None) -> ErrorRow:
         scrub = self._stage.house.scrub
-        costs = [speaker.cost for speaker in self._speakers()]
         return ErrorRow(
             **self._common(),
             kind=kind,
             stop_reason=self._stop_reason,
             error=mend(scrub(summary)[:_MAX_ERROR_CHARS]),
             traceback=trace and mend(scrub(trace)[-_MAX_ERROR_CHARS:]),
-            cost_usd=None if None in costs else sum(filter(None, costs)),
         )
 
 

@@ -38,5 +38,5 @@ class Stage:
         self.prompter = Prompter(cell.behaviour, self.suite.info)
         self.simulated = cell.simulated
         self.agent = house.models.model(cell.agent)
-        self.user = cell.user and house.models.model(cell.user)
-        self.judge = cell.judge and house.models.model(cell.judge)
+        self.user = house.models.model(cell.user) if cell.user else None
+        self.judge = house.models.model(cell.judge) if cell.judge else None
