@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from rich.live import Live
 
 _SECONDS_BETWEEN_LINES = 10
+_ARMS_IN_A_LINE = 16
 _LINES_AROUND_THE_ARMS = 9
 
 
@@ -63,7 +64,10 @@ class Display:
     def __enter__(self) -> Self:
         log_to_stderr()
         for notice in self._plan.notices:
-            self._log.info(notice)
+            if sys.stderr.isatty():
+                print(plain(notice), file=sys.stderr)
+            else:
+                self._log.info(notice)
         if self._quiet:
             return self
         if sys.stderr.isatty():
@@ -76,7 +80,7 @@ class Display:
     def __exit__(self, *_: object) -> None:
         if self._live:
             self._live.stop()
-        if self._latest and not self._quiet:
+        elif self._latest and not self._quiet:
             self._log_line("ended", self._latest)
 
     def update(self, progress: Progress) -> None:
@@ -97,9 +101,8 @@ class Display:
             facts |= {"live": progress.live, "per_second": round(progress.trials_per_s, 2)}
             if progress.seconds_left is not None:
                 facts["left"] = duration(progress.seconds_left)
-            facts["provisional"] = {
-                f"{arm.suite} {arm.arm}": round(arm.passed / arm.scored, 3) for arm in progress.arms[:16] if arm.scored
-            }
+            if arms := [arm for arm in progress.arms if arm.scored][:_ARMS_IN_A_LINE]:
+                facts["provisional"] = {f"{arm.suite} {arm.arm}": round(arm.passed / arm.scored, 3) for arm in arms}
         if progress.spent_usd is not None:
             facts["spent_usd"] = round(progress.spent_usd, 4)
         if progress.last_error != self._logged_error:
@@ -183,7 +186,8 @@ def _load(progress: Progress) -> str:
         facts.append(f"{progress.waiting_for_quota:,} waiting for quota")
     if progress.spent_usd is not None:
         budget = f" of ${progress.budget_usd:,.2f}" if progress.budget_usd else ""
-        facts.append(f"${progress.spent_usd:,.2f}{budget} spent")
+        how = "simulated" if all(arm.simulated for arm in progress.arms) else "spent"
+        facts.append(f"${progress.spent_usd:,.2f}{budget} {how}")
     if progress.refusals:
         facts.append(f"{progress.refusals:,} calls refused")
     return ", ".join(facts + [f"{name} {share:.0%}" for name, share in progress.quota_use.items()])

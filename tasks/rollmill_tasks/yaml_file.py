@@ -30,6 +30,12 @@ _BOOLEANS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
 _FLOAT = re.compile(r"[-+]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)([eE][-+]?[0-9]+)?")
 _STRING_TAG = "tag:yaml.org,2002:str"
+_USUAL_CAUSES = {
+    b"\t": "Indent with spaces, not tabs.",
+    "\N{NO-BREAK SPACE}".encode(): "Replace the no-break space on this line or the one above with a plain space.",
+    b"```": "Remove the Markdown fence.",
+}
+_GENERAL_ADVICE = "Check the indentation, close each bracket and quote, and quote text that has `: ` in it."
 
 
 def read_yaml(path: str | Path, text_keys: Collection[str] = TEXT_KEYS) -> Any:
@@ -63,20 +69,18 @@ def parse_yaml(source: bytes, origin: Origin, text_keys: Collection[str] = TEXT_
     try:
         return _Builder(source, origin, text_keys).document(at)
     except yaml.MarkedYAMLError as error:
-        raise InputError(_syntax_message(origin.name, error)) from None
+        raise InputError(_syntax_message(origin.name, source, error)) from None
     except yaml.reader.ReaderError as error:
         line = source.count(b"\n", 0, error.position) + 1
         raise InputError(f"{origin.name}:{line}: is not UTF-8 text ({error.reason}). Save it as UTF-8.") from None
 
 
-def _syntax_message(name: str, error: yaml.MarkedYAMLError) -> str:
-    mark = error.problem_mark
-    place = f"{name}:{mark.line + 1}" if mark else name
-    context = f" {error.context} from line {error.context_mark.line + 1}" if error.context_mark else ""
-    return (
-        f"{place}: is not valid YAML: {error.problem}{context}. "
-        "Indent with spaces, not tabs, close each bracket and quote, and quote text that has `: ` or starts with `*`."
-    )
+def _syntax_message(name: str, source: bytes, error: yaml.MarkedYAMLError) -> str:
+    lines = [mark.line for mark in (error.problem_mark, error.context_mark) if mark] or [0]
+    context = f" {error.context} from line {lines[-1] + 1}" if lines[-1] != lines[0] else ""
+    nearby = b"\n".join(source.split(b"\n", lines[0] + 1)[max(0, lines[0] - 1) : lines[0] + 1])
+    advice = next((fix for mark, fix in _USUAL_CAUSES.items() if mark in nearby), _GENERAL_ADVICE)
+    return f"{name}:{lines[0] + 1}: is not valid YAML: {error.problem}{context}. {advice}"
 
 
 class _Builder:
@@ -127,7 +131,7 @@ class _Builder:
         elif isinstance(event, yaml.SequenceStartEvent):
             value = self._list(path, as_text)
         else:
-            value = self._mapping(path)
+            value = self._mapping(path, event.flow_style)
         if event.anchor:
             size = self._values - values, self._characters - characters, self._deepest - len(path)
             self._anchors[event.anchor] = (value, *size)
@@ -149,7 +153,7 @@ class _Builder:
             items.append(self._value(event, item, as_text))
         return items
 
-    def _mapping(self, path: KeyPath) -> dict[str, Any]:
+    def _mapping(self, path: KeyPath, in_braces: bool) -> dict[str, Any]:
         own: dict[str, Any] = {}
         while not isinstance(event := next(self._events), yaml.MappingEndEvent):
             if not isinstance(event, yaml.ScalarEvent):
@@ -159,7 +163,12 @@ class _Builder:
                 raise self._error(event, f"{key!r} is already set on line {self._origin.lines[item]}. Keep one.")
             self._origin.lines[item] = _line(event)
             self._characters += len(key)
-            own[key] = self._value(next(self._events), item, key in self._text_keys)
+            value = next(self._events)
+            # YAML reads {rpm:600} and {rpm: 6,000} as having a key without a value, which nobody means.
+            if in_braces and isinstance(value, yaml.ScalarEvent) and not (value.value or value.style):
+                fix = "Put a space after each colon, write numbers without commas, and quote text that has one."
+                raise self._error(event, f"a key in braces has no value. {fix}")
+            own[key] = self._value(value, item, key in self._text_keys)
         merged = own.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):

@@ -45,7 +45,7 @@ async def test_cancelling_saves_the_run_and_frees_it(tmp_path):
         endpoint = {"base_url": f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}/v1"}
         sweep = {"suites": ["starter"], "agent": "m", "endpoints": {"e": endpoint}, "run": {"workers": 0}}
         running = asyncio.create_task(rollmill.run_async(sweep, out=tmp_path, quiet=True))
-        await called.wait()
+        await asyncio.wait([running, asyncio.create_task(called.wait())], return_when=asyncio.FIRST_COMPLETED)
         running.cancel()
         with pytest.raises(asyncio.CancelledError):
             await running

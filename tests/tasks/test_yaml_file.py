@@ -65,6 +65,9 @@ DEEP_ALIASES = "a0: &a0 [x]\n" + "".join(f"a{n + 1}: &a{n + 1} [*a{n}]\n" for n 
     [
         ("a: 1\nb: 2\na: 3", r"f.yaml:3: 'a' is already set on line 1"),
         ("a:\n\tb: 1", r"f.yaml:2: is not valid YAML.*not tabs"),
+        ("a:\xa01\nb: 2", "f.yaml:2: .*no-break space"),
+        ("a: {rpm:600}", "f.yaml:1: a key in braces has no value"),
+        ("a: {rpm: 6,000}", "without commas"),
         ("a: 1\n---\nb: 2", "f.yaml:2: a second document"),
         ("a: !!python/object/apply:os.getcwd []", "tags are not read"),
         ("a: {{x}}", "a key must be plain text"),

@@ -3,6 +3,7 @@
 `command` is a function with typer's annotations, or a `typer.Typer` of further subcommands.
 """
 
+import io
 import signal
 import sys
 from importlib import import_module
@@ -37,6 +38,8 @@ COMMANDS = {
 
 def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.
     try:
         _application(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="rollmill")
     except InputError as error:

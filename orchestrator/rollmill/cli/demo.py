@@ -13,13 +13,19 @@ from rollmill.terminal import columns
 _SWEEP: dict[str, Any] = {
     "name": "demo",
     "simulate": True,
-    "suites": [{"use": "office", "limit": 32, "simulated_user": False, "toolset": "direct"}],
+    "suites": {
+        "use": "office",
+        "domains": ["sales", "marketing", "operations", "support", "finance", "hr"],
+        "toolset": "direct",
+        "simulated_user": False,
+        "limit": 24,
+    },
     "repeats": 3,
     "models": {
         "large": {"price": {"input": 2.5, "output": 10}},
         "small": {"price": {"input": 0.15, "output": 0.6}},
     },
-    "matrix": {"agent.model": ["large", "small"], "agent.temperature": [0, 1]},
+    "matrix": {"agent.model": ["large", "small"], "suite.faults": {"none": None, "flaky": {"transient": 0.15}}},
 }
 
 

@@ -76,7 +76,7 @@ def _given(values: dict[str, Any]) -> dict[str, Any]:
 
 
 def _endpoints(written: dict[str, Any], model: str | None) -> dict[str, Any]:
-    """A provider's API and key go with its own host only; any other server gets a key when one is named."""
+    """The one-line form's endpoint. On the host of the model's provider, that provider's API is the default."""
     from rollmill.sweep.keys import same_host
     from rollmill_workers.models.providers import provider_for
 
@@ -84,7 +84,7 @@ def _endpoints(written: dict[str, Any], model: str | None) -> dict[str, Any]:
         return {}
     provider = provider_for(model or "")
     if provider and same_host([*provider.replicas, written.get("base_url", provider.replicas[0])]):
-        return {_ENDPOINT: provider.model_dump(exclude_unset=True) | written}
+        return {_ENDPOINT: provider.model_dump(include={"api", "base_url"}) | written}
     if "base_url" not in written:
         raise InputError("--api and --api-key-env describe a server. Name it with --base-url.")
     return {_ENDPOINT: written}

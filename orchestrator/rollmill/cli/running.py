@@ -1,9 +1,14 @@
 """What `run`, `resume` and `demo` share: signals, the closing table and the exit code."""
 
 import asyncio
+import os
 import shlex
 import signal
 import sys
+import threading
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,7 +17,6 @@ from rollmill.cli import WORK_LEFT
 from rollmill.terminal import plain
 
 if TYPE_CHECKING:
-    from rollmill.runtime.launch import Outcome
     from rollmill.sweep.runner import Launch
 
 Assignments = Annotated[
@@ -21,7 +25,10 @@ Assignments = Annotated[
 ]
 Address = Annotated[str | None, typer.Option(metavar="RAY", help="Join this Ray cluster instead of starting one.")]
 
-_STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM)
+_SECONDS_TO_STOP = 20
+_SECONDS_OF_ECHO = 2
+"""Launchers such as make and uv pass on a signal that the terminal has already delivered."""
+_SHOW_CURSOR = "\x1b[?25h"
 
 
 def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
@@ -30,19 +37,17 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
 
     from rollmill.sweep.runner import shortfall
 
-    stop = asyncio.Event()
-    outcome = uvloop.run(_until_stopped(launch, address, stop))
-    if not stop.is_set():
-        signal.signal(signal.SIGINT, signal.default_int_handler)
-        signal.signal(signal.SIGTERM, signal.default_int_handler)
+    resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
+    command = plain(shlex.join(resume))
+    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    with runner, _stopping_on_signals(runner.get_loop(), command) as stop:
+        outcome = runner.run(launch.run(address, stop))
     if outcome.complete or (not stop.is_set() and any(arm.scored for arm in outcome.progress.arms)):
         _print_table(launch.out)
-    if outcome.complete:
-        return
-    resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
-    raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
-    print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {plain(shlex.join(resume))}", file=sys.stderr)
-    raise typer.Exit(WORK_LEFT)
+    if not outcome.complete:
+        raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
+        print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)
+        raise typer.Exit(WORK_LEFT)
 
 
 def as_argument(location: str) -> str:
@@ -50,17 +55,38 @@ def as_argument(location: str) -> str:
     return f"./{location}" if location.startswith("-") else location
 
 
-async def _until_stopped(launch: "Launch", address: str | None, stop: asyncio.Event) -> "Outcome":
-    loop = asyncio.get_running_loop()
+@contextmanager
+def _stopping_on_signals(loop: asyncio.AbstractEventLoop, resume_command: str) -> Iterator[asyncio.Event]:
+    """A signal asks the run to save and stop. If that hangs, leaving is safe: the journal is written all along."""
+    stop = asyncio.Event()
+    first_at: float | None = None
 
-    # Not the loop's own handlers, which end with it: a second Ctrl-C must not cut the saving or the last words short.
-    def request_stop(*_: object) -> None:
-        if not loop.is_closed():
+    def leave() -> None:
+        os.write(
+            2, os.fsencode(f"{_SHOW_CURSOR * os.isatty(2)}\nStopped without waiting. To go on:\n  {resume_command}\n")
+        )
+        os._exit(WORK_LEFT)
+
+    deadline = threading.Timer(_SECONDS_TO_STOP, leave)
+    deadline.daemon = True
+
+    def on_signal(*_: object) -> None:
+        nonlocal first_at
+        if first_at is None:
+            first_at = time.monotonic()
             loop.call_soon_threadsafe(stop.set)
+            deadline.start()
+        elif time.monotonic() - first_at > _SECONDS_OF_ECHO:
+            leave()
 
-    for number in _STOP_SIGNALS:
-        signal.signal(number, request_stop)
-    return await launch.run(address, stop)
+    previous = {number: signal.signal(number, on_signal) for number in (signal.SIGINT, signal.SIGTERM)}
+    try:
+        yield stop
+    finally:
+        deadline.cancel()
+        if first_at is None:
+            for number, handler in previous.items():
+                signal.signal(number, handler)
 
 
 def _print_table(location: str) -> None:

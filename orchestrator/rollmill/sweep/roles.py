@@ -77,14 +77,17 @@ class ModelFinder:
 
     def _endpoint(self, entry: ModelEntry, name: str) -> tuple[str, Endpoint] | None:
         declared = self._sweep.endpoints
-        if entry.endpoint is not None:
-            return entry.endpoint, declared[entry.endpoint]
-        if len(declared) == 1:
-            return next(iter(declared.items()))
-        if (provider := provider_for(name)) is None:
+        provider = provider_for(name)
+        own = [label for label, one in declared.items() if provider and same_host([*one.replicas, *provider.replicas])]
+        candidates = [entry.endpoint] if entry.endpoint is not None else [*declared] if len(declared) == 1 else own
+        if len(candidates) == 1:
+            label, endpoint = candidates[0], declared[candidates[0]]
+            # The usual key goes by the host at each planning, so it cannot follow a changed URL elsewhere.
+            if provider and label in own and not endpoint.api_key_env:
+                endpoint = endpoint.model_copy(update={"api_key_env": provider.api_key_env})
+            return label, endpoint
+        if candidates or provider is None:
             return None
-        if own := [item for item in declared.items() if same_host([*item[1].replicas, *provider.replicas])]:
-            return own[0] if len(own) == 1 else None
         host = urlsplit(provider.replicas[0]).netloc
         if host in declared:  # The provider's key must not be filed under the name of another host's endpoint.
             return None

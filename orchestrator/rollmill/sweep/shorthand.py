@@ -20,15 +20,12 @@ _LONGEST_LABEL = 64
 
 
 def expand_shorthand(written: dict[str, Any], origin: Origin) -> dict[str, Any]:
-    data: dict[str, Any] = _without_nulls(written, levels=1)
-    directory = data["directory"] = Path(str(data.get("directory", ""))).expanduser().absolute()
+    data = dict(written)
+    directory = data["directory"] = Path(str(data.get("directory") or "")).expanduser().absolute()
     reader = _Reader(directory, origin)
-    for section in ("endpoints", "models", "run"):
-        if section in data:
-            data[section] = _without_nulls(data[section], levels=3)
     for role in data.keys() & set(ROLES):
         data[role] = reader.section({"model": data[role]} if isinstance(data[role], str) else data[role], (role,))
-    if "suites" in data:
+    if data.get("suites") is not None:
         entries = enumerate(suite_entries(data["suites"]))
         data["suites"] = [reader.section(entry, ("suites", index)) for index, entry in entries]
     if isinstance(data.get("matrix"), Mapping):
@@ -96,13 +93,6 @@ def _names_file(value: Any) -> bool:
     return isinstance(value, Mapping) and value.keys() == {"file"} and isinstance(value["file"], str | Path)
 
 
-def _without_nulls(value: Any, levels: int) -> Any:
-    """An explicit null means unset."""
-    if not isinstance(value, Mapping) or not levels:
-        return value
-    return {key: _without_nulls(inner, levels - 1) for key, inner in value.items() if inner is not None}
-
-
 class _Reader:
     def __init__(self, directory: Path, origin: Origin) -> None:
         self._directory = directory
@@ -121,7 +111,7 @@ class _Reader:
     def section(self, settings: Any, path: KeyPath) -> Any:
         if not isinstance(settings, Mapping):
             return settings
-        return {key: self._value(value, (*path, key)) for key, value in settings.items() if value is not None}
+        return {key: self._value(value, (*path, key)) for key, value in settings.items()}
 
     def axis(self, axis: str, values: Any) -> dict[str, Any]:
         path = ("matrix", axis)

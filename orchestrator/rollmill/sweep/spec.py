@@ -1,14 +1,23 @@
 """The sweep file's schema. A validated `Sweep` holds the text of the files that it names, and no key."""
 
 from pathlib import Path
-from typing import Any, Literal, Self
+from typing import Any, Literal, Self, get_origin
 
-from pydantic import ConfigDict, Field, PositiveInt, PrivateAttr, ValidationInfo, field_validator, model_validator
+from pydantic import (
+    BaseModel,
+    ConfigDict,
+    Field,
+    PositiveInt,
+    PrivateAttr,
+    ValidationInfo,
+    field_validator,
+    model_validator,
+)
 
 from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.shorthand import expand_shorthand
 from rollmill_envs.protocol import BaseSuite
-from rollmill_tasks.origin import Origin
+from rollmill_tasks.origin import Origin, model_in
 from rollmill_workers.settings import (
     AgentSettings,
     Endpoint,
@@ -106,7 +115,9 @@ class Sweep(Settings):
     @model_validator(mode="before")
     @classmethod
     def _expand(cls, data: Any, info: ValidationInfo) -> Any:
-        return expand_shorthand(data, info.context or Origin()) if isinstance(data, dict) else data
+        if not isinstance(data, dict):
+            return data
+        return _without_nulls(expand_shorthand(data, info.context or Origin()), cls)
 
     @model_validator(mode="after")
     def _check(self, info: ValidationInfo) -> Self:
@@ -122,3 +133,20 @@ class Sweep(Settings):
         data = self.model_dump(exclude_unset=True, exclude={"suites"})
         suites = [{"use": one.use, **one.model_dump(exclude_unset=True, exclude={"use"})} for one in self.suites]
         return {"suites": suites, **data}
+
+
+def _without_nulls(data: Any, model: type[BaseModel]) -> Any:
+    """An explicit null means unset. Unknown keys stay, null or not, to be refused."""
+    if isinstance(data, list | tuple):
+        return [_without_nulls(item, model) for item in data]
+    if not isinstance(data, dict):
+        return data
+    kept = {key: value for key, value in data.items() if value is not None or key not in model.model_fields}
+    for key, field in model.model_fields.items():
+        if key not in kept or not (inner := model_in(field.annotation)):
+            continue
+        if get_origin(field.annotation) is dict and isinstance(kept[key], dict):
+            kept[key] = {name: _without_nulls(entry or {}, inner) for name, entry in kept[key].items()}
+        else:
+            kept[key] = _without_nulls(kept[key], inner)
+    return kept

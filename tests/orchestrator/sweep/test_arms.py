@@ -92,6 +92,7 @@ def test_overrides_from_the_command_line(plan):
     [
         ("repeat: 3", r"sweep.yaml:8: repeat: unknown key. Did you mean 'repeats'"),
         ("run:\n  concurency: 3", r"sweep.yaml:9: run.concurency: unknown key. Did you mean 'concurrency'"),
+        ("run:\n  budget:", r"sweep.yaml:9: run.budget: unknown key"),
         ("repeats: 0", r"sweep.yaml:8: repeats: should be greater than 0"),
         ("user: {model: {file: gone.md}}", r"sweep.yaml:8: user.model: .*gone.md: no such file"),
         ("matrix:\n  suite.tones: [a]", r"sweep.yaml:9: matrix.suite.tones: no suite .* Did you mean 'tone'"),

@@ -189,6 +189,13 @@ def test_a_bare_model_name_goes_to_the_only_endpoint_without_the_providers_key(p
         plan(agent="mine", head="")
 
 
+def test_a_providers_default_key_does_not_follow_a_changed_url(plan, monkeypatch):
+    monkeypatch.setenv("OPENAI_API_KEY", "marker")
+    made = plan(agent="gpt-4o", overrides={"endpoints.local.base_url": "https://api.openai.com/v1"})
+    moved = make_plan(stored_sweep(made.manifest, {"endpoints.local.base_url": "http://127.0.0.1:1/v1"}))
+    assert (made.job.keys, moved.job.keys) == ({"local": "marker"}, {})
+
+
 def test_keys_are_needed_only_for_real_calls(plan, monkeypatch):
     monkeypatch.delenv("SWEEP_TEST_KEY", raising=False)
     head = HEAD.replace('/v1"', '/v1", api_key_env: SWEEP_TEST_KEY')
