@@ -41,8 +41,12 @@ async def soundness(count, seed):
 
 async def costs(difficulty, toolset, seed):
     office = suite(difficulty=difficulty, toolset=toolset)
-    ids = task_ids(20 * len(FAMILIES), seed)
-    warm_up, weighed, timed = ids[:64], ids[64:96], ids[96:]
+    ids = task_ids(30 * len(FAMILIES), seed)
+    warm_up, weighed, timed = (
+        ids[: 2 * len(FAMILIES)],
+        ids[2 * len(FAMILIES) : 12 * len(FAMILIES)],
+        ids[12 * len(FAMILIES) :],
+    )
     for task_id in warm_up:
         await play(office, task_id, office.task(task_id).solution)
 
@@ -55,12 +59,13 @@ async def costs(difficulty, toolset, seed):
     first, further, live = [], [], []
     gc.collect()
     gc.freeze()
-    for task_id in weighed:
+    for turn in range(len(FAMILIES)):
+        family = weighed[turn :: len(FAMILIES)]
         for sizes in (first, further):
             tracemalloc.start()
-            live.append(await solved(task_id))
+            live += [await solved(task_id) for task_id in family]
             gc.collect()
-            sizes.append(tracemalloc.get_traced_memory()[0] / 1000)
+            sizes.append(tracemalloc.get_traced_memory()[0] / 1000 / len(family))
             tracemalloc.stop()
     times = []
     for task_id in timed:
@@ -70,8 +75,8 @@ async def costs(difficulty, toolset, seed):
     print(
         f"{difficulty:6} {toolset:6}  make a task: mean {statistics.mean(times):.2f} ms, "
         f"p99 {statistics.quantiles(times, n=100)[98]:.2f} ms  "
-        f"a task with its first trial: mean {statistics.mean(first):.0f} KB, max {max(first):.0f} KB  "
-        f"each further trial: mean {statistics.mean(further):.1f} KB, max {max(further):.1f} KB"
+        f"a task with its first trial: mean {statistics.mean(first):.0f} KB, largest family {max(first):.0f} KB  "
+        f"each further trial: mean {statistics.mean(further):.1f} KB, largest family {max(further):.1f} KB"
     )
 
 

@@ -7,8 +7,8 @@ from typing import Annotated, Literal, get_args
 from pydantic import Field, NonNegativeInt, PositiveInt
 
 from rollmill_envs.suite import GeneratedTasks, Suite
-from rollmill_tasks.office.families import FAMILIES, Domain
-from rollmill_tasks.office.splits import family_of, select_ids
+from rollmill_tasks.office.families import Domain
+from rollmill_tasks.office.splits import select_ids
 from rollmill_tasks.office.story.company import company
 from rollmill_tasks.office.story.scene import Difficulty
 from rollmill_tasks.office.tasks import SYSTEM, make_task
@@ -30,14 +30,12 @@ def suite(
     """Make the suite. `seed` picks the train split's tasks; the test split is the same at every seed."""
     ids = select_ids(split, seed, [domains] if isinstance(domains, str) else domains or get_args(Domain), limit)
     make = partial(make_task, toolset=toolset, difficulty=difficulty, simulated_user=simulated_user)
-    # Families take turns, so the first round has one task of each.
-    has_user = simulated_user and any(family_of(each).tell(each, difficulty).withheld for each in ids[: len(FAMILIES)])
     office = Suite(
         "office",
         system=SYSTEM,
         state=company().tables,
         tools=API_TOOLS if toolset == "api" else (),
-        tasks=GeneratedTasks(ids, make, needs=["user"] if has_user else []),
+        tasks=GeneratedTasks(ids, make, needs=["user"] if simulated_user else []),
         version=f"{VERSION}, {difficulty}, {toolset}, {'with' if simulated_user else 'no'} simulated user",
         defaults={"agent": {"max_steps": 60}},
         notes=[f"office version {VERSION}, {split} split"],

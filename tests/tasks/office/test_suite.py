@@ -17,7 +17,7 @@ from rollmill_tasks.office import VERSION, suite
 from rollmill_tasks.office.families import FAMILIES
 from tests.support.office import content_digest, play
 
-PINNED = {"1": "6bd1b2e408c567b46afeeabe61359599"}
+PINNED = {"1": "0a9da13878ca54ba8027c792a85d8953"}
 
 
 def test_the_test_split_is_pinned_whatever_the_hash_seed():
@@ -116,7 +116,6 @@ async def test_a_withheld_fact_reaches_the_agent_only_through_the_user():
     assert (await play(alone, task_id, task.solution))[1].passed
 
 
-def test_a_user_model_is_needed_only_if_a_chosen_task_has_a_user():
-    assert suite().info.needs == {"user"}
+def test_the_need_for_a_user_model_does_not_depend_on_the_selection():
+    assert suite().info.needs == suite(limit=1).info.needs == {"user"}
     assert not suite(simulated_user=False).info.needs
-    assert not suite(domains="support").info.needs

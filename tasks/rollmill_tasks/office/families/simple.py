@@ -2,7 +2,7 @@
 
 from datetime import timedelta
 
-from rollmill_tasks.office.apps.business import Account, Contact, Invoice, Payment, Ticket
+from rollmill_tasks.office.apps.business import Account, Contact, Invoice, Payment
 from rollmill_tasks.office.apps.workspace import Event, Share, User
 from rollmill_tasks.office.story.story import Story
 
@@ -64,11 +64,11 @@ def log_mileage(s: Story) -> None:
 def assign_ticket(s: Story) -> None:
     customer, engineer = s.aside(s.contact(s.aside(s.account()))), s.employee("Support")
     namesake = s.employee(like=engineer)
-    ticket = s.aside(s.ticket(customer, "Probe reads too high", "It is two degrees out."))
+    ticket = s.ticket(customer, "Probe reads too high", "It is two degrees out.")
     s.request(f"Please assign ticket {ticket.id} to {engineer.name}.")
 
     s.look(User, q=engineer.name)
-    s.look(Ticket, q=ticket.id)
+    s.read(ticket)
     s.update(ticket, assignee=s.rather_than(engineer, namesake).email)
 
 
