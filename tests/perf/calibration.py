@@ -33,6 +33,7 @@ PROMISES = [
     ("equal arms called different", max, GRID, lambda *run: equal(*run)[0]),
     ("power less a paired t-test's", min, GRID, lambda *run: unequal(*run)[0] - unequal(*run)[1]),
     ("coverage of a difference", min, GRID, lambda *run: unequal(*run)[2]),
+    ("mid-range width of a difference over a t interval's", max, MID_RANGE, lambda *run: unequal(*run)[3]),
 ]
 
 

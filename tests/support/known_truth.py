@@ -31,7 +31,7 @@ def intervals(shape, mean, tasks, repeats, sweeps):
 
 
 def comparisons(shape, mean, tasks, repeats, sweeps, gain):
-    """The shares called different by us and by a paired t-test, and the difference's coverage.
+    """The shares called different by us and by a paired t-test, and the interval's coverage and relative width.
 
     The better arm turns `gain` of each task's failures into passes.
     """
@@ -40,10 +40,10 @@ def comparisons(shape, mean, tasks, repeats, sweeps, gain):
     baseline, arm = (random.binomial(repeats, chances + share * (1 - chances)) / repeats for share in (0, gain))
     found = [paired_test(*pair, None) for pair in zip(arm, baseline, strict=True)]
     truth = gain * (1 - mean)
-    with np.errstate(all="ignore"):
-        t = (arm - baseline).mean(axis=1) / stats.sem(arm - baseline, axis=1)
+    critical, error = stats.t.ppf(0.975, tasks - 1), stats.sem(arm - baseline, axis=1)
     return (
         np.mean([test.p_value < 0.05 for test in found]),
-        np.mean(np.abs(t) > stats.t.ppf(0.975, tasks - 1)),
+        np.mean(np.abs((arm - baseline).mean(axis=1)) > critical * error),
         np.mean([test.ci95[0] <= truth <= test.ci95[1] for test in found]),
+        np.mean([np.ptp(test.ci95) for test in found]) / np.mean(2 * critical * error),
     )

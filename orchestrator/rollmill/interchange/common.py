@@ -57,7 +57,7 @@ class Result(Struct, kw_only=True):
 
 def checked(value: Any, shape: type[_Shape], place: str) -> _Shape:
     try:
-        return msgspec.convert(value, shape)
+        return msgspec.convert(value, shape, strict=False)
     except (msgspec.ValidationError, UnicodeError) as error:
         raise InputError(f"{place}: {error}. Correct this result, or remove it.") from error
 

@@ -84,19 +84,18 @@ def paired_test(arm: Array, baseline: Array, families: Array | None) -> PairedTe
     if found.samples < 2:
         return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
     critical, error = t_quantile(1 - ALPHA / 2, found.freedom), sqrt(found.variance)
-    ties = float(np.mean(np.abs(differences) < 1e-12))
-    strays = 2 * max(ties**4, _extremity(float(arm.mean())), _extremity(float(baseline.mean())))
+    sparseness = float(np.mean(np.abs(differences) < 1e-12)) ** 8
     if error > 1e-12:
         p_value = t_tails(delta / error, found.freedom)
     else:  # Every sample differs by the same amount, so only the sign test applies.
-        p_value, strays = (0.5 ** (found.samples - 1) if delta else 1.0), 2
-    wide_error = sqrt(found.variance_with_strays(strays))
-    size, reach = abs(delta), critical * wide_error
+        p_value, sparseness = (0.5 ** (found.samples - 1) if delta else 1.0), 1.0
+    strays = 2 * max(sparseness, *(_extremity(float(side.mean())) ** 2 for side in (arm, baseline)))
+    size, reach = abs(delta), critical * sqrt(found.variance_with_strays(strays))
     near = size - reach
     if (near > 0) != (p_value < ALPHA):  # The end nearer to zero must agree with the test.
         near = size - critical * error if p_value < ALPHA else 0.0
     near, far = max(near, -1.0), min(size + reach, 1.0)
-    detectable = (critical + t_quantile(POWER, found.freedom)) * wide_error
+    detectable = (critical + t_quantile(POWER, found.freedom)) * sqrt(found.variance_with_strays(2 * sparseness))
     return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))
 
 
@@ -124,7 +123,7 @@ def curves(scored: Array, passes: Array, repeats: int) -> Curves:
     def all_drawn_from(some: Array, total: Array, k: int) -> Array:
         """C(some, k) / C(total, k)."""
         logs = log_factorial[some] - log_factorial[np.maximum(some - k, 0)]
-        return np.exp(logs - (log_factorial[total] - log_factorial[total - k])) * (some >= k)
+        return np.where(some >= k, np.exp(logs - (log_factorial[total] - log_factorial[total - k])), 0.0)
 
     result = Curves({}, {}, {}, {})
     for k in _sizes(repeats):

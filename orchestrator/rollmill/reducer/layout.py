@@ -88,7 +88,7 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
 
 def _count_tasks(tallies: Sequence[Tally]) -> int:
     codes = [codes for tally in tallies for codes in (tally.scores.task_id, tally.errors["task_id"])]
-    return len(np.unique(np.concatenate(codes)))
+    return int(np.count_nonzero(np.bincount(np.concatenate(codes))))
 
 
 def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], by: str | None, feed: bool) -> None:

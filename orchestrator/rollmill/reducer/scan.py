@@ -114,7 +114,7 @@ class Scan:
     def _sort_out(self, batch: Any) -> tuple[Any, list[Tally], Array]:
         """The batch's planned rows, the tallies that they fall in, and each row's place among those."""
         names = ["suite", "arm"] + (["domain"] if self._any_aside else [])
-        names += [self._by] if self._by in batch.schema.names else []
+        names += [self._by] if self._by and self._by in batch.schema.names else []
         line = np.zeros(len(batch), np.int64)
         for name in names:
             encoded = batch[name].dictionary_encode(null_encoding="encode")

@@ -164,6 +164,7 @@ ONE_TASK = {"name": "t", "score": 1, "passed": True}
         ({"a.jsonl": b'{"uid": "t", "messages": []}\n{"uid": "u", "mess'}, "line 2"),
         ({"a.json": [tau(0, 1), tau(1, float("nan"))]}, r"result 2.*reward"),
         ({"a.json": [tau(0, 7)]}, r"<= 1.*reward"),
+        ({"a.json": [tau(0.0, "1"), tau(1, "nan")]}, r"result 2.*reward"),
         ({"a.json": [tau("\ud83d", 1)]}, "a.json"),
         ({"a.json": bench("m", ONE_TASK), "b.json": bench("m", ONE_TASK)}, "count twice"),
         ({"a.json": [tau(0, 1, task="old")], "b.json": [tau(0, 1, task="new")]}, "task 0 differs"),

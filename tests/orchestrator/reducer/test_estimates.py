@@ -59,7 +59,7 @@ def test_intervals_cover_without_being_wide(case):
 @pytest.mark.parametrize("case", [("varied", 0.5, 20, 1), ("split", 0.3, 50, 4), ("alike", 0.02, 20, 20)])
 def test_equal_arms_are_rarely_called_different_and_power_is_a_t_tests(case):
     assert comparisons(*case, sweeps=2000, gain=0)[0] <= 0.06
-    power, t_power, coverage = comparisons(*case, sweeps=1000, gain=0.1)
+    power, t_power, coverage, _ = comparisons(*case, sweeps=1000, gain=0.1)
     assert power >= t_power - 0.05
     assert coverage >= 0.93
 

@@ -119,7 +119,8 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
     if arms[0].slice is None and any(arm.tasks for arm in arms):
         tasks, samples = max((arm.tasks, arm.samples) for arm in arms)
         grouping = f" in {_counted(samples, 'group')}" if samples < tasks else ""
-        title += f" on {_counted(tasks, 'task')}{grouping}, {_counted(repeats, 'repeat')}"
+        alike = len({(arm.tasks, arm.repeats) for arm in arms}) == 1
+        title += f" on {'up to ' * (not alike)}{_counted(tasks, 'task')}{grouping}, {_counted(repeats, 'repeat')}"
     return Table(title, _names(arms, by) + columns, footnotes)
 
 
