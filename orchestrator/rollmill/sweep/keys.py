@@ -10,7 +10,8 @@ from rollmill_workers.job import ModelSpec
 from rollmill_workers.settings import Endpoint
 
 _VARIABLE = re.compile(r"[A-Za-z_][A-Za-z0-9_]*")
-_RANDOM_RUN = re.compile(r"[A-Za-z0-9]{20}|(?=[A-Za-z0-9]*[0-9])[A-Za-z0-9]{16}")
+_KEY_LIKE = re.compile(r"[A-Za-z0-9]{20}|(?=[A-Z]*[0-9])[A-Z0-9]{16}|^(?=.*[a-z])(?=.*[0-9])|^(sk|gsk|hf)_(?!token$)")
+"""A long unbroken run, small letters with digits, or a provider's prefix. Names of variables rarely have them."""
 _SECRET_PARAMETER = re.compile(r"key|token|secret|passw|auth|sig|code|credential", re.IGNORECASE)
 _PROVIDER_KEY = re.compile(r"[/=](sk-|gsk_|xai-|hf_|AIza)[\w-]{16}")
 _USE_A_VARIABLE = "Put the key in an environment variable, and give that variable's name as `api_key_env`."
@@ -31,7 +32,7 @@ def _is_variable_name(text: str) -> bool:
     if not _VARIABLE.fullmatch(text):
         return False
     # A shell that expanded $MY_KEY leaves a variable's value in place of its name.
-    return text in os.environ or not (_RANDOM_RUN.search(text) or text in os.environ.values())
+    return text in os.environ or not (_KEY_LIKE.search(text) or text in os.environ.values())
 
 
 def _url_problem(url: str) -> str | None:

@@ -173,7 +173,6 @@ def test_a_signal_while_the_suite_loads(tmp_path):
 
 def test_the_demo_ends_with_a_table_and_a_command_that_works(cli, monkeypatch):
     monkeypatch.setitem(demo._SWEEP, "run", {"workers": 0})
-    monkeypatch.setitem(demo._SWEEP, "repeats", 1)
     code, out, err = cli("demo")
     assert (code, "simulated" in out.lower()) == (0, True)
     rates = [arm["pass_rate"] for arm in rollmill.open("runs/simulated/demo").report().to_dict()["arms"]]

@@ -212,6 +212,7 @@ def test_keys_are_needed_only_for_real_calls(plan, monkeypatch):
         "base_url: 'http://127.0.0.1:1/v1', api_key_env: sk-marker",
         "base_url: 'http://127.0.0.1:1/v1', api_key_env: gsk_marker0123456789abcdef",
         "base_url: 'http://127.0.0.1:1/v1', api_key_env: marker",
+        "base_url: 'http://127.0.0.1:1/v1', api_key_env: live_marker_7f3a",
         "base_url: 'http://127.0.0.1:1/v1', api_key: marker",
         "base_url: 'http://127.0.0.1:1/v1', max_attempts: marker",
         "base_url: 'http://me:marker@127.0.0.1:1/v1'",
@@ -226,3 +227,23 @@ def test_a_pasted_key_is_refused_and_not_echoed(plan, monkeypatch, endpoint):
     with pytest.raises(InputError, match=r"sweep.yaml:1: endpoints.local\.") as refused:
         plan(head=f"endpoints: {{local: {{{endpoint}}}}}\n", overrides={"simulate": True})
     assert "marker" not in str(refused.value)
+
+
+ODD_VALUES = [None, True, -1, 1e30, "", "x", "a\x00b", [], [None], [[1]], [{}], {}, {"x": None}, {"file": "."}]
+PLACES = [
+    *Sweep.model_fields,
+    *(f"suites.0.{key}" for key in ("use", "tasks", "limit", "faults", "name", "tone")),
+    *("endpoints.local", "endpoints.local.base_url", "endpoints.local.limits", "models.big", "models.big.price"),
+    *("agent.model", "agent.omit", "agent.extra_body", "agent.system", "suite.faults", "suite.tone.x"),
+    *("matrix.agent", "matrix.agent.model", "matrix.agent.omit", "matrix.suite.faults", "matrix.suite.tone"),
+    *("arms.a", "baseline.agent.model", "exclude.x"),
+]
+
+
+@pytest.mark.parametrize("place", PLACES)
+def test_a_value_of_any_kind_gives_a_plan_or_a_message(plan, place):
+    for value in ODD_VALUES:
+        try:
+            assert plan(overrides={place: value}).size > 0
+        except InputError as refused:
+            assert str(refused)
