@@ -16,6 +16,16 @@ class ArmProgress(Struct):
     """Trials whose last attempt in this process failed."""
 
 
+class LiveTrial(Struct):
+    trial_id: str
+    suite: str
+    arm: str
+    task_id: str
+    repeat: int
+    seconds: float
+    waiting_for: str
+
+
 class Progress(Struct, kw_only=True):
     arms: list[ArmProgress]
     state: Literal["starting", "running", "stopping", "finished"] = "starting"
@@ -37,3 +47,4 @@ class Progress(Struct, kw_only=True):
     budget_usd: float | None = None
     loop_lag_s: float = 0.0
     last_error: str | None = None
+    slowest: list[LiveTrial] = []

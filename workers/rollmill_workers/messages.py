@@ -19,7 +19,9 @@ class Policy(Struct):
 
     version: int = 0
     model: str | None = None
-    base_url: str | None = None
+    """Replaces the agent's name at its endpoint."""
+    replicas: tuple[str, ...] = ()
+    """Replace its endpoint's URLs."""
     paused: bool = False
 
 
@@ -50,10 +52,28 @@ class Orders(Struct):
     leases: list[Lease] = []
     quota: QuotaGrant | None = None
     policy: Policy | None = None
+    cancel: list[str] = []
     hurry: bool = False
     """Answer at once: more leases are waiting."""
+    gather_s: float = 0.1
+    """How long a result may wait for others to travel with."""
     stop: bool = False
     """Drop the live trials, and hand in what they had."""
+
+
+class Waiting(Struct, array_like=True, gc=False):
+    trial_id: str
+    seconds: float
+    reason: str
+
+
+class Load(Struct, array_like=True, gc=False):
+    capacity: int
+    """The most live trials that the worker should have."""
+    shortage: str | None = None
+    busy: float = 0.0
+    loop_lag_s: float = 0.0
+    oldest: list[Waiting] = []
 
 
 class Report(Struct):
@@ -63,4 +83,5 @@ class Report(Struct):
     replies: list[Reply] = []
     stop_reason: str | None = None
     """Why no trial can succeed until someone steps in."""
-    loop_lag_s: float = 0.0
+    load: Load | None = None
+    """Sent at most a few times a second."""

@@ -76,6 +76,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """A list of `Step`."""
     policy_version: int | None = None
     """Feeds only: the oldest policy that took a turn."""
+    group_id: int | None = None
+    """Feeds only: the trials of one visit to a task share it."""
     dropped: str | None = None
     """Feeds only: why the trial's group was not delivered."""
     tokens: bytes | None = None

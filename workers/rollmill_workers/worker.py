@@ -2,25 +2,27 @@
 
 import asyncio
 import time
-from itertools import chain, takewhile
+from collections.abc import Callable
+from itertools import chain, islice, takewhile
 from pathlib import Path
 
 import msgspec
 
 from rollmill_workers.breadcrumbs import Breadcrumbs
+from rollmill_workers.capacity import Capacity, Memory, machine_memory
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Orders, Report
+from rollmill_workers.messages import Lease, Load, Orders, Report, Waiting
 from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.models.turn import Remedy
 from rollmill_workers.quota.gate import Gate
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.stage import House, Stage
+from rollmill_workers.waiting import waiting_for
 
 POLL_S = 0.5
 """The longest that an exchange waits, and so the longest that a reply goes unjournaled."""
-_GATHER_S = 0.1
-"""How long a result waits for others to travel with."""
+_OLDEST = 10
 _BATCH = 2000
 _CLOSE_S = 2.0
 
@@ -29,11 +31,19 @@ _encode = msgspec.msgpack.Encoder().encode
 
 
 class Worker:
-    def __init__(self, job: Job, breadcrumbs: Path | None = None) -> None:
+    def __init__(
+        self,
+        job: Job,
+        breadcrumbs: Path | None = None,
+        read_memory: Callable[[], Memory] = machine_memory,
+        neighbours: int = 1,
+    ) -> None:
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
         self._gate = Gate(job, self.wake)
         self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
+        self._capacity = Capacity(self._house.models._connections, read_memory, neighbours)
+        self._gather_s = 0.0
         self._stages: dict[int, Stage] = {}
         self._trials: dict[str, TrialActor] = {}
         self._rows: list[Row] = []
@@ -57,13 +67,17 @@ class Worker:
             return _encode(self._report())
         for lease in orders.leases:
             self._start(lease)
+        self._capacity.hold(len(self._trials))
+        for trial_id in self._trials.keys() & orders.cancel:
+            self._trials[trial_id].interrupt("cancelled", "cancelled with `rollmill cancel`")
         self._expire_tools()
+        self._gather_s = orders.gather_s
         timer = self._loop.call_later(0 if orders.hurry else POLL_S, self.wake)
         await self._due.wait()
         timer.cancel()
         before = time.monotonic()
         await asyncio.sleep(0)  # one turn of the loop, in which more trials may finish
-        return _encode(self._report(time.monotonic() - before))
+        return _encode(self._report(self._load(time.monotonic() - before)))
 
     async def close(self) -> None:
         tasks = [trial.task for trial in self._trials.values()]
@@ -95,7 +109,7 @@ class Worker:
         if ended * 2 >= len(self._trials) or ended >= _BATCH or self._stop_reason:
             self.wake()
         elif not self._gathering:
-            self._gathering = self._loop.call_later(_GATHER_S, self.wake)
+            self._gathering = self._loop.call_later(self._gather_s, self.wake)
 
     def _expire_tools(self) -> None:
         limit = self._house.job.run.tool_timeout
@@ -103,9 +117,19 @@ class Worker:
         for trial_id, _ in takewhile(lambda call: call[1] < cutoff, self._house.in_tools.items()):
             self._trials[trial_id].interrupt("environment", f"a tool call took over {limit:g} s (run.tool_timeout)")
 
-    def _report(self, loop_lag_s: float = 0.0) -> Report:
+    def _load(self, loop_lag_s: float) -> Load | None:
+        capacity = self._capacity
+        if not capacity.measure(len(self._trials)):
+            return None
+        oldest = [
+            Waiting(trial_id, time.time() - trial.started_at, waiting_for(trial.task))
+            for trial_id, trial in islice(self._trials.items(), _OLDEST)
+        ]
+        return Load(capacity.trials, capacity.shortage, capacity.busy, loop_lag_s, oldest)
+
+    def _report(self, load: Load | None = None) -> Report:
         replies = list(chain.from_iterable(self._house.replies.values()))
-        report = Report(self._gate.report(), self._rows, self._errors, replies, self._stop_reason, loop_lag_s)
+        report = Report(self._gate.report(), self._rows, self._errors, replies, self._stop_reason, load)
         self._house.replies.clear()
         self._rows, self._errors = [], []
         self._due.clear()

@@ -1,7 +1,7 @@
 """`rollmill status`."""
 
 import shlex
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 def command(
     run: Annotated[str, typer.Argument(metavar="RUN", help="The run directory.")],
     format: Annotated[Literal["table", "json"], typer.Option("--format", "-f")] = "table",
+    live: Annotated[bool, typer.Option("--live", help="List the slowest live trials and what they wait for.")] = False,
 ) -> None:
     """Say what is done, failed and left in a run, and whether a process is working on it."""
     import msgspec
@@ -24,17 +25,15 @@ def command(
     from rollmill.store.status import read_status
 
     status = read_status(StoredRun(run))
-    print(msgspec.json.encode(status).decode() if format == "json" else plain("\n".join(_lines(status, run))))
+    print(msgspec.json.encode(status).decode() if format == "json" else plain("\n".join(_lines(status, run, live))))
 
 
-def _lines(status: "Status", run: str) -> Iterator[str]:
+def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
     rows = [("suite", "arm", "planned", "done", "failed", "left")]
     for arm in status.arms:
         name = arm.arm + " (simulated)" * arm.simulated
         rows.append((arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)))
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(f"{text:{'<' if at < 2 else '>'}{widths[at]}}" for at, text in enumerate(row))
+    yield from _aligned(rows, "<<>>>>")
     yield ""
     for cause in status.causes:
         yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
@@ -45,7 +44,20 @@ def _lines(status: "Status", run: str) -> Iterator[str]:
         if progress := status.progress:
             left = f", about {timedelta(seconds=round(progress.seconds_left))} left" if progress.seconds_left else ""
             yield f"{progress.live} live on {progress.workers} workers, {progress.trials_per_s:.3g} a second{left}."
+            if live and progress.slowest:
+                slow = [
+                    (t.trial_id[:12], t.suite, t.arm, t.task_id, f"{t.seconds:.0f}", t.waiting_for)
+                    for t in progress.slowest
+                ]
+                yield ""
+                yield from _aligned([("trial", "suite", "arm", "task", "seconds", "waiting for"), *slow], "<<<<><")
     elif any(arm.failed or arm.left for arm in status.arms):
         yield f"Stopped: no process is on this run. To go on: rollmill resume {shlex.quote(run)}"
     else:
         yield "Complete: every planned trial is scored."
+
+
+def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    for row in rows:
+        yield "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, sides, widths, strict=True)).rstrip()

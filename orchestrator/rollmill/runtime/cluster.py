@@ -4,17 +4,21 @@ import asyncio
 import logging
 import os
 import secrets
+import selectors
+import socket
 import subprocess
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import ExitStack, asynccontextmanager, contextmanager
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
+from typing import Literal
 from unittest.mock import patch
 
 from rollmill.runtime.link import Fleet, LocalFleet
+from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InfrastructureError, InputError
-from rollmill_workers.settings import RunSettings
 
+_CONNECT_S = 10
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -31,16 +35,17 @@ class _Connection:
         self._users = 0
         self._undo = ExitStack()
 
-    def join(self, address: str | None) -> bool:
-        """Return whether other processes' sweeps may be on the cluster."""
+    def join(self, address: str | None, given_up: threading.Event) -> Literal["embedded", "joined", "guest"]:
+        """A guest uses a connection that the program, such as a trainer, had made before."""
         with self._lock:
-            if not self._users and not ("ray" in sys.modules and sys.modules["ray"].is_initialized()):
-                self._undo.enter_context(_connect(address) if address else _embed())
-                self._embedded = not address
-            elif not self._users:
-                self._embedded = False
+            if not self._users:
+                self._kind: Literal["embedded", "joined", "guest"] = "joined" if address else "embedded"
+                if "ray" in sys.modules and sys.modules["ray"].is_initialized():
+                    self._kind = "guest"
+                else:
+                    self._undo.enter_context(_join(address) if address else _embed(given_up))
             self._users += 1
-            return not self._embedded
+            return self._kind
 
     def leave(self) -> None:
         with self._lock:
@@ -53,23 +58,38 @@ _connection = _Connection()
 
 
 @asynccontextmanager
-async def open_fleet(run: RunSettings, address: str | None) -> AsyncIterator[Fleet]:
+async def open_fleet(plan: Plan, address: str | None) -> AsyncIterator[Fleet]:
+    run = plan.job.run
     if run.workers == 0:
         if address or run.isolation == "process":
             needs = "--address" if address else "run.isolation: process"
             raise InputError(f"run.workers: 0 runs every trial in this process, which rules out {needs}")
-        yield LocalFleet()
+        yield LocalFleet(plan.job)
         return
-    joining = asyncio.ensure_future(asyncio.to_thread(_connection.join, address or os.environ.get("RAY_ADDRESS")))
+    address, given_up = address or os.environ.get("RAY_ADDRESS"), threading.Event()
+    joining = asyncio.ensure_future(asyncio.to_thread(_connection.join, address, given_up))
     try:
-        shared = await asyncio.shield(joining)
-        from rollmill.runtime.ray_link import RayFleet
+        kind = await asyncio.shield(joining)
+        from rollmill.runtime.ray_fleet import RayFleet
 
-        yield RayFleet(run.workers, shared)
+        yield await asyncio.to_thread(RayFleet, plan, shared=kind != "embedded", may_grow=kind == "joined")
     finally:
+        given_up.set()
         await asyncio.wait([joining])
         if not joining.exception():
             await asyncio.to_thread(_connection.leave)
+
+
+def _join(address: str) -> AbstractContextManager[None]:
+    if "://" in address:
+        raise InputError(f"--address takes the head's HOST:PORT, or auto, not {address}: run on a node of the cluster")
+    host, _, port = address.rpartition(":")
+    if port.isdecimal():
+        try:  # Ray would go on trying for ten minutes
+            socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
+        except (OSError, OverflowError) as error:
+            raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from error
+    return _connect(address)
 
 
 @contextmanager
@@ -89,7 +109,7 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
 
 
 @contextmanager
-def _embed() -> Iterator[None]:
+def _embed(given_up: threading.Event) -> Iterator[None]:
     private = _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
         head = subprocess.Popen(
@@ -105,6 +125,11 @@ def _embed() -> Iterator[None]:
         from ray._private.authentication_test_utils import reset_auth_token_state
 
         assert head.stdout
+        with selectors.DefaultSelector() as output:
+            output.register(head.stdout, selectors.EVENT_READ)
+            while not output.select(0.05):
+                if given_up.is_set():
+                    raise InfrastructureError("stopped while Ray was starting")
         address = head.stdout.readline().strip()
         if not address:
             raise InfrastructureError("Ray did not start; `--set run.workers=0` runs without it")

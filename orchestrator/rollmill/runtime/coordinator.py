@@ -5,21 +5,26 @@ wrongly presumed dead cannot add a second row.
 """
 
 import asyncio
+import heapq
 import math
 import uuid
 from collections import deque
 from dataclasses import dataclass, field
+from itertools import islice
 
 import msgspec
+import structlog
 
-from rollmill.progress import Progress
+from rollmill.progress import LiveTrial, Progress
 from rollmill.quota.desk import QuotaDesk
 from rollmill.runtime.link import Fleet, Link, WorkerLost
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.tally import Tally
 from rollmill.store.recorder import Recorder
+from rollmill_envs.errors import InfrastructureError
+from rollmill_workers.capacity import first_capacity
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Orders, Policy, Report
+from rollmill_workers.messages import Lease, Load, Orders, Policy, Report
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -29,6 +34,12 @@ _STOP_S = 4.0
 _QUARANTINES = 4
 """Suspects that run at once, each in a process of its own."""
 _FRUITLESS_DEATHS = 8
+_SURVEY_S = 2.0
+_TARGET_LOAD = 0.6
+"""Ask for cores until workers are this busy. A run that waits for quota is hardly busy, and so asks for few."""
+_REPORTS_PER_S = 1000
+"""With many workers, results gather for longer, so that all workers together report about this often."""
+_SLOWEST = 10
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Report).decode
@@ -47,7 +58,8 @@ class _Seat:
     poked: bool = False
     policy: Policy | None = None
     """The last that it has confirmed."""
-    loop_lag_s: float = 0.0
+    load: Load = field(default_factory=lambda: Load(first_capacity()))
+    cancel: list[str] = field(default_factory=list)
 
 
 class Coordinator:
@@ -64,6 +76,8 @@ class Coordinator:
         self._crashed: set[str] = set()
         """Trials that have been at the scene of one worker's death."""
         self._live = 0
+        self._concurrency = job.run.concurrency
+        self._warnings: set[str] = set()
         self._fruitless_deaths = 0
         self._changed = asyncio.Event()
         self._policy: Policy | None = None
@@ -85,6 +99,14 @@ class Coordinator:
                 seat.poked = True
                 seat.link.wake()
 
+    def cancel(self, prefix: str) -> list[str]:
+        """Return some live trials whose ids start so, and end the trial if there is only one."""
+        found = ((trial_id, seat) for seat in self._seats for trial_id in seat.live if trial_id.startswith(prefix))
+        matches = list(islice(found, 2))
+        if len(matches) == 1:
+            matches[0][1].cancel.append(matches[0][0])
+        return [trial_id for trial_id, _ in matches]
+
     async def set_policy(self, policy: Policy) -> None:
         """Return once every worker that has trials follows the policy."""
         self._policy = policy
@@ -95,11 +117,19 @@ class Coordinator:
     def progress(self) -> Progress:
         progress = self._tally.update(self._live + self._waiting)
         progress.live, progress.workers = self._live, sum(seat.ready for seat in self._seats)
-        progress.loop_lag_s = max((seat.loop_lag_s for seat in self._seats), default=0.0)
+        progress.loop_lag_s = max((seat.load.loop_lag_s for seat in self._seats), default=0.0)
+        waits = ((wait, seat) for seat in self._seats for wait in seat.load.oldest if wait.trial_id in seat.live)
+        progress.slowest = []
+        for wait, seat in heapq.nlargest(_SLOWEST, waits, key=lambda pair: pair[0].seconds):
+            lease = seat.live[wait.trial_id]
+            cell = self._job.cells[lease.cell]
+            trial = lease.trial_id, cell.suite, cell.arm, lease.task_id, lease.repeat
+            progress.slowest.append(LiveTrial(*trial, wait.seconds, wait.reason))
         self._desk.fill(progress)
         return progress
 
     async def run(self) -> None:
+        surveying = asyncio.create_task(self._survey())
         try:
             while not self._ending:
                 self._changed.clear()
@@ -110,11 +140,37 @@ class Coordinator:
                     if task.done():
                         del self._seats[seat]
                         task.result()
+                if surveying.done():
+                    surveying.result()
+        except InfrastructureError as error:
+            self.stop(str(error))
         finally:
+            surveying.cancel()
             self._ending, self._tally.progress.state = True, "stopping"
             await self._dismiss()
             self._recorder.spent_usd = self._desk.committed_usd
             await self._desk.close()
+
+    async def _survey(self) -> None:
+        wanted = 1.0
+        try:
+            while True:
+                loads = [seat.load for seat in self._seats]
+                short = any(load.shortage for load in loads) and not self._tally.progress.waiting_for_quota
+                cores = max(sum(load.busy for load in loads) / _TARGET_LOAD, (len(loads) + 1) * short)
+                wanted += (cores - wanted) / 5  # a burst should not buy a machine
+                await self._fleet.refresh(self._tally.progress, max(1, math.ceil(wanted)))
+                if not self._fleet.workers:
+                    self._warn_once("the cluster has no node with a CPU; waiting for one to join")
+                self._changed.set()
+                await asyncio.sleep(_SURVEY_S)
+        finally:
+            self._changed.set()
+
+    def _warn_once(self, message: str) -> None:
+        if message not in self._warnings:
+            self._warnings.add(message)
+            structlog.get_logger().warning(message)
 
     @property
     def _waiting(self) -> int:
@@ -125,10 +181,10 @@ class Coordinator:
             self.stop(None)
 
     def _hire(self) -> None:
-        run, fleet = self._job.run, self._fleet
-        isolated = run.isolation == "process"
+        fleet, isolated = self._fleet, self._job.run.isolation == "process"
         alone = sum(seat.alone for seat in self._seats)
-        while alone < (fleet.processes if isolated else _QUARANTINES) and self._live < run.concurrency:
+        room = fleet.processes if isolated else min(fleet.processes, _QUARANTINES)
+        while alone < room and self._live < self._concurrency:
             lease = self._retake(self._suspects) or (self._take() if isolated else None)
             if not lease:
                 if isolated or self._suspects:
@@ -136,16 +192,18 @@ class Coordinator:
                 break
             self._assign(self._seat(alone=True), lease)
             alone += 1
+        if isolated and 0 < room <= alone < self._concurrency and self._waiting:
+            self._warn_once(f"memory allows {room} isolated trials at once, fewer than run.concurrency")
         if not isolated and self._waiting > len(self._suspects):
             for _ in range(self._wanted_workers() - (len(self._seats) - alone)):
                 self._seat(alone=False)
 
     def _wanted_workers(self) -> int:
-        return min(self._fleet.workers, self._job.run.concurrency, self._live + self._waiting)
+        return min(self._fleet.workers, self._concurrency, self._live + self._waiting)
 
     def _seat(self, *, alone: bool) -> _Seat:
         worker_id = uuid.uuid4().hex
-        seat = _Seat(worker_id, self._fleet.link(worker_id, self._job), alone)
+        seat = _Seat(worker_id, self._fleet.link(worker_id), alone)
         self._seats[seat] = task = asyncio.create_task(self._serve(seat))
         task.add_done_callback(lambda _: self._changed.set())
         return seat
@@ -176,7 +234,8 @@ class Coordinator:
                 if not (orders.stop or seat.alone):
                     orders.leases = self._lease(seat)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
-                seat.poked = False
+                orders.cancel, seat.cancel, seat.poked = seat.cancel, [], False
+                orders.gather_s = max(orders.gather_s, len(self._seats) / _REPORTS_PER_S)
                 if seat.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
                 report = _decode(await seat.link.exchange(_encode(orders)))
@@ -200,11 +259,15 @@ class Coordinator:
 
     def _lease(self, seat: _Seat) -> list[Lease]:
         """Fill the worker up to its share of the live trials."""
-        concurrency = self._job.run.concurrency
+        concurrency = self._concurrency
         share = math.ceil(min(concurrency, self._live + self._waiting) / max(1, self._wanted_workers()))
         free = concurrency - self._live - min(len(self._suspects), _QUARANTINES)
+        if seat.load.shortage:
+            self._warn_once(
+                f"a worker is short of {seat.load.shortage}, so trials wait: run.concurrency is not reached"
+            )
         leases = []
-        for _ in range(min(share - len(seat.live), free, _LEASE_BATCH)):
+        for _ in range(min(min(share, seat.load.capacity) - len(seat.live), free, _LEASE_BATCH)):
             if not (lease := self._take()):
                 if not self._suspects:
                     self._check_budget()
@@ -233,7 +296,7 @@ class Coordinator:
 
     async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
         desk, recorder = self._desk, self._recorder
-        seat.loop_lag_s = report.loop_lag_s
+        seat.load = report.load or seat.load
         rows = [row for row in report.rows if self._end(seat, row)]
         errors = [error for error in report.errors if self._end(seat, error)]
         if report.rows or report.errors or report.replies:
@@ -261,9 +324,12 @@ class Coordinator:
     async def _rescue(self, seat: _Seat, lost: WorkerLost) -> None:
         """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
         suspects = set(seat.live) if seat.alone else await seat.link.suspects()
+        if lost.how == "out_of_memory":
+            self._concurrency = max(1, min(self._concurrency, self._live - len(seat.live) // 2 - seat.alone))
+            self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
         self._replies.update(await self._recorder.replies_of(seat.live))
         for trial_id, lease in list(seat.live.items()):
-            if seat.alone and (lost.hung or trial_id in self._crashed):
+            if seat.alone and (lost.how == "hung" or trial_id in self._crashed):
                 error = self._crash(lease, lost)
                 if self._end(seat, error):
                     await self._recorder.add([], [error], [])
@@ -290,5 +356,5 @@ class Coordinator:
             simulated=cell.simulated,
             task_hash=lease.task_hash,
             kind="crash",
-            error=f"the trial {'hung' if lost.hung else 'crashed'} a worker that ran nothing else: {lost}",
+            error=f"the trial {'hung' if lost.how == 'hung' else 'crashed'} a worker that ran nothing else: {lost}",
         )

@@ -8,8 +8,12 @@ import shutil
 import signal
 import sys
 import tempfile
+import threading
+import traceback
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
+from unittest.mock import patch
 
 import psutil
 
@@ -20,19 +24,32 @@ _OBJECT_STORE_BYTES = 512 << 20
 def main() -> None:
     # Not under TMPDIR, which may be too long for the sockets that Ray puts there.
     scratch = Path(tempfile.mkdtemp(prefix="rollmill-", dir="/tmp"))
+    # A thread, so that a driver that goes during start-up is noticed at once.
+    threading.Thread(target=_outlive_driver, args=(scratch,)).start()
     try:
-        address = _start(scratch)
-        print(address, flush=True)
-        sys.stdin.read()
-    finally:
+        print(_start(scratch), flush=True)
+    except Exception:
+        traceback.print_exc()
+        _take_down(scratch)
+    threading.Event().wait()
+
+
+def _outlive_driver(scratch: Path) -> None:
+    sys.stdin.read()
+    _take_down(scratch)
+
+
+def _take_down(scratch: Path) -> None:
+    try:
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a start that is cut short would complain
         family = psutil.Process().children(recursive=True)
         for process in family:
             with suppress(psutil.Error):
                 process.kill()
-        psutil.wait_procs(family, timeout=0.2)
+        psutil.wait_procs(family, timeout=0.1)
         shutil.rmtree(scratch, ignore_errors=True)
-        if sys.exception() is None:
-            os.killpg(0, signal.SIGKILL)
+    finally:
+        os.killpg(0, signal.SIGKILL)
 
 
 def _start(scratch: Path) -> str:
@@ -41,8 +58,8 @@ def _start(scratch: Path) -> str:
 
     # Ray's API server asks cloud metadata addresses who hosts it, even with the dashboard and usage reports off.
     # We need nothing from it. Should Ray rename the method, this stops us before anything is asked.
-    assert Node.start_api_server
-    Node.start_api_server = lambda *args, **kwargs: None  # type: ignore[method-assign]
+    patch.object(Node, "start_api_server").start()
+    quiet: dict[str, Any] = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         temp_dir=str(scratch),
@@ -51,7 +68,7 @@ def _start(scratch: Path) -> str:
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
         no_monitor=True,
-        _system_config={"enable_metrics_collection": False, "task_events_report_interval_ms": 0},
+        _system_config=quiet,
     )
     return str(Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False).address)
 

@@ -19,6 +19,7 @@ from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import Done, Recovered, recover
+from rollmill.store.requests import answer_requests
 from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
@@ -46,6 +47,7 @@ class Session:
     """One process's turn at a run directory."""
 
     def __init__(self, folder: Folder, lock: Lock, plan: Plan) -> None:
+        self._folder = folder
         try:
             self.plan, self.recovered = _prepare(folder, plan)
             self.recorder = Recorder(folder, lock, self.recovered.replies, _warn)
@@ -78,6 +80,8 @@ class Session:
             while not working.done():
                 if ticks % _TICKS_PER_PROGRESS == 0:
                     publish()
+                    if self.coordinator:
+                        await answer_requests(self._folder, self.coordinator.cancel)
                 ticks += 1
                 await asyncio.shield(recorder.flush())
                 if stop.is_set() or recorder.failure:
@@ -94,7 +98,7 @@ class Session:
         if not (source.remaining or source.open_ended):
             return None
         job = self.plan.job
-        async with open_fleet(job.run, address) as fleet:
+        async with open_fleet(self.plan, address) as fleet:
             self.coordinator = Coordinator(job, source, self.recovered.replies, self.recorder, self.tally, fleet)
             await self.coordinator.run()
             await self.recorder.flush()  # before the cluster's shutdown, which takes a while

@@ -1,16 +1,17 @@
 """The coordinator's line to one worker, and the worker that runs in the coordinator's own process."""
 
-from typing import Protocol
+from typing import Literal, Protocol
 
+from rollmill.progress import Progress
 from rollmill_workers.job import Job
 
 
 class WorkerLost(Exception):
     """The worker died, hung or went out of reach."""
 
-    def __init__(self, reason: str, *, hung: bool = False) -> None:
+    def __init__(self, reason: str, how: Literal["died", "hung", "out_of_memory"] = "died") -> None:
         super().__init__(reason)
-        self.hung = hung
+        self.how = how
 
 
 class Link(Protocol):
@@ -36,7 +37,10 @@ class Fleet(Protocol):
     processes: int
     """How many one-trial workers fit at once."""
 
-    def link(self, worker_id: str, job: Job) -> Link: ...
+    def link(self, worker_id: str) -> Link: ...
+
+    async def refresh(self, progress: Progress, cores: int) -> None:
+        """Look for nodes that joined or left, and say how many cores the run could keep busy."""
 
 
 class LocalLink:
@@ -58,5 +62,11 @@ class LocalFleet:
     workers = 1
     processes = 0
 
-    def link(self, worker_id: str, job: Job) -> Link:
-        return LocalLink(job)
+    def __init__(self, job: Job) -> None:
+        self._job = job
+
+    def link(self, worker_id: str) -> Link:
+        return LocalLink(self._job)
+
+    async def refresh(self, progress: Progress, cores: int) -> None:
+        pass

@@ -1,54 +1,61 @@
-"""Workers as Ray actors."""
+"""One worker as a Ray actor."""
 
 import asyncio
+from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import RayError, RayTaskError
+from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollmill.runtime.link import Link, WorkerLost
+from rollmill.runtime.link import WorkerLost
+from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_workers.breadcrumbs import suspects
-from rollmill_workers.job import Job
 from rollmill_workers.ray_actor import RayWorker, read_breadcrumbs
 
-_PROCESS_BYTES = 400 << 20
-"""Allowed for each one-trial worker: about three times what an idle one holds."""
 _READ_S = 20.0
 
 
-class RayFleet:
-    def __init__(self, workers: int | None, shared: bool) -> None:
-        resources = ray.cluster_resources()
-        self.shared = shared
-        self.workers = workers or max(1, int(resources.get("CPU", 1)))
-        self.processes = max(1, int(resources.get("memory", 0) // _PROCESS_BYTES))
-        # Workers reserve no CPU: a trainer or another sweep may hold every core of the cluster.
-        self._actor = ray.remote(num_cpus=0, scheduling_strategy="SPREAD")(RayWorker)
-        self._reader = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
+@dataclass
+class Setup:
+    """What every worker of a run starts with."""
 
-    def link(self, worker_id: str, job: Job) -> Link:
-        return RayLink(self._actor.remote(), self._reader, worker_id, job)
+    version: str | None
+    orders: bytes
+    archive: Any
+    """A reference to the suites' files, where workers may be on other machines."""
+    block_timeout: float
+
+    def __post_init__(self) -> None:
+        self.actor: Any = ray.remote(num_cpus=0)(RayWorker)
+        self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
 
 
 class RayLink:
-    def __init__(self, actor: Any, reader: Any, worker_id: str, job: Job) -> None:
-        self._actor, self._reader, self._id, self._job = actor, reader, worker_id, job
-        self._node: str | None = None
+    def __init__(self, setup: Setup, worker_id: str, node: str, neighbours: int, on_close: Callable[[], None]) -> None:
+        self._setup, self._id, self._neighbours, self._on_close = setup, worker_id, neighbours, on_close
+        self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
+        self._actor = setup.actor.options(scheduling_strategy=self._placement).remote()
 
     async def start(self) -> None:
-        self._node = await _result(self._actor.start.remote(self._id, self._job))
+        setup = self._setup
+        arguments = self._id, setup.version, setup.orders, self._neighbours
+        if not await _result(self._actor.start.remote(*arguments, None)):
+            if setup.archive is None:
+                raise InfrastructureError("a suite's files changed during the run, so a new worker cannot load them")
+            await _result(self._actor.start.remote(*arguments, setup.archive))
 
     async def exchange(self, orders: bytes) -> bytes:
         answer = asyncio.ensure_future(_result(self._actor.exchange.remote(orders)))
-        limit = self._job.run.block_timeout
+        limit = self._setup.block_timeout
         try:
             # A worker that is slow to answer is hung only if it also does nothing else.
             before: bytes | None = None
             while not (await asyncio.wait([answer], timeout=limit / 2))[0]:
                 crumbs = await self._breadcrumbs()
                 if crumbs == before and not answer.done():
-                    raise WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", hung=True)
+                    raise WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", "hung")
                 before = crumbs
             return bytes(answer.result())
         finally:
@@ -58,7 +65,8 @@ class RayLink:
         self._actor.wake.remote()
 
     async def close(self) -> None:
-        ray.kill(self._actor)
+        self._on_close()
+        await asyncio.to_thread(ray.kill, self._actor)
 
     async def suspects(self) -> set[str]:
         crumbs = await self._breadcrumbs()
@@ -66,9 +74,7 @@ class RayLink:
 
     async def _breadcrumbs(self) -> bytes:
         """Empty when the worker's node is gone."""
-        if self._node is None:
-            return b""
-        reader = self._reader.options(scheduling_strategy=NodeAffinitySchedulingStrategy(self._node, soft=False))
+        reader = self._setup.reader.options(scheduling_strategy=self._placement)
         try:
             return bytes(await asyncio.wait_for(reader.remote(self._id), _READ_S))
         except (RayError, TimeoutError):
@@ -79,6 +85,17 @@ async def _result(reference: Any) -> Any:
     try:
         return await reference
     except RayTaskError as error:
+        if isinstance(error.cause, ImportError):
+            raise _not_installed(error) from error
         raise error.cause from error
+    except OutOfMemoryError as error:
+        raise WorkerLost("its machine ran out of memory", "out_of_memory") from error
     except RayError as error:
+        if isinstance(error, ActorDiedError) and "failed to import" in str(error):
+            raise _not_installed(error) from error
         raise WorkerLost(f"its process ended ({type(error).__name__})") from error
+
+
+def _not_installed(error: RayError) -> InputError:
+    cause = str(error).strip().splitlines()[-1]
+    return InputError(f"a node of the cluster lacks a package ({cause}): install what the driver has on every node")

@@ -84,13 +84,15 @@ class Schedule:
             heapq.heappush(self._lane_of[position].cells, (1 - left / size, position))
 
     def _lease(self, position: int, ordinal: int) -> Lease:
-        plan = self._plan
-        cell, selection = plan.job.cells[position], plan.selections[position]
-        repeat, task = divmod(ordinal, len(selection.task_ids))
-        task_id = selection.task_ids[task]
-        task_hash = selection.task_hash(task_id)
-        seed = trial_seed(plan.seed, cell.suite, task_id, repeat)
-        return Lease(trial_id(cell.id, task_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
+        task_ids = self._plan.selections[position].task_ids
+        repeat, task = divmod(ordinal, len(task_ids))
+        return lease_for(self._plan, position, task_ids[task], repeat)
+
+
+def lease_for(plan: Plan, position: int, task_id: str, repeat: int) -> Lease:
+    cell, task_hash = plan.job.cells[position], plan.selections[position].task_hash(task_id)
+    seed = trial_seed(plan.seed, cell.suite, task_id, repeat)
+    return Lease(trial_id(cell.id, task_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
 
 
 def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:

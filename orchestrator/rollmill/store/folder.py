@@ -13,6 +13,8 @@ class Folder(ABC):
     """Names are relative to the run directory. A missing file raises FileNotFoundError."""
 
     location: str
+    address: str
+    """The location from any working directory."""
     appendable: bool
 
     @abstractmethod
@@ -46,6 +48,7 @@ class LocalFolder(Folder):
     def __init__(self, location: str) -> None:
         self.location = location
         self.root = Path(location).expanduser().absolute()
+        self.address = str(self.root)
 
     def names(self, directory: str) -> list[str]:
         try:
@@ -113,7 +116,7 @@ class ObjectFolder(Folder):
             raise InputError(
                 "the run's URL holds credentials: give them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )
-        self.location = location
+        self.location = self.address = location
         try:
             self._files, self._root = FileSystem.from_uri(location)
         except (OSError, ValueError) as error:

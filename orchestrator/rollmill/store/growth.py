@@ -1,7 +1,6 @@
 """A sweep may grow between runs, but nothing that is already in the run may change its meaning."""
 
 from collections.abc import Mapping
-from dataclasses import replace
 from typing import Any
 
 import msgspec
@@ -100,6 +99,4 @@ def _keep_names(stored: Manifest, plan: Plan) -> Plan:
     for cell in plan.manifest.cells:
         if cell.id not in names:
             names[cell.id] = f"{cell.arm}~{cell.id[:6]}" if (cell.suite, cell.arm) in taken else cell.arm
-    records = [msgspec.structs.replace(cell, arm=names[cell.id]) for cell in plan.manifest.cells]
-    job = replace(plan.job, cells=tuple(replace(cell, arm=names[cell.id]) for cell in plan.job.cells))
-    return replace(plan, job=job, manifest=msgspec.structs.replace(plan.manifest, cells=records))
+    return plan.renamed([names[cell.id] for cell in plan.manifest.cells])

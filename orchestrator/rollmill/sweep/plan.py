@@ -1,7 +1,9 @@
 """A resolved sweep. Trials are never listed: each is a cell, a task and a repeat."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+
+from msgspec import structs
 
 from rollmill.store.manifest import Manifest
 from rollmill_envs.digest import digest
@@ -42,6 +44,12 @@ class Plan:
     @property
     def size(self) -> int:
         return sum(len(selection.task_ids) for selection in self.selections) * self.repeats
+
+    def renamed(self, arms: Sequence[str]) -> "Plan":
+        """The same plan, with these names for its cells' arms."""
+        cells = tuple(replace(cell, arm=arm) for cell, arm in zip(self.job.cells, arms, strict=True))
+        records = [structs.replace(cell, arm=arm) for cell, arm in zip(self.manifest.cells, arms, strict=True)]
+        return replace(self, job=replace(self.job, cells=cells), manifest=structs.replace(self.manifest, cells=records))
 
 
 def trial_id(cell_id: str, task_hash: str, seed: int, repeat: int) -> str:

@@ -15,9 +15,9 @@ from rollmill_workers.models.wire.codec import encode, mend
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.journal import Diverged, Journal
+from rollmill_workers.trial.journal import Diverged
 from rollmill_workers.trial.playback import Playback
-from rollmill_workers.trial.speaker import Helper, Speaker
+from rollmill_workers.trial.speaker import Helper, Learner, Speaker
 from rollmill_workers.trial.stage import Stage
 
 _MAX_ERROR_CHARS = 8000
@@ -32,17 +32,17 @@ class TrialActor:
         "_judge",
         "_playback",
         "_stage",
-        "_started_at",
         "_stop_reason",
         "_user",
         "lease",
+        "started_at",
         "task",
     )
     task: asyncio.Task[None]
 
     def __init__(self, stage: Stage, lease: Lease) -> None:
         self._stage, self.lease = stage, lease
-        self._journal = Journal(lease.trial_id, lease.replay, stage.house.replies)
+        self._journal = stage.journal_type(lease.trial_id, lease.replay, stage.house.replies)
         self._interruption: tuple[str, str] | None = None
 
     def interrupt(self, kind: str, reason: str) -> None:
@@ -78,10 +78,10 @@ class TrialActor:
 
     async def _attempt(self) -> Row:
         stage, lease, journal = self._stage, self.lease, self._journal
-        self._started_at = time.time()
+        self.started_at = time.time()
         self._stop_reason: str | None = None
         self._episode: Episode | None = None
-        self._agent = Speaker(stage.agent, self._caller("agent"), journal)
+        self._agent = stage.agent_type(stage.agent, self._caller("agent"), journal)
         self._user = Helper(stage.user, self._caller("user"), journal) if stage.user else None
         self._judge = Helper(stage.judge, self._caller("judge"), journal) if stage.judge else None
         playback = self._playback = Playback(lease.script) if lease.script else None
@@ -130,7 +130,7 @@ class TrialActor:
             "repeat": lease.repeat,
             "simulated": stage.simulated,
             "task_hash": lease.task_hash,
-            "started_at": self._started_at,
+            "started_at": self.started_at,
             "model": episode and episode.model,
             "input_tokens": agent.input,
             "cached_tokens": agent.cached,
@@ -157,7 +157,7 @@ class TrialActor:
         system = len(episode.system)
         for step in episode.timeline:
             step.message += system
-        return Row(
+        row = Row(
             **self._common(),
             domain=task.domain,
             group=task.group,
@@ -168,7 +168,7 @@ class TrialActor:
             tool_calls=episode.tool_calls,
             tool_errors=episode.tool_errors,
             tool_faults=episode.tool_faults,
-            duration_s=max(0.0, time.time() - self._started_at + self._journal.replayed_s - queued_s),
+            duration_s=max(0.0, time.time() - self.started_at + self._journal.replayed_s - queued_s),
             queued_s=queued_s,
             restarts=self._journal.restarts,
             failure=failure,
@@ -178,6 +178,9 @@ class TrialActor:
             grade=_json(grade),
             timeline=_json(episode.timeline),
         )
+        if isinstance(self._agent, Learner):
+            row.policy_version, row.tokens = self._agent.tokens.oldest_version, self._agent.tokens.encoded()
+        return row
 
     def _failure(self, error: BaseException) -> ErrorRow:
         if failed := self.failed_call:

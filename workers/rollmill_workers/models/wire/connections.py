@@ -117,6 +117,10 @@ class Connections:
             self._connector = TCPConnector(limit=0)
         return self._connector
 
+    @property
+    def crowded(self) -> bool:
+        return bool(self._waiters)
+
     async def take(self, origin: str) -> Link:
         """Return an idle connection, or one that is yet to be dialled. Pass it to `give_back` whatever happens."""
         waited_s = 0.0

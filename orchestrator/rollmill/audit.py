@@ -1,0 +1,66 @@
+"""Playing each task's solution and a do-nothing agent, to find tasks that are unsolvable or pass for free."""
+
+from collections.abc import Sequence
+from copy import deepcopy
+
+from msgspec import Struct
+
+from rollmill.sweep.plan import trial_seed
+from rollmill_envs.grade import Grade
+from rollmill_envs.protocol import BaseSuite, Call, Ending, Message, TrialContext
+
+_IDLE_REPLY = "I am sorry, I cannot help with that."
+_MOST_REPLIES = 50
+
+
+class TaskAudit(Struct):
+    task_id: str
+    solution_passes: bool | None = None
+    """None without a solution."""
+    noop_passes: bool | None = None
+    noop_reward: float | None = None
+    error: str | None = None
+    """Why the task could not be played or graded."""
+
+
+class _Says:
+    def __init__(self, text: str) -> None:
+        self.text = text
+
+    async def complete(self, messages: Sequence[Message]) -> str:
+        return self.text
+
+
+async def audit_task(suite: BaseSuite, task_id: str) -> TaskAudit:
+    """No model is called: a judge is taken to approve of the solution, and not of doing nothing."""
+    audit = TaskAudit(task_id)
+    try:
+        task = suite.describe(task_id)
+        if task.solution is not None:
+            audit.solution_passes = False
+            audit.solution_passes = (await _play(suite, task_id, task.solution, task.answer, "Yes")).passed
+        idle = await _play(suite, task_id, (), _IDLE_REPLY, "No")
+        audit.noop_passes, audit.noop_reward = idle.passed, idle.reward
+    except Exception as error:
+        audit.error = f"{type(error).__name__}: {error}"
+    return audit
+
+
+async def _play(suite: BaseSuite, task_id: str, calls: Sequence[Call], answer: str, verdict: str) -> Grade:
+    go_on, goodbye = suite.info.simulated_user
+    user = _Says(go_on)
+    env = suite.open(task_id, TrialContext(trial_seed(0, suite.info.name, task_id, 0), user, _Says(verdict)))
+    try:
+        messages, stop = list((await env.reset())[1]), None
+        for step in calls:
+            if stop := (await env.call(step.name, deepcopy(dict(step.arguments)))).stop:
+                break
+        user.text = goodbye
+        for _ in range(_MOST_REPLIES):
+            if stop:
+                break
+            messages.append({"role": "assistant", "content": answer})
+            stop = (await env.respond(answer)).stop
+        return await env.grade(Ending(stop or "max_steps", messages))
+    finally:
+        await env.close()

@@ -1,0 +1,79 @@
+"""Getting a sweep's files to a worker whose machine does not have them, and checking that its code is the driver's."""
+
+import io
+import os
+import shutil
+import tarfile
+import tempfile
+from collections.abc import Iterable
+from dataclasses import dataclass, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+import rollmill_envs
+import rollmill_tasks
+import rollmill_workers
+from rollmill_envs.digest import digest
+from rollmill_tasks.checkout import tree_digest
+from rollmill_workers.job import Job
+
+
+def code_version() -> str:
+    """The release, and a digest of the code that workers run: two builds of one release may differ."""
+    packages = (rollmill_envs, rollmill_tasks, rollmill_workers)
+    return f"{version('rollmill')}+{digest([tree_digest(Path(p.__path__[0]), '.py') for p in packages])[:8]}"
+
+
+def stamp(files: Iterable[str]) -> str | None:
+    """It changes when any of the files does. None when one cannot be seen."""
+    try:
+        return digest([(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)])
+    except OSError:
+        return None
+
+
+@dataclass(frozen=True)
+class Packing:
+    """The files that a sweep's suites need, as the driver saw them at the start."""
+
+    files: list[str]
+    stamp: str | None
+    data_home: str
+
+    @property
+    def at_hand(self) -> bool:
+        return stamp(self.files) == self.stamp
+
+    def pack(self) -> bytes:
+        archive = io.BytesIO()
+        with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
+            for file in self.files:
+                tar.add(file, recursive=False)
+        return archive.getvalue()
+
+    def unpack(self, archive: bytes, scratch: Path, job: Job) -> Job:
+        """Lay the files out under `scratch` as they lie on the driver, once per machine, and point the job there."""
+        root = scratch / f"rollmill-files-{digest([self.files, self.stamp])}"
+        if not root.exists():
+            staging = Path(tempfile.mkdtemp(dir=scratch))
+            with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
+                tar.extractall(staging, filter="data")
+            try:
+                staging.rename(root)
+            except OSError:  # another worker came first
+                shutil.rmtree(staging)
+
+        def moved(value: Any) -> Any:
+            if isinstance(value, list):
+                return [moved(item) for item in value]
+            shipped = isinstance(value, str) and value.startswith("/") and os.path.exists(f"{root}{value}")
+            return f"{root}{value}" if shipped and value != "/" else value
+
+        os.environ["ROLLMILL_DATA"] = moved(self.data_home)
+        cells = []
+        for cell in job.cells:
+            options = {name: moved(value) for name, value in cell.source.options.items()}
+            source = replace(cell.source, use=moved(cell.source.use), root=moved(cell.source.root), options=options)
+            cells.append(replace(cell, source=source))
+        return replace(job, cells=tuple(cells))
