@@ -18,7 +18,7 @@ def _line(trial: Trial) -> dict[str, Any]:
         "env": trial["suite"],
         "reward": trial.get("reward"),
         "success": trial.get("passed"),
-        "stop_reason": trial.get("stop_reason", "error"),
+        "stop_reason": "error" if "error" in trial else trial["stop_reason"],
         "steps": trial.get("steps"),
         "latency_seconds": trial.get("duration_s"),
         "token_usage": None if None in tokens else sum(filter(None, tokens)),

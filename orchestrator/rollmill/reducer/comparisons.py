@@ -4,8 +4,6 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 import numpy as np
-import pyarrow as pa
-import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
 from rollmill.reducer.layout import grouped
@@ -97,7 +95,7 @@ class Comparer:
         if arm.run != baseline.run:
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
-            unmatched = np.flatnonzero(~_among(ours.task_hash[here], np.concatenate(versions)))
+            unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
             hashes = (ours.task_hash[here[unmatched]], theirs.task_hash[there[unmatched]])
             same[unmatched] = [
                 not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].text, hashes), strict=True)
@@ -140,22 +138,18 @@ def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskSco
     sides = (arm, baseline)
     if not any(side.provisional and len(side.trials) < side.planned for side in sides):
         return arm.scores, baseline.scores
-    slots = [(side.trials["task_id"].astype(np.int64) << 32) + side.trials["repeat"] for side in sides]
-    keep = [_among(slots[0], slots[1]), _among(slots[1], slots[0])]
+    # Dense, so that `isin` looks them up in a table instead of sorting.
+    width = 1 + max(int(side.trials["repeat"].max(initial=0)) for side in sides)
+    slots = [side.trials["task_id"].astype(np.int64) * width + side.trials["repeat"] for side in sides]
+    keep = [np.isin(slots[0], slots[1]), np.isin(slots[1], slots[0])]
     whole = np.intersect1d(_whole_repeats(arm), _whole_repeats(baseline))
-    in_whole = [kept & _among(side.trials["repeat"], whole) for side, kept in zip(sides, keep, strict=True)]
+    in_whole = [kept & np.isin(side.trials["repeat"], whole) for side, kept in zip(sides, keep, strict=True)]
     keep = in_whole if in_whole[0].any() else keep
     return _scores(arm, keep[0]), _scores(baseline, keep[1])
 
 
 def _scores(line: Tally, kept: Array) -> TaskScores:
     return line.scores if kept.all() else TaskScores.of(line.trials.compress(kept))
-
-
-def _among(values: Array, others: Array) -> Array:
-    """As `np.isin`, which is several times slower on large, sparse integers."""
-    found: Array = pc.is_in(pa.array(values), pa.array(others, pa.int64())).to_numpy(zero_copy_only=False)
-    return found
 
 
 def _whole_repeats(line: Tally) -> Array:

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
 from rollmill.terminal import plain
@@ -32,6 +32,9 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
+    kind: Literal["scores", "differences", "effects", "effort", "failures"]
+    lines: Sequence[ArmSummary | Comparison]
+    """What each row describes."""
     title: str
     columns: list[Column]
     footnotes: list[str]
@@ -65,10 +68,12 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
     effects = [found for found in report.main_effects if found.suite == remarks.suite]
     tables = [_scores(arms, report.by)]
     if comparisons:
-        tables.append(_differences(f"Differences from {one_line(comparisons[0].baseline)}", comparisons, report.by))
+        tables.append(
+            _differences("differences", f"Differences from {one_line(comparisons[0].baseline)}", comparisons, report.by)
+        )
     if len({effect.factor for effect in effects}) > 1 and not any(found.factor for found in comparisons):
         usual = ", ".join(dict.fromkeys(one_line(effect.baseline) for effect in effects))
-        tables.append(_differences(f"Main effects, against {usual}", effects, report.by))
+        tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
@@ -118,10 +123,10 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
     title = "Scores"
     if arms[0].slice is None and any(arm.tasks for arm in arms):
         tasks, samples = max((arm.tasks, arm.samples) for arm in arms)
-        grouping = f" in {_counted(samples, 'group')}" if samples < tasks else ""
+        grouping = f" in {counted(samples, 'group')}" if samples < tasks else ""
         alike = len({(arm.tasks, arm.repeats) for arm in arms}) == 1
-        title += f" on {'up to ' * (not alike)}{_counted(tasks, 'task')}{grouping}, {_counted(repeats, 'repeat')}"
-    return Table(title, _names(arms, by) + columns, footnotes)
+        title += f" on {'up to ' * (not alike)}{counted(tasks, 'task')}{grouping}, {counted(repeats, 'repeat')}"
+    return Table("scores", arms, title, _names(arms, by) + columns, footnotes)
 
 
 def _shown_sizes(repeats: int) -> list[int]:
@@ -131,7 +136,9 @@ def _shown_sizes(repeats: int) -> list[int]:
     return [*[k for k in steps if k < repeats][-2:], repeats]
 
 
-def _differences(title: str, comparisons: Sequence[Comparison], by: str | None) -> Table:
+def _differences(
+    kind: Literal["differences", "effects"], title: str, comparisons: Sequence[Comparison], by: str | None
+) -> Table:
     cells: dict[str, Callable[[Comparison], str]] = {
         "delta": lambda found: f"{found.delta:+.3f}",
         "95% CI": lambda found: f"{found.ci95[0]:+.3f} to {found.ci95[1]:+.3f}",
@@ -144,7 +151,7 @@ def _differences(title: str, comparisons: Sequence[Comparison], by: str | None) 
     detectable = [found.detectable for found in comparisons if found.detectable is not None]
     if detectable:
         footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."
-    return Table(title, columns, [footnote])
+    return Table(kind, comparisons, title, columns, [footnote])
 
 
 def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
@@ -157,17 +164,17 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "tokens in/out": tokens,
         "median s": lambda arm: _number(arm.median_duration_s, ".1f"),
         "recovery": lambda arm: _number(arm.recovery_rate, ".3f"),
-        "cost": lambda arm: _money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
-        "per success": lambda arm: _money(arm.cost_per_success),
+        "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
+        "per success": lambda arm: money(arm.cost_per_success),
         "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
-        "per reliable": lambda arm: _money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
+        "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
     }
     columns, footnotes = _columns(arms, cells), []
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* On the Pareto frontier: no other arm is both as cheap and as accurate.")
     if any(arm.faulted for arm in arms):
         footnotes.append("recovery: the share of trials that passed, of those that met an injected fault.")
-    return Table("Effort and cost", _names(arms, by) + columns, footnotes) if columns else None
+    return Table("effort", arms, "Effort and cost", _names(arms, by) + columns, footnotes) if columns else None
 
 
 def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
@@ -192,7 +199,7 @@ def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
             counts.update(getattr(arm.failures, part))
         if counts:
             footnotes.append(f"{label}: {', '.join(f'{one_line(name)} ({n:,})' for name, n in counts.most_common(4))}.")
-    return Table("Why trials failed", _names(arms, by) + _columns(arms, cells), footnotes)
+    return Table("failures", arms, "Why trials failed", _names(arms, by) + _columns(arms, cells), footnotes)
 
 
 def _number(value: float | None, spec: str) -> str:
@@ -203,7 +210,7 @@ def _rounded(count: float | None) -> str:
     return f"{count / 1000:.0f}k" if count is not None and count >= 10_000 else _number(count, ".0f")
 
 
-def _money(usd: float | None) -> str:
+def money(usd: float | None) -> str:
     if usd is None:
         return UNKNOWN
     places = 2 if usd >= 1 or usd == 0 else 3 if usd >= 0.1 else 4 if usd >= 0.001 else 6
@@ -214,7 +221,7 @@ def _span(values: Sequence[float], spec: str) -> str:
     return " to ".join(dict.fromkeys([format(min(values), spec), format(max(values), spec)]))
 
 
-def _counted(count: int, noun: str) -> str:
+def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
