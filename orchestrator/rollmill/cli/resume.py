@@ -17,5 +17,7 @@ def command(
     from rollmill.sweep.load import parse_assignments, stored_sweep
     from rollmill.sweep.runner import prepare
 
-    sweep = stored_sweep(StoredRun(run).manifest, parse_assignments(assignments or []))
-    run_to_the_end(prepare(sweep, run), address)
+    manifest = StoredRun(run).manifest
+    sweep = stored_sweep(manifest, parse_assignments(assignments or []))
+    original = StoredRun(manifest.regraded_from) if manifest.regraded_from else None
+    run_to_the_end(prepare(sweep, run, regrades=original), address)

@@ -263,9 +263,7 @@ class Coordinator:
         share = math.ceil(min(concurrency, self._live + self._waiting) / max(1, self._wanted_workers()))
         free = concurrency - self._live - min(len(self._suspects), _QUARANTINES)
         if seat.load.shortage:
-            self._warn_once(
-                f"a worker is short of {seat.load.shortage}, so trials wait: run.concurrency is not reached"
-            )
+            self._warn_once(f"a worker is short of {seat.load.shortage}, so fewer than run.concurrency run")
         leases = []
         for _ in range(min(min(share, seat.load.capacity) - len(seat.live), free, _LEASE_BATCH)):
             if not (lease := self._take()):

@@ -4,10 +4,15 @@ import asyncio
 import os
 import re
 from contextlib import AsyncExitStack
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 from rollmill.display import Display
+from rollmill.runtime.regrade import Regrade, regrade_plan
+from rollmill.runtime.schedule import Schedule
+from rollmill.store.reader import StoredRun
+from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.planner import make_plan
 from rollmill.sweep.spec import Sweep
@@ -27,6 +32,7 @@ class Launch:
     sweep: Sweep
     plan: Plan
     out: str
+    regrades: StoredRun | None = None
 
     async def run(self, address: str | None, stop: asyncio.Event, quiet: bool = False) -> "Outcome":
         from rollmill.runtime.launch import execute
@@ -37,18 +43,31 @@ class Launch:
             if self.sweep.simulate:
                 from rollmill.simulator import serve
 
-                plan = make_plan(self.sweep, await stack.enter_async_context(serve(plan.job.cells)))
-            outcome = await execute(plan, self.out, address=address, on_progress=display.update, stop=stop)
+                plan = _plan(self.sweep, self.regrades, await stack.enter_async_context(serve(plan.job.cells)))
+            source = partial(Regrade, self.regrades) if self.regrades else Schedule
+            outcome = await execute(
+                plan, self.out, address=address, on_progress=display.update, stop=stop, make_source=source
+            )
             display.update(outcome.progress)
         return outcome
 
 
-def prepare(sweep: Sweep, out: str | os.PathLike[str] | None, *, with_keys: bool = True) -> Launch:
-    plan = make_plan(sweep, with_keys=with_keys)
+def prepare(
+    sweep: Sweep, out: str | os.PathLike[str] | None, *, with_keys: bool = True, regrades: StoredRun | None = None
+) -> Launch:
+    plan = _plan(sweep, regrades, with_keys=with_keys)
     if plan.size > MAX_TRIALS:
         message = f"the sweep has {plan.size:,} trials, and the limit is {MAX_TRIALS:,}. Set `limit` on its suites."
         raise sweep.origin.error(("suites",), message)
-    return Launch(sweep, plan, _default_out(plan) if out is None else os.fspath(out))
+    return Launch(sweep, plan, _default_out(plan) if out is None else os.fspath(out), regrades)
+
+
+def _plan(sweep: Sweep, regrades: StoredRun | None, simulated_url: str | None = None, with_keys: bool = True) -> Plan:
+    if regrades is None:
+        return make_plan(sweep, simulated_url, with_keys=with_keys)
+    plan = regrade_plan(make_plan(sweep, simulated_url, with_keys=False), regrades)
+    keys = read_keys((cell.judge for cell in plan.job.cells if cell.judge), sweep.endpoints, sweep.origin)
+    return replace(plan, job=replace(plan.job, keys=keys))
 
 
 def _default_out(plan: Plan) -> str:
