@@ -6,7 +6,7 @@ import subprocess
 import sys
 import threading
 import time
-from collections import Counter
+from collections import Counter, defaultdict
 from contextlib import contextmanager, suppress
 
 import psutil
@@ -45,7 +45,7 @@ class Model:
         self.latency = latency
         self.calls = Counter()
         """By task, seed and turn."""
-        self.answered_at = {}
+        self.answered_at = defaultdict(list)
         self.status = lambda task, turn: 200
         self.hold = lambda task, turn: False
         self.held = 0
@@ -72,7 +72,7 @@ class Model:
             "choices": [{"index": 0, "delta": delta, "finish_reason": "stop"}],
             "usage": {"prompt_tokens": 100, "completion_tokens": 10},
         }
-        self.answered_at[key] = time.monotonic()
+        self.answered_at[key].append(time.monotonic())
         return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
 

@@ -72,7 +72,7 @@ def suite(wanted: int = 1):
     return Suite("s", state={"t": {"k": {"v": 0}}}, tools=[put], tasks=[
         Task(id="fair", prompt="?", solution=[call("put", value=1)]),
         Task(id="free", prompt="?", solution=[call("put", value=0)]),
-        Task(id="unsolvable", prompt="?", solution=[call("put", value=1)], grade=lambda db: db["t"]["k"]["v"] == wanted),
+        Task(id="unsolvable", prompt="?", solution=[call("put", value=1)], grade=lambda db: wanted == 1),
         Task(id="open", prompt="?", grade=lambda db: 0.5),
     ])
 """
