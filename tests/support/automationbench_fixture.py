@@ -46,6 +46,7 @@ FILES = {
         class AssertionRegistry:
             @staticmethod
             def check(world, assertion):
+                assert "bug" not in [member.email for member in world.mail.members]
                 return assertion["email"] in [member.email.lower() for member in world.mail.members]
     """,
     "rubric/__init__": """

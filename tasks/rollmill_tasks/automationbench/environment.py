@@ -2,6 +2,7 @@
 
 import json
 import re
+import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -46,7 +47,7 @@ class AutomationEnvironment(Environment):
         if tool is None:
             return Observation(repr(name), error=True)
         arguments = {key: value for key, value in arguments.items() if value != {}}
-        with self._chance.in_effect():
+        with self._chance.in_effect(), warnings.catch_warnings(action="ignore"):
             if takes_world(tool):
                 if self._world is None:
                     self._world = upstream.new_world(self._task)
@@ -74,7 +75,8 @@ class AutomationEnvironment(Environment):
         step = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
         if "execute_tool" not in _called(messages[step]).values():
             return None
-        revised, called = list(messages), {}
+        revised = list(messages)
+        called: dict[str, str] = {}
         for index in range(self._shrunk_to, step):
             message = messages[index]
             called |= _called(message)

@@ -13,18 +13,24 @@ from rollmill_tasks.automationbench.upstream import Upstream
 
 
 def grade_world(upstream: Upstream, task: TaskRow, seed: int, world: Any | None) -> Grade:
-    """`world` is None if no tool needed one. A checker that crashes raises, which makes the trial an error."""
+    """`world` is None if no tool needed one."""
     assertions = json.loads(task.assertions)
     with Chance(seed).in_effect(), warnings.catch_warnings(action="ignore"):  # pydantic warns of ill-typed writes.
         start = upstream.new_world(task)  # The same seed gives it the ids that the trial began with.
-        changes = [] if world is None else list(_changes(start.model_dump(mode="json"), world.model_dump(mode="json")))
+        changes = [] if world is None else list(_changes(start.model_dump(), world.model_dump()))
         true_at_start = [upstream.check(start, assertion) for assertion in assertions]
         state = {
             "info": {"assertions": assertions},
             "world": start if world is None else world,
             "initial_state": json.loads(task.seed_state),
         }
-        reward = upstream.partial_credit(state)
+        try:
+            reward = upstream.partial_credit(state)
+        except (AttributeError, TypeError) as error:
+            # Tools store what they are given, and every checker has just run on the start, so the model did this.
+            # Any other crash is a checker's bug, which makes the trial an error.
+            cause = f"a checker cannot read a value that was written: {error}"
+            return Grade(0.0, False, [CheckResult("well_typed", False, "guardrail", cause)], changes)
     checks = list(map(_check, state.get("_assertion_results", ()), true_at_start))
     return Grade(reward, reward == 1, checks, changes)
 

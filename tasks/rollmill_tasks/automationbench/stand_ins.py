@@ -103,6 +103,7 @@ STAND_INS: dict[str, object] = {
     # With a key in the environment, the simulated ChatGPT and Salesforce apps would make real, billed calls.
     "os": _module_like(os, environ={}, getenv=lambda name, default=None: default),
     "openai": SimpleNamespace(OpenAI=_refuse_client),
+    "atexit": SimpleNamespace(register=lambda function: function),  # It would print a summary among our results.
     "datasets": SimpleNamespace(Dataset=_Dataset, concatenate_datasets=None),
     "automationbench.runner": SimpleNamespace(AutomationBenchEnv=None),
 }

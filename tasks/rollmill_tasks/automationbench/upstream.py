@@ -2,6 +2,7 @@
 
 import inspect
 import json
+import logging
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import cache, lru_cache
@@ -26,6 +27,7 @@ class Upstream:
         self.world_class = self.package.module("schema.world").WorldState
         self.partial_credit = self.package.module("rubric").partial_credit
         self.check = self.package.module("rubric.registry").AssertionRegistry.check
+        logging.getLogger(self.partial_credit.__module__).setLevel(logging.ERROR)  # It logs what it also raises.
         self.tools = cache(self._tools)
         speed_up_searches(self.package, zapier_schemas)
         for name in _SHOWING_SETS:

@@ -115,10 +115,13 @@ async def test_time_advances_and_sets_have_one_order(checkout):
     assert first["tags"] == list("abcdef")
 
 
-async def test_a_checker_that_crashes_is_not_a_zero(checkout):
+async def test_a_checker_that_crashes_is_a_zero_only_after_an_ill_typed_write(checkout):
     environment = start(checkout)
     await environment.call("mail_rename", {"email": 5})
-    with pytest.raises(AttributeError):
+    grade = await environment.grade(FINISHED)
+    assert (grade.reward, [check.name for check in grade.checks]) == (0, ["well_typed"])
+    await environment.call("mail_rename", {"email": "bug"})
+    with pytest.raises(AssertionError):
         await environment.grade(FINISHED)
 
 

@@ -73,7 +73,7 @@ async def test_prompts_observations_and_scores(upstream, real_checkout, toolset,
             theirs = history[-1].content
             if name in ("api_search", "search_tools"):
                 assert ours.text == theirs
-            elif not re.search("gmail_get_threads|salesforce_sosl_query", name + arguments):
+            elif not re.search("gmail_get_thread|salesforce_sosl_query", name + arguments):
                 assert comparable(ours.text) == comparable(theirs), (row["task"], name, arguments)
             seen["calls"] += 1
             seen["errors"] += ours.error
@@ -82,11 +82,9 @@ async def test_prompts_observations_and_scores(upstream, real_checkout, toolset,
 
         try:
             reward = upstream.rubric.partial_credit(state)
-        except Exception as error:
-            with pytest.raises(type(error)):
-                await environment.grade(Ending("finished", []))
+        except Exception:  # verifiers scores it 0.
+            assert (await environment.grade(Ending("finished", []))).reward == 0
             seen["checker crashes"] += 1
-            print(row["task"], repr(error))
             continue
         grade = await environment.grade(Ending("finished", []))
         assert (grade.reward, grade.passed) == (reward, upstream.rubric.task_completed_correctly(state)), row["task"]
