@@ -1,10 +1,10 @@
 """Killing a sweep at seeded random moments until it is done."""
 
 import random
-import subprocess
 import time
 from collections import Counter
 from contextlib import suppress
+from itertools import pairwise
 
 import psutil
 
@@ -34,6 +34,7 @@ class Killer:
 
     def __init__(self, sweep, out, model, seed):
         self.sweep, self.out, self.model, self.random = sweep, out, model, random.Random(seed)
+        self.log = out.with_suffix(".log")
         self.moments = Counter()
         self.kills_at = []
 
@@ -41,8 +42,8 @@ class Killer:
         fresh = not (self.out / "run.json").exists()
         command = ["run", self.sweep, "--out", self.out] if fresh else ["resume", self.out]
         prelude = PRELUDE.format(countdown=countdown)
-        quiet = {"stdout": subprocess.DEVNULL, "stderr": subprocess.DEVNULL}
-        return start(*command, "--set", f"run.workers={workers}", prelude=prelude, **quiet)
+        with self.log.open("w") as log:
+            return start(*command, "--set", f"run.workers={workers}", prelude=prelude, stdout=log, stderr=log)
 
     def strike(self, workers, moment, victim, worker_kills=0):
         """Start the sweep, and see it killed. Afterwards no process of it is left, and its rows are unique."""
@@ -66,7 +67,7 @@ class Killer:
                     after(self.random.randint(10, 80))
             time.sleep(self.random.uniform(0, 0.05))
         seen.update(family(process))
-        assert process.poll() in (None, -9), "the sweep ended before its kill"
+        assert process.poll() in (None, -9), f"the sweep ended before its kill: {self.log.read_text()}"
         driver = [] if process.poll() else [psutil.Process(process.pid)]
         self._kill(driver + (list(seen) if victim == "everything" else []), victim, moment)
         process.wait()
@@ -76,7 +77,7 @@ class Killer:
             assert len(ids) == len(set(ids))
 
     def finish(self):
-        assert self.launch(0).wait() == 0
+        assert self.launch(0).wait() == 0, self.log.read_text()
 
     def _kill(self, processes, victim, moment):
         for process in processes:
@@ -89,6 +90,6 @@ class Killer:
         """Of the replies that had to be asked for again, how long before its kill the oldest had arrived."""
         ages = [0.0]
         for times in self.model.answered_at.values():
-            for answered, again in zip(times, times[1:], strict=False):
+            for answered, again in pairwise(times):
                 ages += [kill - answered for kill in self.kills_at if answered < kill < again][:1]
         return max(ages)

@@ -42,7 +42,7 @@ class Worker:
         self._due = asyncio.Event()
         self._gate = Gate(job, self.wake)
         self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
-        self._capacity = Capacity(self._house.models._connections, read_memory, neighbours)
+        self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
         self._gather_s = 0.0
         self._stages: dict[int, Stage] = {}
         self._trials: dict[str, TrialActor] = {}
