@@ -138,6 +138,14 @@ async def test_any_route_to_the_solutions_state_passes():
     assert [(d.key, d.kind) for d in grade.differences] == [("b", "missing_effect"), ("c", "extra_effect")]
 
 
+@pytest.mark.parametrize(("amount", "passes"), [(1.0, True), (1.5, False), (True, False), ("1", False)])
+async def test_only_the_spelling_of_a_number_may_differ(amount, passes):
+    def step(amount):
+        return call("put", table="refunds", key="r", row={"parts": [{"amount": amount}]})
+
+    assert (await play(suite_of(solution=[step(1)]), [step(amount)]))[1].passed is passes
+
+
 async def test_the_solution_runs_once_and_its_arguments_stay_as_given():
     runs = []
 

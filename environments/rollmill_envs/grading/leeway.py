@@ -1,4 +1,4 @@
-"""Unordered and ignored paths: the ways in which a final state may differ from the solution's."""
+"""How a final state may differ from the solution's: in unordered and ignored paths, and in spelling numbers."""
 
 import json
 from collections import defaultdict
@@ -6,9 +6,9 @@ from collections.abc import Iterable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
-from rollmill_envs.grade import Change
-from rollmill_envs.state.diff import Edit, as_data, edit_changes
-from rollmill_envs.state.values import MISSING
+from rollmill_envs.grade import Change, Difference
+from rollmill_envs.state.diff import Edit, as_data, differences, edit_changes
+from rollmill_envs.state.values import MISSING, same
 from rollmill_envs.task import StatePath
 
 _Rules = list[tuple[tuple[str, ...], bool]]
@@ -40,6 +40,23 @@ def changes_that_count(
     return changes
 
 
+def real_differences(expected: Sequence[Change], actual: Sequence[Change]) -> list[Difference]:
+    """A model that writes 250.0 for 250 has made no mistake."""
+    return [
+        found
+        for found in differences(expected, actual)
+        if same(found.expected, found.actual) or not same(_whole(found.expected), _whole(found.actual))
+    ]
+
+
+def _whole(value: Any) -> Any:
+    if isinstance(value, dict):
+        return {key: _whole(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(_whole, value))
+    return int(value) if isinstance(value, float) and value.is_integer() else value
+
+
 def _parts(path: StatePath) -> tuple[str, ...]:
     return tuple(path.split(".") if isinstance(path, str) else map(str, path))
 
@@ -64,4 +81,4 @@ def _normal(value: Any, rules: _Rules) -> Any:
 
 
 def _canonical(value: Any) -> str:
-    return json.dumps(value, sort_keys=True)
+    return json.dumps(_whole(value), sort_keys=True)

@@ -10,10 +10,10 @@ from rollmill_envs.checks import Check, check
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
-from rollmill_envs.grading.leeway import changes_that_count
+from rollmill_envs.grading.leeway import changes_that_count, real_differences
 from rollmill_envs.grading.words import mentions
 from rollmill_envs.protocol import Ending, Observation
-from rollmill_envs.state.diff import as_data, differences
+from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
@@ -72,7 +72,7 @@ class Rubric:
         grade = Grade(1.0, True, [], changes)
         if expected:
             grade.expected = expected[0]
-            grade.differences = differences(expected[1], self._counting(evidence.db, changes))
+            grade.differences = real_differences(expected[1], self._counting(evidence.db, changes))
             require(grade, "final state", not grade.differences)
         for phrase in self._task.says:
             require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
