@@ -321,13 +321,14 @@ class Coordinator:
 
     async def _rescue(self, seat: _Seat, lost: WorkerLost) -> None:
         """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
-        suspects = set(seat.live) if seat.alone else await seat.link.suspects()
+        blameless = lost.how == "node_lost"
+        suspects = set() if blameless else set(seat.live) if seat.alone else await seat.link.suspects()
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(seat.live) // 2 - seat.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
         self._replies.update(await self._recorder.replies_of(seat.live))
         for trial_id, lease in list(seat.live.items()):
-            if seat.alone and (lost.how == "hung" or trial_id in self._crashed):
+            if seat.alone and not blameless and (lost.how == "hung" or trial_id in self._crashed):
                 error = self._crash(lease, lost)
                 if self._end(seat, error):
                     await self._recorder.add([], [error], [])
@@ -337,7 +338,7 @@ class Coordinator:
             if trial_id in suspects:
                 self._crashed.add(trial_id)
             (self._suspects if trial_id in suspects else self._requeued).append(lease)
-        if not suspects:
+        if not (suspects or blameless):
             self._fruitless_deaths += 1
             if self._fruitless_deaths >= _FRUITLESS_DEATHS + self._fleet.workers:
                 self.stop(f"workers keep dying before they get anything done; the last because {lost}")

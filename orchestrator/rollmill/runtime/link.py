@@ -9,7 +9,7 @@ from rollmill_workers.job import Job
 class WorkerLost(Exception):
     """The worker died, hung or went out of reach."""
 
-    def __init__(self, reason: str, how: Literal["died", "hung", "out_of_memory"] = "died") -> None:
+    def __init__(self, reason: str, how: Literal["died", "hung", "out_of_memory", "node_lost"] = "died") -> None:
         super().__init__(reason)
         self.how = how
 
