@@ -1,0 +1,1 @@
+"""`rollmill view` and the HTML report. Every score comes from the reducer."""

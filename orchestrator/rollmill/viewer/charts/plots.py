@@ -1,0 +1,122 @@
+"""Whole charts. An arm is known by its number in the tables, never by a colour."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from markupsafe import Markup
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocator
+
+from rollmill.reducer.estimates import Array
+from rollmill.reducer.formats.tables import money
+from rollmill.reducer.records import ArmSummary
+from rollmill.viewer.charts.svg import ACCENT, INK, MUTED, PAPER, RULE, canvas, drawing, inline
+
+_SIZE = (384, 290)
+_WIDE = (600, 240)
+_MOST_LABELS = 18
+_LABEL_GAP = 0.052
+"""The height of a label, as a share of the axis."""
+
+
+def cost_against_score(arms: Sequence[ArmSummary]) -> Markup | None:
+    points = [
+        (number, arm, arm.cost_per_trial, arm.pass_rate)
+        for number, arm in enumerate(arms, 1)
+        if arm.cost_per_trial is not None and arm.pass_rate is not None
+    ]
+    if len(points) < 2:
+        return None
+    costs = [cost for _, _, cost, _ in points]
+    with canvas(*_SIZE, (38, 42, 14, 10)) as axes:
+        logarithmic = 0 < min(costs) * 8 < max(costs)
+        if logarithmic:
+            axes.set_xscale("log")
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(costs) < 300 * min(costs) else (1,)))
+            axes.xaxis.set_minor_locator(NullLocator())
+        else:
+            axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.xaxis.set_major_formatter(FuncFormatter(lambda usd, _: f"${np.format_float_positional(usd, 9, trim='-')}"))
+        axes.set_xlabel("cost per trial" + " (log scale)" * logarithmic)
+        if arms[0].slice is None:
+            frontier = np.array(sorted((cost, rate) for _, arm, cost, rate in points if arm.pareto))
+            axes.plot(*frontier.T, color=ACCENT, lw=1.2, ls="--", drawstyle="steps-post")
+        for layer, (number, arm, cost, rate) in enumerate(sorted(points, key=lambda point: bool(point[1].pareto))):
+            edge, fill, ink = (ACCENT, ACCENT, PAPER) if arm.pareto else (MUTED, PAPER, INK)
+            gid, depth = f"{number}:", 3 + layer
+            axes.plot(cost, rate, "o", ms=17, color=edge, mfc=fill, clip_on=False, gid=gid, zorder=depth)
+            axes.text(cost, rate, str(number), color=ink, ha="center", va="center_baseline", gid=gid, zorder=depth)
+        axes.margins(0.09)
+        _fit_rates(axes, [rate for *_, rate in points])
+        tips = {str(n): f"{arm.arm}: {rate:.3f} at {money(cost)} a trial" for n, arm, cost, rate in points}
+        return inline(drawing(axes), "Pass rate against cost per trial, for each arm", tips)
+
+
+def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
+    """`name` is pass_at_k or pass_hat_k."""
+    lines = [
+        (number, arm, np.array(points))
+        for number, arm in enumerate(arms, 1)
+        if len(points := [(k, value) for k, value in getattr(arm, name).items() if value is not None]) > 1
+    ]
+    if not lines:
+        return None
+    last = max(points[-1, 0] for *_, points in lines)
+    with canvas(*_SIZE, (38, 42, 40, 10)) as axes:
+        axes.set(xlim=(1, last), xlabel="k, the number of tries")
+        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+        low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
+        heights = _apart(np.array([(points[-1, 1] - low) / (high - low) for *_, points in lines]))
+        for (number, arm, points), height in zip(lines, heights, strict=True):
+            colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
+            gid, height = f"{number}:", low + height * (high - low)
+            axes.plot(*points.T, color=colour, lw=width, clip_on=False, gid=gid, zorder=3 + arm.baseline)
+            if len(lines) <= _MOST_LABELS or arm.baseline:
+                height = height if len(lines) <= _MOST_LABELS else points[-1, 1]
+                beyond = last + (last - 1) * 0.05
+                axes.plot([points[-1, 0], beyond], [points[-1, 1], height], color=RULE, lw=1, clip_on=False, gid=gid)
+                label = f"\N{NO-BREAK SPACE}{number}"
+                axes.text(beyond, height, label, color=ACCENT if arm.baseline else INK, va="center_baseline", gid=gid)
+        tips = {str(n): f"{arm.arm}: {symbol}{points[-1, 0]:.0f} is {points[-1, 1]:.3f}" for n, arm, points in lines}
+        return inline(drawing(axes), f"{symbol}k against k, for each arm", tips)
+
+
+def reward_by_version(versions: Sequence[int], rewards: Sequence[float]) -> Markup:
+    with canvas(*_WIDE, (38, 42, 14, 10)) as axes:
+        axes.plot(versions, rewards, "o-" if len(versions) <= 60 else "-", color=ACCENT, lw=1.6, ms=4, clip_on=False)
+        axes.set_xlabel("policy version")
+        axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
+        _fit_rates(axes, rewards)
+        return inline(drawing(axes), "Mean reward against policy version")
+
+
+def throughput(ends: Array) -> Markup:
+    """`ends` are seconds since the first trial started."""
+    counts, edges = np.histogram(ends, int(np.clip(len(ends) // 8, 1, 60)), (0, max(ends.max(), 1e-3)))
+    unit, seconds = next(pair for pair in (("hours", 3600), ("minutes", 60), ("seconds", 0)) if edges[-1] > 3 * pair[1])
+    with canvas(*_WIDE, (56, 42, 14, 10)) as axes:
+        rates, times = counts / edges[1] * 60, edges / (seconds or 1)
+        axes.stairs(rates, times, color=ACCENT, fill=True, alpha=0.15)
+        axes.stairs(rates, times, baseline=None, color=ACCENT, lw=1.6)
+        axes.set(xlabel=f"{unit} since the first trial started", xlim=(0, times[-1]))
+        axes.yaxis.set_major_locator(MaxNLocator(4))
+        axes.yaxis.set_major_formatter(FuncFormatter(lambda rate, _: f"{rate:,.6g}"))
+        return inline(drawing(axes), "Trials scored a minute, over time")
+
+
+def _fit_rates(axes: Axes, rates: Sequence[float]) -> tuple[float, float]:
+    low, high = max(0, np.floor(min(rates) * 10 - 0.3) / 10), min(1, np.ceil(max(rates) * 10 + 0.3) / 10)
+    axes.set_ylim(low, high)
+    axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
+    return low, high
+
+
+def _apart(heights: Array) -> Array:
+    """Heights from 0 to 1, moved so that their labels do not overlap."""
+    order = np.argsort(heights, kind="stable")
+    stack = np.arange(len(heights)) * _LABEL_GAP
+    rising = np.maximum.accumulate(heights[order] - stack)
+    falling = np.minimum.accumulate((heights[order] - stack)[::-1])[::-1]
+    moved = np.empty_like(heights)
+    moved[order] = np.clip((rising + falling) / 2, 0, 1 - stack[-1]) + stack
+    return moved

@@ -1,0 +1,1 @@
+"""What pages read: the report, an index of trials, and searches of their transcripts."""

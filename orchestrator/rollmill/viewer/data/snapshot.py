@@ -1,0 +1,109 @@
+"""The viewed runs at one moment, and the keeping of that up to date."""
+
+import time
+from collections.abc import Callable, Hashable, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from functools import cached_property, lru_cache
+from typing import Any, TypeVar, cast
+
+from rollmill.reducer.layout import label_runs
+from rollmill.reducer.report import Report
+from rollmill.store.log import segments
+from rollmill.store.reader import StoredRun
+from rollmill.store.status import read_status
+from rollmill.viewer.data.index import Index
+from rollmill.viewer.data.search import Search
+
+_WAIT_S = 0.3
+"""How long a page waits for new results. After that it shows the older ones."""
+_REST = 3
+"""Between two readings lie this many times the last one's length, so viewing takes little from a running sweep."""
+_SEARCHES_KEPT = 8
+
+_Value = TypeVar("_Value")
+
+
+class FrozenRun(StoredRun):
+    """A run whose rows stay as first read, so that all the numbers on a page agree."""
+
+    @cached_property
+    def trials(self) -> Any:
+        return super().trials
+
+    @cached_property
+    def errors(self) -> Any:
+        return super().errors
+
+
+class Snapshot:
+    def __init__(self, locations: Sequence[str], baseline: str | None) -> None:
+        started = time.monotonic()
+        runs = [FrozenRun(location) for location in locations]
+        self.runs = label_runs(runs)
+        self.fingerprint = _fingerprint(runs)
+        self.report = Report(runs, baseline=baseline)
+        self.index = Index(self.runs, self.report.arms)
+        self.statuses = {label: read_status(run) for label, run in self.runs.items()}
+        self.by_version = {
+            label: Report([run], by="policy_version") for label, run in self.runs.items() if run.manifest.kind == "feed"
+        }
+        self._remembered: dict[Hashable, object] = {}
+        pieces = self.index.pieces
+        self._search = lru_cache(_SEARCHES_KEPT)(lambda text: Search(pieces, text))
+        self.searching_until = 0.0
+        self.fresh_until = time.monotonic() + _REST * max(0, time.monotonic() - started - _WAIT_S)
+
+    def remember(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
+        if key not in self._remembered:
+            self._remembered[key] = make()
+        return cast(_Value, self._remembered[key])
+
+    def search(self, text: str) -> Search:
+        """The search for this text, taken a little further."""
+        search = self._search(text)
+        search.advance()
+        if not search.done:
+            self.searching_until = time.monotonic() + 5  # A newer snapshot would have to start again.
+        return search
+
+
+class Library:
+    """For use from one thread."""
+
+    def __init__(self, locations: Sequence[str], baseline: str | None = None) -> None:
+        self._locations, self._baseline = locations, baseline
+        self._snapshot = Snapshot(locations, baseline)
+        self._reader = ThreadPoolExecutor(1)
+        self._next: Future[Snapshot] | None = None
+
+    def current(self) -> Snapshot:
+        if time.monotonic() < self._snapshot.searching_until:
+            return self._snapshot
+        if self._next is None and self._outdated():
+            self._next = self._reader.submit(Snapshot, self._locations, self._baseline)
+        if self._next:
+            reading, self._next = self._next, None
+            try:
+                self._snapshot = reading.result(_WAIT_S)
+            except TimeoutError:
+                self._next = reading
+        return self._snapshot
+
+    @property
+    def behind(self) -> bool:
+        """Whether the runs have results that the current snapshot lacks."""
+        return _fingerprint(list(self._snapshot.runs.values())) != self._snapshot.fingerprint
+
+    def _outdated(self) -> bool:
+        return time.monotonic() >= self._snapshot.fresh_until and self.behind
+
+
+def _fingerprint(runs: Sequence[StoredRun]) -> list[object]:
+    marks: list[object] = []
+    for run in runs:
+        folder = run.folder
+        files, root = folder.arrow("")
+        changing = ["run.json", *(names[-1] for names in segments(folder, "results").values())]
+        stats = files.get_file_info([f"{root.rstrip('/')}/{name}" for name in changing])
+        marks += [folder.names("trials"), folder.names("errors"), [(s.path, s.size, s.mtime_ns) for s in stats]]
+    return marks

@@ -1,0 +1,1 @@
+"""A trial's conversation and state change, laid out for comparison."""

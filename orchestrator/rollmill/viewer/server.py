@@ -1,0 +1,107 @@
+"""The viewer's HTTP server: read-only, on loopback, and with no address that names a file."""
+
+import asyncio
+import errno
+import json
+import re
+from collections.abc import AsyncIterator
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from typing import Any
+
+from aiohttp import web
+
+from rollmill.viewer.data.snapshot import Library
+from rollmill.viewer.pages import overview, progress, tasks, trials
+from rollmill.viewer.pages.query import Query
+from rollmill.viewer.rendering import asset, render
+from rollmill_envs.errors import InputError
+
+DEFAULT_PORT = 7878
+
+_PAGES = {
+    "/": ("overview.html", overview.overview),
+    "/tasks": ("tasks.html", tasks.tasks),
+    "/task": ("task.html", trials.task),
+    "/trials": ("trials.html", trials.trials),
+    "/trial": ("trial.html", trials.trial),
+    "/progress": ("progress.html", progress.progress),
+}
+_ASSETS = {"/viewer.css": "text/css", "/viewer.js": "text/javascript"}
+# Any port, since a tunnel may change it. Any other name could be one that a web page has pointed at this machine.
+_LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
+_HEADERS = {
+    "Content-Security-Policy": (
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
+        "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
+    ),
+    "Cross-Origin-Resource-Policy": "same-origin",
+    "X-Content-Type-Options": "nosniff",
+    "Referrer-Policy": "no-referrer",
+    "Cache-Control": "no-cache",
+}
+_LONGEST_ADDRESS = 1 << 16
+
+
+@asynccontextmanager
+async def serve(library: Library, port: int | None = None) -> AsyncIterator[str]:
+    """Serve, and give the URL. Without a port: the usual one, or any if that is taken."""
+    with ThreadPoolExecutor(1) as pages:  # Neither matplotlib nor the library may be used by two threads.
+
+        async def handle(request: web.BaseRequest) -> web.Response:
+            response = _refusal(request) or await asyncio.wrap_future(
+                pages.submit(respond, library, Query(request.path, request.query))
+            )
+            response.headers.update(_HEADERS)
+            return response
+
+        server = web.Server(handle, access_log=None, max_line_size=_LONGEST_ADDRESS, handler_cancellation=True)
+        runner = web.ServerRunner(server, shutdown_timeout=1)
+        await runner.setup()
+        try:
+            await _listen(runner, port)
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+        finally:
+            await runner.cleanup()
+
+
+async def _listen(runner: web.ServerRunner, port: int | None) -> None:
+    try:
+        await web.TCPSite(runner, "127.0.0.1", DEFAULT_PORT if port is None else port).start()
+    except OSError as error:
+        if port is not None or error.errno != errno.EADDRINUSE:
+            raise InputError(f"cannot listen on port {port} ({error.strerror}): choose another --port") from error
+        await _listen(runner, 0)
+
+
+def _refusal(request: web.BaseRequest) -> web.Response | None:
+    if not _LOOPBACK_HOST.fullmatch(request.headers.get("Host", "")):
+        return web.Response(status=403, text="The viewer answers only as localhost or 127.0.0.1.")
+    if request.method not in ("GET", "HEAD"):
+        return web.Response(status=405, text="The viewer is read-only.", headers={"Allow": "GET, HEAD"})
+    return None
+
+
+def respond(library: Library, query: Query) -> web.Response:
+    if query.path in _ASSETS:
+        return web.Response(text=asset(query.path[1:]), content_type=_ASSETS[query.path])
+    try:
+        snapshot = library.current()
+        if query.path == "/trial.json":
+            return web.json_response(text=json.dumps(trials.stored_record(snapshot, query), indent=2, default=str))
+        if query.path == "/trial" and not query.text("id"):
+            return web.Response(status=302, headers={"Location": trials.address_of_worst(snapshot, query)})
+        if query.path not in _PAGES:
+            raise InputError("There is no such page.")
+        if not snapshot.report.suites:
+            raise InputError("This run plans no trials, so there is nothing to show.")
+        template, page = _PAGES[query.path]
+        values = page(snapshot, query)
+        running = any(run.holder() for run in snapshot.runs.values())
+        return _html(template, query=query, snapshot=snapshot, running=running, behind=library.behind, **values)
+    except InputError as error:
+        return _html("problem.html", 404, problem=str(error))
+
+
+def _html(template: str, status: int = 200, **values: Any) -> web.Response:
+    return web.Response(status=status, text=render(template, **values), content_type="text/html")
