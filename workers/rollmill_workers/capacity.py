@@ -1,6 +1,7 @@
 """How many live trials a worker can hold, judged from what its trials have used so far."""
 
 import math
+import os
 import resource
 import time
 from collections.abc import Callable
@@ -12,6 +13,8 @@ from rollmill_workers.models.client import Connections
 
 _MEASURE_S = 0.25
 _FIRST_TRIALS = 256
+_FIRST_BYTES = 32 << 20
+"""Allowed for each of the first trials."""
 _GROWTH = 3
 """Between two measurements live trials at most multiply by this, so that heavy ones show before they are many."""
 _TRIAL_BYTES = 256 << 10
@@ -34,7 +37,8 @@ def machine_memory() -> Memory:
 
 def first_capacity() -> int:
     """What a worker gets before anything is known of its trials."""
-    return min(_FIRST_TRIALS, max(16, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8))
+    by_memory = machine_memory().available // (os.cpu_count() or 1) // _FIRST_BYTES
+    return min(_FIRST_TRIALS, max(16, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
 
 
 class Capacity:
@@ -44,7 +48,7 @@ class Capacity:
         self._process = psutil.Process()
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
-        self._peak = 0
+        self._peak = self._settled_peak = self._peak_bytes = 0
         self._descriptors_each = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
@@ -66,8 +70,7 @@ class Capacity:
 
         memory = self._read_memory()
         spare = memory.available - _RESERVE * memory.total
-        each = max(_TRIAL_BYTES, (self._process.memory_info().rss - self._idle_bytes) / self._peak)
-        by_memory = max(_ALWAYS_BYTES / each, live + spare / self._neighbours / each)
+        by_memory = self._by_memory(live, spare / self._neighbours)
         by_descriptors = self._by_descriptors(live)
         self.trials = max(1, int(min(by_memory, by_descriptors, max(self.trials, self._peak * _GROWTH))))
         if live >= by_descriptors - 1 or self._connections.crowded:
@@ -75,6 +78,15 @@ class Capacity:
         else:
             self.shortage = "memory" if live >= self.trials and spare < _RESERVE * memory.total else None
         return True
+
+    def _by_memory(self, live: int, spare: float) -> float:
+        held = self._process.memory_info().rss - self._idle_bytes
+        self._peak_bytes = max(self._peak_bytes, held)
+        # Trials that began since the last measurement may have taken nothing yet.
+        each = self._peak_bytes / (self._settled_peak or self._peak)
+        self._settled_peak = self._peak
+        new = max(_TRIAL_BYTES, each)
+        return max(_ALWAYS_BYTES / new, live + (held + spare - live * each) / new)
 
     def _by_descriptors(self, live: int) -> float:
         """Model calls queue for a connection by themselves, so only descriptors that tools hold set a limit."""

@@ -3,17 +3,19 @@
 import gc
 import os
 import pickle
-import socket
 import sys
+from dataclasses import replace
 from pathlib import Path
 
+import msgspec
 import ray
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
 from rollmill_envs.errors import InputError
 from rollmill_workers.capacity import Memory
-from rollmill_workers.shipment import code_version
+from rollmill_workers.job import Job
+from rollmill_workers.shipment import Secrets, code_version
 from rollmill_workers.worker import Worker
 
 
@@ -28,23 +30,39 @@ def _container_memory() -> Memory:
     return Memory(total, total - get_used_memory())
 
 
+def _breadcrumbs(worker_id: str) -> Path:
+    return _scratch() / f"rollmill-{worker_id}"
+
+
 def read_breadcrumbs(worker_id: str) -> bytes:
     """Run this on the worker's node."""
-    return (_scratch() / f"rollmill-{worker_id}").read_bytes()
+    return _breadcrumbs(worker_id).read_bytes()
+
+
+class _TidyWorker(Worker):
+    """A cluster outlives its sweeps, and isolated trials have a worker each."""
+
+    def __init__(self, job: Job, breadcrumbs: Path, neighbours: int) -> None:
+        super().__init__(job, breadcrumbs, _container_memory, neighbours)
+        self._breadcrumbs = breadcrumbs
+
+    async def close(self) -> None:
+        await super().close()
+        self._breadcrumbs.unlink(missing_ok=True)
 
 
 class RayWorker:
     async def start(
-        self, worker_id: str, version: str | None, orders: bytes, neighbours: int, archive: bytes | None
+        self, worker_id: str, version: str | None, orders: bytes, secrets: bytes, neighbours: int, archive: bytes | None
     ) -> bool:
         """Return False to ask for the archive of the sweep's files.
 
-        The job comes here and not to the constructor, whose arguments Ray stores: it holds keys.
-        It stays pickled until the versions are known to match.
+        Keys come here and not to the constructor, whose arguments Ray stores.
+        The job stays pickled until the versions are known to match.
         """
         if version and version != code_version():
             raise InputError(
-                f"node {socket.gethostname()} has rollmill {code_version()}, and the driver {version}: "
+                f"node {ray.util.get_node_ip_address()} has rollmill {code_version()}, and the driver {version}: "
                 "install the same build on every node"
             )
         job, packing = pickle.loads(orders)
@@ -55,8 +73,9 @@ class RayWorker:
         else:
             return False
         os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
-        self._breadcrumbs = _scratch() / f"rollmill-{worker_id}"
-        self._worker = Worker(job, self._breadcrumbs, _container_memory, neighbours)
+        private = msgspec.msgpack.decode(secrets, type=Secrets)
+        os.environ.update(private.variables)
+        self._worker = _TidyWorker(replace(job, keys=private.keys), _breadcrumbs(worker_id), neighbours)
         # Trials make almost no cycles, so frequent collections would only walk live objects.
         gc.freeze()
         gc.set_threshold(50_000, 20, 20)

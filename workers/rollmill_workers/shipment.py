@@ -11,6 +11,8 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
+import msgspec
+
 import rollmill_envs
 import rollmill_tasks
 import rollmill_workers
@@ -31,6 +33,17 @@ def stamp(files: Iterable[str]) -> str | None:
         return digest([(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)])
     except OSError:
         return None
+
+
+@dataclass(frozen=True, repr=False)
+class Secrets:
+    """What goes straight from the driver's memory to a worker's."""
+
+    keys: dict[str, str]
+    variables: dict[str, str]
+
+    def encode(self) -> bytes:
+        return msgspec.msgpack.encode(self)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """Getting a fleet: this process, the Ray cluster that it is already on, one at an address, or an embedded one."""
 
 import asyncio
+import atexit
 import logging
 import os
 import secrets
@@ -10,15 +11,18 @@ import subprocess
 import sys
 import threading
 from collections.abc import AsyncIterator, Iterator
-from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager
-from typing import Literal
+from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
+from functools import partial
+from typing import Any, Literal
 from unittest.mock import patch
 
+from rollmill.runtime.blocking import abandonable
 from rollmill.runtime.link import Fleet, LocalFleet
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InfrastructureError, InputError
 
 _CONNECT_S = 10
+_LEAVE_S = 5.0
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -72,7 +76,12 @@ async def open_fleet(plan: Plan, address: str | None) -> AsyncIterator[Fleet]:
         kind = await asyncio.shield(joining)
         from rollmill.runtime.ray_fleet import RayFleet
 
-        yield await asyncio.to_thread(RayFleet, plan, shared=kind != "embedded", may_grow=kind == "joined")
+        fleet = await abandonable(partial(RayFleet, plan, shared=kind != "embedded", may_grow=kind == "joined"))
+        try:
+            yield fleet
+        finally:
+            with suppress(TimeoutError):
+                await asyncio.wait_for(abandonable(fleet.release), _LEAVE_S)
     finally:
         given_up.set()
         await asyncio.wait([joining])
@@ -96,16 +105,27 @@ def _join(address: str) -> AbstractContextManager[None]:
 def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
     import ray
 
+    print_logs = ray._private.worker.print_worker_logs
+
+    def to_stderr(data: Any, _: object, *options: Any) -> None:
+        """Ray prints news of nodes and of the autoscaler on stdout, which is for results."""
+        print_logs(data, sys.stderr, *options)
+
     # Under `uv run`, Ray would upload the working directory and rebuild the environment.
     with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
         try:
             ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:
             raise InputError(f"cannot join the Ray cluster at {address}: {error}") from error
-    try:
-        yield
-    finally:
-        ray.shutdown()
+    with patch.object(ray._private.worker, "print_worker_logs", to_stderr):
+        try:
+            yield
+        finally:
+            leaving = threading.Thread(target=ray.shutdown, daemon=True)
+            leaving.start()
+            leaving.join(_LEAVE_S)
+            if leaving.is_alive():  # it waits for a head that is gone, as would Ray's second try at exit
+                atexit.unregister(ray.shutdown)
 
 
 @contextmanager

@@ -1,25 +1,41 @@
-"""Which files a sweep's workers need."""
+"""Which files and variables a sweep's workers need."""
 
 import os
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from itertools import islice
 from pathlib import Path
+
+import structlog
 
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_tasks.data_home import data_home
 from rollmill_tasks.loader import BUILT_IN
-from rollmill_workers.shipment import Packing, stamp
+from rollmill_workers.job import Job
+from rollmill_workers.shipment import Packing, Secrets, stamp
 
 MAX_FILES = 50_000
 MAX_BYTES = 1 << 30
-_BESIDE = (".py", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md", ".sql", ".j2", ".jinja")
+BESIDE_BYTES = 256 << 20
+_CODE = (".py", ".sh", ".js", ".mjs", ".sql", ".j2", ".jinja")
+_TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md", ".xml", ".html")
+_DATA = (".parquet", ".arrow", ".db", ".sqlite", ".sqlite3", ".duckdb", ".npy", ".npz", ".pkl", ".gz", ".xlsx", ".pdf")
 _NOT_PART = ("pyvenv.cfg", "run.json", "conda-meta")
 """A folder that holds one of these is an environment or a run."""
+_SHORTEST_KEY = 12
+"""Shorter ones are placeholders, such as EMPTY, which any file may contain."""
+
+_log = structlog.get_logger()
+
+
+def secrets_of(job: Job) -> Secrets:
+    servers = [cell.source.options for cell in job.cells if cell.source.use == "mcp"]
+    names = [name for options in servers for name in (*(options.get("pass_env") or ()), options.get("token_env"))]
+    return Secrets(job.keys, {name: os.environ[name] for name in names if name})
 
 
 def pack_list(plan: Plan, *, remote: bool) -> Packing:
-    """What the suites say they read. For other machines, also the code and text that lie with a user's suite."""
+    """What the suites say they read. For other machines, also the code and data that lie with a user's suite."""
     named = {source for selection in set(plan.selections) for source in selection.suite.info.sources}
     homes: set[Path] = set()
     for source in {cell.source for cell in plan.job.cells} if remote else ():
@@ -29,18 +45,41 @@ def pack_list(plan: Plan, *, remote: bool) -> Packing:
             paths = (value for value in source.options.values() if isinstance(value, str) and value.startswith("/"))
             named.update(Path(path) for path in paths if os.path.isfile(path))
     files: set[str] = set()
-    for place in named | homes:
+    for place in named:
         found = list(islice(_files(place), MAX_FILES + 1))
         if len(found) > MAX_FILES:
             raise InputError(f"{place} has over {MAX_FILES:,} files, too many to send: give the suite its own folder")
-        files.update(file for file in found if place in named or file.endswith(_BESIDE))
+        files.update(found)
     if remote and (size := sum(map(os.path.getsize, files))) > MAX_BYTES:
         raise InputError(
             f"the suites' files take {size >> 20:,} MiB, and at most {MAX_BYTES >> 20:,} are sent to workers. "
             f"Move what they do not need out of their folders, starting with {max(files, key=os.path.getsize)}"
         )
+    for folder in homes:
+        files.update(list(_beside(folder, files, secrets_of(plan.job))))
     listed = sorted(files)
     return Packing(listed, stamp(listed), str(data_home()))
+
+
+def _beside(home: Path, packed: Collection[str], secrets: Secrets) -> Iterator[str]:
+    """The suite may never read these, so those that do not fit stay behind and the run goes on."""
+    found = list(islice(_files(home), MAX_FILES + 1))
+    if len(found) > MAX_FILES:
+        _log.warning(f"only the first {MAX_FILES:,} files under {home} go to workers: give the suite its own folder")
+    values = (value.strip() for value in (*secrets.keys.values(), *secrets.variables.values()))
+    keys = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_KEY]
+    wanted = (file for file in found if file not in packed and file.lower().endswith(_CODE + _TEXT + _DATA))
+    room = BESIDE_BYTES
+    for size, file in sorted((os.path.getsize(file), file) for file in wanted if os.access(file, os.R_OK)):
+        if size > room:
+            _log.warning(f"{file} and larger files do not go to workers: name those that the suite reads in its options")
+            return
+        content = Path(file).read_bytes() if keys else b""
+        if any(key in content for key in keys):
+            _log.warning(f"{file} holds a key, so it does not go to workers")
+        else:
+            room -= size
+            yield file
 
 
 def _files(place: Path) -> Iterator[str]:

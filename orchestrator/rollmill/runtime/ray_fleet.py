@@ -1,18 +1,27 @@
 """A Ray cluster as a source of workers: where they go, how many more to ask for, and what it is told of the run."""
 
 import asyncio
+import ipaddress
 import math
+import threading
+import time
 from collections import Counter
+from dataclasses import replace
 from typing import Any
+from urllib.parse import urlsplit
 
+import psutil
 import ray
+import structlog
 from ray import cloudpickle
+from ray.exceptions import RayError
 from ray.util import placement_group, remove_placement_group
 
 from rollmill.progress import Progress
+from rollmill.runtime.blocking import abandonable
 from rollmill.runtime.link import Link
 from rollmill.runtime.metrics import Metrics
-from rollmill.runtime.packing import pack_list
+from rollmill.runtime.packing import pack_list, secrets_of
 from rollmill.runtime.ray_link import RayLink, Setup
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InfrastructureError
@@ -20,54 +29,92 @@ from rollmill_workers.shipment import code_version
 
 _PROCESS_BYTES = 400 << 20
 """Allowed for each one-trial worker: about three times what an idle one holds."""
-_HEAD_S = 30.0
+_HEAD_S = 20.0
+"""Ray itself ends a driver that has gone a minute without its head."""
+_SHUN_S = 10.0
+"""Ray lists a node as alive for a while after it is gone, and while it is being drained."""
+
+_log = structlog.get_logger()
 
 
 class RayFleet:
     """Workers reserve no CPU, since a trainer or another sweep may hold every core of the cluster."""
 
     def __init__(self, plan: Plan, *, shared: bool, may_grow: bool) -> None:
-        self.shared, self._may_grow = shared, may_grow
-        self._fixed = plan.job.run.workers
-        packing = pack_list(plan, remote=shared)
+        job, packing = plan.job, pack_list(plan, remote=shared)
+        urls = {url for cell in job.cells for model in cell.models for url in model.endpoint.replicas}
+        self._stay_here = any(_is_loopback(urlsplit(url.strip()).hostname or "") for url in urls)
+        self.shared, self._may_grow = shared, may_grow and not self._stay_here
+        self._fixed = job.run.workers
         self._setup = Setup(
             version=code_version() if shared else None,
-            orders=cloudpickle.dumps((plan.job, packing)),
+            orders=cloudpickle.dumps((replace(job, keys={}), packing)),
+            secrets=secrets_of(job),
             archive=ray.put(packing.pack()) if shared else None,
-            block_timeout=plan.job.run.block_timeout,
+            block_timeout=job.run.block_timeout,
         )
         self._metrics = Metrics(plan.manifest.name) if shared else None
         self._placed: Counter[str] = Counter()
+        self._shunned_until: dict[str, float] = {}
         self._claims: list[Any] = []
-        self._read_nodes(ray.nodes())
+        self._claiming = threading.Lock()
+        self._nodes: list[dict[str, Any]] = ray.nodes()
+        self._choose_nodes()
+        if self._stay_here and any(node["Alive"] and node["NodeID"] not in self._cores for node in self._nodes):
+            _log.warning("other nodes cannot reach a model on this machine's loopback, so all workers stay here")
 
     def link(self, worker_id: str) -> Link:
         node = min(self._cores, key=lambda node: (self._placed[node] + 1) / self._cores[node])
         self._placed[node] += 1
         neighbours = math.ceil(self.workers * self._cores[node] / sum(self._cores.values()))
-        return RayLink(self._setup, worker_id, node, neighbours, lambda: self._placed.subtract([node]))
+        return RayLink(self._setup, worker_id, node, neighbours, self._vacate)
 
     async def refresh(self, progress: Progress, cores: int) -> None:
         if self._metrics:
             self._metrics.publish(progress)
-        if self.shared:
-            try:
-                self._read_nodes(await asyncio.wait_for(asyncio.to_thread(ray.nodes), _HEAD_S))
-            except (TimeoutError, ray.exceptions.RayError) as error:
-                raise InfrastructureError("the Ray cluster's head no longer answers") from error
-        if self._may_grow:
-            await asyncio.to_thread(self._claim, min(cores, self._fixed or cores))
+        try:
+            self._nodes = await asyncio.wait_for(abandonable(ray.nodes), _HEAD_S)
+            self._choose_nodes()
+            if self._may_grow:
+                await asyncio.wait_for(abandonable(lambda: self._claim(min(cores, self._fixed or cores))), _HEAD_S)
+        except (TimeoutError, RayError) as error:
+            raise InfrastructureError("the Ray cluster's head no longer answers") from error
 
-    def _read_nodes(self, nodes: list[dict[str, Any]]) -> None:
-        usable = {node["NodeID"]: node["Resources"] for node in nodes if node["Alive"] and node["Resources"].get("CPU")}
-        self._cores: dict[str, float] = {node: resources["CPU"] for node, resources in usable.items()}
+    def release(self) -> None:
+        self._claim(0)
+
+    def _vacate(self, node: str, node_lost: bool) -> None:
+        self._placed[node] -= 1
+        if node_lost:
+            if node not in self._shunned_until:
+                _log.warning("lost a node; its trials go to other workers", node=node[:12])
+            self._shunned_until[node] = time.monotonic() + _SHUN_S
+            self._choose_nodes()
+
+    def _choose_nodes(self) -> None:
+        now = time.monotonic()
+        nodes = [node for node in self._nodes if node["Alive"] and self._shunned_until.get(node["NodeID"], 0) < now]
+        if self._stay_here:
+            own = {address.address for addresses in psutil.net_if_addrs().values() for address in addresses}
+            nodes = [node for node in nodes if (ip := node["NodeManagerAddress"]) in own or _is_loopback(ip)]
+        # A head is often given no CPU, to keep work off it.
+        usable = [node for node in nodes if node["Resources"].get("CPU")] or (nodes if self._stay_here else [])
+        self._cores: dict[str, float] = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in usable}
         self.workers = (self._fixed or math.ceil(sum(self._cores.values()))) if usable else 0
-        memory = sum(resources.get("memory", 0) for resources in usable.values())
-        self.processes = math.ceil(memory / _PROCESS_BYTES)
+        self.processes = math.ceil(sum(node["Resources"].get("memory", 0) for node in usable) / _PROCESS_BYTES)
 
     def _claim(self, cores: int) -> None:
-        """The autoscaler adds nodes for placement groups that do not fit. Unlike a request, they die with the driver."""
-        while len(self._claims) < cores:
-            self._claims.append(placement_group([{"CPU": 1}]))
-        while len(self._claims) > cores:
-            remove_placement_group(self._claims.pop())
+        """The autoscaler adds nodes for placement groups that do not fit. They die with the driver; requests do not."""
+        with self._claiming:
+            while len(self._claims) < cores:
+                self._claims.append(placement_group([{"CPU": 1}]))
+            while len(self._claims) > cores:
+                remove_placement_group(self._claims.pop())
+
+
+def _is_loopback(host: str) -> bool:
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        return host == "localhost"
+    return address.is_loopback or address.is_unspecified

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
@@ -9,12 +10,15 @@ import ray
 from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
+from rollmill.runtime.blocking import abandonable
 from rollmill.runtime.link import WorkerLost
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_workers.breadcrumbs import suspects
 from rollmill_workers.ray_actor import RayWorker, read_breadcrumbs
+from rollmill_workers.shipment import Secrets
 
-_READ_S = 20.0
+_READ_S = 30.0
+_KILL_S = 2.0
 
 
 @dataclass
@@ -23,40 +27,49 @@ class Setup:
 
     version: str | None
     orders: bytes
+    secrets: Secrets
+    """Apart from the orders, since Ray passes a large argument through its object store, which spills to disk."""
     archive: Any
     """A reference to the suites' files, where workers may be on other machines."""
     block_timeout: float
 
     def __post_init__(self) -> None:
-        self.actor: Any = ray.remote(num_cpus=0)(RayWorker)
+        self.actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(RayWorker)
         self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
 
 
 class RayLink:
-    def __init__(self, setup: Setup, worker_id: str, node: str, neighbours: int, on_close: Callable[[], None]) -> None:
-        self._setup, self._id, self._neighbours, self._on_close = setup, worker_id, neighbours, on_close
+    def __init__(
+        self, setup: Setup, worker_id: str, node: str, neighbours: int, on_close: Callable[[str, bool], None]
+    ) -> None:
+        """`on_close` gets the node, and whether it was lost."""
+        self._setup, self._id, self._node, self._neighbours = setup, worker_id, node, neighbours
+        self._on_close = on_close
         self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
-        self._actor = setup.actor.options(scheduling_strategy=self._placement).remote()
+        self._actor: Any = None
+        self._crumbs: bytes | None = b""
+        """As last read; None when the node did not answer."""
 
     async def start(self) -> None:
         setup = self._setup
-        arguments = self._id, setup.version, setup.orders, self._neighbours
-        if not await _result(self._actor.start.remote(*arguments, None)):
+        self._actor = await abandonable(setup.actor.options(scheduling_strategy=self._placement).remote)
+        arguments = self._id, setup.version, setup.orders, setup.secrets.encode(), self._neighbours
+        if not await self._result(self._actor.start.remote(*arguments, None)):
             if setup.archive is None:
                 raise InfrastructureError("a suite's files changed during the run, so a new worker cannot load them")
-            await _result(self._actor.start.remote(*arguments, setup.archive))
+            await self._result(self._actor.start.remote(*arguments, setup.archive))
 
     async def exchange(self, orders: bytes) -> bytes:
-        answer = asyncio.ensure_future(_result(self._actor.exchange.remote(orders)))
-        limit = self._setup.block_timeout
+        answer = asyncio.ensure_future(self._result(self._actor.exchange.remote(orders)))
+        limit, self._crumbs = self._setup.block_timeout, b""
         try:
             # A worker that is slow to answer is hung only if it also does nothing else.
-            before: bytes | None = None
+            before: list[bytes | None] = []
             while not (await asyncio.wait([answer], timeout=limit / 2))[0]:
-                crumbs = await self._breadcrumbs()
-                if crumbs == before and not answer.done():
-                    raise WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", "hung")
-                before = crumbs
+                crumbs = await self._read_crumbs()
+                if crumbs in before and not answer.done():
+                    raise self._lost(WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", "hung"))
+                before = [crumbs]
             return bytes(answer.result())
         finally:
             answer.cancel()
@@ -65,37 +78,47 @@ class RayLink:
         self._actor.wake.remote()
 
     async def close(self) -> None:
-        self._on_close()
-        await asyncio.to_thread(ray.kill, self._actor)
+        self._on_close(self._node, self._crumbs is None)
+        if self._actor is not None:
+            with suppress(TimeoutError, RayError):
+                await asyncio.wait_for(abandonable(lambda: ray.kill(self._actor)), _KILL_S)
 
     async def suspects(self) -> set[str]:
-        crumbs = await self._breadcrumbs()
-        return suspects(crumbs) if crumbs else set()
+        return suspects(self._crumbs) if self._crumbs else set()
 
-    async def _breadcrumbs(self) -> bytes:
-        """Empty when the worker's node is gone."""
+    async def _read_crumbs(self) -> bytes | None:
         reader = self._setup.reader.options(scheduling_strategy=self._placement)
         try:
-            return bytes(await asyncio.wait_for(reader.remote(self._id), _READ_S))
+            async with asyncio.timeout(_READ_S):
+                self._crumbs = await (await abandonable(lambda: reader.remote(self._id)))
+        except (RayTaskError, OutOfMemoryError):  # the node is there, but the worker never started or memory is short
+            self._crumbs = b""
         except (RayError, TimeoutError):
-            return b""
+            self._crumbs = None
+        return self._crumbs
 
+    async def _result(self, reference: Any) -> Any:
+        try:
+            return await reference
+        except RayTaskError as error:
+            if isinstance(error.cause, ImportError):
+                raise await self._not_installed(error) from error
+            raise error.cause from error
+        except OutOfMemoryError as error:
+            await self._read_crumbs()
+            raise WorkerLost("its machine ran out of memory", "out_of_memory") from error
+        except RayError as error:
+            if isinstance(error, ActorDiedError) and "failed to import" in str(error):
+                raise await self._not_installed(error) from error
+            await self._read_crumbs()
+            raise self._lost(WorkerLost(f"its process ended ({type(error).__name__})")) from error
 
-async def _result(reference: Any) -> Any:
-    try:
-        return await reference
-    except RayTaskError as error:
-        if isinstance(error.cause, ImportError):
-            raise _not_installed(error) from error
-        raise error.cause from error
-    except OutOfMemoryError as error:
-        raise WorkerLost("its machine ran out of memory", "out_of_memory") from error
-    except RayError as error:
-        if isinstance(error, ActorDiedError) and "failed to import" in str(error):
-            raise _not_installed(error) from error
-        raise WorkerLost(f"its process ended ({type(error).__name__})") from error
+    def _lost(self, on_live_node: WorkerLost) -> WorkerLost:
+        return WorkerLost("its node is out of reach", "node_lost") if self._crumbs is None else on_live_node
 
-
-def _not_installed(error: RayError) -> InputError:
-    cause = str(error).strip().splitlines()[-1]
-    return InputError(f"a node of the cluster lacks a package ({cause}): install what the driver has on every node")
+    async def _not_installed(self, error: RayError) -> InputError:
+        cause = str(error).strip().splitlines()[-1]
+        node = next(node for node in await abandonable(ray.nodes) if node["NodeID"] == self._node)
+        return InputError(
+            f"node {node['NodeManagerAddress']} lacks a package ({cause}): install what the driver has on every node"
+        )
