@@ -6,6 +6,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from rollmill.store.ray_jobs import lasting
 from rollmill_envs.errors import InputError
 
 
@@ -47,7 +48,7 @@ class LocalFolder(Folder):
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self.root = Path(location).expanduser().absolute()
+        self.root = lasting(Path(location).expanduser())
         self.address = str(self.root)
 
     def names(self, directory: str) -> list[str]:
