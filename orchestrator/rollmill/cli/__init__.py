@@ -28,6 +28,7 @@ COMMANDS = {
     "status": "Say what is done, failed and left in a run.",
     "cancel": "End one live trial.",
     "report": "Print the ablation table of one or more runs.",
+    "view": "Browse runs in a local viewer.",
     "show": "Print one trial: its conversation, checks and state.",
     "sql": "Query a run's trials with SQL.",
     "import": "Make a run of another tool's result files.",
@@ -36,6 +37,7 @@ COMMANDS = {
     "audit": "Find tasks that are unsolvable or pass for free.",
     "data": "Get benchmark data.",
     "simulate": "Serve the simulated model for a sweep.",
+    "serve": "Serve suites to OpenEnv clients, and the RL feed over HTTP.",
 }
 
 

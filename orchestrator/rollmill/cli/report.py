@@ -8,7 +8,7 @@ import typer
 
 def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run directories. Several are compared.")],
-    format: Annotated[str, typer.Option("--format", "-f", help="table, json, csv, md or latex.")] = "table",
+    format: Annotated[str, typer.Option("--format", "-f", help="table, json, csv, md, latex or html.")] = "table",
     baseline: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the first run's baseline.")] = None,
     by: Annotated[
         str | None, typer.Option(metavar="FIELD", help="A factor, or domain, group, policy_version, model or repeat.")

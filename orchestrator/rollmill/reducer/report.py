@@ -108,7 +108,7 @@ class Report:
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
 
     def render(self, format: str = "table") -> str:
-        """The report as table, json, csv, md or latex."""
+        """The report as table, json, csv, md, latex or html."""
         layout.check_choice("format", format, FORMATS)
         return FORMATS[format](self)
 

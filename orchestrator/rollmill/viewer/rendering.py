@@ -51,11 +51,6 @@ def _indented(text: str) -> str:
         return text
 
 
-def _levels(arm: str) -> list[str]:
-    """An arm's name without the names of its factors, for a narrow heading."""
-    return re.sub(r"[\w.]{1,40}=", "", arm).split(",")
-
-
 _templates = Environment(
     loader=PackageLoader("rollmill.viewer"),
     autoescape=True,
@@ -79,7 +74,6 @@ _templates.filters |= {
     "marked": _marked,
     "json": _as_json,
     "indented": _indented,
-    "levels": _levels,
     "money": money,
     "duration": duration,
     "shell": shlex.quote,

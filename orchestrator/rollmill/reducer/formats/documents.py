@@ -1,4 +1,4 @@
-"""A report as JSON, CSV, Markdown or LaTeX. Names stay text in each."""
+"""A report as JSON, CSV, Markdown, LaTeX or HTML. Names stay text in each."""
 
 import csv
 import io
@@ -116,10 +116,17 @@ def _latex_table(table: Table, caption: str) -> Iterator[str]:
     yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
 
 
+def as_html(report: "Report") -> str:
+    from rollmill.viewer.standalone import html_report
+
+    return html_report(report)
+
+
 FORMATS: dict[str, Callable[["Report"], str]] = {
     "table": as_table,
     "json": as_json,
     "csv": as_csv,
     "md": as_markdown,
     "latex": as_latex,
+    "html": as_html,
 }

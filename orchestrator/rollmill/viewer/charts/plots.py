@@ -28,7 +28,7 @@ def cost_against_score(arms: Sequence[ArmSummary]) -> Markup | None:
     if len(points) < 2:
         return None
     costs = [cost for _, _, cost, _ in points]
-    with canvas(*_SIZE, (38, 42, 14, 10)) as axes:
+    with canvas(*_SIZE, (42, 42, 14, 10)) as axes:
         logarithmic = 0 < min(costs) * 8 < max(costs)
         if logarithmic:
             axes.set_xscale("log")
@@ -41,13 +41,30 @@ def cost_against_score(arms: Sequence[ArmSummary]) -> Markup | None:
         if arms[0].slice is None:
             frontier = np.array(sorted((cost, rate) for _, arm, cost, rate in points if arm.pareto))
             axes.plot(*frontier.T, color=ACCENT, lw=1.2, ls="--", drawstyle="steps-post")
-        for layer, (number, arm, cost, rate) in enumerate(sorted(points, key=lambda point: bool(point[1].pareto))):
-            edge, fill, ink = (ACCENT, ACCENT, PAPER) if arm.pareto else (MUTED, PAPER, INK)
-            gid, depth = f"{number}:", 3 + layer
-            axes.plot(cost, rate, "o", ms=17, color=edge, mfc=fill, clip_on=False, gid=gid, zorder=depth)
-            axes.text(cost, rate, str(number), color=ink, ha="center", va="center_baseline", gid=gid, zorder=depth)
+        spots = np.array([(cost, rate) for _, _, cost, rate in points])
+        axes.update_datalim(spots)
         axes.margins(0.09)
-        _fit_rates(axes, [rate for *_, rate in points])
+        _fit_rates(axes, spots[:, 1].tolist())
+        axes.get_xlim()  # Settles the scale, which placing the labels needs.
+        pixels = axes.transData.transform(spots)
+        places = axes.transData.inverted().transform(_beside(pixels))
+        for (number, arm, cost, rate), (x, y) in zip(points, places, strict=True):
+            edge, fill, ink = (ACCENT, ACCENT, ACCENT) if arm.pareto else (MUTED, PAPER, INK)
+            gid = f"{number}:"
+            axes.plot(
+                cost,
+                rate,
+                "o",
+                ms=7,
+                mew=1.3,
+                color=edge,
+                mfc=fill,
+                clip_on=False,
+                gid=gid,
+                zorder=3 + bool(arm.pareto),
+            )
+            if len(points) <= 2 * _MOST_LABELS or arm.pareto:
+                axes.text(x, y, str(number), color=ink, ha="center", va="center_baseline", gid=gid, zorder=5)
         tips = {str(n): f"{arm.arm}: {rate:.3f} at {money(cost)} a trial" for n, arm, cost, rate in points}
         return inline(drawing(axes), "Pass rate against cost per trial, for each arm", tips)
 
@@ -62,7 +79,7 @@ def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
     if not lines:
         return None
     last = max(points[-1, 0] for *_, points in lines)
-    with canvas(*_SIZE, (38, 42, 40, 10)) as axes:
+    with canvas(*_SIZE, (42, 42, 40, 10)) as axes:
         axes.set(xlim=(1, last), xlabel="k, the number of tries")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
@@ -71,7 +88,7 @@ def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
             colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
             gid, height = f"{number}:", low + height * (high - low)
             axes.plot(*points.T, color=colour, lw=width, clip_on=False, gid=gid, zorder=3 + arm.baseline)
-            if len(lines) <= _MOST_LABELS or arm.baseline:
+            if len(arms) > 1 and (len(lines) <= _MOST_LABELS or arm.baseline):
                 height = height if len(lines) <= _MOST_LABELS else points[-1, 1]
                 beyond = last + (last - 1) * 0.05
                 axes.plot([points[-1, 0], beyond], [points[-1, 1], height], color=RULE, lw=1, clip_on=False, gid=gid)
@@ -82,7 +99,7 @@ def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
 
 
 def reward_by_version(versions: Sequence[int], rewards: Sequence[float]) -> Markup:
-    with canvas(*_WIDE, (38, 42, 14, 10)) as axes:
+    with canvas(*_WIDE, (42, 42, 14, 10)) as axes:
         axes.plot(versions, rewards, "o-" if len(versions) <= 60 else "-", color=ACCENT, lw=1.6, ms=4, clip_on=False)
         axes.set_xlabel("policy version")
         axes.xaxis.set_major_locator(MaxNLocator(8, integer=True, min_n_ticks=1))
@@ -105,7 +122,7 @@ def throughput(ends: Array) -> Markup:
 
 
 def _fit_rates(axes: Axes, rates: Sequence[float]) -> tuple[float, float]:
-    low, high = max(0, np.floor(min(rates) * 10 - 0.3) / 10), min(1, np.ceil(max(rates) * 10 + 0.3) / 10)
+    low, high = max(0, np.floor(min(rates) * 20 - 0.3) / 20), min(1, np.ceil(max(rates) * 20 + 0.3) / 20)
     axes.set_ylim(low, high)
     axes.yaxis.set_major_locator(MaxNLocator(6, steps=[1, 2, 5, 10]))
     return low, high
@@ -120,3 +137,13 @@ def _apart(heights: Array) -> Array:
     moved = np.empty_like(heights)
     moved[order] = np.clip((rising + falling) / 2, 0, 1 - stack[-1]) + stack
     return moved
+
+
+def _beside(points: Array) -> Array:
+    """A place for each point's label, in pixels: the first around it that is clear, or else the clearest."""
+    around = np.array([(13, 0), (-13, 0), (0, 12), (0, -12), (11, 9), (-11, 9), (11, -9), (-11, -9)])
+    taken = points
+    for point in points:
+        room = np.linalg.norm((point + around)[:, None] - taken, axis=2).min(1)
+        taken = np.vstack([taken, point + around[np.minimum(room, 11.9).argmax()]])
+    return taken[len(points) :]

@@ -115,9 +115,13 @@ class Index:
             found[pc.list_parent_indices(values).filter(pc.equal(pc.list_flatten(values), value)).to_numpy()] = True
             return found
         if column in _CODED:
-            coded = values.combine_chunks()
-            return mask(pc.equal(coded.indices, coded.dictionary.index(value).as_py()))
+            return self.among(column, pa.array([value]))
         return mask(pc.equal(values, value))
+
+    def among(self, column: str, wanted: Any) -> Array:
+        """Whether each position has one of these values in a column of codes."""
+        coded = self.table[column].combine_chunks()
+        return mask(pc.is_in(coded.dictionary, wanted).take(coded.indices))
 
     def summaries(self, positions: Array) -> list[dict[str, Any]]:
         rows = self.table.take(positions).to_pylist()

@@ -4,13 +4,17 @@ import json
 import re
 import time
 from collections.abc import Sequence
+from typing import Any
 
 import numpy as np
 import pyarrow.compute as pc
 
+from rollmill.reducer.estimates import Array
 from rollmill.viewer.data.index import Piece, mask
 
-SECONDS_A_PAGE = 0.4
+SECONDS_A_PAGE = 0.3
+_SYSTEM_PROMPT = r'^\[\{"role": ?"system", ?"content": ?"(?:[^"\\]|\\.)*"'
+"""Left out, because every trial of an arm has it."""
 
 
 class Search:
@@ -28,10 +32,15 @@ class Search:
         deadline = time.monotonic() + SECONDS_A_PAGE
         for piece in self._pieces:
             self.searched += piece.rows
-            found = pc.match_substring_regex(piece.read(["messages"])["messages"], self._pattern, ignore_case=True)
-            self.hits[piece.start : piece.start + piece.rows] = mask(found)
+            transcripts = piece.read(["messages"])["messages"]
+            found = np.flatnonzero(self._matches(transcripts))
+            spoken = pc.replace_substring_regex(transcripts.take(found), _SYSTEM_PROMPT, "", max_replacements=1)
+            self.hits[piece.start + found] = self._matches(spoken)
             if time.monotonic() > deadline:
                 return
+
+    def _matches(self, transcripts: Any) -> Array:
+        return mask(pc.match_substring_regex(transcripts, self._pattern, ignore_case=True))
 
 
 def _spellings(text: str) -> set[str]:

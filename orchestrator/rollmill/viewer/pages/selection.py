@@ -11,6 +11,7 @@ from rollmill.viewer.data.search import Search
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
 
+MOST_BESIDE = 5
 FILTERS = {
     "task": "task_id",
     "failure": "failure",

@@ -1,5 +1,6 @@
 """The grid of tasks by arms."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,10 +9,10 @@ import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.records import Grid
-from rollmill.viewer.data.index import mask
+from rollmill.viewer.data.index import FAILED, mask
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
-from rollmill.viewer.pages.selection import arms_of, chosen_arms, filtered
+from rollmill.viewer.pages.selection import MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, trials_of
 
 SORTS = {
     "disagreement": "Disagreement between arms",
@@ -63,6 +64,15 @@ def measure(passes: Array, scored: Array) -> Measures:
     return Measures(mean(rates, known), mean(4 * rates * (1 - rates), known), spread, change)
 
 
+def headings(names: Sequence[str]) -> tuple[list[str], list[list[str]]]:
+    """Arms' names as stacks of levels, and beside them the factors' names where all the arms share those."""
+    stacks = [[part.rpartition("=") for part in name.split(",")] for name in names]
+    factors = {tuple(factor for factor, _, _ in stack) for stack in stacks}
+    if len(factors) > 1:
+        return [], [name.split(",") for name in names]
+    return list(factors.pop()), [[level for _, _, level in stack] for stack in stacks]
+
+
 def _tasks(snapshot: Snapshot, suite: str) -> _Tasks:
     grid = snapshot.report.grid(suite)
     ids = pa.array(grid.task_ids, pa.string())
@@ -70,6 +80,18 @@ def _tasks(snapshot: Snapshot, suite: str) -> _Tasks:
     keys = pa.table({"stem": pc.ascii_rtrim(ids, "0123456789"), "length": pc.binary_length(ids), "id": ids})
     order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.intp)
     return _Tasks(grid, ids, pa.array(grid.domains, pa.string()), order)
+
+
+def _reasons(snapshot: Snapshot, arms: list[Arm], ids: Any) -> dict[str, list[tuple[str, int]]]:
+    """For each of these tasks, how many of these arms' trials failed in each way."""
+    index = snapshot.index
+    failed = trials_of(snapshot, arms) & (index.outcome == FAILED) & index.among("task_id", ids)
+    counts = index.table.select(["task_id", "failure"]).filter(failed).drop_null()
+    counts = counts.group_by(["task_id", "failure"]).aggregate([([], "count_all")])
+    reasons: dict[str, list[tuple[str, int]]] = {}
+    for row in sorted(counts.to_pylist(), key=lambda row: (-row["count_all"], row["failure"])):
+        reasons.setdefault(row["task_id"], []).append((row["failure"], row["count_all"]))
+    return reasons
 
 
 def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
@@ -127,7 +149,9 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "suite": suite,
         "arms": arms,
         "shown": shown,
+        "headings": headings([arm.name for arm in shown]),
         "rows": rows,
+        "reasons": _reasons(snapshot, shown, ids.take(order[paging.rows])) if len(shown) <= MOST_BESIDE else {},
         "paging": paging,
         "search": search,
         "task_count": len(ids),

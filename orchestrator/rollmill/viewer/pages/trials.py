@@ -13,11 +13,10 @@ from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.evidence.conversation import line_up, turns_of
 from rollmill.viewer.evidence.state import Value, compare
 from rollmill.viewer.pages.query import Query, link
-from rollmill.viewer.pages.selection import FILTERS, Arm, arms_of, chosen_arms, filtered, trials_of
+from rollmill.viewer.pages.selection import FILTERS, MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, trials_of
 from rollmill_envs.errors import InputError
 from rollmill_envs.grade import Grade
 
-MOST_BESIDE = 5
 _MOST_REPEATS = 40
 _MOST_ATTEMPTS = 5
 

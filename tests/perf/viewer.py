@@ -1,0 +1,85 @@
+"""How long the viewer's pages take on a large run: python -m tests.perf.viewer [TRIALS] [--repeats N] [--run RUN].
+
+Each page is asked for once, after the first. Times include Chromium's loading and layout where it is on PATH.
+"""
+
+import argparse
+import subprocess
+import sys
+import time
+from contextlib import ExitStack
+from tempfile import TemporaryDirectory
+from urllib.request import urlopen
+
+import psutil
+
+from rollmill.store.reader import StoredRun
+from rollmill.viewer.pages.query import link
+from tests.perf.report import write_large_run
+from tests.support.browser import CHROMIUM, launch
+
+
+def pages(location):
+    run = StoredRun(location)
+    arms = [cell.arm for cell in run.manifest.cells]
+    task = run.trials.head(1, columns=["task_id"])["task_id"][0].as_py()
+    return {
+        "overview again": "/",
+        "grid": "/tasks",
+        "grid by flakiness, far page": link("/tasks", sort="flakiness", page=40),
+        "grid of two arms": link("/tasks", arm=arms[:2], sort="lost"),
+        "grid with a search": link("/tasks", q="refund"),
+        "trials": "/trials",
+        "trials by wrong field": link("/trials", field="orders.status", page=500),
+        "trials with a fruitless search": link("/trials", q="zebra"),
+        "failed trial": link("/trial", task=task),
+        "five arms side by side": link("/task", task=task, arm=arms[:5]),
+        "progress": "/progress",
+    }
+
+
+def loader(stack):
+    if not CHROMIUM:
+        return lambda url: urlopen(url).read()
+    from playwright.sync_api import sync_playwright
+
+    page = launch(stack.enter_context(sync_playwright())).new_page()
+
+    def load(url):
+        assert page.goto(url, timeout=120_000).ok
+
+    return load
+
+
+def measure(location, stack):
+    load, addresses = loader(stack), pages(location)
+    command = [sys.executable, "-m", "rollmill", "view", location, "--port", "0"]
+    started = time.perf_counter()
+    server = stack.enter_context(psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True))
+    stack.callback(server.terminate)
+    url, used = server.stdout.readline().strip(), 0
+    for name, address in {"start and first page": "/", **addresses}.items():
+        load(url + address)
+        wall, total = time.perf_counter() - started, sum(server.cpu_times()[:2])
+        print(f"{name:32} {wall:6.2f} s wall {total - used:6.2f} s of server CPU")
+        load(url + "/viewer.js")  # Leaves the page, which may go on searching.
+        time.sleep(0.5)
+        started, used = time.perf_counter(), sum(server.cpu_times()[:2])
+    print(f"the server holds {server.memory_info().rss / 2**20:.0f} MiB")
+
+
+def main():
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("trials", type=int, nargs="?", default=1_000_000)
+    parser.add_argument("--repeats", type=int, default=20)
+    parser.add_argument("--run", help="measure this run instead of a synthetic one")
+    options = parser.parse_args()
+    with ExitStack() as stack:
+        location = options.run or stack.enter_context(TemporaryDirectory())
+        if not options.run:
+            write_large_run(location, options.trials, options.repeats)
+        measure(location, stack)
+
+
+if __name__ == "__main__":
+    main()
