@@ -21,7 +21,7 @@ from rollmill_workers.trial.stage import House, Stage
 from rollmill_workers.waiting import waiting_for
 
 POLL_S = 0.5
-"""The longest that an exchange waits, and so the longest that a reply goes unjournaled."""
+"""How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
 _OLDEST = 10
 _BATCH = 2000
 _CLOSE_S = 2.0
@@ -72,7 +72,7 @@ class Worker:
             self._trials[trial_id].interrupt("cancelled", "cancelled with `rollmill cancel`")
         self._expire_tools()
         self._gather_s = orders.gather_s
-        timer = self._loop.call_later(0 if orders.hurry else POLL_S, self.wake)
+        timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
         timer.cancel()
         before = time.monotonic()

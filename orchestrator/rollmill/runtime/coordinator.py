@@ -37,8 +37,10 @@ _FRUITLESS_DEATHS = 8
 _SURVEY_S = 2.0
 _TARGET_LOAD = 0.6
 """Ask for cores until workers are this busy. A run that waits for quota is hardly busy, and so asks for few."""
-_REPORTS_PER_S = 1000
+_REPORTS_PER_S = 500
 """With many workers, results gather for longer, so that all workers together report about this often."""
+_LONGEST_GATHER_S = 0.8
+"""Any longer, and a reply could go unjournaled for over a second."""
 _SLOWEST = 10
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -235,7 +237,7 @@ class Coordinator:
                     orders.leases = self._lease(seat)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
                 orders.cancel, seat.cancel, seat.poked = seat.cancel, [], False
-                orders.gather_s = max(orders.gather_s, len(self._seats) / _REPORTS_PER_S)
+                orders.gather_s = min(max(orders.gather_s, len(self._seats) / _REPORTS_PER_S), _LONGEST_GATHER_S)
                 if seat.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
                 report = _decode(await seat.link.exchange(_encode(orders)))

@@ -19,6 +19,7 @@ _solution = [call(name, **arguments) for name, arguments in workload.CALLS]
 suite = Suite(
     name="loop8",
     system=workload.SYSTEM,
+    defaults={"agent": {"max_steps": workload.TURNS}},
     state={"orders": workload.START},
     tools=[replace(_tool, name=name, parameters=workload.TOOL_PARAMETERS) for name in workload.TOOL_NAMES],
     tasks=[Task(id=str(customer), prompt=workload.opening(customer), solution=_solution) for customer in range(TASKS)],

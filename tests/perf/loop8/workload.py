@@ -1,8 +1,10 @@
 """loop8: a 6 KB system prompt, 14 tools (8.7 KB), 8 model calls and 7 tool results of 1 KB from the trial's state."""
 
 import json
+import os
 
-TURNS = 8
+TURNS = int(os.environ.get("LOOP_TURNS", 8))
+"""More turns go round the same seven orders."""
 SYSTEM = "".join(f"Policy {n}: look the order up and check whose it is before you amend it.\n" for n in range(90))[
     :6000
 ]
@@ -24,12 +26,12 @@ TOOLS = [
     {"type": "function", "function": {"name": name, "description": TOOL_DESCRIPTION, "parameters": TOOL_PARAMETERS}}
     for name in TOOL_NAMES
 ]
-START = {f"o{turn}": 0 for turn in range(TURNS - 1)}
-GOAL = {f"o{turn}": turn + 1 for turn in range(TURNS - 1)}
+START = {f"o{turn}": 0 for turn in range(7)}
 CALLS = [
-    (name, {"order_id": order, "quantity": quantity, "note": "as wished"})
-    for name, (order, quantity) in zip(TOOL_NAMES, GOAL.items(), strict=False)
+    (TOOL_NAMES[turn % 14], {"order_id": f"o{turn % 7}", "quantity": turn + 1, "note": "as wished"})
+    for turn in range(TURNS - 1)
 ]
+GOAL = {arguments["order_id"]: arguments["quantity"] for _, arguments in CALLS}
 
 
 def opening(customer):
