@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import replace
 from typing import TYPE_CHECKING
 
 from yarl import URL
@@ -41,6 +42,7 @@ class Client:
     ) -> None:
         self._spec = spec
         self._key = (key or "").strip()
+        self._connections = connections
         self._simulated = spec.endpoint.simulated
         self._dialect = _DIALECTS[spec.endpoint.api](spec, capture_tokens)
         self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
@@ -51,6 +53,14 @@ class Client:
     def max_output_tokens(self) -> int:
         """No request asks for more."""
         return self._dialect.max_output_tokens
+
+    @property
+    def model_name(self) -> str:
+        return self._spec.name
+
+    def for_model(self, name: str) -> "Client":
+        """A client for other weights at the same endpoint. It can go on with this one's chats."""
+        return Client(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
 
     def chat(self, prompt: Prompt) -> Chat:
         return Chat(self._dialect, self._dialect.opening(prompt))

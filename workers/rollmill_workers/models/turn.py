@@ -54,6 +54,8 @@ class Turn(Struct, array_like=True):
     latency_s: float = 0.0
     queued_s: float = 0.0
     """Time spent waiting for quota and between retries."""
+    policy_version: int | None = None
+    """Feeds only: the policy under which the request was sent."""
 
 
 class Remedy(Enum):

@@ -15,6 +15,19 @@ from rollmill_workers.trial.strategies import RESPOND, RESULT_PREFIX, parse_acti
 _ENDINGS = {"overflow": "context_overflow", "length": "output_limit", "refusal": "refusal"}
 
 
+def assistant_message(turn: Turn) -> Message:
+    message: Message = {"role": "assistant", "content": turn.text}
+    if turn.calls:
+        message["content"] = turn.text or None
+        message["tool_calls"] = [
+            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
+            for call in turn.calls
+        ]
+    if turn.reasoning:
+        message["reasoning"] = turn.reasoning
+    return message
+
+
 class Episode:
     __slots__ = (
         "_agent",
@@ -82,19 +95,10 @@ class Episode:
         return "max_steps"
 
     def _record(self, turn: Turn) -> None:
-        message: Message = {"role": "assistant", "content": turn.text}
-        if turn.calls:
-            if self._stage.rules.first_call_only:
-                del turn.calls[1:]
-            message["content"] = turn.text or None
-            message["tool_calls"] = [
-                {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-                for call in turn.calls
-            ]
-        if turn.reasoning:
-            message["reasoning"] = turn.reasoning
+        if self._stage.rules.first_call_only:
+            del turn.calls[1:]
         self.timeline.append(Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output))
-        self.messages.append(message)
+        self.messages.append(assistant_message(turn))
         self._chat.add_turn(turn)
         self._seen, self.last_text, self.model = 0, turn.text, turn.model or self.model
 

@@ -64,3 +64,12 @@ class Journal:
     def retract(self) -> None:
         """Take back the reply that was just recorded."""
         self._outbox.get(self._trial_id, [])[-1:] = []
+
+
+class NoJournal(Journal):
+    """For a feed, whose interrupted trials begin again: replaying them would only bring back an old policy's turns."""
+
+    __slots__ = ()
+
+    def record(self, role: str, seen: int, turn: Turn) -> None:
+        self.position += 1

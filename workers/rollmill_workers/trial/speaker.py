@@ -2,16 +2,24 @@
 
 from collections.abc import Iterator, Sequence
 from functools import lru_cache
-from typing import TypeVar
+from typing import Protocol, TypeVar
 
 from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.client import Chat
-from rollmill_workers.models.pool import Model
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
+from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.journal import Journal, checksum
 from rollmill_workers.trial.playback import next_turn
 
 Number = TypeVar("Number", int, float)
+
+
+class Voice(Protocol):
+    """Whatever gives a role's turns: usually a `Model`."""
+
+    def chat(self, prompt: Prompt) -> Chat: ...
+
+    async def reply(self, chat: Chat, caller: Caller) -> Turn: ...
 
 
 class Speaker:
@@ -31,7 +39,7 @@ class Speaker:
         "script",
     )
 
-    def __init__(self, model: Model, caller: Caller, journal: Journal) -> None:
+    def __init__(self, model: Voice, caller: Caller, journal: Journal) -> None:
         self.model, self.caller, self.journal = model, caller, journal
         self.input: int | None = 0
         self.cached: int | None = 0
@@ -69,12 +77,27 @@ class Speaker:
         return turn
 
 
+class Learner(Speaker):
+    """An agent in training, whose tokens are kept."""
+
+    __slots__ = ("tokens",)
+
+    def __init__(self, model: Voice, caller: Caller, journal: Journal) -> None:
+        super().__init__(model, caller, journal)
+        self.tokens = TokenLog()
+
+    async def ask(self, chat: Chat, seen: int) -> Turn:
+        turn = await super().ask(chat, seen)
+        self.tokens.add(turn)
+        return turn
+
+
 class Helper(Speaker):
     """The simulated user's or the judge's model, as environments see it."""
 
     __slots__ = ("texts",)
 
-    def __init__(self, model: Model, caller: Caller, journal: Journal) -> None:
+    def __init__(self, model: Voice, caller: Caller, journal: Journal) -> None:
         super().__init__(model, caller, journal)
         self.texts: list[str] = []
 

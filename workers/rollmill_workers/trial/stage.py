@@ -4,9 +4,13 @@ from dataclasses import dataclass, field
 
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.breadcrumbs import Breadcrumbs
-from rollmill_workers.job import Cell, Job
+from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.messages import Policy, Reply
+from rollmill_workers.models.client import Client
 from rollmill_workers.models.pool import ModelPool
+from rollmill_workers.policy.steering import LocalAgentJob, SteeredClient, Steering
+from rollmill_workers.trial.journal import Journal, NoJournal
+from rollmill_workers.trial.speaker import Learner, Speaker, Voice
 from rollmill_workers.trial.strategies import Prompter
 
 
@@ -19,10 +23,10 @@ class House:
     """Journal entries that have not been handed in yet, by trial."""
     in_tools: dict[str, float] = field(default_factory=dict)
     """When each running tool call began, by trial, oldest first."""
-    policy: Policy | None = None
+    steering: Steering = field(default_factory=Steering)
 
     def set_policy(self, policy: Policy) -> None:
-        self.policy = policy
+        self.steering.follow(policy)
 
     def scrub(self, text: str) -> str:
         for key in filter(None, self.job.keys.values()):
@@ -37,6 +41,17 @@ class Stage:
         self.rules = self.suite.info.rules
         self.prompter = Prompter(cell.behaviour, self.suite.info)
         self.simulated = cell.simulated
-        self.agent = house.models.model(cell.agent)
-        self.user = house.models.model(cell.user) if cell.user else None
-        self.judge = house.models.model(cell.judge) if cell.judge else None
+        job = house.job
+        self.agent_type = Learner if job.capture_tokens else Speaker
+        self.journal_type = NoJournal if job.capture_tokens or isinstance(job, LocalAgentJob) else Journal
+        self.agent = job.agent if isinstance(job, LocalAgentJob) else self._voice(cell.agent)
+        self.user = self._voice(cell.user) if cell.user else None
+        self.judge = self._voice(cell.judge) if cell.judge else None
+
+    def _voice(self, spec: ModelSpec) -> Voice:
+        model, agent = self.house.models.model(spec), self.cell.agent
+        # A weight update also interrupts a user or a judge that the policy's server plays.
+        steered = self.house.job.capture_tokens and spec.endpoint_name == agent.endpoint_name
+        if steered and isinstance(model.client, Client):
+            model.client = SteeredClient(model.client, self.house.steering, is_policy=spec is agent)  # type: ignore[assignment]
+        return model

@@ -1,0 +1,97 @@
+"""A trial's token ids and logprobs, as the `tokens` column holds them: a MessagePack list of `TurnRecord`."""
+
+import math
+from array import array
+
+import msgspec
+
+from rollmill_workers.models.turn import Tokens, Turn
+
+NO_IDS = "the server gave no token ids"
+
+_encode = msgspec.msgpack.Encoder().encode
+
+
+class TurnVerdict(msgspec.Struct, array_like=True, gc=False):
+    """The start of a record, which can be read without its ids."""
+
+    problem: str | None
+    """Why the turn cannot be trained on."""
+    forks: bool
+    """Its prompt does not begin with the previous prompt and output."""
+
+
+class TurnRecord(TurnVerdict, array_like=True, gc=False):
+    policy_version: int | None
+    finish: str
+    shared: int
+    """How many ids the prompt has in common with the previous prompt and output."""
+    new_ids: list[int]
+    """The rest of the prompt."""
+    output_ids: list[int]
+    logprobs: list[float]
+    """Empty when there is a problem."""
+
+
+read_verdicts = msgspec.msgpack.Decoder(list[TurnVerdict]).decode
+read_records = msgspec.msgpack.Decoder(list[TurnRecord]).decode
+
+
+class TokenLog:
+    """Live trials are many, so ids are held packed."""
+
+    __slots__ = ("_held", "_records", "oldest_version")
+
+    def __init__(self) -> None:
+        self._held = array("I")
+        self._records: list[msgspec.Raw] = []
+        self.oldest_version: int | None = None
+
+    def add(self, turn: Turn) -> None:
+        version = turn.policy_version
+        if version is not None and (self.oldest_version is None or version < self.oldest_version):
+            self.oldest_version = version
+        if turn.finish == "overflow":
+            return  # nothing was sampled
+        held, tokens = self._held, turn.tokens
+        whole = _packed(tokens.prompt_ids + tokens.output_ids) if tokens and tokens.prompt_ids else None
+        if tokens is None or whole is None:
+            record = TurnRecord(NO_IDS, False, version, turn.finish, len(held), [], [], [])
+        else:
+            shared = _shared_length(held, whole[: len(tokens.prompt_ids)])
+            problem = problem_with(tokens, turn.usage.output)
+            logprobs = [] if problem else [logprob for logprob in tokens.logprobs if logprob is not None]
+            new_ids, forks = tokens.prompt_ids[shared:], shared < len(held)
+            record = TurnRecord(problem, forks, version, turn.finish, shared, new_ids, tokens.output_ids, logprobs)
+            self._held = whole
+        self._records.append(msgspec.Raw(_encode(record)))
+
+    def encoded(self) -> bytes:
+        return _encode(self._records)
+
+
+def problem_with(tokens: Tokens | None, counted: int | None) -> str | None:
+    """Why a turn's tokens cannot be trained on. `counted` is the server's own count of its output."""
+    if not (tokens and tokens.prompt_ids and tokens.output_ids):
+        return NO_IDS
+    if counted is not None and counted != len(tokens.output_ids):
+        return "the server counted more or fewer tokens than it gave ids for"
+    if len(tokens.logprobs) != len(tokens.output_ids):
+        return "the server did not give one logprob for each token"
+    if not all(logprob is not None and math.isfinite(logprob) for logprob in tokens.logprobs):
+        return "a logprob is not finite"
+    return None
+
+
+def _packed(ids: list[int]) -> "array[int] | None":
+    try:
+        return array("I", ids)
+    except OverflowError:  # placeholders such as -1
+        return None
+
+
+def _shared_length(first: "array[int]", second: "array[int]") -> int:
+    if second[: len(first)] == first:
+        return len(first)
+    pairs = enumerate(zip(first, second, strict=False))
+    return next((position for position, (one, other) in pairs if one != other), len(second))
