@@ -11,6 +11,14 @@ if TYPE_CHECKING:
     from rollmill.api import open as open
     from rollmill.api import run as run
     from rollmill.api import run_async as run_async
+    from rollmill.feed.api import Feed as Feed
+    from rollmill.feed.errors import FeedError as FeedError
+    from rollmill.feed.errors import NoSignalError as NoSignalError
+    from rollmill.feed.groups import Group as Group
+    from rollmill.feed.groups import read_sequences as read_sequences
+    from rollmill.feed.token_policy import Sample as Sample
+    from rollmill.feed.token_policy import TokenPolicy as TokenPolicy
+    from rollmill.feed.token_policy import TokenRequest as TokenRequest
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
     from rollmill_envs.checks import check as check
@@ -36,6 +44,10 @@ if TYPE_CHECKING:
 
 _EXPORTS = {
     "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
+    "rollmill.feed.api": ["Feed"],
+    "rollmill.feed.errors": ["FeedError", "NoSignalError"],
+    "rollmill.feed.groups": ["Group", "read_sequences"],
+    "rollmill.feed.token_policy": ["Sample", "TokenPolicy", "TokenRequest"],
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],

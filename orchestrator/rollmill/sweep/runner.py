@@ -59,7 +59,7 @@ def prepare(
     if plan.size > MAX_TRIALS:
         message = f"the sweep has {plan.size:,} trials, and the limit is {MAX_TRIALS:,}. Set `limit` on its suites."
         raise sweep.origin.error(("suites",), message)
-    return Launch(sweep, plan, _default_out(plan) if out is None else os.fspath(out), regrades)
+    return Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), regrades)
 
 
 def _plan(sweep: Sweep, regrades: StoredRun | None, simulated_url: str | None = None, with_keys: bool = True) -> Plan:
@@ -70,7 +70,7 @@ def _plan(sweep: Sweep, regrades: StoredRun | None, simulated_url: str | None = 
     return replace(plan, job=replace(plan.job, keys=keys))
 
 
-def _default_out(plan: Plan) -> str:
+def default_out(plan: Plan) -> str:
     name = re.sub(r"[^\w.]+", "-", plan.manifest.name).strip("-.")[:120] or "sweep"
     # A suffix could also be a real sweep's name; a folder of their own keeps simulated runs apart for certain.
     simulated = any(cell.simulated for cell in plan.job.cells)

@@ -1,0 +1,81 @@
+"""`rollmill serve`."""
+
+import asyncio
+import json
+import signal
+import sys
+from contextlib import AbstractAsyncContextManager
+from pathlib import Path
+from typing import Annotated, Any
+
+import typer
+
+from rollmill.cli.running import Address, Assignments
+from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
+
+
+def command(
+    sweep: Annotated[str, typer.Argument(metavar="SWEEP", help="A sweep file.")],
+    out: Annotated[str | None, typer.Option(metavar="RUN", help="Also serve the feed, and store it here.")] = None,
+    assignments: Assignments = None,
+    host: Annotated[str, typer.Option(metavar="ADDRESS", help="Any but loopback needs $ROLLMILL_TOKEN.")] = "127.0.0.1",
+    port: Annotated[int, typer.Option(min=0, max=65535, metavar="N", help="0 takes a free one.")] = 8765,
+    group_size: Annotated[int, typer.Option(min=1, metavar="N", help="Trials in a group.")] = 8,
+    max_staleness: Annotated[int, typer.Option(min=0, metavar="N", help="Versions that a group may be behind.")] = 4,
+    batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Groups for each version.")] = None,
+    keep_flat: Annotated[bool, typer.Option("--keep-flat", help="Deliver groups with equal rewards too.")] = False,
+    ack_timeout: Annotated[
+        float, typer.Option(min=0.01, max=1e6, metavar="SECONDS", help="Until an unacknowledged group comes again.")
+    ] = 600,
+    state: Annotated[Path | None, typer.Option(metavar="FILE", help="Go on from what /feed/state gave.")] = None,
+    allow_test_split: Annotated[bool, typer.Option("--allow-test-split", help="Feed a test split.")] = False,
+    simulate: Annotated[bool, typer.Option("--simulate", help="Send every call to the simulated model.")] = False,
+    address: Address = None,
+) -> None:
+    """Serve a sweep's suites as an OpenEnv environment and, with --out, its RL feed over HTTP. Ctrl-C stops it."""
+    import uvloop
+
+    from rollmill.display import log_to_stderr
+    from rollmill.feed.api import Feed
+    from rollmill.feed.serving.server import serve
+    from rollmill.sweep.load import load_sweep, parse_assignments
+
+    log_to_stderr()
+    loaded = load_sweep(sweep, parse_assignments(assignments or []) | ({"simulate": True} if simulate else {}))
+    feed = None
+    if out is not None:
+        feed = Feed(
+            loaded,
+            out=out,
+            group_size=group_size,
+            max_staleness=max_staleness,
+            batch_size=batch_size,
+            drop_flat=not keep_flat,
+            state=_read_state(state) if state else None,
+            allow_test_split=allow_test_split,
+            address=address,
+        )
+    uvloop.run(_until_a_signal(serve(loaded, feed, host=host, port=port, ack_timeout=ack_timeout), feed is not None))
+    if feed:
+        stats = feed.stats
+        dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in stats.dropped.most_common())
+        print(f"{stats.delivered:,} groups delivered{dropped}. Trials are in {plain(feed.out)}.", file=sys.stderr)
+
+
+def _read_state(path: Path) -> Any:
+    try:
+        return json.loads(path.read_bytes())
+    except (OSError, ValueError, RecursionError) as error:
+        raise InputError(f"--state {path}: {error}. It should hold what GET /feed/state gave.") from None
+
+
+async def _until_a_signal(server: AbstractAsyncContextManager[str], has_feed: bool) -> None:
+    async with server as url:
+        stop = asyncio.Event()
+        for number in (signal.SIGINT, signal.SIGTERM):
+            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        print(url, flush=True)
+        feed = f"The feed is at {url}/feed/next." if has_feed else "Add --out RUN to serve the RL feed too."
+        print(f"Serving OpenEnv at {url}; Ctrl-C stops it. {feed}", file=sys.stderr, flush=True)
+        await stop.wait()

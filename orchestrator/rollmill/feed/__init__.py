@@ -1,0 +1,1 @@
+"""A stream of graded groups of trials, with exact tokens, for RL trainers."""

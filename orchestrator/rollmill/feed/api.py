@@ -1,0 +1,344 @@
+"""`rollmill.Feed`."""
+
+import asyncio
+import os
+from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any, Self, TypeVar
+
+import msgspec
+import structlog
+
+from rollmill.display import log_to_stderr
+from rollmill.feed.engine import planning
+from rollmill.feed.engine.core import Engine, open_engine
+from rollmill.feed.engine.records import MAX_GROUP_SIZE, Options, Position, Stats
+from rollmill.feed.engine.tasks import Tasks
+from rollmill.feed.engine.thread import Host
+from rollmill.feed.errors import FeedError
+from rollmill.feed.groups import Group, make_group
+from rollmill.feed.token_policy import Asker, PolicyVoice, TokenPolicy
+from rollmill.simulator import serve
+from rollmill.sweep.keys import check_endpoint
+from rollmill.sweep.load import SweepSource, load_sweep
+from rollmill.sweep.plan import Plan
+from rollmill.sweep.runner import default_out
+from rollmill_envs.errors import InputError
+from rollmill_tasks.origin import Origin
+from rollmill_workers.settings import Endpoint
+
+T = TypeVar("T")
+
+
+class Feed:
+    """Graded groups of trials, for a trainer. Use it in `async with`, or in `with` for blocking calls.
+
+    Args:
+        sweep: A sweep file's path, a dict with its keys, or a `Sweep`. Its `repeats` is not used.
+        out: The run directory. A feed that is opened on it again goes on where the last one stopped.
+        group_size: Trials for each visit to a task.
+        max_staleness: The most versions that a delivered group may be behind. None: any number.
+        batch_size: Groups that the trainer takes for each version. Default: as many as it took for the last.
+        max_ready: No group starts while so many wait. Default: as many as run at once, or a batch if that is more.
+        drop_flat: Drop groups whose rewards are all equal.
+        patience: Groups in a row without a signal, after which iterating raises `NoSignalError`.
+            Default: two passes over the tasks, but from 100 to 1,000.
+        retries: Further tries for a trial that ends in an error.
+        policy: A token-in, token-out function in this process, to sample in place of the agent's endpoint.
+        state: What `state_dict` gave when the trainer's checkpoint was saved.
+        allow_test_split: Train on a benchmark's test tasks.
+        address: A Ray cluster to join. Default: the one that this process is on, or else a private one.
+        simulate: Sample the simulated model.
+        overrides: Values by dotted key, such as `{"run.concurrency": 512}`.
+    """
+
+    def __init__(
+        self,
+        sweep: SweepSource,
+        *,
+        out: str | os.PathLike[str] | None = None,
+        group_size: int = 8,
+        max_staleness: int | None = 4,
+        batch_size: int | None = None,
+        max_ready: int | None = None,
+        drop_flat: bool = True,
+        patience: int | None = None,
+        retries: int = 3,
+        policy: TokenPolicy | None = None,
+        state: Mapping[str, Any] | None = None,
+        allow_test_split: bool = False,
+        address: str | None = None,
+        simulate: bool = False,
+        overrides: Mapping[str, Any] | None = None,
+    ) -> None:
+        given = locals()
+        self._options = Origin("Feed").validate(Options, {name: given[name] for name in Options.model_fields})
+        try:
+            self._state = None if state is None else msgspec.convert(dict(state), Position)
+        except (TypeError, ValueError) as error:
+            raise InputError(f"state: should be what `state_dict()` gave ({error}).") from None
+        loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
+        self._sweep = planning.training_sweep(planning.for_local_agent(loaded) if policy else loaded)
+        self._policy, self._address = policy, address
+        self.plan = self._make_plan()
+        self.out = f"{default_out(self.plan)}-feed" if out is None else os.fspath(out)
+        self._host: Host[Engine] | None = None
+        self._closed_engine: Engine | None = None
+
+    async def __aenter__(self) -> Self:
+        host = self._start(asyncio.get_running_loop())
+        try:
+            await asyncio.wrap_future(host.opened)
+        except BaseException:
+            await self.__aexit__()
+            raise
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        with self._stopping() as host:
+            await asyncio.wrap_future(host.close())
+
+    def __enter__(self) -> "BlockingFeed":
+        host = self._start(None)
+        try:
+            host.opened.result()
+        except BaseException:
+            self.__exit__()
+            raise
+        return BlockingFeed(self)
+
+    def __exit__(self, *_: object) -> None:
+        with self._stopping() as host:
+            host.close().result()
+
+    def __aiter__(self) -> Self:
+        return self
+
+    async def __anext__(self) -> Group:
+        while (group := self._poll(acknowledge=True)) is None:
+            await self._await(self._engine.wait_for_group())
+        return group
+
+    def __iter__(self) -> Iterator[Group]:
+        """Outside a `with` block, the feed is open for as long as the loop lasts."""
+        if self._host:
+            yield from BlockingFeed(self)
+        else:
+            with self as feed:
+                yield from feed
+
+    async def borrow(self) -> Group:
+        """The next group. It counts as undelivered, also after a crash, until it is acknowledged."""
+        while (group := self._poll(acknowledge=False)) is None:
+            await self._await(self._engine.wait_for_group())
+        return group
+
+    def acknowledge(self, group_id: int) -> bool:
+        """Return False if the group was already acknowledged, or was given back and has since been dropped."""
+        return self._open_host.call(lambda: self._engine.mill.acknowledge(group_id))
+
+    def give_back(self, group_id: int) -> None:
+        """Have a borrowed group delivered again, unless it is stale by now."""
+        self._open_host.call(lambda: self._engine.mill.take_back(group_id))
+
+    def keep_if_fresh(self, group_id: int) -> bool:
+        """Drop a borrowed group that has turned stale. Return whether it is still borrowed."""
+        return self._open_host.call(lambda: self._engine.mill.keep_if_fresh(group_id))
+
+    async def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
+        """A group of `n` trials for each task, in order and unfiltered. `context` is handed to a `TokenPolicy`.
+
+        Raises:
+            FeedError: A trial still ended in an error after its retries.
+        """
+        return await self._rollout(task_ids, n, Asker(asyncio.get_running_loop(), context))
+
+    async def _rollout(self, task_ids: Iterable[str], n: int | None, asker: Asker) -> list[Group]:
+        size = self._options.group_size if n is None else n
+        if isinstance(task_ids, str):
+            raise InputError(f"rollout takes a list of task ids, as in [{task_ids[:200]!r}].")
+        if type(size) is not int or not 1 <= size <= MAX_GROUP_SIZE:
+            raise InputError(f"n: should be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size!r}.")
+        groups = await self._await(self._engine.rollout(list(task_ids), size, asker))
+        return [make_group(group.id, group.oldest_version, group.rows) for group in groups]
+
+    async def set_policy(
+        self, version: int | None = None, *, model: str | None = None, base_url: str | Sequence[str] | None = None
+    ) -> None:
+        """Say that the weights have changed. Once this returns, every new request is for the new policy.
+
+        Args:
+            version: Default: one more than the last. A lower one drops the groups sampled after it.
+            model: The name that the new weights have at the endpoint, such as a LoRA adapter's.
+            base_url: Their server, or several replicas. It is sent the endpoint's key.
+        """
+        version = self._engine.policy.version + 1 if version is None else version
+        if not hasattr(version, "__index__") or not 0 <= version <= 2**62:
+            raise InputError(f"version: should be a whole number from 0 up, such as the step, not {version!r}.")
+        changes: dict[str, Any] = {"version": int(version)}
+        if self._policy and (model, base_url) != (None, None):
+            raise InputError("model and base_url are for an endpoint, and this feed's policy is in this process.")
+        if model is not None:
+            if not (isinstance(model, str) and model):
+                raise InputError(f"model: should be a model's name at the endpoint, not {model!r}.")
+            changes["model"] = model
+        if base_url is not None:
+            changes["replicas"] = self._replicas(base_url)
+        await self._await(self._engine.steer(**changes))
+
+    async def pause(self) -> None:
+        """Once this returns, no request is sent to the policy until `resume`.
+
+        Those in flight go on. One that the server then aborts is sent again after the pause.
+        """
+        await self._await(self._engine.steer(paused=True))
+
+    async def resume(self) -> None:
+        await self._await(self._engine.steer(paused=False))
+
+    @asynccontextmanager
+    async def paused(self) -> AsyncIterator[None]:
+        await self.pause()
+        try:
+            yield
+        finally:
+            await self.resume()
+
+    def state_dict(self) -> dict[str, Any]:
+        """The position and the policy's version as a little JSON data, for `Feed(state=...)`."""
+        engine = self._closed_engine
+        position = engine.mill.position() if engine else self._open_host.call(self._engine.mill.position)
+        return msgspec.structs.asdict(position)
+
+    @property
+    def stats(self) -> Stats:
+        if self._closed_engine:
+            return self._closed_engine.mill.stats()
+        return self._open_host.call(lambda: deepcopy(self._engine.mill.stats()))
+
+    def task_ids(self) -> Iterator[str]:
+        """What `rollout` takes: ids, written as `suite/id` where the sweep has several suites."""
+        return Tasks(self.plan).names()
+
+    def _make_plan(self, simulated_url: str | None = None) -> Plan:
+        return planning.training_plan(self._sweep, self._options.allow_test_split, simulated_url)
+
+    def _start(self, caller_loop: asyncio.AbstractEventLoop | None) -> Host[Engine]:
+        if self._host or self._closed_engine:
+            raise FeedError("a feed can be opened only once: make another, with the same `out`.")
+        log_to_stderr()
+        self._host = Host(self._open(caller_loop))
+        return self._host
+
+    @contextmanager
+    def _stopping(self) -> Iterator[Host[Engine]]:
+        host = self._open_host
+        self._host = None
+        yield host
+        if host.opened.exception() is None:
+            self._closed_engine = host.opened.result()
+
+    @asynccontextmanager
+    async def _open(self, caller_loop: asyncio.AbstractEventLoop | None) -> AsyncIterator[Engine]:
+        async with AsyncExitStack() as stack:
+            plan, voice = self.plan, None
+            if self._sweep.simulate:
+                plan = self._make_plan(await stack.enter_async_context(serve(plan.job.cells)))
+            if self._policy:
+                voice = PolicyVoice(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
+                plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, voice))
+            else:
+                await planning.require_token_ids(plan)
+            for notice in plan.notices:
+                structlog.get_logger().info(notice)
+            engine = await stack.enter_async_context(open_engine(plan, self.out, self._options, self._state))
+            if voice:
+                voice.steering, voice.asker_of = engine.local_steering, engine.mill.context_of
+            await stack.enter_async_context(engine.running(self._address))
+            yield engine
+
+    @property
+    def _open_host(self) -> Host[Engine]:
+        if self._host is None:
+            raise FeedError("the feed is not open: use it inside `async with rollmill.Feed(...) as feed:`, or `with`.")
+        return self._host
+
+    @property
+    def _engine(self) -> Engine:
+        return self._open_host.opened.result()
+
+    async def _await(self, work: Coroutine[Any, Any, T]) -> T:
+        return await asyncio.wrap_future(self._open_host.submit(work))
+
+    def _poll(self, *, acknowledge: bool) -> Group | None:
+        if self._options.drop_flat and self._options.group_size == 1:
+            raise InputError("a group of one is always flat: raise group_size, or pass drop_flat=False.")
+        mill = self._engine.mill
+        group = self._open_host.call(mill.deliver if acknowledge else mill.lend)
+        return None if group is None else make_group(group.id, group.oldest_version, group.rows)
+
+    def _replicas(self, base_url: str | Sequence[str]) -> tuple[str, ...]:
+        origin = Origin("set_policy")
+        endpoint = origin.validate(Endpoint, {"base_url": base_url})
+        check_endpoint(endpoint, (), origin)
+        if endpoint.simulated != self.plan.job.cells[0].agent.endpoint.simulated:
+            raise InputError("base_url: a run cannot mix the simulated model with a real one. Open another feed.")
+        return endpoint.replicas
+
+
+class BlockingFeed:
+    """What `with Feed(...)` gives: the same feed, with calls that block."""
+
+    def __init__(self, feed: Feed) -> None:
+        self._feed = feed
+        self.out, self.state_dict, self.task_ids = feed.out, feed.state_dict, feed.task_ids
+        self.acknowledge, self.give_back = feed.acknowledge, feed.give_back
+
+    def __iter__(self) -> Self:
+        return self
+
+    def __next__(self) -> Group:
+        return self._next(acknowledge=True)
+
+    def borrow(self) -> Group:
+        return self._next(acknowledge=False)
+
+    def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
+        return self._block(self._feed._rollout(task_ids, n, Asker(None, context)))
+
+    def set_policy(
+        self, version: int | None = None, *, model: str | None = None, base_url: str | Sequence[str] | None = None
+    ) -> None:
+        self._block(self._feed.set_policy(version, model=model, base_url=base_url))
+
+    def pause(self) -> None:
+        self._block(self._feed.pause())
+
+    def resume(self) -> None:
+        self._block(self._feed.resume())
+
+    @contextmanager
+    def paused(self) -> Iterator[None]:
+        self.pause()
+        try:
+            yield
+        finally:
+            self.resume()
+
+    @property
+    def stats(self) -> Stats:
+        return self._feed.stats
+
+    def _next(self, *, acknowledge: bool) -> Group:
+        while (group := self._feed._poll(acknowledge=acknowledge)) is None:
+            self._block(self._feed._engine.wait_for_group())
+        return group
+
+    def _block(self, work: Coroutine[Any, Any, T]) -> T:
+        future = self._feed._open_host.submit(work)
+        try:
+            return future.result()
+        finally:
+            future.cancel()  # after Ctrl-C

@@ -1,0 +1,1 @@
+"""What runs behind a `Feed`, on a thread of its own."""

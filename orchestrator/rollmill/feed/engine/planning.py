@@ -1,0 +1,108 @@
+"""A sweep as a plan for training, and the check that its server can supply one."""
+
+import asyncio
+from dataclasses import replace
+
+import msgspec
+
+from rollmill.feed.permission import require_trainable
+from rollmill.sweep.load import load_sweep
+from rollmill.sweep.plan import Plan
+from rollmill.sweep.planner import make_plan
+from rollmill.sweep.spec import ModelEntry, Sweep
+from rollmill_envs.errors import InputError
+from rollmill_envs.protocol import Prompt
+from rollmill_workers.job import Job, ModelSpec
+from rollmill_workers.models.client import Client, Connections
+from rollmill_workers.models.turn import Caller, CallError, Remedy
+from rollmill_workers.policy.steering import LocalAgentJob
+from rollmill_workers.policy.tokens import problem_with
+from rollmill_workers.settings import Endpoint, Price
+from rollmill_workers.trial.speaker import Voice
+
+LOCAL_AGENT = "in-process"
+_NOWHERE = Endpoint(base_url="http://127.0.0.1:1/never-called")
+_PROBE_TOKENS = 16
+_PROBE_S = 60
+_SERVERS = (
+    "Training needs vLLM, SGLang or llama.cpp, named in the endpoint as `server: vllm`, `sglang` or `llama.cpp`; "
+    "or a `policy=` in this process. Hosted APIs give no ids: use `rollmill run` and `export --to sft` with those."
+)
+
+
+def training_sweep(sweep: Sweep) -> Sweep:
+    """A suite's own default temperature is meant for evaluation."""
+    if sweep.agent.temperature is not None:
+        return sweep
+    agent = sweep.agent.model_copy(update={"temperature": 1.0})
+    return sweep.model_copy(update={"agent": agent})
+
+
+def training_plan(sweep: Sweep, allow_test_split: bool, simulated_url: str | None = None) -> Plan:
+    plan = make_plan(sweep, simulated_url)
+    for cell, record in zip(plan.job.cells, plan.manifest.cells, strict=True):
+        require_trainable(cell.suite, record.training, allow_test_split, "allow_test_split=True (--allow-test-split)")
+        sampling = cell.agent.sampling
+        if not sampling.extra_body.get("temperature", sampling.temperature):
+            message = "must be above 0 for training, or a group's trials would all be the same. Unset, it is 1."
+            raise sweep.origin.error(("agent", "temperature"), message)
+    if len(models := sorted({cell.agent.alias for cell in plan.job.cells})) > 1:
+        message = f"a feed samples one policy, and the arms have {', '.join(models)}. Choose one."
+        raise sweep.origin.error(("agent", "model"), message)
+    manifest = msgspec.structs.replace(plan.manifest, kind="feed")
+    return replace(plan, job=replace(plan.job, capture_tokens=True), manifest=manifest)
+
+
+def for_local_agent(sweep: Sweep) -> Sweep:
+    """Run in this process, and let the planner do without an agent's model or endpoint."""
+    if sweep.run.workers or sweep.run.isolation != "shared":
+        message = "an agent in this process needs its trials here too. Remove `workers` and `isolation`."
+        raise sweep.origin.error(("run",), message)
+    sweep = load_sweep(sweep, {"run.workers": 0})
+    if sweep.agent.model is not None or any("agent.model" in arm for arm in (sweep.matrix, *sweep.arms.values())):
+        return sweep
+    # The entry is never called. A second endpoint would stop a single one from being every model's default.
+    endpoints = sweep.endpoints or {LOCAL_AGENT: _NOWHERE}
+    entry = ModelEntry(endpoint=next(iter(endpoints)), price=Price(input=0, output=0))
+    agent = sweep.agent.model_copy(update={"model": LOCAL_AGENT})
+    return sweep.model_copy(
+        update={"endpoints": endpoints, "models": {**sweep.models, LOCAL_AGENT: entry}, "agent": agent}
+    )
+
+
+def with_local_agent(sweep: Sweep, job: Job, agent: Voice) -> LocalAgentJob:
+    for cell in job.cells:
+        for role, model in (("user", cell.user), ("judge", cell.judge)):
+            if model and model.alias == LOCAL_AGENT and not sweep.simulate:
+                raise sweep.origin.error((role, "model"), f"is required: {cell.suite} needs a {role}.")
+    return LocalAgentJob(**vars(job), agent=agent)
+
+
+async def require_token_ids(plan: Plan) -> None:
+    """Make one short call. A server that is merely down is left to the run, which retries and reports it."""
+    cell = plan.job.cells[0]
+    spec = cell.agent
+    if spec.endpoint.api != "openai-chat":
+        raise _no_ids(spec, f"the {spec.endpoint.api} API has no token ids")
+    connections = Connections()
+    client = Client(spec, plan.job.keys.get(spec.endpoint_name), connections, capture_tokens=True)
+    chat = client.chat(Prompt(()))
+    chat.add({"role": "user", "content": "Hello."})
+    caller = Caller(cell.suite, plan.selections[0].task_ids[0], cell.arm, 0, "agent", plan.seed)
+    try:
+        async with asyncio.timeout(_PROBE_S):
+            turn = await client.send(chat, caller, spec.endpoint.replicas[0], max_output=_PROBE_TOKENS)
+    except (CallError, TimeoutError) as error:
+        if isinstance(error, CallError) and error.remedy in (Remedy.FAIL_ATTEMPT, Remedy.STOP_RUN):
+            raise _no_ids(spec, f"a request for token ids was refused ({error})") from None
+        return
+    finally:
+        await connections.close()
+    tokens = turn.tokens
+    # One odd turn is masked when it comes; a server that has no ids or no logprobs at all is of no use.
+    if not (tokens and tokens.prompt_ids and tokens.output_ids and tokens.logprobs):
+        raise _no_ids(spec, str(problem_with(tokens, None)))
+
+
+def _no_ids(spec: ModelSpec, cause: str) -> InputError:
+    return InputError(f"cannot train {spec.alias} at endpoint {spec.endpoint_name}: {cause}. {_SERVERS}")

@@ -1,0 +1,1 @@
+"""`rollmill serve`: the feed over HTTP, and suites as OpenEnv environments."""

@@ -1,0 +1,144 @@
+"""The feed over HTTP. A group is lent until it is acknowledged, and comes again if that takes too long."""
+
+import asyncio
+import dataclasses
+from collections.abc import Awaitable, Callable
+from contextlib import suppress
+from typing import Annotated, Any, TypeVar
+
+import msgspec
+from aiohttp import web
+from aiohttp.typedefs import Handler
+from msgspec import Meta, Struct
+
+from rollmill.feed.api import Feed
+from rollmill.feed.errors import FeedError, NoSignalError
+from rollmill.feed.groups import Group
+from rollmill.feed.serving.access import refusal
+from rollmill.sweep.keys import same_host
+from rollmill_envs.errors import InputError
+
+B = TypeVar("B", bound="_Body")
+_MAX_ROLLOUT_TRIALS = 100_000
+
+
+class _Body(Struct, forbid_unknown_fields=True):
+    pass
+
+
+class _Next(_Body):
+    count: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    wait: Annotated[float, Meta(ge=0, le=3600)] = 30
+
+
+class _Ack(_Body):
+    group_ids: list[int]
+
+
+class _Policy(_Body):
+    version: int | None = None
+    model: str | None = None
+    base_url: str | list[str] | None = None
+
+
+class _Rollout(_Body):
+    task_ids: list[str]
+    n: int | None = None
+
+
+class FeedRoutes:
+    def __init__(self, feed: Feed, ack_timeout: float) -> None:
+        self._feed, self._ack_timeout = feed, ack_timeout
+        self._loans: dict[int, asyncio.TimerHandle] = {}
+
+    def routes(self) -> list[web.RouteDef]:
+        return [
+            web.post("/feed/next", _handler(_Next, self._next)),
+            web.post("/feed/ack", _handler(_Ack, self._ack)),
+            web.post("/feed/release", _handler(_Body, self._release)),
+            web.post("/feed/rollout", _handler(_Rollout, self._rollout)),
+            web.post("/feed/policy", _handler(_Policy, self._policy)),
+            web.post("/feed/pause", _handler(_Body, lambda _: self._feed.pause())),
+            web.post("/feed/resume", _handler(_Body, lambda _: self._feed.resume())),
+            web.get("/feed/state", _handler(_Body, self._state)),
+            web.get("/feed/stats", _handler(_Body, self._stats)),
+        ]
+
+    def close(self) -> None:
+        for timer in self._loans.values():
+            timer.cancel()
+
+    async def _next(self, body: _Next) -> Any:
+        groups: list[Group] = []
+        try:
+            with suppress(TimeoutError):
+                async with asyncio.timeout(body.wait):
+                    while len(groups) < body.count:
+                        groups.append(await self._feed.borrow())
+        except BaseException as error:
+            # A client that hung up gets nothing. The end of the feed can wait for the next request.
+            if not (groups and isinstance(error, FeedError | NoSignalError)):
+                for group in groups:
+                    self._feed.give_back(group.group_id)
+                raise
+        # The policy may have moved on while the first of them waited for the last.
+        groups = [group for group in groups if self._feed.keep_if_fresh(group.group_id)]
+        for group in groups:
+            timer = asyncio.get_running_loop().call_later(self._ack_timeout, self._recall, group.group_id)
+            self._loans[group.group_id] = timer
+        return {"groups": groups}
+
+    async def _ack(self, body: _Ack) -> Any:
+        known = []
+        for group_id in dict.fromkeys(body.group_ids):
+            if timer := self._loans.pop(group_id, None):
+                timer.cancel()
+            if self._feed.acknowledge(group_id):
+                known.append(group_id)
+        return {"acknowledged": known}
+
+    async def _release(self, _: _Body) -> Any:
+        lent = list(self._loans)
+        for group_id in lent:
+            self._recall(group_id)
+        return {"released": lent}
+
+    async def _rollout(self, body: _Rollout) -> Any:
+        if len(body.task_ids) * (body.n or 1) > _MAX_ROLLOUT_TRIALS:
+            raise InputError(f"a request may ask for {_MAX_ROLLOUT_TRIALS:,} trials at most: send several.")
+        return {"groups": await self._feed.rollout(body.task_ids, body.n)}
+
+    async def _policy(self, body: _Policy) -> None:
+        endpoint = self._feed.plan.job.cells[0].agent.endpoint
+        for url in [body.base_url] if isinstance(body.base_url, str) else body.base_url or ():
+            if endpoint.api_key_env and not any(same_host([url, known]) for known in endpoint.replicas):
+                raise InputError("base_url: the endpoint's key goes only to servers that the sweep names.")
+        await self._feed.set_policy(body.version, model=body.model, base_url=body.base_url)
+
+    async def _state(self, _: _Body) -> Any:
+        return self._feed.state_dict()
+
+    async def _stats(self, _: _Body) -> Any:
+        stats = self._feed.stats
+        fields = {field.name: getattr(stats, field.name) for field in dataclasses.fields(stats)}
+        return fields | {"drop_rate": stats.drop_rate, "unacknowledged": len(self._loans)}
+
+    def _recall(self, group_id: int) -> None:
+        self._loans.pop(group_id).cancel()
+        self._feed.give_back(group_id)
+
+
+def _handler(shape: type[B], action: Callable[[B], Awaitable[Any]]) -> Handler:
+    async def handle(request: web.Request) -> web.Response:
+        try:
+            body = msgspec.json.decode(await request.read() or b"{}", type=shape)
+        except (ValueError, RecursionError) as error:
+            return refusal(400, f"the body of {request.path}: {error}")
+        try:
+            return web.Response(body=msgspec.json.encode(await action(body) or {}), content_type="application/json")
+        except (FeedError, NoSignalError) as error:
+            return refusal(409, str(error))
+        except InputError as error:
+            return refusal(400, str(error))
+
+    return handle

@@ -1,0 +1,60 @@
+"""The server behind `rollmill serve`."""
+
+from collections.abc import AsyncIterator
+from contextlib import AsyncExitStack, asynccontextmanager
+
+import structlog
+from aiohttp import web
+from yarl import URL
+
+from rollmill.feed.api import Feed
+from rollmill.feed.engine.planning import for_local_agent
+from rollmill.feed.serving.access import guard, read_token
+from rollmill.feed.serving.episodes import Episodes
+from rollmill.feed.serving.feed_routes import FeedRoutes
+from rollmill.feed.serving.openenv import MAX_MESSAGE_BYTES, OpenEnvRoutes
+from rollmill.simulator import serve as simulated_model
+from rollmill.sweep.load import load_sweep
+from rollmill.sweep.planner import make_plan
+from rollmill.sweep.spec import Sweep
+from rollmill_envs.errors import InputError
+
+_SHUTDOWN_S = 0.5
+_CAUTIONS = {"evaluation_only": "is for evaluation only: do not train on it.", "test_split": "is a test split."}
+
+
+@asynccontextmanager
+async def serve(
+    sweep: Sweep, feed: Feed | None = None, *, host: str = "127.0.0.1", port: int = 0, ack_timeout: float = 600
+) -> AsyncIterator[str]:
+    """Serve the sweep's suites, and the feed if there is one, while the block lasts. Give the base URL."""
+    app = web.Application(middlewares=[guard(read_token(host))], client_max_size=MAX_MESSAGE_BYTES)
+    async with AsyncExitStack() as stack:
+        sweep = for_local_agent(load_sweep(sweep, {"run.workers": 0, "run.isolation": "shared"}))
+        plan = make_plan(sweep)
+        if sweep.simulate:
+            plan = make_plan(sweep, await stack.enter_async_context(simulated_model(plan.job.cells)))
+        episodes = Episodes(sweep, plan)
+        await stack.enter_async_context(episodes.running())
+        app.add_routes(OpenEnvRoutes(episodes).routes())
+        if feed:
+            routes = FeedRoutes(await stack.enter_async_context(feed), ack_timeout)
+            stack.callback(routes.close)
+            app.add_routes(routes.routes())
+        else:
+            cautions = [
+                f"{cell.suite} {_CAUTIONS[cell.training]}" for cell in plan.manifest.cells if cell.training in _CAUTIONS
+            ]
+            for notice in (*plan.notices, *cautions):
+                structlog.get_logger().info(notice)
+
+        runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=_SHUTDOWN_S)
+        await runner.setup()
+        stack.push_async_callback(runner.cleanup)
+        try:
+            await web.TCPSite(runner, host, port).start()
+        except OSError as error:
+            raise InputError(
+                f"cannot listen on {host}, port {port}: {error.strerror}. Choose another --port."
+            ) from None
+        yield str(URL.build(scheme="http", host=host, port=runner.addresses[0][1]))
