@@ -59,8 +59,9 @@ class PrivatePackage(MetaPathFinder):
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:
         if not level:
             top, dot, rest = name.partition(".")
-            if name in self._stand_ins:
-                return self._stand_ins[name if fromlist else top]
+            bound = name if fromlist else top  # `import os.path` binds `os`.
+            if bound in self._stand_ins:
+                return self._stand_ins[bound]
             if top == self._folder.name:
                 name = self._alias + dot + rest
         return __import__(name, globals, locals, fromlist, level)

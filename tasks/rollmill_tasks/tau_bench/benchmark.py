@@ -41,6 +41,7 @@ class TauBench(BaseSuite):
             notes=(f"tau-bench at {pin().commit[:7]}. An outage is an error here, where upstream scores it 0.",),
             training="test_split" if split == "test" else "allowed",
             simulated_user=USERS[user_strategy].scripted_lines,
+            sources=(folder / domain, folder / "prompts.json"),
         )
 
     @property

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import random
+import shutil
 from hashlib import sha256
 
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_tasks.tau_bench import suite
+from rollmill_tasks.tau_bench.data.layout import has_data
 from rollmill_tasks.tau_bench.state_hash import DatabaseHasher, effects
 from tests.support.tau_fixture import BOOKING, CANCEL, HOME
 
@@ -191,6 +193,16 @@ def test_user_strategies(strategy, lines, opening, remembered):
 def test_a_malformed_user_reply_is_not_the_agents_failure():
     with pytest.raises(InfrastructureError, match="User Response:"):
         suite("retail", user_strategy="react").episode(0, user=lambda messages: "Hi").reset()
+
+
+def test_its_sources_are_all_that_another_machine_needs(small_data_home, tmp_path, monkeypatch):
+    bench = suite("airline")
+    for source in bench.info.sources:
+        copy = tmp_path / source.relative_to(small_data_home)
+        (shutil.copytree if source.is_dir() else shutil.copy)(source, copy)
+    assert has_data(tmp_path / "tau-bench", "airline", ("test",))
+    monkeypatch.setenv("ROLLMILL_DATA", str(tmp_path))
+    assert suite("airline").identity() == bench.identity()
 
 
 def test_names_settings_and_identity():
