@@ -1,0 +1,225 @@
+import html
+import json
+import re
+from functools import cache
+
+import msgspec
+import pytest
+from yarl import URL
+
+from rollmill.progress import ArmProgress, Progress
+from rollmill.store.manifest import CellRecord, Manifest
+from rollmill.store.shards import publish_shard, row_groups
+from rollmill.store.writer import claim, write_run
+from rollmill.viewer.data import search, snapshot
+from rollmill.viewer.data.snapshot import Library
+from rollmill.viewer.pages.query import Query
+from rollmill.viewer.server import respond
+from tests.support.synthetic_runs import error, row, rows_of, stored_run
+from tests.support.viewed_runs import refund_trial, two_arms
+
+LISTS = ["/", "/tasks", "/trials", "/progress"]
+
+
+class Site:
+    def __init__(self, *locations):
+        self.library = Library([str(location) for location in locations])
+
+    def get(self, address, status=200):
+        url = URL(address, encoded=True)
+        response = respond(self.library, Query(url.path, url.query))
+        if response.status == 302:
+            return self.get(response.headers["Location"], status)
+        assert response.status == status, response.text
+        return response.text
+
+    def text(self, address, status=200):
+        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", self.get(address, status))).split())
+
+    def tasks(self, query):
+        return re.findall(r'<th scope="row"[^>]*><a [^>]*>([^<]*)', self.get(f"/tasks?{query}"))
+
+    def count(self, query):
+        return self.get(f"/trials?{query}").count('href="/trial?')
+
+
+@pytest.fixture(scope="module")
+def site(tmp_path_factory):
+    return Site(two_arms(tmp_path_factory.mktemp("run")).location)
+
+
+def test_the_overview_has_the_reducers_numbers_and_every_chart(site):
+    report, text, page = site.library.current().report, site.text("/"), site.get("/")
+    for arm in report.arms:
+        assert f"{arm.pass_rate:.3f} {arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" in text
+    assert f"{report.comparisons[0].delta:+.3f}" in text and "▼ worse" in text
+    assert re.findall(r'role="img" aria-label="(\S+)', page) == ["Pass", "pass@k", "pass^k"]
+    assert " style=" not in page
+
+
+def test_no_link_is_dead(site):
+    @cache
+    def links(address):
+        return {html.unescape(found) for found in re.findall(r'<a [^>]*href="(/[^"]*)"', site.get(address))}
+
+    found = set().union(*map(links, [*LISTS, "/task?task=3", "/trial?task=7&arm=weak"]))
+    assert len(found) > 100
+    for address in sorted(found)[::3]:
+        links(address)
+
+
+def test_the_grid_sorts_and_filters(site):
+    assert site.tasks("sort=task") == [str(task) for task in range(12)]
+    assert site.tasks("sort=disagreement")[0] == site.tasks("sort=lost")[0] == site.tasks("sort=hardest")[0] == "7"
+    assert site.tasks("sort=gained&arm=weak&arm=strong")[0] == "7"
+    assert (site.tasks("sort=flakiness")[0], site.tasks("sort=flakiness")[-1]) == ("11", "7")
+    assert site.tasks("show=failing&arm=strong") == ["11"]
+    assert site.tasks("show=unsolved&arm=weak") == ["7"]
+    assert site.tasks("show=errors") == ["3"]
+    assert site.tasks("name=1&sort=task") == ["1", "10", "11"]
+    assert site.tasks("q=CANCELLED&arm=strong") == ["11"]
+    assert "No task matches" in site.text("/tasks?q=zebra")
+
+
+@pytest.mark.parametrize(
+    ("query", "count"),
+    [
+        ("", 96),
+        ("outcome=error", 1),
+        ("outcome=failed&arm=strong", 1),
+        ("field=orders.status", 27),
+        ("failure=wrong_update&task=7", 4),
+        ("failure=unheard_of", 0),
+        ("q=%22caf%C3%A9%22+order,+number+5.", 8),
+        ("q=%22status%22:+%22cancelled%22", 27),
+        ("q=.*", 0),
+        ("q=help+desk", 0),
+    ],
+)
+def test_trials_are_filtered_and_searched(site, query, count):
+    assert site.count(query) == count
+
+
+def test_a_long_search_goes_on_over_several_pages(tmp_path, monkeypatch):
+    monkeypatch.setattr(search, "SECONDS_A_PAGE", -1)
+    monkeypatch.setattr("rollmill.store.shards._ROW_GROUP_BYTES", 50_000)
+    site = Site(two_arms(tmp_path).location)
+    assert "data-refresh" in site.get("/trials?q=cancelled")
+    counts = [site.count("q=cancelled") for _ in range(5)]
+    assert counts[0] < counts[-1] == 27 and "data-refresh" not in site.get("/trials?q=cancelled")
+    assert json.loads(site.get("/trial.json?id=shop/weak/11/3"))["trial_id"] == "shop/weak/11/3"
+
+
+def test_a_failed_trial_has_its_difference_and_a_passing_repeat(site):
+    text = site.text("/trial?task=2&arm=weak")
+    assert '✗ wrong value status "paid" "refunded" "cancelled"' in text
+    assert "✗ failed repeat 2 2 weak ✓ passed repeat 0 2 weak" in text
+    assert text.index("find_order") < text.index("First divergence") < text.index("set_status")
+    assert "1,200 in · 34 out · 1.25 s" in text and text.count("≠ status") == 2
+    assert "beside a passing repeat of another arm" in site.text("/trial?task=7&arm=weak")
+
+
+def test_failed_attempts_are_shown_with_or_without_a_score(site):
+    text = site.text("/trial?id=shop/weak/3/0")
+    assert "2 attempts ended in an error This trial has no score" in text and "cancelled 2" in text
+    assert re.search("✓ passed .* 1 attempt ended in an error", site.text("/trial?id=shop/strong/0/0"))
+
+
+@pytest.mark.parametrize(
+    ("address", "message"),
+    [
+        ("/tasks?arm=waek", "'weak'"),
+        ("/tasks?page=x", "whole number"),
+        ("/trials?q=" + "x" * 201, "at most 200"),
+        ("/trial?id=nope", "no trial with the id"),
+        ("/task?task=99", "No trial of the task"),
+        ("/?suite=other", "Choose from: shop"),
+    ],
+)
+def test_a_bad_address_says_what_is_wrong(site, address, message):
+    assert message in site.text(address, 404)
+
+
+def test_runs_that_share_trial_ids_stay_apart(tmp_path):
+    site = Site(*(two_arms(tmp_path / name, word=f"said-{name}").location for name in "ab"))
+    assert site.count("outcome=error") == 2
+    text = site.text("/trial?task=7&arm=b/weak")
+    assert "said-b" in text and "said-a" not in text
+    assert "conversation of3" in site.get("/task?task=7&arm=a/weak&arm=b/weak&arm=b/strong")
+
+
+def test_domains_set_aside_are_a_suite_of_their_own(tmp_path):
+    rows = [row("a", task, 0, task < 2, domain="easy" if task < 2 else "hard") for task in range(5)]
+    site = Site(stored_run(tmp_path, rows, aside_domains=["easy"]).location)
+    assert (site.count("suite=shop"), site.count("suite=shop+(easy)")) == (3, 2)
+
+
+def test_long_lists_come_in_pages(tmp_path):
+    site = Site(stored_run(tmp_path, rows_of("a", [1] * 230, 1)).location)
+    assert site.tasks("sort=task&page=3") == site.tasks("sort=task&page=99") == [str(n) for n in range(200, 230)]
+
+
+def test_an_empty_run_says_how_to_go_on_and_then_shows_new_results(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "_WAIT_S", 60)
+    write_run(
+        tmp_path, Manifest(name="n", cells=[CellRecord(suite="shop", arm="a", factors={}, tasks=3, repeats=2)]), []
+    )
+    site = Site(tmp_path)
+    assert all(map(site.get, LISTS))
+    assert re.search(f"No trial has ended yet 6 trials planned.*rollmill resume {tmp_path}", site.text("/"))
+    (run,) = site.library.current().runs.values()
+    publish_shard(run.folder, "trials", 1, row_groups([row("a", 0, 0, True)], "trials"))
+    assert "Provisional: 1 of 6 planned trials" in site.text("/")
+
+
+def test_a_run_of_errors_leads_to_their_cause(tmp_path):
+    site = Site(stored_run(tmp_path, [], [error("a", task, 0, error="401 bad key") for task in range(3)]).location)
+    assert all(map(site.get, [*LISTS, "/task?task=1"]))
+    assert re.search("Every trial so far ended in an error.*agent endpoint 3 401 bad key", site.text("/"))
+    assert "401 bad key" in site.text("/trial?task=1")
+
+
+def test_an_imported_trial_says_what_it_lacks(tmp_path):
+    site = Site(stored_run(tmp_path, rows_of("a", [1, 0], 1), kind="import").location)
+    assert all(map(site.get, LISTS))
+    assert re.search("No state change was recorded.*No conversation was recorded", site.text("/trial?task=1"))
+
+
+def test_progress_is_live_only_while_a_process_holds_the_run(tmp_path):
+    run = stored_run(tmp_path, rows_of("a", [1, 0], 1), tasks=9)
+    progress = Progress(
+        arms=[ArmProgress("shop", "a", 9, scored=4, errors=1)],
+        state="running",
+        trials_per_s=2,
+        seconds_left=75,
+        quota_use={"local rpm": 0.93},
+        spent_usd=1.5,
+        budget_usd=20,
+    )
+    run.folder.publish("progress.json", msgspec.json.encode(progress))
+    site = Site(tmp_path)
+    with claim(run.folder):
+        text = site.text("/progress")
+    assert "scored 4 of 9 errors 1 trials a minute 120 time left 0:01:15" in text
+    assert "spent $1.50 of $20.00" in text and "local rpm 93%" in text
+    assert re.search("stopped.*rollmill resume.*scored 2 of 9", site.text("/progress"))
+
+
+def test_a_feed_shows_reward_by_policy_version(tmp_path):
+    rows = [
+        refund_trial("a", task, version, task < version, policy_version=version, dropped=None if task else "stale")
+        for version in (1, 2, 10)
+        for task in range(4)
+    ]
+    site = Site(stored_run(tmp_path, rows, kind="feed").location)
+    assert re.search(
+        r"Reward by policy version.* 10 4 1\.000 .* 2 4 0\.500 .* 1 4 0\.250 .*stale: 3", site.text("/progress")
+    )
+    assert (site.count("version=2"), site.count("dropped=stale")) == (4, 3)
+
+
+def test_the_html_report_can_be_cut_by_a_column_or_a_factor(tmp_path):
+    rows = [row(a, t, r, t > r, domain=f"d{t % 2}", cost_usd=0) for a in "ab" for t in range(6) for r in range(2)]
+    run = stored_run(tmp_path, rows, factors={arm: {"agent.model": arm} for arm in "ab"})
+    assert "d1" in run.report(by="domain").render("html")
+    assert "agent.model=b" in run.report(by="agent.model").render("html")
