@@ -51,20 +51,24 @@ def loader(stack):
     return load
 
 
+def cpu_of_children():
+    """The server's and the browser's together."""
+    return sum(sum(child.cpu_times()[:4]) for child in psutil.Process().children(recursive=True))
+
+
 def measure(location, stack):
     load, addresses = loader(stack), pages(location)
     command = [sys.executable, "-m", "rollmill", "view", location, "--port", "0"]
-    started = time.perf_counter()
+    started, used = time.perf_counter(), cpu_of_children()
     server = stack.enter_context(psutil.Popen(command, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL, text=True))
     stack.callback(server.terminate)
-    url, used = server.stdout.readline().strip(), 0
+    url = server.stdout.readline().strip()
     for name, address in {"start and first page": "/", **addresses}.items():
         load(url + address)
-        wall, total = time.perf_counter() - started, sum(server.cpu_times()[:2])
-        print(f"{name:32} {wall:6.2f} s wall {total - used:6.2f} s of server CPU")
+        print(f"{name:32} {time.perf_counter() - started:6.2f} s wall {cpu_of_children() - used:6.2f} s CPU")
         load(url + "/viewer.js")  # Leaves the page, which may go on searching.
         time.sleep(0.5)
-        started, used = time.perf_counter(), sum(server.cpu_times()[:2])
+        started, used = time.perf_counter(), cpu_of_children()
     print(f"the server holds {server.memory_info().rss / 2**20:.0f} MiB")
 
 

@@ -9,7 +9,7 @@ from rollmill_envs.state.diff import differences, row_changes
 from rollmill_workers.rows import Step
 from tests.support.synthetic_runs import error, row, stored_run
 
-SCRIPT = '</title></style></script><script>window.ran = 1</script><img src=//outside.invalid/x onerror="window.ran = 1">\'$x$'
+SCRIPT = """</title></style></script><script>window.ran = 1</script><img src=/x onerror="window.ran = 1">'$x$"""
 ORDER = {"status": "paid", "items": [{"sku": "a", "count": 1}, {"sku": "b", "count": 1}]}
 
 

@@ -49,9 +49,9 @@ async def serve(library: Library, port: int | None = None) -> AsyncIterator[str]
     with ThreadPoolExecutor(1) as pages:  # Neither matplotlib nor the library may be used by two threads.
 
         async def handle(request: web.BaseRequest) -> web.Response:
-            response = _refusal(request) or await asyncio.wrap_future(
-                pages.submit(respond, library, Query(request.path, request.query))
-            )
+            response = _refusal(request)
+            if response is None:
+                response = await asyncio.wrap_future(pages.submit(respond, library, Query(request.path, request.query)))
             response.headers.update(_HEADERS)
             return response
 

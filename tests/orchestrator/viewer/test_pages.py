@@ -16,7 +16,7 @@ from rollmill.viewer.data.snapshot import Library
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.server import respond
 from tests.support.synthetic_runs import error, row, rows_of, stored_run
-from tests.support.viewed_runs import refund_trial, two_arms
+from tests.support.viewed_runs import calling, refund_trial, two_arms
 
 LISTS = ["/", "/tasks", "/trials", "/progress"]
 
@@ -223,3 +223,14 @@ def test_the_html_report_can_be_cut_by_a_column_or_a_factor(tmp_path):
     run = stored_run(tmp_path, rows, factors={arm: {"agent.model": arm} for arm in "ab"})
     assert "d1" in run.report(by="domain").render("html")
     assert "agent.model=b" in run.report(by="agent.model").render("html")
+
+
+@pytest.mark.parametrize(
+    "text", ["[" * 990 + "]" * 990, "[" * 10**5, '"\\ud800"', "\ud800 \u202e", "9" * 5000, "x" * 10**6], ids=range(6)
+)
+def test_whatever_a_model_or_tool_wrote_can_be_shown(tmp_path, text):
+    call, result = calling("tool", {}, text)
+    call["content"] = call["tool_calls"][0]["function"]["arguments"] = text
+    rows = [row("a", 0, repeat, repeat, messages=json.dumps([call, result]).encode()) for repeat in (0, 1)]
+    page = Site(stored_run(tmp_path, rows).location).get("/trial?task=0&q=%ff%ed%a0%80")
+    assert "The conversations are the same" in page and len(page) < 200_000 and "\u202e" not in page

@@ -72,9 +72,9 @@ def cost_against_score(arms: Sequence[ArmSummary]) -> Markup | None:
 def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
     """`name` is pass_at_k or pass_hat_k."""
     lines = [
-        (number, arm, np.array(points))
+        (number, arm, np.array(known))
         for number, arm in enumerate(arms, 1)
-        if len(points := [(k, value) for k, value in getattr(arm, name).items() if value is not None]) > 1
+        if len(known := [(k, value) for k, value in getattr(arm, name).items() if value is not None]) > 1
     ]
     if not lines:
         return None
@@ -141,7 +141,7 @@ def _apart(heights: Array) -> Array:
 
 def _beside(points: Array) -> Array:
     """A place for each point's label, in pixels: the first around it that is clear, or else the clearest."""
-    around = np.array([(13, 0), (-13, 0), (0, 12), (0, -12), (11, 9), (-11, 9), (11, -9), (-11, -9)])
+    around = np.array([(-13, 0), (0, 12), (13, 0), (0, -12), (-11, 9), (11, 9), (11, -9), (-11, -9)])
     taken = points
     for point in points:
         room = np.linalg.norm((point + around)[:, None] - taken, axis=2).min(1)

@@ -7,6 +7,7 @@ from difflib import SequenceMatcher
 from typing import Any
 
 import msgspec
+import orjson
 
 from rollmill_workers.rows import Step
 
@@ -98,8 +99,10 @@ def _text(content: Any) -> str:
 def _call(function: Mapping[str, Any]) -> Call:
     arguments = _text(function.get("arguments"))
     try:
-        return Call(str(function.get("name")), json.loads(arguments))
-    except (ValueError, RecursionError):
+        parsed = json.loads(arguments)
+        orjson.dumps(parsed)  # Refuses what is nested too deeply to compare and show.
+        return Call(str(function.get("name")), parsed)
+    except (ValueError, RecursionError, orjson.JSONEncodeError):
         return Call(str(function.get("name")), arguments)
 
 

@@ -77,7 +77,7 @@ def _differences_by_field(differences: Sequence[Difference]) -> dict[_Place, Dif
 
 def _fields(field: str, *sides: Any) -> list[tuple[Any, ...]]:
     """A whole row as its fields."""
-    rows = [{} if side is MISSING else side for side in sides]
+    rows: list[Any] = [{} if side is MISSING else side for side in sides]
     if field or not any(rows) or not all(isinstance(row, dict) for row in rows):
         return [(field, *sides)]
     return [(name, *(row.get(name, MISSING) for row in rows)) for name in {**rows[0], **rows[1]}]

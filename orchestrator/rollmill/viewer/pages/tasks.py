@@ -104,7 +104,7 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     measures = measure(passes, scored)
 
     show = query.choice("show", list(SHOWS))
-    kept = {
+    kept: Any = {
         "all": np.ones(len(ids), bool),
         "failing": (passes < scored).any(1),
         "flaky": measures.flakiness > 0,
