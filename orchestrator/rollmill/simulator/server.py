@@ -82,6 +82,8 @@ class Simulator:
         stats.peak_in_flight = max(stats.peak_in_flight, stats.in_flight)
         try:
             return await self._answer(http, request, stream.events)
+        except ConnectionError:  # The client hung up.
+            return web.Response()
         finally:
             stats.in_flight -= 1
 

@@ -145,3 +145,15 @@ def test_a_greedy_client_gets_its_token_limit_and_no_more(per_second, tokens):
         else:
             admitted += tokens
     assert per_second * now <= admitted < per_second * (now + 1) + tokens
+
+
+async def test_a_client_that_hangs_up_leaves_no_trace(http, caplog):
+    server = simulator()
+
+    async def hang_up(_):
+        raise ConnectionResetError
+
+    server.think = hang_up
+    async with server.listen() as base_url:
+        await post(http, base_url)
+    assert (caplog.records, server.stats.in_flight) == ([], 0)
