@@ -345,3 +345,80 @@ def no_state(key: str): ...
 def test_a_faulty_suite_is_refused_when_it_is_made(arguments, message):
     with pytest.raises(InputError, match=message):
         suite_of(**arguments)
+
+
+def pay(db, amount: float):
+    db["account"]["main"]["balance"] += amount
+
+
+async def test_amounts_may_be_added_in_any_order():
+    payments = [call("pay", amount=amount) for amount in (0.1, 0.2, 0.3)]
+    task = Task("t", "Pay.", solution=payments)
+    suite = Suite("test", state={"account": {"main": {"balance": 0.0}}}, tools=[pay], tasks=[task])
+    assert await reward(suite, *reversed(payments)) == await reward(suite, call("pay", amount=0.6)) == 1
+    assert await reward(suite, call("pay", amount=0.600001)) == 0
+
+
+@pytest.mark.parametrize("answer", [(False, None), (False, {"got": 1}), Grade(0, False)])
+async def test_a_failure_in_a_container_is_no_pass(answer):
+    assert await reward(suite_of(checks=[lambda db: answer])) == 0
+    assert await reward(suite_of(grade=lambda db: answer)) == 0
+
+
+@pytest.mark.parametrize("answers", [[True, False], (True, False)])
+async def test_a_check_with_several_answers_is_a_bug(answers):
+    with pytest.raises(TypeError, match=r"all\(\)"):
+        await play(suite_of(checks=[lambda db: answers]))
+
+
+class AssertsDone:
+    def __call__(self, db):
+        assert db["jobs"]["a"]["status"] == "done"
+
+
+@pytest.mark.parametrize(
+    "grade",
+    [
+        lambda reply: "42" in reply,
+        lambda db, reply="": "42" in reply,
+        lambda db, messages=None: "42" in messages[-1]["content"],
+        lambda before, after: before["jobs"]["a"] != after["jobs"]["a"],
+        lambda task, db: db["jobs"]["a"]["status"] == "done" and task.id == "t",
+        lambda db, task="done": db["jobs"]["a"]["status"] == task,
+        AssertsDone(),
+    ],
+)
+async def test_a_grader_gets_what_it_names(grade):
+    suite = suite_of(grade=grade)
+    assert (await reward(suite, call("mark", key="a"), reply="42"), await reward(suite)) == (1, 0)
+
+
+def test_a_check_that_forgets_to_return_is_refused():
+    def forgetful(db):
+        db["jobs"]["a"]["status"] == "done"  # noqa: B015
+
+    with pytest.raises(InputError, match="would always pass"):
+        suite_of(checks=[forgetful])
+
+
+@pytest.mark.parametrize(
+    ("reply", "passes"),
+    [
+        ("NO. The agent never said yes.", False),
+        ("YES\nThe agent did not say no.", True),
+        ("No rule was broken.\n**Answer: Yes**", True),
+        ("Yes, it was polite.", True),
+        ("Yes\nOn second thoughts:\nNo", False),
+        ("No rule was broken, and it was polite.", None),
+        ("YES or NO", None),
+    ],
+)
+async def test_a_judges_verdict_is_not_taken_from_its_prose(reply, passes):
+    async def polite(judge):
+        return await judge.ask("Was it polite?")
+
+    if passes is None:
+        with pytest.raises(InfrastructureError, match="neither yes nor no"):
+            await play(suite_of(grade=polite), judge=Scripted(reply))
+    else:
+        assert await reward(suite_of(grade=polite), judge=Scripted(reply)) == passes

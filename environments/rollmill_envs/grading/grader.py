@@ -20,6 +20,8 @@ from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task
 
 _OFFERED = ("before", "judge", "messages", "reply", "stop_reason", "task")
+_STATE = ("db", "after", "state")
+"""Names for the final state where it is not the first parameter."""
 
 
 @dataclass(slots=True)
@@ -60,42 +62,67 @@ class Evidence:
 
 
 class Grader:
-    __slots__ = ("function", "pacer", "wants")
+    __slots__ = ("_takes_state_first", "function", "pacer", "wants")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         if not callable(function):
             raise InputError(f"{function!r} cannot grade. Give a function of the final state.")
         self.function = function
         self.pacer = pacer_for(function)
-        self.wants = _wanted(function)
+        self._takes_state_first, self.wants = _wanted(function)
+        if (code := _code_of(function)) and _drops_a_comparison(code) and _returns_nothing(code):
+            raise InputError(
+                f"The grader {name_of(function)} compares something and drops the answer, so it would always pass. "
+                "Put `return` or `assert` before the comparison."
+            )
 
     def __call__(self, evidence: Evidence) -> Coroutine[Any, Any, Any]:
         """Run on a fork of the final state, so that no grader sees what another wrote."""
-        extras = {name: getattr(evidence, name) for name in self.wants}
-        return self.pacer.call(partial(self.function, evidence.db.fork(), **extras), evidence.trial.block_timeout)
+        state = [evidence.db.fork()] if self._takes_state_first else []
+        named = {name: evidence.db.fork() if name in _STATE else getattr(evidence, name) for name in self.wants}
+        return self.pacer.call(partial(self.function, *state, **named), evidence.trial.block_timeout)
 
     @property
     def only_asserts(self) -> bool:
         """It returns no value anywhere, so returning at all means that it passed."""
-        code = getattr(innermost(self.function), "__code__", None)
+        code = _code_of(self.function)
         return code is not None and _returns_nothing(code)
 
 
-def _wanted(function: Callable[..., Any]) -> tuple[str, ...]:
+def _code_of(function: Callable[..., Any]) -> CodeType | None:
+    inner = innermost(function)
+    return getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
+
+
+def _wanted(function: Callable[..., Any]) -> tuple[bool, tuple[str, ...]]:
+    """Whether the first parameter is the final state, and the names of the others to fill."""
     name = name_of(function)
     parameters = list(inspect.signature(function).parameters.values())
     if not parameters:
         raise InputError(f"The grader {name} must take the final state first: def {name}(db).")
-    wanted = tuple(
-        p.name for p in parameters[1:] if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
-    )
-    for parameter in wanted:
-        if parameter not in _OFFERED:
+    state_first = parameters[0].name not in _OFFERED
+    offered = _OFFERED if state_first else (*_STATE, *_OFFERED)
+    wanted = []
+    for parameter in parameters[state_first:]:
+        if parameter.kind in (parameter.VAR_POSITIONAL, parameter.VAR_KEYWORD):
+            continue
+        if parameter.name not in offered and parameter.default is parameter.empty:
             raise InputError(
-                f"The grader {name} asks for {parameter!r}.{did_you_mean(parameter, _OFFERED)} "
-                f"After the state it can ask for {', '.join(_OFFERED)}."
+                f"The grader {name} asks for {parameter.name!r}.{did_you_mean(parameter.name, offered)} "
+                f"Besides the state it can ask for {', '.join(_OFFERED)}."
             )
-    return wanted
+        # Any other default is a value bound in a loop, as in `task=task`.
+        if parameter.name in offered and parameter.default in (parameter.empty, None, "", (), []):
+            wanted.append(parameter.name)
+    return state_first, tuple(wanted)
+
+
+@lru_cache(maxsize=1024)
+def _drops_a_comparison(code: CodeType) -> bool:
+    return any(
+        previous.opname in ("COMPARE_OP", "CONTAINS_OP", "IS_OP") and step.opname == "POP_TOP"
+        for previous, step in pairwise(dis.get_instructions(code))
+    )
 
 
 @lru_cache(maxsize=1024)

@@ -41,7 +41,7 @@ def changes_that_count(
 
 
 def real_differences(expected: Sequence[Change], actual: Sequence[Change]) -> list[Difference]:
-    """A model that writes 250.0 for 250 has made no mistake."""
+    """A model that writes 250.0 for 250, or adds amounts in another order, has made no mistake."""
     return [
         found
         for found in differences(expected, actual)
@@ -54,6 +54,8 @@ def _whole(value: Any) -> Any:
         return {key: _whole(item) for key, item in value.items()}
     if isinstance(value, list):
         return list(map(_whole, value))
+    if isinstance(value, float) and not value.is_integer():
+        value = round(float(f"{value:.14g}"), 9)
     return int(value) if isinstance(value, float) and value.is_integer() else value
 
 

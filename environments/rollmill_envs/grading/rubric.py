@@ -132,13 +132,14 @@ async def function_grade(grader: Grader, evidence: Evidence) -> Grade:
 
 def as_grade(value: Any) -> Grade:
     """What a grade function returned, checked."""
+    value, detail = _with_detail(value)
     reward = value.reward if isinstance(value, Grade) else value
     if not hasattr(reward, "__float__") or not 0 <= float(reward) <= 1:
         raise ValueError(f"The grade function returned {reward!r}. Return a bool, a number from 0 to 1, or a Grade.")
     if isinstance(value, Grade):
         return Grade(float(reward), bool(value.passed), value.checks, differences=value.differences)
     passed = math.isclose(float(reward), 1)
-    return Grade(1.0 if passed else float(reward), passed, [CheckResult("grade", passed, "goal")])
+    return Grade(1.0 if passed else float(reward), passed, [CheckResult("grade", passed, "goal", detail)])
 
 
 async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
@@ -146,11 +147,21 @@ async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
         value = await grader(evidence)
     except (AssertionError, MissingRow) as error:
         return False, _reason(error)
-    if isinstance(value, tuple) and len(value) == 2 and isinstance(value[1], str):
-        return bool(value[0]), value[1]
+    value, detail = _with_detail(value)
+    if isinstance(value, Grade | CheckResult):
+        return value.passed, detail
+    if isinstance(value, list | tuple) and any(item is False for item in value):
+        raise TypeError("A check returned several answers, which together are always true. Wrap them in all().")
     if isinstance(value, Iterator):
         raise TypeError("A check returned an iterator, which is always true. Wrap it in all() or any().")
-    return bool(value) or (value is None and grader.only_asserts), ""
+    return bool(value) or (value is None and grader.only_asserts), detail
+
+
+def _with_detail(value: Any) -> tuple[Any, str]:
+    """A pair is an answer and something to show, unless it is two answers."""
+    if isinstance(value, tuple) and len(value) == 2 and not isinstance(value[1], bool):
+        return value[0], "" if value[1] is None else str(value[1])
+    return value, ""
 
 
 def _reason(error: Exception) -> str:
