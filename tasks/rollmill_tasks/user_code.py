@@ -12,7 +12,7 @@ from pathlib import Path
 from types import ModuleType
 
 from rollmill_envs.digest import digest
-from rollmill_envs.errors import InputError
+from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.signatures import is_library_file
 
@@ -96,7 +96,9 @@ def blamed_on(label: str) -> Iterator[None]:
         theirs = [frame for frame in frames if any(Path(frame.filename).is_relative_to(path) for path in _folders)]
         theirs = [frame for frame in theirs if not is_library_file(frame.filename)]
         place = f"{theirs[-1].filename}, line {theirs[-1].lineno}" if theirs else label
-        cause = str(error) if isinstance(error, InputError) else f"{type(error).__name__}: {error}"
+        cause = (
+            str(error) if isinstance(error, InputError | InfrastructureError) else f"{type(error).__name__}: {error}"
+        )
         fix = ". Install it, or put it beside the suite's file." if isinstance(error, ModuleNotFoundError) else ""
         raise InputError(f"{place}: {cause}{fix}") from error
 

@@ -25,6 +25,9 @@ MAX_ALIASED_VALUES = 200_000
 TEXT_KEYS = frozenset({"id", "task_id", "tasks", "name"})
 """Under these keys a scalar, or each scalar of a list, keeps its spelling: `1.10` is not `1.1`."""
 
+_PASSED_ON = frozenset({"arguments", "parameters", "init", "expect", "metadata", "extra_body"})
+"""Data for a server or a grader, inside which `id: 3` is a number like any other."""
+
 _NULLS = {"", "~", "null", "Null", "NULL"}
 _BOOLEANS = {"true": True, "false": False}
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]{0,99}|[1-9][0-9]{0,2}(_[0-9]{3}){1,9})")
@@ -168,7 +171,7 @@ class _Builder:
             if in_braces and isinstance(value, yaml.ScalarEvent) and not (value.value or value.style):
                 fix = "Put a space after each colon, write numbers without commas, and quote text that has one."
                 raise self._error(event, f"a key in braces has no value. {fix}")
-            own[key] = self._value(value, item, key in self._text_keys)
+            own[key] = self._value(value, item, key in self._text_keys and _PASSED_ON.isdisjoint(path))
         merged = own.pop("<<", [])
         for defaults in merged if isinstance(merged, list) else [merged]:
             if not isinstance(defaults, dict):

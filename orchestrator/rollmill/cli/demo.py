@@ -6,7 +6,6 @@ from typing import Annotated, Any
 
 import typer
 
-from rollmill.cli import COMMANDS
 from rollmill.cli.running import as_argument, run_to_the_end
 from rollmill.terminal import columns
 
@@ -47,7 +46,7 @@ def command(
     failed = StoredRun(launch.out).trials.head(1, columns=["trial_id"], filter=~pc.field("passed"))
     steps = [
         *([f"rollmill show {run} {trial[:12]}", "see why a trial failed"] for trial in failed["trial_id"].to_pylist()),
-        *([[f"rollmill view {run}", "browse the run"]] if "view" in COMMANDS else []),
+        [f"rollmill view {run}", "browse the run"],
         ["rollmill init", "start a sweep and suite of your own"],
         ["rollmill run tau-bench:airline --model gpt-4o --dry-run", "price a real benchmark"],
     ]

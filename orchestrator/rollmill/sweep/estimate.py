@@ -10,6 +10,7 @@ import msgspec
 
 from rollmill.sweep.plan import Plan, Selection
 from rollmill_envs.protocol import BaseSuite, Message, TrialContext
+from rollmill_tasks.user_code import blamed_on
 from rollmill_workers.job import Cell, ModelSpec
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.turn import Usage
@@ -117,7 +118,10 @@ async def _typical_episode(selection: Selection) -> _Episode:
         return _Episode()
     ids = selection.task_ids
     positions = {len(ids) * part // _SAMPLED_TASKS for part in range(_SAMPLED_TASKS)}
-    played = [await _play(selection.suite, ids[position]) for position in sorted(positions)]
+    played = []
+    for position in sorted(positions):
+        with blamed_on(f"{selection.suite.info.name}, task {ids[position]}"):
+            played.append(await _play(selection.suite, ids[position]))
     return _Episode(
         fmean(episode.prompt_tokens for episode in played),
         fmean(episode.solution_calls for episode in played),

@@ -13,7 +13,7 @@ import orjson
 
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
-from rollmill_envs.grade import Grade
+from rollmill_envs.grade import Change, Grade
 from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.leeway import changes_that_count
 from rollmill_envs.grading.rubric import Expected, require, run_solution
@@ -170,20 +170,33 @@ class McpSuite(BaseSuite):
             )
 
     async def _find_leak(self) -> str | None:
-        if self._server.max_sessions == 1:
-            return None
         solvable = (task for task in self._tasks.values() if task.task.solution)
         for task in islice(solvable, _PROBED_TASKS):
-            async with self.slots.hold(2), self.world(task) as bystander, self.world(task) as writer:
-                for step in task.task.solution or ():
-                    await writer.session.call(step.name, dict(step.arguments))
-                wrote = writer.as_snapshot(await writer.read()).changes()
-                edits = bystander.as_snapshot(await bystander.read()).edits()
-            if leaked := changes_that_count(edits, task.task.unordered, task.task.ignore):
+            wrote, leaked = await self._probe(task)
+            if leaked:
                 return f"{leaked[0].table}.{leaked[0].key}"
             if wrote:
                 break
         return None
+
+    async def _probe(self, task: McpTask) -> tuple[list[Change], list[Change]]:
+        """What a solution writes, and what of it shows in a session beside its own or in the next one."""
+
+        def changes(world: World, state: Mapping[str, Any]) -> list[Change]:
+            return changes_that_count(world.as_snapshot(state).edits(), task.task.unordered, task.task.ignore)
+
+        sessions = min(2, self._server.max_sessions)
+        async with self.slots.hold(sessions):
+            async with AsyncExitStack() as stack:
+                *bystanders, writer = [await stack.enter_async_context(self.world(task)) for _ in range(sessions)]
+                for step in task.task.solution or ():
+                    await writer.session.call(step.name, dict(step.arguments))
+                wrote = changes(writer, await writer.read())
+                leaked = [change for other in bystanders for change in changes(other, await other.read())]
+            if wrote and not leaked:
+                async with self.world(task) as later:
+                    leaked = [change for change in changes(writer, await later.read()) if change in wrote]
+        return wrote, leaked
 
     def _prompt(self, system: str | None) -> Prompt:
         system = self._system if system is None else system

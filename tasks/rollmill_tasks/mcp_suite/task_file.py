@@ -124,14 +124,24 @@ def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callabl
 
 
 def _has_value(value: Any, *, path: str, wanted: Any) -> tuple[bool, str]:
-    for part in path.split("."):
-        if isinstance(value, list):
-            value = {str(index): item for index, item in enumerate(value)}
-        value = value.get(part, MISSING) if isinstance(value, dict) else MISSING
+    value = _at(value, path.split("."))
     if value is MISSING:
         return False, "It does not exist."
     return value == wanted and isinstance(value, bool) == isinstance(wanted, bool), f"It is {value!r}."
 
 
-async def _judged(db: Any, judge: Judge, *, question: str) -> bool:
+def _at(value: Any, parts: list[str]) -> Any:
+    """A key may hold dots of its own, as an email address or a file's name does."""
+    if not parts:
+        return value
+    if isinstance(value, list):
+        value = {str(index): item for index, item in enumerate(value)}
+    for end in range(1, len(parts) + 1) if isinstance(value, dict) else ():
+        key = ".".join(parts[:end])
+        if key in value and (found := _at(value[key], parts[end:])) is not MISSING:
+            return found
+    return MISSING
+
+
+async def _judged(judge: Judge, *, question: str) -> bool:
     return await judge.ask(question)

@@ -179,3 +179,11 @@ def test_the_demo_ends_with_a_table_and_a_command_that_works(cli, monkeypatch):
     assert max(rates) - min(rates) > 0.15
     suggested = next(line for line in err.splitlines() if "rollmill show" in line)
     assert "Failed" in cli(*shlex.split(suggested, comments=True)[1:]).out
+
+
+def test_a_dry_run_names_a_solution_that_fails(cli, tmp_path):
+    write_sweep(tmp_path)
+    shop = tmp_path / "shop.py"
+    shop.write_text(shop.read_text().replace('order_id="o1"', 'order_id="o9"'))
+    code, _, err = cli("run", "sweep.yaml", "--dry-run")
+    assert (code, "The solution of task 1 fails at call 1, refund" in err) == (2, True)

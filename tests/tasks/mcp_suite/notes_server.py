@@ -27,7 +27,8 @@ def own(ctx):
 def init(config: dict, ctx: Context) -> str:
     if config.get("fail"):
         return json.dumps({"status": "error", "message": "no such fixture"})
-    own(ctx).update(notes=dict(config.get("notes", {})), golden=None)
+    if not config.get("keep"):
+        own(ctx).update(notes=dict(config.get("notes", {})), golden=None)
     if steps := config.get("golden_test_case", {}).get("tool_interactions"):
         own(ctx)["golden"] = {"notes": {step["parameters"]["key"]: step["parameters"]["text"] for step in steps}}
     own(ctx)["live"] = True

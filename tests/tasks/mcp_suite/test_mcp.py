@@ -121,6 +121,28 @@ async def test_a_server_whose_sessions_share_state_is_caught(load, url):
         await play(load(url=f"{url}?shared=1"))
 
 
+async def test_state_that_outlives_its_session_is_caught(load, url):
+    task = "- {id: a, prompt: Hi., init: {keep: %s}, solution: [{tool: write, arguments: {key: jam, text: out}}]}"
+    options = {"url": f"{url}?shared=1", "max_sessions": 1}
+    with pytest.raises(InfrastructureError, match=r"share state.*notes\.jam"):
+        await play(load(task % "true", "kept.yaml", **options))
+    assert (await play(load(task % "false", **options), [call("write", key="jam", text="out")]))[1].passed
+
+
+async def test_a_tasks_data_keeps_its_numbers_and_dotted_keys(load, url):
+    text = """
+- id: 1.10
+  prompt: Hi.
+  init: {notes: {a@b.example: {id: 3}}}
+  expect: {notes.a@b.example.id: 3}
+  solution: [{tool: live, arguments: {id: 3}}]
+  match_solution: false
+"""
+    suite = load(text, url=url)
+    assert suite.describe("1.10").solution == (call("live", id=3),)
+    assert (await play(suite))[1].passed
+
+
 async def test_a_stdio_server_gets_no_keys_and_ends_with_its_trial(load, monkeypatch):
     monkeypatch.setenv("OPENAI_API_KEY", "model-key")
     suite = load(**STDIO, env={"STORE": "{scratch}/db"}, max_sessions=1)
