@@ -1,33 +1,205 @@
-"""The coordinator's one contact for rate limits and the budget."""
+"""The coordinator's one contact for rate limits, outages and the budget."""
+
+import asyncio
+import math
+import threading
+import time
+from collections import Counter, defaultdict
+from typing import TYPE_CHECKING
+from uuid import uuid4
+from weakref import WeakValueDictionary
+
+import structlog
 
 from rollmill.progress import Progress
+from rollmill.quota.authority import Authority, Terms
+from rollmill.quota.budget import Budget
+from rollmill.quota.outage import OutageWatch
+from rollmill_envs.digest import digest
 from rollmill_workers.job import Job
-from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
+from rollmill_workers.quota.gate import declared_limits
+from rollmill_workers.quota.messages import Allowance, EndpointReport, Funds, Kind, QuotaGrant, QuotaReport
+
+if TYPE_CHECKING:
+    from rollmill.quota.shared import SharedAuthority
+
+_PROTOCOL = 1
+"""Part of the shared actor's name, so that versions that cannot understand each other do not meet."""
+_USE_S = 3.0
+"""The time over which the use of a limit is averaged for display."""
+
+_log = structlog.get_logger()
+
+
+_authorities: WeakValueDictionary[str, Authority] = WeakValueDictionary()
+"""Sweeps in one process share these, and may run in different threads."""
+_lock = threading.Lock()
+
+
+class _Endpoint:
+    """Its authority is in this process until there is a limit, declared or found, to share with a cluster."""
+
+    def __init__(self, account: str, terms: Terms, shared: bool) -> None:
+        self._account, self._terms, self._may_share = account, terms, shared
+        self._sweep = uuid4().hex
+        with _lock:
+            self._own = _authorities.setdefault(account, Authority())
+            self._own.declare(self._sweep, terms)
+        self._shared: SharedAuthority | None = None
+
+    async def exchange(self, worker_id: str, report: EndpointReport) -> list[Allowance] | None:
+        worker = self._sweep + worker_id
+        if self._may_share and (self._terms.limits or any(t.refused or t.advertised for t in report.models.values())):
+            from rollmill.quota.shared import SharedAuthority
+
+            self._may_share, self._shared = False, SharedAuthority(self._account, self._sweep, self._terms)
+        if self._shared:
+            return await self._shared.exchange(worker, report)
+        with _lock:
+            return self._own.exchange(self._sweep, worker, report, time.monotonic())
+
+    def forget(self, worker_id: str) -> None:
+        if self._shared:
+            self._shared.forget(self._sweep + worker_id)
+        with _lock:
+            self._own.forget(self._sweep + worker_id, time.monotonic())
+
+    async def close(self) -> None:
+        with _lock:
+            self._own.declare(self._sweep, None)
+            if self._own.unused:
+                _authorities.pop(self._account, None)
+        if self._shared:
+            await self._shared.close()
+
+
+def _endpoints(job: Job, shared: bool) -> dict[str, _Endpoint]:
+    specs = [spec for cell in job.cells for spec in cell.models]
+    seen: Counter[str] = Counter()
+    endpoints = {}
+    for name, limits in sorted(declared_limits(job).items()):
+        own = [spec for spec in specs if spec.endpoint_name == name]
+        endpoint, timeouts = own[0].endpoint, own[0].endpoint.timeouts
+        urls = sorted(url.strip().rstrip("/") for url in endpoint.replicas)
+        account = digest([_PROTOCOL, urls, job.keys.get(name, "").strip()])
+        seen[account] += 1  # a sweep that names one URL twice means two sets of limits
+        terms = Terms(
+            [(scope, kind, value) for (scope, kind), value in limits.items()],
+            sorted({spec.name for spec in own}),
+            min(timeouts.first_event_s, timeouts.attempt),
+        )
+        endpoints[name] = _Endpoint(f"quota-{account}-{seen[account]}", terms, shared)
+    return endpoints
 
 
 class QuotaDesk:
     def __init__(self, job: Job, spent_usd: float, shared: bool) -> None:
-        self.committed_usd = spent_usd
-        self.stop_reason: str | None = None
-        self._calls = 0
+        self._endpoints = _endpoints(job, shared)
+        self._budget = None if job.run.budget_usd is None else Budget(job, job.run.budget_usd, spent_usd)
+        self._spent_usd = spent_usd or None
+        self._outages: dict[tuple[str, str], OutageWatch] = defaultdict(lambda: OutageWatch(job.run.concurrency))
+        self._outage: str | None = None
+        self._last_error: str | None = None
+        self._warned: set[str] = set()
+        self._calls = self._refusals = self._tokens = 0
+        self._reports: dict[str, QuotaReport] = {}
+        self._limits = {
+            (name, *limit): value for name, limits in declared_limits(job).items() for limit, value in limits.items()
+        }
+        self._used: dict[tuple[str, str, Kind], float] = defaultdict(float)
+        self._rates: dict[tuple[str, str, Kind], float] = defaultdict(float)
+        self._filled_at = time.monotonic()
+
+    @property
+    def committed_usd(self) -> float:
+        """What is spent, and what workers may still spend."""
+        return self._budget.committed_usd if self._budget else self._spent_usd or 0.0
+
+    @property
+    def stop_reason(self) -> str | None:
+        return self._outage or (self._budget.shortfall if self._budget else None)
+
+    @property
+    def out_of_money(self) -> bool:
+        return self.stop_reason is not None and self._outage is None
 
     async def exchange(self, worker_id: str, report: QuotaReport) -> QuotaGrant:
-        self._calls += report.calls
-        self.committed_usd += report.spent_usd
-        return QuotaGrant()
+        """An empty report gets a new worker its first grant."""
+        self._reports[worker_id] = report
+        grant = QuotaGrant()
+        if self._budget:
+            grant.payment = self._budget.pay(worker_id, report.spent_usd or 0.0, report.funds or Funds())
+        elif report.spent_usd is not None:
+            self._spent_usd = (self._spent_usd or 0.0) + report.spent_usd
+        for name, endpoint in self._endpoints.items():
+            part = report.endpoints.get(name) or EndpointReport()
+            self._note(name, part)
+            allowances = await endpoint.exchange(worker_id, part)
+            if allowances is not None:
+                grant.endpoints[name] = allowances
+                for allowance in allowances:
+                    if allowance.per_minute:
+                        self._limits[name, allowance.scope, allowance.kind] = allowance.per_minute
+        return grant
+
+    def _note(self, name: str, report: EndpointReport) -> None:
+        for ask in report.asks:
+            self._used[name, ask.scope, ask.kind] += ask.used
+        for model, traffic in report.models.items():
+            self._calls += traffic.sent
+            self._refusals += traffic.refused
+            self._tokens += traffic.tokens
+            self._last_error = traffic.error or self._last_error
+            if traffic.unreachable and name not in self._warned:
+                self._warned.add(name)
+                _log.warning("cannot reach an endpoint; trying again", endpoint=name, error=traffic.error)
+            if not self._outage and (verdict := self._outages[name, model].verdict(traffic, time.monotonic())):
+                self._outage = f"Endpoint {name} (model {model}) {verdict}: {traffic.error}"
 
     async def forget(self, worker_id: str) -> None:
-        pass
+        self._reports.pop(worker_id, None)
+        if self._budget:
+            self._budget.forfeit(worker_id)
+        for endpoint in self._endpoints.values():
+            endpoint.forget(worker_id)
 
     def admit(self, cell_index: int) -> bool:
-        return True
+        """May one more trial start? True counts it as live until `trial_ended`."""
+        return self._budget is None or self._budget.admit(cell_index)
 
     def trial_ended(self, cell_index: int, cost_usd: float | None, scored: bool) -> None:
-        pass
+        if self._budget:
+            self._budget.trial_ended(cell_index, cost_usd, scored)
 
     def fill(self, progress: Progress) -> None:
-        progress.calls = self._calls
-        progress.spent_usd = self.committed_usd
+        progress.calls, progress.refusals, progress.tokens = self._calls, self._refusals, self._tokens
+        progress.waiting_for_quota = sum(
+            traffic.waiting
+            for report in self._reports.values()
+            for part in report.endpoints.values()
+            for traffic in part.models.values()
+        )
+        progress.spent_usd = self._budget.spent_usd if self._budget else self._spent_usd
+        progress.budget_usd = self._budget.total_usd if self._budget else None
+        progress.last_error = progress.last_error or self._last_error
+        progress.quota_use = self._use()
+
+    def _use(self) -> dict[str, float]:
+        now = time.monotonic()
+        if (elapsed := now - self._filled_at) > 0:
+            for key in self._limits:
+                per_minute = self._used.pop(key, 0) / elapsed * 60
+                self._rates[key] += (per_minute - self._rates[key]) * -math.expm1(-elapsed / _USE_S)
+            self._filled_at = now
+        busy: Counter[tuple[str, str, Kind]] = Counter()
+        for report in self._reports.values():
+            for name, part in report.endpoints.items():
+                for ask in part.asks:
+                    busy[name, ask.scope, ask.kind] += ask.busy
+        return {
+            " ".join(filter(None, key)): (busy if key[2] == "max_in_flight" else self._rates)[key] / limit
+            for key, limit in self._limits.items()
+        }
 
     async def close(self) -> None:
-        pass
+        await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))

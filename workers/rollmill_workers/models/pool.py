@@ -1,55 +1,93 @@
-"""A worker's models. A call through one waits for quota, and is retried."""
+"""A worker's models. A call through one waits for quota and money, picks a replica, and is retried."""
 
 import asyncio
-import random
+import time
 
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.models.client import Chat, Client, Connections
+from rollmill_workers.models.retries import Replicas, Retries
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.quota.gate import Gate
+from rollmill_workers.quota.lane import Call, Lane
+from rollmill_workers.quota.tariff import Tariff
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, client: Client, gate: Gate) -> None:
+    def __init__(self, spec: ModelSpec, client: Client, lane: Lane, replicas: Replicas) -> None:
         self.spec = spec
-        self._client = client
-        self._gate = gate
+        self.client = client
+        self._lane = lane
+        self._replicas = replicas
+        self._urls = spec.endpoint.replicas
+        self._tariff = Tariff(spec, client.max_output_tokens)
 
     def chat(self, prompt: Prompt) -> Chat:
-        return self._client.chat(prompt)
+        return self.client.chat(prompt)
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
-        attempts = 0
+        """The model's next turn. Raises CallError, with FAIL_ATTEMPT or STOP_RUN, once there is no hope of one."""
+        lane, replicas = self._lane, self._replicas
+        began_at = now = time.monotonic()
+        retries: Retries | None = None
+        may_lower_limit = True
         while True:
+            call = Call(self._tariff, chat.size, may_lower_limit)
+            if not lane.pass_freely(call, now):
+                await lane.queue(call, caller.under_way or retries is not None)
+            if caller.replica < 0:
+                caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
+            replica = caller.replica
+            replicas.in_flight[replica] += 1
             try:
-                turn = await self._client.send(chat, caller, self.spec.endpoint.replicas[0])
+                turn = await self.client.send(chat, caller, self._urls[replica], lane.read_headers, call.max_output)
             except CallError as error:
-                attempts += 1
-                if error.remedy in (Remedy.STOP_RUN, Remedy.FAIL_ATTEMPT):
-                    raise
-                if attempts >= self.spec.endpoint.max_attempts:
-                    raise CallError(str(error), Remedy.FAIL_ATTEMPT) from error
-                await asyncio.sleep(error.retry_after or random.uniform(0, 0.1 * 2**attempts))
+                retries = retries or Retries(self.spec.endpoint.max_attempts)
+                delay = self._failed(call, caller, error, retries, began_at)
+            except BaseException:
+                lane.interrupted(call, True, time.monotonic())
+                raise
             else:
-                self._gate.totals.calls += 1
-                self._gate.totals.spent_usd += turn.cost_usd or 0
-                return turn
+                replicas.replied(replica)
+                lane.replied(call, turn, time.monotonic())
+                if call.max_output is None or turn.finish != "length":
+                    turn.queued_s += call.sent_at - began_at
+                    return turn
+                # The budget cut this reply short, which is not the model's doing and must not be scored.
+                may_lower_limit, delay = False, 0
+            finally:
+                replicas.in_flight[replica] -= 1
+            await asyncio.sleep(delay)
+            now = time.monotonic()
+
+    def _failed(self, call: Call, caller: Caller, error: CallError, retries: Retries, began_at: float) -> float:
+        now = time.monotonic()
+        self._lane.failed(call, error, now)
+        if error.remedy in (Remedy.RETRY, Remedy.SLOW_DOWN):
+            self._replicas.failed(caller.replica, now)
+            caller.replica = -1
+        try:
+            return retries.delay(error, now - call.sent_at)
+        except CallError:
+            self._lane.abandoned(began_at)
+            raise
 
 
 class ModelPool:
     def __init__(self, job: Job, gate: Gate) -> None:
         self._job = job
         self._gate = gate
-        self._connections = Connections()
+        self.connections = Connections()
         self._models: dict[int, Model] = {}
+        self._replicas: dict[str, Replicas] = {}
 
     def model(self, spec: ModelSpec) -> Model:
         if id(spec) not in self._models:
             capture = self._job.capture_tokens and any(spec is cell.agent for cell in self._job.cells)
-            client = Client(spec, self._job.keys.get(spec.endpoint_name), self._connections, capture)
-            self._models[id(spec)] = Model(spec, client, self._gate)
+            client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture)
+            replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
+            self._models[id(spec)] = Model(spec, client, self._gate.lane(spec), replicas)
         return self._models[id(spec)]
 
     async def close(self) -> None:
-        await self._connections.close()
+        await self.connections.close()

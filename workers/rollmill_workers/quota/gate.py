@@ -1,19 +1,200 @@
-"""A worker's link to the coordinator's quota desk."""
+"""A worker's link to the coordinator's quota desk, and the one dispatcher that all its waiting calls stand behind."""
 
+import asyncio
+import math
+import time
+from collections import Counter
 from collections.abc import Callable
 
-from rollmill_workers.job import Job
-from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
+from rollmill_workers.job import Job, ModelSpec
+from rollmill_workers.quota.lane import Lane
+from rollmill_workers.quota.messages import (
+    ENDPOINT,
+    KINDS,
+    LEASE_S,
+    Allowance,
+    EndpointReport,
+    Kind,
+    QuotaGrant,
+    QuotaReport,
+)
+from rollmill_workers.quota.meters import Meter, RequestPace, Slots, meter_for
+from rollmill_workers.quota.purse import Purse
+from rollmill_workers.quota.tariff import Charge
+from rollmill_workers.settings import Limits
+
+_SHORTEST_SLEEP_S = 0.001
+
+
+def declared_limits(job: Job) -> dict[str, dict[tuple[str, Kind], float]]:
+    """Each endpoint's limits by scope and kind. Of two aliases of one model, the stricter holds."""
+    declared: dict[str, dict[tuple[str, Kind], float]] = {}
+    for spec in (spec for cell in job.cells for spec in cell.models):
+        limits = declared.setdefault(spec.endpoint_name, {})
+        scopes: list[tuple[str, Limits]] = [(ENDPOINT, spec.endpoint.limits), (spec.name, spec.limits)]
+        for scope, given in scopes:
+            for kind in KINDS:
+                if value := getattr(given, kind):
+                    limits[scope, kind] = min(value, limits.get((scope, kind), math.inf))
+    return declared
+
+
+class _Endpoint:
+    """The lanes to one endpoint, and the meters that they pass."""
+
+    def __init__(self) -> None:
+        self.lanes: dict[str, Lane] = {}
+        self.meters: dict[tuple[str, Kind], Meter] = {}
+        self.expires_at = math.inf
+
+    def keep(self, limits: list[tuple[str, Kind]], now: float) -> None:
+        if self.meters.keys() != set(limits):
+            self.meters = {key: self.meters.get(key) or meter_for(*key, now) for key in limits}
+            self.connect()
+
+    def connect(self) -> None:
+        for name, lane in self.lanes.items():
+            keys = [(scope, kind) for scope in (name, ENDPOINT) for kind in KINDS]
+            lane.meters = [self.meters[key] for key in keys if key in self.meters]
+        for meter in self.meters.values():
+            if isinstance(meter, Slots):
+                meter.busy = sum(lane.in_flight for lane in self.lanes.values() if meter in lane.meters)
+
+    def apply(self, allowances: list[Allowance], now: float) -> bool:
+        """Say whether some share has shrunk, which the coordinator must hear before it can pass it on."""
+        self.keep([(allowance.scope, allowance.kind) for allowance in allowances], now)
+        shrunk = False
+        for allowance in allowances:
+            meter = self.meters[allowance.scope, allowance.kind]
+            shrunk |= allowance.units < meter.units
+            meter.apply(allowance, now)
+        return shrunk
+
+    def expire(self, now: float) -> None:
+        if now >= self.expires_at:
+            self.expires_at = math.inf
+            for meter in self.meters.values():
+                meter.resize(0, now)
+
+    def report(self, lease_s: float, now: float) -> EndpointReport:
+        self.expire(now)
+        queued: Counter[Meter] = Counter()
+        next_charge: dict[Meter, Charge] = {}
+        for lane in self.lanes.values():
+            if call := lane.head():
+                # A queue weighs on all limits alike, or shares would swing as they took turns at holding it up.
+                # But a model's own limit is no reason to take more of the endpoint's.
+                scope = lane.blocker.scope if isinstance(lane.blocker, Meter) else lane.blocker and ENDPOINT
+                for meter in lane.meters:
+                    next_charge[meter] = call.tariff.estimate(call.size)
+                    if scope in (ENDPOINT, meter.scope) or not meter.units:
+                        queued[meter] += lane.waiting
+                    if not meter.units:
+                        break
+        asks = [meter.ask(queued[meter], next_charge.get(meter), now) for meter in self.meters.values()]
+        return EndpointReport({name: lane.traffic(now) for name, lane in self.lanes.items()}, asks, lease_s)
 
 
 class Gate:
     def __init__(self, job: Job, wake: Callable[[], None]) -> None:
-        self.wake = wake
-        self.totals = QuotaReport()
+        self._wake = wake
+        self._purse = None if job.run.budget_usd is None else Purse()
+        self._reported_at = now = time.monotonic()
+        self._lease_s = self._next_lease_s = LEASE_S
+        self._lanes: list[Lane] = []
+        self._endpoints: dict[str, _Endpoint] = {}
+        for name, limits in declared_limits(job).items():
+            self._endpoints[name] = _Endpoint()
+            self._endpoints[name].keep(list(limits), now)
+        self._dispatcher: asyncio.Task[None] | None = None
+        self._stirred = asyncio.Event()
+        self._asked = False
+        """The coordinator has been woken or is working on a report, so waking it again gains nothing."""
+
+    @property
+    def _waiting(self) -> bool:
+        return any(lane.waiting for lane in self._lanes)
+
+    def lane(self, spec: ModelSpec) -> Lane:
+        endpoint = self._endpoints[spec.endpoint_name]
+        if spec.name not in endpoint.lanes:
+            lane = endpoint.lanes[spec.name] = Lane(self._purse, self._kick, self._wake)
+            self._lanes.append(lane)
+            endpoint.connect()
+        return endpoint.lanes[spec.name]
 
     def report(self) -> QuotaReport:
-        report, self.totals = self.totals, QuotaReport()
+        now = time.monotonic()
+        # A slow but living link gets leases long enough to be of use.
+        self._lease_s, self._reported_at, self._asked = self._next_lease_s, now, True
+        report = QuotaReport({name: endpoint.report(self._lease_s, now) for name, endpoint in self._endpoints.items()})
+        for lane in self._lanes:
+            if lane.spent_usd is not None:
+                report.spent_usd, lane.spent_usd = (report.spent_usd or 0.0) + lane.spent_usd, None
+        if self._purse:
+            quotes = [call.quote(self._purse) for lane in self._lanes if (call := lane.head())]
+            report.funds = self._purse.funds(sum(lane.waiting for lane in self._lanes), quotes)
         return report
 
     def apply(self, grant: QuotaGrant) -> None:
-        pass
+        now = time.monotonic()
+        self._next_lease_s, self._asked = max(LEASE_S, 3 * (now - self._reported_at)), False
+        for name, allowances in grant.endpoints.items():
+            endpoint = self._endpoints[name]
+            endpoint.expires_at = self._reported_at + self._lease_s
+            if endpoint.apply(allowances, now):
+                self._wake()
+        if self._purse and grant.payment:
+            self._purse.apply(grant.payment)
+        self._kick()
+
+    def _kick(self) -> None:
+        self._stirred.set()
+        if not self._dispatcher and self._waiting:
+            self._dispatcher = asyncio.get_running_loop().create_task(self._dispatch())
+
+    async def _dispatch(self) -> None:
+        loop = asyncio.get_running_loop()
+        while True:
+            self._stirred.clear()
+            wait = await self._release_due()
+            if not self._waiting:
+                self._dispatcher = None
+                return
+            wait = min(wait, self._ask_for_more(), LEASE_S)
+            timer = loop.call_later(max(wait, _SHORTEST_SLEEP_S), self._stirred.set)
+            await self._stirred.wait()
+            timer.cancel()
+
+    async def _release_due(self) -> float:
+        """Let calls go while any may, and give the seconds until the next."""
+        while True:
+            now, soonest, ready = time.monotonic(), math.inf, []
+            for endpoint in self._endpoints.values():
+                endpoint.expire(now)
+            for lane in self._lanes:
+                if call := lane.head():
+                    if wait := lane.wait(call, now):
+                        soonest = min(soonest, wait)
+                    else:
+                        ready.append(lane)
+            if not ready:
+                return soonest
+            lane = min(ready, key=lambda lane: (not lane.under_way, lane.served_at))
+            for meter in lane.meters:
+                if isinstance(meter, RequestPace):
+                    await meter.window.acquire()
+            if lane.head():
+                lane.release(now)
+
+    def _ask_for_more(self) -> float:
+        """Wake the coordinator if a larger grant may be had, or give the seconds until one may."""
+        if self._asked:
+            return math.inf
+        again_s = min((lane.blocker.again_s for lane in self._lanes if lane.waiting and lane.blocker), default=math.inf)
+        wait = self._reported_at + again_s - time.monotonic()
+        if wait > 0:
+            return wait
+        self._asked = True
+        self._wake()
+        return math.inf

@@ -1,0 +1,52 @@
+"""The quota's keeper on a real Ray cluster."""
+
+import asyncio
+import threading
+import time
+
+import ray
+
+from rollmill.quota.desk import QuotaDesk
+from rollmill.runtime import cluster
+from tests.support.quota_world import Server, Worker, job_of, spec_of
+
+KEY = "sk-marker-0123456789"
+
+
+async def until(condition):
+    deadline = time.monotonic() + 120
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.1)
+
+
+async def test_sweeps_share_a_keeper_that_outlives_its_maker_survives_a_kill_and_ends_when_idle(monkeypatch):
+    monkeypatch.setattr("rollmill.quota.shared._IDLE_S", 3.0)
+    job, server = job_of(spec_of(limits={"max_in_flight": 6}), keys={"e": KEY}), Server(latency=0.1)
+
+    def keepers():
+        return ray.util.list_named_actors(all_namespaces=True)
+
+    async def served(worker):
+        before = worker.replies
+        await until(lambda: worker.replies > before + 20)
+
+    with cluster._embed(threading.Event()):
+        first, second = (Worker("w", job, QuotaDesk(job, 0, shared=True), server) for _ in range(2))
+        for worker in (first, second):
+            worker.keep_busy(20)
+            await served(worker)
+        (keeper,) = keepers()
+        assert KEY not in keeper["name"]
+
+        ray.kill(ray.get_actor(**keeper))
+        await until(keepers)
+        await asyncio.sleep(3)  # so that the leases from the dead one have run out
+        await served(first)
+        await first.stop()
+        await first.desk.close()
+        await served(second)
+        await second.stop()
+        await second.desk.close()
+        assert server.peak == 6
+        await until(lambda: not keepers())

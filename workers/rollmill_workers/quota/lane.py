@@ -1,0 +1,224 @@
+"""One worker's calls to one model: those that wait, those in flight, and how they went."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Callable, Mapping
+
+from msgspec import Struct
+
+from rollmill_workers.models.turn import CallError, Remedy, Turn
+from rollmill_workers.quota.brake import Brake
+from rollmill_workers.quota.headers import Advertised
+from rollmill_workers.quota.messages import Traffic
+from rollmill_workers.quota.meters import Meter, Pace, Slots, TokenPace
+from rollmill_workers.quota.purse import Purse
+from rollmill_workers.quota.tariff import Charge, Quote, Tariff
+
+_HEADERS_EVERY_S = 0.05
+
+
+class Call(Struct, gc=False):
+    """One attempt."""
+
+    tariff: Tariff
+    size: int
+    may_lower_limit: bool
+    number: int = -1
+    """Its place among the lane's calls, once it may go."""
+    sent_at: float = 0.0
+    charge: Charge | None = None
+    reserved_usd: float = 0.0
+    max_output: int | None = None
+
+    def quote(self, purse: Purse) -> Quote:
+        return self.tariff.quote(self.size, purse.left_usd, self.may_lower_limit)
+
+
+Waiter = tuple[Call, asyncio.Future[None]]
+
+
+class Lane:
+    def __init__(self, purse: Purse | None, kick: Callable[[], None], wake: Callable[[], None]) -> None:
+        self.meters: list[Meter] = []
+        """The model's, then the endpoint's. All workers gather shares in this order, so none blocks another."""
+        self.blocker: Meter | Purse | None = None
+        self.waiting = 0
+        self.in_flight = 0
+        self.replied_at = self.served_at = -math.inf
+        self.spent_usd: float | None = None
+        self.under_way: deque[Waiter] = deque()
+        self._new: deque[Waiter] = deque()
+        self._purse = purse
+        self._kick, self._wake = kick, wake
+        self._brake = Brake()
+        self._advertised = Advertised()
+        self._headers_at = -math.inf
+        self._traffic = Traffic()
+        self._calls = 0
+        self._sent: deque[float] = deque()
+        self._refused: deque[float] = deque()
+
+    def pass_freely(self, call: Call, now: float) -> bool:
+        """Start a call that nothing limits."""
+        if self.meters or self.waiting or self.in_flight >= self._brake.ceiling:
+            return False
+        if self._purse and not self._purse.covers(call.quote(self._purse).usd):
+            return False
+        self.start(call, now)
+        return True
+
+    async def queue(self, call: Call, under_way: bool) -> None:
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        (self.under_way if under_way else self._new).append((call, turn))
+        self.waiting += 1
+        if self.waiting == 1 or (under_way and self.blocker is self._purse):
+            self._kick()
+        try:
+            await turn
+        except asyncio.CancelledError:
+            if call.number >= 0:
+                self._land(call, 0.0 if self._purse else None)
+            elif turn.cancelled():
+                self.waiting -= 1
+                self._kick()
+            raise
+
+    def head(self) -> Call | None:
+        for waiters in (self.under_way, self._new):
+            while waiters and waiters[0][1].done():
+                waiters.popleft()
+            if waiters:
+                return waiters[0][0]
+        return None
+
+    def wait(self, call: Call, now: float) -> float:
+        """Seconds until the first call in the queue may start. `blocker` says what holds it."""
+        longest, blocker = 0.0, None
+        for meter in self.meters:
+            if (wait := meter.wait(now)) > longest:
+                longest, blocker = wait, meter
+        if longest:
+            self.blocker = blocker
+            return longest
+        if self._purse and not self._purse.covers(call.quote(self._purse).usd):
+            self.blocker = self._purse
+            return math.inf
+        wait = self._brake.wait(self.in_flight, any(isinstance(meter, Pace) for meter in self.meters), now)
+        if wait:
+            self.blocker = None
+        return wait
+
+    def release(self, now: float) -> None:
+        """Let the first call in the queue go, or fail it if no wait would get it through."""
+        call, turn = (self.under_way or self._new).popleft()
+        self.waiting -= 1
+        self.served_at = now
+        if self.meters:
+            call.charge = call.tariff.estimate(call.size)
+            if error := self._too_large(call.charge):
+                self._traffic.abandoned += self.replied_at == -math.inf
+                self._traffic.error = str(error)
+                turn.set_exception(error)
+                return
+            for meter in self.meters:
+                meter.take(call.charge)
+        self.start(call, now)
+        turn.set_result(None)
+
+    def _too_large(self, charge: Charge) -> CallError | None:
+        for meter in self.meters:
+            if meter.kind in ("tpm", "input_tpm") and charge.input_tpm > (meter.per_minute or math.inf):
+                return CallError(
+                    f"A prompt of about {charge.input_tpm:,.0f} tokens is more than a whole minute's limit "
+                    f"({meter.kind}: {meter.per_minute:,.0f}). Raise the limit, or shorten the prompt.",
+                    Remedy.FAIL_ATTEMPT,
+                )
+        return None
+
+    def start(self, call: Call, now: float) -> None:
+        if self._purse:
+            quote = call.quote(self._purse)
+            call.reserved_usd, call.max_output = quote.usd, quote.max_output
+            self._purse.reserve(quote)
+        call.number, call.sent_at = self._calls, now
+        self._calls += 1
+        self.in_flight += 1
+        self._traffic.sent += 1
+        self._sent.append(now)
+
+    def read_headers(self, headers: Mapping[str, str]) -> None:
+        """Only a sample is parsed: the time of the latest call serves as the clock."""
+        if self._sent and self._sent[-1] >= self._headers_at + _HEADERS_EVERY_S:
+            self._headers_at = self._sent[-1]
+            self._advertised.read(headers)
+
+    def replied(self, call: Call, turn: Turn, now: float) -> None:
+        usage, traffic, seconds = turn.usage, self._traffic, now - call.sent_at
+        self.replied_at = now
+        traffic.replies += 1
+        traffic.seconds += seconds - turn.queued_s
+        traffic.tokens += (usage.input or 0) + (usage.output or 0)
+        actual = call.tariff.actual(call.size, usage)
+        if call.charge and actual:
+            for meter in self.meters:
+                if isinstance(meter, TokenPace):
+                    meter.settle(call.charge, actual, now)
+        self._land(call, self._cost(call, turn, seconds) if self._purse else turn.cost_usd)
+
+    def _cost(self, call: Call, turn: Turn, seconds: float) -> float:
+        if turn.cost_usd is not None:
+            call.tariff.paid(call.size, turn.usage, seconds, turn.cost_usd)
+            return turn.cost_usd
+        if turn.finish == "length":
+            return call.reserved_usd
+        return call.tariff.unreported_usd(call.size, seconds, call.reserved_usd)
+
+    def failed(self, call: Call, error: CallError, now: float) -> None:
+        traffic = self._traffic
+        traffic.error = str(error)
+        self.interrupted(call, error.billable, now)
+        if error.remedy is Remedy.SLOW_DOWN:
+            traffic.refused += 1
+            self._refused.append(now)
+            self._advertised.refused()
+            if self._brake.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
+                self._wake()
+            traffic.walled |= self._brake.walled
+        else:
+            traffic.failed += 1
+            traffic.unreachable += error.unreachable
+            traffic.seconds += now - call.sent_at
+
+    def interrupted(self, call: Call, billable: bool, now: float) -> None:
+        cost = None
+        if self._purse:
+            cost = call.tariff.unreported_usd(call.size, now - call.sent_at, call.reserved_usd) if billable else 0.0
+        self._land(call, cost)
+
+    def abandoned(self, began_at: float) -> None:
+        self._traffic.abandoned += self.replied_at < began_at
+
+    def _land(self, call: Call, cost: float | None) -> None:
+        self.in_flight -= 1
+        if cost is not None:
+            self.spent_usd = (self.spent_usd or 0.0) + cost
+        for meter in self.meters:
+            if isinstance(meter, Slots):
+                meter.busy -= 1
+                if meter.busy == meter.units:  # the slots that it was told to give up are now free
+                    self._wake()
+        if self._purse:
+            self._purse.settle(call.reserved_usd, cost or 0.0)
+        if self.waiting or self.meters or self._purse:
+            self._kick()
+
+    def traffic(self, now: float) -> Traffic:
+        for times in (self._sent, self._refused):
+            while times and times[0] <= now - 1:
+                times.popleft()
+        traffic, self._traffic = self._traffic, Traffic()
+        traffic.accepted = max(0, len(self._sent) - len(self._refused))
+        traffic.in_flight, traffic.waiting = self.in_flight, self.waiting
+        traffic.advertised = dict(self._advertised.limits)
+        return traffic
