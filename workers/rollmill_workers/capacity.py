@@ -1,9 +1,15 @@
-"""How many live trials a worker can hold, judged from what its trials have used so far."""
+"""How many live trials a worker can hold, judged from what its trials have used so far.
 
+A trial is admitted twice: when it starts, and at its first tool call. Many trials can start while a slow model has yet
+to answer any, and only their tools show what they take.
+"""
+
+import asyncio
 import math
 import os
 import resource
 import time
+from collections import deque
 from collections.abc import Callable
 from typing import NamedTuple
 
@@ -13,6 +19,8 @@ from rollmill_workers.models.client import Connections
 
 _MEASURE_S = 0.25
 _FIRST_TRIALS = 256
+_FEW = 16
+"""Fewer trials than this say little, beside what loading a suite takes."""
 _FIRST_BYTES = 32 << 20
 """Allowed for each of the first trials."""
 _GROWTH = 3
@@ -38,7 +46,56 @@ def machine_memory() -> Memory:
 def first_capacity() -> int:
     """What a worker gets before anything is known of its trials."""
     by_memory = machine_memory().available // (os.cpu_count() or 1) // _FIRST_BYTES
-    return min(_FIRST_TRIALS, max(16, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
+    return min(_FIRST_TRIALS, max(_FEW, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
+
+
+class Door:
+    """Lets a limited number of trials have begun on their tools. Those inside never wait, so they make room."""
+
+    def __init__(self) -> None:
+        self.limit = math.inf
+        self.inside: set[str] = set()
+        self.peak = 0
+        self.queue: deque[tuple[str, asyncio.Future[None]]] = deque()
+
+    async def enter(self, trial_id: str) -> None:
+        if trial_id in self.inside:
+            return
+        if len(self.inside) < self.limit:
+            self._admit(trial_id)
+        else:
+            turn = asyncio.get_running_loop().create_future()
+            self.queue.append((trial_id, turn))
+            await turn
+
+    def leave(self, trial_id: str) -> None:
+        self.inside.discard(trial_id)
+        self.resize(self.limit)
+
+    def resize(self, limit: float) -> None:
+        self.limit = limit
+        while self.queue and len(self.inside) < limit:
+            trial_id, turn = self.queue.popleft()
+            if not turn.cancelled():
+                self._admit(trial_id)
+                turn.set_result(None)
+
+    def _admit(self, trial_id: str) -> None:
+        self.inside.add(trial_id)
+        self.peak = max(self.peak, len(self.inside))
+
+
+class _Appetite:
+    """How many of some set of trials fit, were they the cause of all that the worker has grown by."""
+
+    def __init__(self) -> None:
+        self._settled = 0
+
+    def room(self, count: int, peak: int, held: int, peak_held: int, spare: float) -> float:
+        # Trials that came since the last measurement may have taken nothing yet.
+        each, self._settled = peak_held / max(_FEW, self._settled or peak), peak
+        new = max(_TRIAL_BYTES, each)
+        return max(_ALWAYS_BYTES / new, count + (held + spare - count * each) / new)
 
 
 class Capacity:
@@ -48,51 +105,61 @@ class Capacity:
         self._process = psutil.Process()
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
-        self._peak = self._settled_peak = self._peak_bytes = 0
+        self._peak = self._lately = self._peak_bytes = 0
+        self._starting, self._working = _Appetite(), _Appetite()
         self._descriptors_each = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
+        self.door = Door()
+        self.door.resize(self.trials)
         self.shortage: str | None = None
         """What holds trials back, if anything does."""
         self.busy = 0.0
         """The share of a core in use."""
 
     def hold(self, live: int) -> None:
-        self._peak = max(self._peak, live)
+        self._peak, self._lately = max(self._peak, live), max(self._lately, live)
 
     def measure(self, live: int) -> bool:
         """Return whether it was time for a new measurement."""
-        now = time.monotonic()
+        now, door = time.monotonic(), self.door
         if now - self._measured_at < _MEASURE_S or not self._peak:
             return False
         cpu_s = time.process_time()
         self.busy, self._measured_at, self._cpu_s = (cpu_s - self._cpu_s) / (now - self._measured_at), now, cpu_s
 
-        memory = self._read_memory()
-        spare = memory.available - _RESERVE * memory.total
-        by_memory = self._by_memory(live, spare / self._neighbours)
-        by_descriptors = self._by_descriptors(live)
-        self.trials = max(1, int(min(by_memory, by_descriptors, max(self.trials, self._peak * _GROWTH))))
-        if live >= by_descriptors - 1 or self._connections.crowded:
+        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
+        self._peak_bytes = max(self._peak_bytes, held)
+        spare = (memory.available - _RESERVE * memory.total) / self._neighbours
+        use = held, self._peak_bytes, spare
+        by_memory = self._starting.room(live, self._peak, *use)
+        by_descriptors, inside_by_descriptors = self._by_descriptors(live)
+        self.trials = _step(self.trials, self._peak, min(by_memory, by_descriptors))
+        inside_by_memory = self._working.room(len(door.inside), door.peak, *use) if door.peak else math.inf
+        door.resize(_step(door.limit, door.peak, min(inside_by_memory, inside_by_descriptors)))
+
+        lately, self._lately = self._lately + 1, live
+        barred = door.limit + 1 if door.queue else 0
+        if lately >= by_descriptors or barred >= inside_by_descriptors or self._connections.crowded:
             self.shortage = f"file descriptors (ulimit -n is {self._descriptors})"
         else:
-            self.shortage = "memory" if live >= self.trials and spare < _RESERVE * memory.total else None
+            held_back = lately >= by_memory or barred >= inside_by_memory
+            # With more than this to spare, the limit is only the caution of a ramp.
+            self.shortage = "memory" if held_back and spare < _GROWTH * self._peak_bytes else None
         return True
 
-    def _by_memory(self, live: int, spare: float) -> float:
-        held = self._process.memory_info().rss - self._idle_bytes
-        self._peak_bytes = max(self._peak_bytes, held)
-        # Trials that began since the last measurement may have taken nothing yet.
-        each = self._peak_bytes / (self._settled_peak or self._peak)
-        self._settled_peak = self._peak
-        new = max(_TRIAL_BYTES, each)
-        return max(_ALWAYS_BYTES / new, live + (held + spare - live * each) / new)
-
-    def _by_descriptors(self, live: int) -> float:
-        """Model calls queue for a connection by themselves, so only descriptors that tools hold set a limit."""
-        if live >= 8:
-            held = self._process.num_fds() - self._idle_descriptors - len(self._connections.watchdog.watched)
-            self._descriptors_each = max(self._descriptors_each * 0.98, held / live)
+    def _by_descriptors(self, live: int) -> tuple[float, float]:
+        """How many may be live, and inside the door. Model calls queue for a connection by themselves."""
+        inside, connections = len(self.door.inside), len(self._connections.watchdog.watched)
+        if (holders := inside or live) >= 8:
+            held = self._process.num_fds() - self._idle_descriptors - connections
+            self._descriptors_each = max(self._descriptors_each * 0.98, held / holders)
         if self._descriptors_each < 0.25:
-            return math.inf
-        return (self._descriptors * (1 - _RESERVE) - self._idle_descriptors) / (self._descriptors_each + 1)
+            return math.inf, math.inf
+        room = self._descriptors * (1 - _RESERVE) - self._idle_descriptors
+        connections = max(connections, min(live, self._connections.limit))
+        return room / (self._descriptors_each + 1), max(1, (room - connections) / self._descriptors_each)
+
+
+def _step(limit: float, peak: int, fits: float) -> int:
+    return max(1, int(min(fits, max(limit, peak * _GROWTH))))

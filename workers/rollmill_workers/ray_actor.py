@@ -6,6 +6,7 @@ import pickle
 import sys
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import ray
@@ -51,38 +52,47 @@ class _TidyWorker(Worker):
         self._breadcrumbs.unlink(missing_ok=True)
 
 
-class RayWorker:
-    async def start(
-        self, worker_id: str, version: str | None, orders: bytes, secrets: bytes, neighbours: int, archive: bytes | None
-    ) -> bool:
-        """Return False to ask for the archive of the sweep's files.
+def make_worker(
+    worker_id: str, version: str | None, orders: bytes, secrets: bytes, neighbours: int, archive: bytes | None
+) -> Worker | None:
+    """Return None to ask for the archive of the sweep's files. The job stays pickled until the versions match."""
+    if version and version != code_version():
+        raise InputError(
+            f"node {ray.util.get_node_ip_address()} has rollmill {code_version()}, and the driver {version}: "
+            "install the same build on every node"
+        )
+    job, packing = pickle.loads(orders)
+    if archive is not None:
+        job = packing.unpack(archive, _scratch(), job)
+    elif packing.at_hand:
+        os.environ["ROLLMILL_DATA"] = packing.data_home
+    else:
+        return None
+    os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
+    private = msgspec.msgpack.decode(secrets, type=Secrets)
+    os.environ.update(private.variables)
+    worker = _TidyWorker(replace(job, keys=private.keys), _breadcrumbs(worker_id), neighbours)
+    # Trials make almost no cycles, so frequent collections would only walk live objects.
+    gc.freeze()
+    gc.set_threshold(50_000, 20, 20)
+    return worker
 
-        Keys come here and not to the constructor, whose arguments Ray stores.
-        The job stays pickled until the versions are known to match.
-        """
-        if version and version != code_version():
-            raise InputError(
-                f"node {ray.util.get_node_ip_address()} has rollmill {code_version()}, and the driver {version}: "
-                "install the same build on every node"
-            )
-        job, packing = pickle.loads(orders)
-        if archive is not None:
-            job = packing.unpack(archive, _scratch(), job)
-        elif packing.at_hand:
-            os.environ["ROLLMILL_DATA"] = packing.data_home
-        else:
-            return False
-        os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
-        private = msgspec.msgpack.decode(secrets, type=Secrets)
-        os.environ.update(private.variables)
-        self._worker = _TidyWorker(replace(job, keys=private.keys), _breadcrumbs(worker_id), neighbours)
-        # Trials make almost no cycles, so frequent collections would only walk live objects.
-        gc.freeze()
-        gc.set_threshold(50_000, 20, 20)
-        return True
 
-    async def exchange(self, message: bytes) -> bytes:
-        return await self._worker.exchange(message)
+def actor_class() -> type:
+    """A local class is sent whole, so on a node without rollmill only `start` fails, and with a plain ImportError."""
 
-    async def wake(self) -> None:
-        self._worker.wake()
+    class RayWorker:
+        async def start(self, *arguments: Any) -> bool:
+            """Keys come here and not to the constructor, whose arguments Ray stores."""
+            from rollmill_workers import ray_actor
+
+            self._worker: Any = ray_actor.make_worker(*arguments)
+            return self._worker is not None
+
+        async def exchange(self, message: bytes) -> Any:
+            return await self._worker.exchange(message)
+
+        async def wake(self) -> None:
+            self._worker.wake()
+
+    return RayWorker

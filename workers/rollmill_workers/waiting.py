@@ -19,6 +19,8 @@ def waiting_for(task: asyncio.Task[None]) -> str:
                 answer = f"a retry of the {role}'s call"
             case "Lane", _, "queue":
                 answer = f"the {role}'s quota"
+            case "Door", _, "enter":
+                answer = "room for its tools"
             case "Connections", _, "take":
                 answer = "a free connection"
             case _, _, "reset" | "respond" | "grade" | "close" as step if role is None:

@@ -10,6 +10,7 @@ import socket
 import subprocess
 import sys
 import threading
+import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
@@ -22,7 +23,11 @@ from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InfrastructureError, InputError
 
 _CONNECT_S = 10
-_LEAVE_S = 5.0
+_ON_A_NODE = "run rollmill on one of the cluster's nodes, or send it there with `ray job submit`"
+_LEAVE_S = 3.0
+_LEAVING = "rollmill-leaving-ray"
+_PATIENT = {"RAY_gcs_rpc_server_reconnect_timeout_s": "1000000"}
+"""Or Ray kills this process a minute after losing its head. The fleet notices sooner, and stops only the run."""
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -43,6 +48,7 @@ class _Connection:
         """A guest uses a connection that the program, such as a trainer, had made before."""
         with self._lock:
             if not self._users:
+                _await_leaving()
                 self._kind: Literal["embedded", "joined", "guest"] = "joined" if address else "embedded"
                 if "ray" in sys.modules and sys.modules["ray"].is_initialized():
                     self._kind = "guest"
@@ -59,6 +65,14 @@ class _Connection:
 
 
 _connection = _Connection()
+
+
+def _await_leaving() -> None:
+    for thread in threading.enumerate():
+        if thread.name == _LEAVING:
+            thread.join(_CONNECT_S)
+            if thread.is_alive():
+                raise InfrastructureError("Ray cannot let go of a cluster that lost its head: resume in a new process")
 
 
 @asynccontextmanager
@@ -91,14 +105,32 @@ async def open_fleet(plan: Plan, address: str | None) -> AsyncIterator[Fleet]:
 
 def _join(address: str) -> AbstractContextManager[None]:
     if "://" in address:
-        raise InputError(f"--address takes the head's HOST:PORT, or auto, not {address}: run on a node of the cluster")
+        raise InputError(f"--address takes the head's HOST:PORT, or auto, not {address}: {_ON_A_NODE}")
     host, _, port = address.rpartition(":")
     if port.isdecimal():
         try:  # Ray would go on trying for ten minutes
             socket.create_connection((host.strip("[]"), int(port)), _CONNECT_S).close()
         except (OSError, OverflowError) as error:
             raise InputError(f"cannot reach a Ray cluster at {address}: {error}") from error
+    from ray._private.services import find_node_ids
+
+    deadline = time.monotonic() + _CONNECT_S
+    while not find_node_ids():
+        if time.monotonic() > deadline:
+            raise InputError(f"no Ray node runs on this machine: {_ON_A_NODE}")
+        time.sleep(0.5)
     return _connect(address)
+
+
+@contextmanager
+def _variables(values: dict[str, str]) -> Iterator[None]:
+    """Set these for a while. Other variables that change meanwhile stay changed."""
+    with ExitStack() as stack:
+        for name, value in values.items():
+            old = os.environ.get(name)
+            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.update, {name: old})
+            os.environ[name] = value
+        yield
 
 
 @contextmanager
@@ -112,7 +144,7 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
         print_logs(data, sys.stderr, *options)
 
     # Under `uv run`, Ray would upload the working directory and rebuild the environment.
-    with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False):
+    with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False), _variables(_PATIENT):
         try:
             ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:
@@ -121,7 +153,7 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
         try:
             yield
         finally:
-            leaving = threading.Thread(target=ray.shutdown, daemon=True)
+            leaving = threading.Thread(target=ray.shutdown, name=_LEAVING, daemon=True)
             leaving.start()
             leaving.join(_LEAVE_S)
             if leaving.is_alive():  # it waits for a head that is gone, as would Ray's second try at exit
@@ -155,10 +187,7 @@ def _embed(given_up: threading.Event) -> Iterator[None]:
             raise InfrastructureError("Ray did not start; `--set run.workers=0` runs without it")
         # This process gets the same settings for as long as it is connected. Ray read some of them on import.
         stack.callback(reset_auth_token_state)
-        for name, value in private.items():
-            old = os.environ.get(name)
-            stack.callback(os.environ.pop, name) if old is None else stack.callback(os.environ.update, {name: old})
-            os.environ[name] = value
+        stack.enter_context(_variables(private))
         reset_auth_token_state()
         stack.enter_context(patch.object(ray_constants, "ENABLE_RAY_CLUSTER", False))
         stack.enter_context(_connect(address, "127.0.0.1"))

@@ -4,7 +4,7 @@ from ray.util.metrics import Counter, Gauge
 
 from rollmill.progress import Progress
 
-_GAUGES = {
+GAUGES = {
     "live_trials": "Trials under way",
     "waiting_for_quota": "Model calls queued for quota",
     "workers": "Workers that are up",
@@ -13,7 +13,7 @@ _GAUGES = {
     "loop_lag_seconds": "The longest turn of any worker's event loop",
     "spend_usd": "Spent by all roles, earlier resumes included",
 }
-_COUNTERS = {
+COUNTERS = {
     "calls": "Model calls",
     "tokens": "Input and output tokens",
     "refusals": "Calls refused for their rate",
@@ -24,9 +24,9 @@ _COUNTERS = {
 class Metrics:
     def __init__(self, run: str) -> None:
         self._tags = {"run": run}
-        self._gauges = {name: Gauge(f"rollmill_{name}", text, ("run",)) for name, text in _GAUGES.items()}
-        self._counters = {name: Counter(f"rollmill_{name}", text, ("run",)) for name, text in _COUNTERS.items()}
-        self._counted = dict.fromkeys(_COUNTERS, 0)
+        self._gauges = {name: Gauge(f"rollmill_{name}", text, ("run",)) for name, text in GAUGES.items()}
+        self._counters = {name: Counter(f"rollmill_{name}", text, ("run",)) for name, text in COUNTERS.items()}
+        self._counted = dict.fromkeys(COUNTERS, 0)
 
     def publish(self, progress: Progress) -> None:
         levels = {

@@ -72,7 +72,9 @@ def _beside(home: Path, packed: Collection[str], secrets: Secrets) -> Iterator[s
     room = BESIDE_BYTES
     for size, file in sorted((os.path.getsize(file), file) for file in wanted if os.access(file, os.R_OK)):
         if size > room:
-            _log.warning(f"{file} and larger files do not go to workers: name those that the suite reads in its options")
+            _log.warning(
+                f"{file} and larger files do not go to workers: name those that the suite reads in its options"
+            )
             return
         content = Path(file).read_bytes() if keys else b""
         if any(key in content for key in keys):

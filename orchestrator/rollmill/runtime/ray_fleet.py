@@ -30,7 +30,6 @@ from rollmill_workers.shipment import code_version
 _PROCESS_BYTES = 400 << 20
 """Allowed for each one-trial worker: about three times what an idle one holds."""
 _HEAD_S = 20.0
-"""Ray itself ends a driver that has gone a minute without its head."""
 _SHUN_S = 10.0
 """Ray lists a node as alive for a while after it is gone, and while it is being drained."""
 
@@ -78,6 +77,7 @@ class RayFleet:
             if self._may_grow:
                 await asyncio.wait_for(abandonable(lambda: self._claim(min(cores, self._fixed or cores))), _HEAD_S)
         except (TimeoutError, RayError) as error:
+            self._claims = []
             raise InfrastructureError("the Ray cluster's head no longer answers") from error
 
     def release(self) -> None:

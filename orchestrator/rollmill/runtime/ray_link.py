@@ -7,14 +7,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import ray
-from ray.exceptions import ActorDiedError, OutOfMemoryError, RayError, RayTaskError
+from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
 from rollmill.runtime.blocking import abandonable
 from rollmill.runtime.link import WorkerLost
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_workers.breadcrumbs import suspects
-from rollmill_workers.ray_actor import RayWorker, read_breadcrumbs
+from rollmill_workers.ray_actor import actor_class, read_breadcrumbs
 from rollmill_workers.shipment import Secrets
 
 _READ_S = 30.0
@@ -34,7 +34,7 @@ class Setup:
     block_timeout: float
 
     def __post_init__(self) -> None:
-        self.actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(RayWorker)
+        self.actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(actor_class())
         self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
 
 
@@ -108,8 +108,6 @@ class RayLink:
             await self._read_crumbs()
             raise WorkerLost("its machine ran out of memory", "out_of_memory") from error
         except RayError as error:
-            if isinstance(error, ActorDiedError) and "failed to import" in str(error):
-                raise await self._not_installed(error) from error
             await self._read_crumbs()
             raise self._lost(WorkerLost(f"its process ended ({type(error).__name__})")) from error
 
