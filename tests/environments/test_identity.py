@@ -12,7 +12,10 @@ from tests.support.episodes import play
 FILES = {
     "suite.py": '''
 import functools, itertools, logging, re
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from enum import Enum
+from typing import NamedTuple
+from pydantic import BaseModel
 from pathlib import Path
 import rates
 from rollmill import Suite, Task, call, check
@@ -28,6 +31,7 @@ calls, seen, tally, ticket = 0, [], {"n": 0}, itertools.count()
 class Meter:
     step: int
     total: int = 0
+    marks: list = field(default_factory=list)
     def tick(self):
         self.total += self.step
 
@@ -35,9 +39,24 @@ meter = Meter(11)
 
 class Ledger(list):
     def add(self, key):
-        self.append(key.upper())
+        super().append(key.upper())
 
 ledger = Ledger()
+
+class Size(Enum):
+    SMALL = 4
+
+class Pair(NamedTuple):
+    left: int = 6
+
+class Note(BaseModel):
+    text: str = "memo"
+
+def label(key):
+    squares = {n: n * FEE for n in range(Size.SMALL.value) if n}
+    return f"{key!r:>{Pair().left}} {Note().text} {squares}"
+
+first, second = (lambda: 41), (lambda: 43)
 
 @functools.cache
 def rounded(amount):
@@ -53,7 +72,7 @@ def charge(db, key: str):
     tally[key if key else "none"] = next(ticket)
     rates.USES[key] = 1
     meter.tick()
-    ledger.add(key)
+    ledger.add(label(key) * (first() < second()))
     log.debug("%s %s %s", HERE, key in KINDS or key in {"p", "q"}, PATTERN)
     db["t"][key]["due"] = rounded(FEE * rates.tax() + bonus())
 
@@ -94,6 +113,12 @@ def digests(suite):
         ("Meter(11)", "Meter(12)", {"tools"}),
         ("+= self.step", "-= self.step", {"tools"}),
         ("key.upper()", "key.lower()", {"tools"}),
+        ("SMALL = 4", "SMALL = 5", {"tools"}),
+        ("int = 6", "int = 7", {"tools"}),
+        ('"memo"', '"note"', {"tools"}),
+        ("=list)", "=dict)", {"tools"}),
+        ("(lambda: 41), (lambda: 43)", "(lambda: 43), (lambda: 41)", {"tools"}),
+        ("key!r:>", "key!r:<", {"tools"}),
         ('"a+"', '"b+"', {"tools"}),
         ('"z"}', '"w"}', {"tools"}),
         ('"""Charge."""', '"""Bill."""', {"tool_schemas"}),
@@ -122,14 +147,17 @@ async def test_running_trials_changes_nothing(tmp_path):
     assert digests(suite) == before
 
 
-def test_another_process_and_hash_seed_agree(tmp_path):
+@pytest.mark.parametrize("python", [sys.executable, os.environ.get("ROLLMILL_OTHER_PYTHON")])
+def test_another_process_and_hash_seed_agree(tmp_path, python):
+    if not python:
+        pytest.skip("Set ROLLMILL_OTHER_PYTHON to another version of Python that can import rollmill.")
     expected = digests(load(tmp_path / "s"))
     script = (
         "import json; from rollmill_tasks.loader import *; s = load_suite(resolve_ref('suite.py', {}));"
         "print(json.dumps([*s.identity().values(), *s.task_identity('one').values()]))"
     )
     env = os.environ | {"PYTHONHASHSEED": "12345"}
-    output = subprocess.check_output([sys.executable, "-c", script], cwd=tmp_path / "s", env=env)
+    output = subprocess.check_output([python, "-c", script], cwd=tmp_path / "s", env=env)
     assert json.loads(output) == list(expected.values())
 
 
@@ -147,3 +175,10 @@ def test_functions_without_a_source_file():
     assert first == digests(notebook["make"](1)) != digests(notebook["make"](2))
     exec("def helper(): return 2", notebook)
     assert digests(notebook["suite"]) != first
+
+
+def test_code_that_runs_counts_rather_than_a_file_edited_since(tmp_path):
+    expected = digests(load(tmp_path / "edited first", "return 100", "return 98"))
+    suite = load(tmp_path / "s", "return 100", "return 97")
+    (tmp_path / "s" / "suite.py").write_text(FILES["suite.py"].replace("return 100", "return 98"))
+    assert digests(suite)["task.grader"] != expected["task.grader"]

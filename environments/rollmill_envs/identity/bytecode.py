@@ -7,6 +7,7 @@ from types import CodeType
 from typing import Any
 
 from rollmill_envs.digest import digest
+from rollmill_envs.identity.source import syntax_digest
 
 Reference = tuple[str, ...]
 """A variable and the attributes taken from it."""
@@ -47,13 +48,19 @@ def summarise(code: CodeType) -> Summary:
             imports.append((step.argval, steps[at - 2].argval, steps[at - 1].argval or ()))
         elif step.opname == "STORE_GLOBAL" or (step.opname == "STORE_DEREF" and step.argval in code.co_freevars):
             writes.append((step.argval,))
-        elif name := _loaded_variable(step, code):
+        elif (name := _loaded_variable(step, code)) and name != "__class__":
             reference, end = _with_attributes(name, steps, at + 1)
             reads.append(reference)
             writes += _written(reference, steps[end:])
     shape = [code.co_argcount, code.co_kwonlyargcount, code.co_varnames, code.co_exceptiontable]
     listing = [(step.opname, _operand(step)) for step in steps]
-    return Summary(digest([shape, listing]), tuple(dict.fromkeys(reads)), tuple(writes), tuple(imports))
+    # Sorted, since the order of instructions differs between versions of Python.
+    return Summary(
+        syntax_digest(code) or digest([shape, listing]),
+        tuple(sorted(set(reads))),
+        tuple(writes),
+        tuple(sorted(imports)),
+    )
 
 
 def _operand(step: dis.Instruction) -> Any:

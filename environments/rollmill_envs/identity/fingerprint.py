@@ -157,11 +157,13 @@ class Fingerprinter:
         module = sys.modules.get(kind.__module__)
         if not self._is_own(module):
             return kind.__qualname__
-        members = {name: value for name, value in vars(kind).items() if not name.startswith(("_abc_", "model_"))}
+        members = {name: value for name, value in vars(kind).items() if not _is_machinery(kind, name, value)}
         fields = {
             name: [field.annotation, field.default, field.default_factory, field.metadata]
             for name, field in getattr(kind, "__pydantic_fields__", {}).items()
         }
+        for name, field in getattr(kind, "__dataclass_fields__", {}).items():
+            fields[name] = [field.default, field.default_factory, field.compare]
         folder = _folder(vars(module)) if module else os.sep
         return [kind.__name__, self._describe([kind.__bases__, fields]), self._members(members, folder, id(kind))]
 
@@ -237,6 +239,15 @@ class Fingerprinter:
         if written and attributes:
             place = (id(value), attributes[0])
         return place, value
+
+
+def _is_machinery(kind: type, name: str, value: Any) -> bool:
+    """What abc, pydantic, enum, dataclasses and namedtuple add to a class, which changes with their versions."""
+    if isinstance(value, FunctionType) and name.startswith("_"):
+        inner = innermost(value)
+        made_up = is_dataclass(kind) and isinstance(inner, FunctionType) and inner.__code__.co_filename == "<string>"
+        return made_up or getattr(inner, "__globals__", {}).get("__name__") in sys.stdlib_module_names
+    return name.startswith(("_abc_", "model_")) or (issubclass(kind, Enum) and name.startswith("_"))
 
 
 def _contents(cell: CellType) -> Any:
