@@ -3,7 +3,10 @@
 `command` is a function with typer's annotations, or a `typer.Typer` of further subcommands.
 """
 
+import atexit
+import gc
 import io
+import os
 import signal
 import sys
 from importlib import import_module
@@ -45,16 +48,36 @@ def main() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.
+    wanted = sys.argv[1] if len(sys.argv) > 1 else ""
+    if wanted in ("status", "report") and "numpy" not in sys.modules:
+        _start_lightly()
     try:
-        _application(sys.argv[1] if len(sys.argv) > 1 else "")(prog_name="rollmill")
+        _application(wanted)(prog_name="rollmill")
     except InputError as error:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except (KeyboardInterrupt, SystemExit) as ending:
         if isinstance(ending, SystemExit) and ending.code != _TYPER_INTERRUPTED:
             raise
-        print("Stopped. To resume, give the same command again.", file=sys.stderr)
+        advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade"))
+        print(f"Stopped.{advice}", file=sys.stderr)
         sys.exit(WORK_LEFT)
+
+
+class _WithoutPandas:
+    """pyarrow imports pandas wherever it is installed, which takes longer than a whole small report."""
+
+    def find_spec(self, name: str, path: object = None, target: object = None) -> None:
+        if name == "pandas":
+            raise ModuleNotFoundError(name=name)
+
+
+def _start_lightly() -> None:
+    """Imports are most of a short command's time, and these commands run nobody else's code."""
+    os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
+    sys.meta_path.insert(0, _WithoutPandas())
+    gc.set_threshold(100_000)
+    atexit.register(gc.freeze)
 
 
 def _application(wanted: str) -> "typer.Typer":

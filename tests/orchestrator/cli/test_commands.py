@@ -13,6 +13,7 @@ import pytest
 import rollmill
 from rollmill.cli import COMMANDS, demo, main
 from tests.support.sweeps import write_sweep
+from tests.support.synthetic_runs import rows_of, stored_run
 
 IN_PROCESS = ("--set", "run.workers=0")
 
@@ -187,3 +188,10 @@ def test_a_dry_run_names_a_solution_that_fails(cli, tmp_path):
     shop.write_text(shop.read_text().replace('order_id="o1"', 'order_id="o9"'))
     code, _, err = cli("run", "sweep.yaml", "--dry-run")
     assert (code, "The solution of task 1 fails at call 1, refund" in err) == (2, True)
+
+
+def test_a_report_does_not_import_pandas(tmp_path):
+    stored_run(tmp_path / "run", rows_of("a", [1], 1))
+    (tmp_path / "pandas.py").write_text("raise SystemExit('imported')")
+    ended = subprocess.run([sys.executable, "-m", "rollmill", "report", "run"], cwd=tmp_path, capture_output=True)
+    assert (ended.returncode, b"pass@1" in ended.stdout) == (0, True)
