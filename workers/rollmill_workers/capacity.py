@@ -131,7 +131,7 @@ class Capacity:
         memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
         self._peak_bytes = max(self._peak_bytes, held)
         spare = (memory.available - _RESERVE * memory.total) / self._neighbours
-        use = held, self._peak_bytes, spare
+        use = held, self._peak_bytes, min(spare, spare / 2)  # both admissions draw on it
         by_memory = self._starting.room(live, self._peak, *use)
         by_descriptors, inside_by_descriptors = self._by_descriptors(live)
         self.trials = _step(self.trials, self._peak, min(by_memory, by_descriptors))
