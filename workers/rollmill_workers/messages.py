@@ -2,6 +2,7 @@
 
 from msgspec import Struct
 
+from rollmill_workers.job import Cell
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -38,6 +39,21 @@ class Lease(Struct, array_like=True, gc=False):
     replay: tuple[bytes, ...] = ()
     """Journal entries of an earlier attempt."""
     script: Script | None = None
+
+    def failed(self, cell: Cell, kind: str, error: str) -> ErrorRow:
+        """The record of an attempt that could not give its own."""
+        return ErrorRow(
+            trial_id=self.trial_id,
+            suite=cell.suite,
+            task_id=self.task_id,
+            arm=cell.arm,
+            factors=cell.factors,
+            repeat=self.repeat,
+            simulated=cell.simulated,
+            task_hash=self.task_hash,
+            kind=kind,
+            error=error,
+        )
 
 
 class Reply(Struct, array_like=True, gc=False):

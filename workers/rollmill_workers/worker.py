@@ -16,6 +16,7 @@ from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.models.turn import Remedy
 from rollmill_workers.quota.gate import Gate
 from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.stalls import StallWatch
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.stage import House, Stage
 from rollmill_workers.waiting import waiting_for
@@ -25,9 +26,12 @@ POLL_S = 0.5
 _OLDEST = 10
 _BATCH = 2000
 _CLOSE_S = 2.0
+_SECRET_CHARS = 16
+"""A shorter key is a stand-in such as EMPTY, and may well be an ordinary word of a transcript."""
 
 _decode = msgspec.msgpack.Decoder(Orders).decode
 _encode = msgspec.msgpack.Encoder().encode
+_DECODERS = {kind: msgspec.msgpack.Decoder(kind).decode for kind in (Row, ErrorRow)}
 
 
 class Worker:
@@ -43,6 +47,9 @@ class Worker:
         self._gate = Gate(job, self.wake)
         self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
         self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
+        self._stalls = StallWatch(job.run.tool_timeout)
+        self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
+        self._closing = False
         self._gather_s = 0.0
         self._stages: dict[int, Stage] = {}
         self._trials: dict[str, TrialActor] = {}
@@ -64,22 +71,24 @@ class Worker:
             self._house.set_policy(orders.policy)
         if orders.stop:
             await self.close()
-            return _encode(self._report())
+            return self._report()
         for lease in orders.leases:
             self._start(lease)
         self._capacity.hold(len(self._trials))
         for trial_id in self._trials.keys() & orders.cancel:
-            self._trials[trial_id].interrupt("cancelled", "cancelled with `rollmill cancel`")
-        self._expire_tools()
+            # Not at once: a task that is cancelled before its first step never runs, and so never reports.
+            self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
+        self._expire()
         self._gather_s = orders.gather_s
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
         timer.cancel()
         before = time.monotonic()
         await asyncio.sleep(0)  # one turn of the loop, in which more trials may finish
-        return _encode(self._report(self._load(time.monotonic() - before)))
+        return self._report(self._load(time.monotonic() - before))
 
     async def close(self) -> None:
+        self._closing = True
         tasks = [trial.task for trial in self._trials.values()]
         for task in tasks:
             task.cancel()
@@ -94,7 +103,14 @@ class Worker:
         trial.task = self._loop.create_task(self._host(trial))
 
     async def _host(self, trial: TrialActor) -> None:
-        result = await trial.run()
+        try:
+            result = await trial.run()
+            _DECODERS[type(result)](_encode(result))  # a value that fits no column must not cost a whole report
+        except BaseException as error:
+            if self._closing or isinstance(error, GeneratorExit):
+                raise
+            cell, cause = self._house.job.cells[trial.lease.cell], self._house.scrub(ascii(error))[:1000]
+            result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
         if isinstance(result, Row):
             self._house.replies.pop(result.trial_id, None)  # its row makes them needless
@@ -111,11 +127,14 @@ class Worker:
         elif not self._gathering:
             self._gathering = self._loop.call_later(self._gather_s, self.wake)
 
-    def _expire_tools(self) -> None:
+    def _expire(self) -> None:
         limit = self._house.job.run.tool_timeout
         cutoff = time.monotonic() - limit
         for trial_id, _ in takewhile(lambda call: call[1] < cutoff, self._house.in_tools.items()):
             self._trials[trial_id].interrupt("environment", f"a tool call took over {limit:g} s (run.tool_timeout)")
+        for trial, step in self._stalls.overdue(self._trials, time.monotonic()):
+            kind = "grader" if step == "grade" else "environment"
+            trial.interrupt(kind, f"the environment's {step} took over {limit:g} s (run.tool_timeout)")
 
     def _load(self, loop_lag_s: float) -> Load | None:
         capacity = self._capacity
@@ -127,7 +146,7 @@ class Worker:
         ]
         return Load(capacity.trials, capacity.shortage, capacity.busy, loop_lag_s, oldest)
 
-    def _report(self, load: Load | None = None) -> Report:
+    def _report(self, load: Load | None = None) -> bytes:
         replies = list(chain.from_iterable(self._house.replies.values()))
         report = Report(self._gate.report(), self._rows, self._errors, replies, self._stop_reason, load)
         self._house.replies.clear()
@@ -136,4 +155,7 @@ class Worker:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return report
+        data = _encode(report)
+        for secret in self._secrets:  # a tool or a model may repeat one; stars of its length keep the encoding whole
+            data = data.replace(secret, b"*" * len(secret))
+        return data

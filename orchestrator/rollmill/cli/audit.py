@@ -1,8 +1,10 @@
 """`rollmill audit`."""
 
 import asyncio
+import sys
 import textwrap
 from collections.abc import Iterator
+from contextlib import redirect_stdout
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
@@ -32,7 +34,8 @@ def command(
     from rollmill.sweep.suites import SuiteShelf
 
     options = parse_assignments(f"suite.{assignment.removeprefix('suite.')}" for assignment in assignments or [])
-    loaded = SuiteShelf(load_sweep({"suites": [suite]}, options)).load(0, ())
+    with redirect_stdout(sys.stderr):  # what a suite prints must not mix with the result
+        loaded = SuiteShelf(load_sweep({"suites": [suite]}, options)).load(0, ())
     selection = loaded.selection
     if len(selection.task_ids) > _MOST_TASKS:
         raise InputError(f"{loaded.name} has over {_MOST_TASKS:,} tasks: choose some, as with --set limit=1000")
@@ -40,7 +43,8 @@ def command(
     async def audit() -> "list[TaskAudit]":
         return [await audit_task(selection.suite, task_id) for task_id in selection.task_ids]
 
-    tasks = asyncio.run(audit())
+    with redirect_stdout(sys.stderr):
+        tasks = asyncio.run(audit())
     if format == "json":
         print(msgspec.json.encode({"suite": loaded.name, "tasks": tasks}).decode())
     else:

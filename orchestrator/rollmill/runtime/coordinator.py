@@ -8,7 +8,6 @@ import asyncio
 import heapq
 import math
 import uuid
-from collections import deque
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -17,6 +16,7 @@ import structlog
 
 from rollmill.progress import LiveTrial, Progress
 from rollmill.quota.desk import QuotaDesk
+from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.link import Fleet, Link, WorkerLost
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.tally import Tally
@@ -69,14 +69,9 @@ class Coordinator:
         self, job: Job, source: Source, replies: dict[str, list[bytes]], recorder: Recorder, tally: Tally, fleet: Fleet
     ) -> None:
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
-        self._replies = replies
-        """The journal entries of trials that are waiting to be leased."""
         self._desk = QuotaDesk(job, recorder.spent_usd, fleet.shared)
         self._seats: dict[_Seat, asyncio.Task[None]] = {}
-        self._requeued: deque[Lease] = deque()
-        self._suspects: deque[Lease] = deque()
-        self._crashed: set[str] = set()
-        """Trials that have been at the scene of one worker's death."""
+        self._backlog = Backlog(source, replies, self._desk.admit)
         self._live = 0
         self._concurrency = job.run.concurrency
         self._warnings: set[str] = set()
@@ -117,7 +112,7 @@ class Coordinator:
             await self._heard.wait_for(lambda: all(seat.policy is self._policy for seat in self._seats if seat.ready))
 
     def progress(self) -> Progress:
-        progress = self._tally.update(self._live + self._waiting)
+        progress = self._tally.update(self._live + self._backlog.size)
         progress.live, progress.workers = self._live, sum(seat.ready for seat in self._seats)
         progress.loop_lag_s = max((seat.load.loop_lag_s for seat in self._seats), default=0.0)
         waits = ((wait, seat) for seat in self._seats for wait in seat.load.oldest if wait.trial_id in seat.live)
@@ -174,34 +169,30 @@ class Coordinator:
             self._warnings.add(message)
             structlog.get_logger().warning(message)
 
-    @property
-    def _waiting(self) -> int:
-        return self._source.remaining + len(self._requeued) + len(self._suspects)
-
     def _check_end(self) -> None:
-        if not (self._live or self._waiting or self._source.open_ended):
+        if not (self._live or self._backlog.size or self._source.open_ended):
             self.stop(None)
 
     def _hire(self) -> None:
-        fleet, isolated = self._fleet, self._job.run.isolation == "process"
+        fleet, backlog, isolated = self._fleet, self._backlog, self._job.run.isolation == "process"
         alone = sum(seat.alone for seat in self._seats)
         room = fleet.processes if isolated else min(fleet.processes, _QUARANTINES)
         while alone < room and self._live < self._concurrency:
-            lease = self._retake(self._suspects) or (self._take() if isolated else None)
+            lease = backlog.take_suspect() or (backlog.take() if isolated else None)
             if not lease:
-                if isolated or self._suspects:
+                if isolated or backlog.suspects:
                     self._check_budget()
                 break
             self._assign(self._seat(alone=True), lease)
             alone += 1
-        if isolated and 0 < room <= alone < self._concurrency and self._waiting:
+        if isolated and 0 < room <= alone < self._concurrency and backlog.size:
             self._warn_once(f"memory allows {room} isolated trials at once, fewer than run.concurrency")
-        if not isolated and self._waiting > len(self._suspects):
+        if not isolated and backlog.size > len(backlog.suspects):
             for _ in range(self._wanted_workers() - (len(self._seats) - alone)):
                 self._seat(alone=False)
 
     def _wanted_workers(self) -> int:
-        return min(self._fleet.workers, self._concurrency, self._live + self._waiting)
+        return min(self._fleet.workers, self._concurrency, self._live + self._backlog.size)
 
     def _seat(self, *, alone: bool) -> _Seat:
         worker_id = uuid.uuid4().hex
@@ -229,7 +220,7 @@ class Coordinator:
             seat.ready = True
             if not self._ending:
                 self._tally.progress.state = "running"
-            leases = [self._with_replay(lease) for lease in seat.live.values()]
+            leases = [self._backlog.with_replay(lease) for lease in seat.live.values()]
             orders = Orders(leases, await self._absorb(seat, Report(QuotaReport())))
             while not orders.stop:
                 orders.stop = self._ending or (seat.alone and not seat.live)
@@ -262,37 +253,27 @@ class Coordinator:
     def _lease(self, seat: _Seat) -> list[Lease]:
         """Fill the worker up to its share of the live trials."""
         concurrency = self._concurrency
-        share = math.ceil(min(concurrency, self._live + self._waiting) / max(1, self._wanted_workers()))
-        free = concurrency - self._live - min(len(self._suspects), _QUARANTINES)
+        share = math.ceil(min(concurrency, self._live + self._backlog.size) / max(1, self._wanted_workers()))
+        free = concurrency - self._live - min(len(self._backlog.suspects), _QUARANTINES)
         if seat.load.shortage:
             self._warn_once(f"a worker is short of {seat.load.shortage}, so fewer than run.concurrency run")
         leases = []
         for _ in range(min(min(share, seat.load.capacity) - len(seat.live), free, _LEASE_BATCH)):
-            if not (lease := self._take()):
-                if not self._suspects:
+            if not (lease := self._backlog.take()):
+                if not self._backlog.suspects:
                     self._check_budget()
                 break
             self._assign(seat, lease)
-            leases.append(self._with_replay(lease))
+            leases.append(self._backlog.with_replay(lease))
         return leases
 
     def _check_budget(self) -> None:
-        if not self._live and self._waiting:
+        if not self._live and self._backlog.size:
             self.stop("the budget (run.budget_usd) does not cover another trial")
-
-    def _take(self) -> Lease | None:
-        return self._retake(self._requeued) if self._requeued else self._source.take(self._desk.admit)
-
-    def _retake(self, queue: deque[Lease]) -> Lease | None:
-        return queue.popleft() if queue and self._desk.admit(queue[0].cell) else None
 
     def _assign(self, seat: _Seat, lease: Lease) -> None:
         seat.live[lease.trial_id] = lease
         self._live += 1
-
-    def _with_replay(self, lease: Lease) -> Lease:
-        entries = self._replies.pop(lease.trial_id, None)
-        return msgspec.structs.replace(lease, replay=tuple(entries)) if entries else lease
 
     async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
         desk, recorder = self._desk, self._recorder
@@ -309,14 +290,14 @@ class Coordinator:
         if reason := report.stop_reason or desk.stop_reason or recorder.failure:
             self.stop(reason)
         self._check_end()
-        if self._suspects:
+        if self._backlog.suspects:
             self._changed.set()
         return grant
 
     def _end(self, seat: _Seat, result: Row | ErrorRow) -> bool:
         lease = seat.live.pop(result.trial_id)
         self._live -= 1
-        self._crashed.discard(lease.trial_id)
+        self._backlog.forget(lease.trial_id)
         self._desk.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
         self._tally.count(lease.cell, result)
         return self._source.ended(lease, result)
@@ -328,34 +309,15 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(seat.live) // 2 - seat.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        self._replies.update(await self._recorder.replies_of(seat.live))
-        for trial_id, lease in list(seat.live.items()):
-            if seat.alone and not blameless and (lost.how == "hung" or trial_id in self._crashed):
-                error = self._crash(lease, lost)
-                if self._end(seat, error):
-                    await self._recorder.add([], [error], [])
-                continue
-            self._live -= 1
-            self._desk.trial_ended(lease.cell, None, False)
-            if trial_id in suspects:
-                self._crashed.add(trial_id)
-            (self._suspects if trial_id in suspects else self._requeued).append(lease)
+        self._backlog.replies.update(await self._recorder.replies_of(seat.live))
+        for lease in list(seat.live.values()):
+            if self._backlog.put_back(lease, lost, suspects, alone=seat.alone):
+                del seat.live[lease.trial_id]
+                self._live -= 1
+                self._desk.trial_ended(lease.cell, None, False)
+            elif self._end(seat, error := crash_error(self._job.cells[lease.cell], lease, lost)):
+                await self._recorder.add([], [error], [])
         if not (suspects or blameless):
             self._fruitless_deaths += 1
             if self._fruitless_deaths >= _FRUITLESS_DEATHS + self._fleet.workers:
                 self.stop(f"workers keep dying before they get anything done; the last because {lost}")
-
-    def _crash(self, lease: Lease, lost: WorkerLost) -> ErrorRow:
-        cell = self._job.cells[lease.cell]
-        return ErrorRow(
-            trial_id=lease.trial_id,
-            suite=cell.suite,
-            task_id=lease.task_id,
-            arm=cell.arm,
-            factors=cell.factors,
-            repeat=lease.repeat,
-            simulated=cell.simulated,
-            task_hash=lease.task_hash,
-            kind="crash",
-            error=f"the trial {'hung' if lost.how == 'hung' else 'crashed'} a worker that ran nothing else: {lost}",
-        )

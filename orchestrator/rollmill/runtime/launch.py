@@ -1,10 +1,12 @@
 """From a plan to a finished or resumable run directory."""
 
 import asyncio
-from collections.abc import AsyncIterator, Callable, Mapping
-from contextlib import ExitStack, asynccontextmanager
-from dataclasses import dataclass
+import uuid
+from collections.abc import AsyncIterator, Callable, Iterator, Mapping
+from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
+from dataclasses import dataclass, replace
 
+import msgspec
 import structlog
 
 from rollmill.progress import Progress
@@ -17,6 +19,7 @@ from rollmill.store.growth import ChangedSweep, grow, store_plan
 from rollmill.store.lock import Lock
 from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest
+from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import Done, Recovered, recover
 from rollmill.store.requests import answer_requests
@@ -48,11 +51,9 @@ class Session:
 
     def __init__(self, folder: Folder, lock: Lock, plan: Plan) -> None:
         self._folder = folder
-        try:
+        with _using(folder):
             self.plan, self.recovered = _prepare(folder, plan)
             self.recorder = Recorder(folder, lock, self.recovered.replies, _warn)
-        except OSError as error:
-            raise InputError(f"cannot use {folder.location}: {error}") from error
         self.tally = Tally(self.plan.manifest, self.recovered.done)
         self.coordinator: Coordinator | None = None
         """There is one from when the cluster is up."""
@@ -62,6 +63,8 @@ class Session:
     ) -> str | None:
         """Run the source's trials. Return why the run stopped early, if it did."""
         recorder = self.recorder
+        with _using(self._folder):  # only now: making the source is the last check of the plan
+            store_plan(self._folder, self.plan)
 
         def publish() -> None:
             progress = self.coordinator.progress() if self.coordinator else self.tally.update(source.remaining)
@@ -83,7 +86,7 @@ class Session:
                     if self.coordinator:
                         await answer_requests(self._folder, self.coordinator.cancel)
                 ticks += 1
-                await asyncio.shield(recorder.flush())
+                await recorder.flush()
                 if stop.is_set() or recorder.failure:
                     halt(recorder.failure or _INTERRUPTED)
                 await asyncio.wait([working], timeout=_FLUSH_S)
@@ -132,6 +135,9 @@ async def execute(
         session.recovered.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
     progress, errors = session.tally.progress, session.tally.errors
+    if session.recorder.failure:
+        with suppress(OSError, InputError):
+            session.tally.keep_only(StoredRun(out))
     if all(arm.scored == arm.planned for arm in progress.arms):
         reason = None
     elif not reason:
@@ -152,8 +158,17 @@ def _prepare(folder: Folder, plan: Plan) -> tuple[Plan, Recovered]:
             failures = [name for names in segments(folder, "results").values() for name in names]
             for name in [*failures, *shard_names(folder, "errors").values()]:
                 folder.remove(name)
-    store_plan(folder, plan)
-    return plan, recovered
+            stored = None
+    manifest = msgspec.structs.replace(plan.manifest, id=stored.id if stored else uuid.uuid4().hex)
+    return replace(plan, manifest=manifest), recovered
+
+
+@contextmanager
+def _using(folder: Folder) -> Iterator[None]:
+    try:
+        yield
+    except OSError as error:
+        raise InputError(f"cannot use {folder.location}: {error}") from error
 
 
 def _warn(message: str) -> None:

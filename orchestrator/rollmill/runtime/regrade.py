@@ -37,9 +37,13 @@ def regrade_plan(plan: Plan, original: StoredRun) -> Plan:
         for name in {*old.settings, *new.settings}:
             if name.startswith(("agent.", "user.")) and old.settings.get(name) != new.settings.get(name):
                 raise InputError(f"{name} must stay as it was: a regrade plays the stored agent and user back")
+        if old.simulated and not new.simulated:
+            raise InputError(f"arm {old.arm!r} was simulated, so its regrade must name the simulated model too")
         names.append(old.arm)
     plan = plan.renamed(names)
-    manifest = msgspec.structs.replace(plan.manifest, kind="regrade", regraded_from=original.folder.address)
+    manifest = msgspec.structs.replace(
+        plan.manifest, kind="regrade", regraded_from=original.folder.address, regraded_id=original.manifest.id
+    )
     return replace(plan, manifest=manifest)
 
 
@@ -51,10 +55,13 @@ class Regrade:
     def __init__(self, original: StoredRun, plan: Plan, done: Mapping[tuple[str, str], Done]) -> None:
         import pyarrow.compute as pc
 
-        self._plan = plan
+        self._original, self._plan = original, plan
         self._cells = {(cell.suite, cell.arm): position for position, cell in enumerate(plan.job.cells)}
-        self._stored = [original.trials, original.errors.filter(pc.field("stop_reason").is_valid())]
-        stored = {key for dataset in self._stored for batch in dataset.to_batches(_KEY) for key in _keys(batch)}
+        # An environment may have talked on past an outage, and such a conversation is not the agent's work.
+        ended = pc.field("stop_reason").is_valid() & ~pc.field("kind").isin(["agent_endpoint", "user_endpoint"])
+        self._stored = [original.trials, original.errors.filter(ended)]
+        with original.reading():
+            stored = {key for dataset in self._stored for batch in dataset.to_batches(_KEY) for key in _keys(batch)}
         for (suite, arm), scored in done.items():
             trials = zip(scored.tasks.tolist(), scored.repeats.tolist(), strict=True)
             stored.difference_update((suite, arm, scored.task_ids[task], repeat) for task, repeat in trials)
@@ -70,21 +77,24 @@ class Regrade:
         self._live: dict[str, dict[str, Any]] = {}
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        stored = self._next = self._next or next(self._trials, None)
+        with self._original.reading():
+            stored = self._next = self._next or next(self._trials, None)
         if stored is None or not admit(position := self._cells[stored["suite"], stored["arm"]]):
             return None
         lease = lease_for(self._plan, position, stored["task_id"], stored["repeat"])
-        lease.script = Script(stored.pop("messages"), stored.pop("user_turns"), stored["stop_reason"])
+        lease.script = Script(stored["messages"], stored.pop("user_turns"), stored["stop_reason"])
         self._live[lease.trial_id], self._next = stored, None
         self.remaining -= 1
         return lease
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
-        """What the trial cost and how long it took are those of the original."""
+        """What the agent was told, what it cost and how long it took are those of the original."""
         stored = self._live.pop(lease.trial_id)
         result.started_at = stored["started_at"].timestamp()
         for name in _PAID:
             setattr(result, name, stored[name])
+        if result.stop_reason:
+            result.messages = stored["messages"].encode()
         if isinstance(result, Row):
             result.duration_s, result.queued_s = stored.get("duration_s"), stored.get("queued_s")
             result.restarts = stored.get("restarts", 0)

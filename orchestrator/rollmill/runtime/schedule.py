@@ -104,7 +104,10 @@ def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:
     try:
         tasks = np.array([find(task_id) for task_id in done.task_ids])
     except (KeyError, ValueError) as error:
-        raise InputError(f"the run has results for a task that the sweep no longer selects: {error}") from None
+        raise InputError(
+            f"the run has results for a task that the sweep no longer selects ({error}). "
+            "Undo the change, or choose another --out."
+        ) from None
     edges = np.concatenate([[-1], np.sort(done.repeats * len(task_ids) + tasks[done.tasks]), [size]])
     gaps = np.flatnonzero(np.diff(edges) > 1)
     return chain.from_iterable(map(range, edges[gaps] + 1, edges[gaps + 1]))

@@ -6,6 +6,7 @@ from collections.abc import Mapping
 
 from rollmill.progress import ArmProgress, Progress
 from rollmill.store.manifest import Manifest
+from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -34,6 +35,14 @@ class Tally:
             arm.errors += 1
             self.errors += 1
             self.progress.last_error = result.error
+
+    def keep_only(self, run: StoredRun) -> None:
+        """After a failed write, only what became durable counts as scored."""
+        stored = run.trials.to_table(columns=["suite", "arm", "passed"]).group_by(["suite", "arm"])
+        counts = stored.aggregate([("passed", "count"), ("passed", "sum")]).to_pylist()
+        kept = {(row["suite"], row["arm"]): (row["passed_count"], row["passed_sum"]) for row in counts}
+        for arm in self.progress.arms:
+            arm.scored, arm.passed = kept.get((arm.suite, arm.arm), (0, 0))
 
     def update(self, left: int) -> Progress:
         now, progress, history = time.monotonic(), self.progress, self._history

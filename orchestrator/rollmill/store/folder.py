@@ -1,6 +1,7 @@
 """The few file operations that a run needs, on a local disk or in object storage."""
 
 import os
+import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
@@ -48,8 +49,12 @@ class LocalFolder(Folder):
 
     def __init__(self, location: str) -> None:
         self.location = location
-        self.root = lasting(Path(location).expanduser())
+        self.root = lasting(Path(os.path.expanduser(location)))  # Path.expanduser raises on `~name`
         self.address = str(self.root)
+        try:
+            self.address.encode()
+        except UnicodeEncodeError:
+            raise InputError(f"Parquet readers cannot open {self.address!a}: choose a path that is UTF-8") from None
 
     def names(self, directory: str) -> list[str]:
         try:
@@ -113,7 +118,7 @@ class ObjectFolder(Folder):
     def __init__(self, location: str) -> None:
         from pyarrow.fs import FileSystem
 
-        if "@" in location.split("/")[2] and location.startswith("s3:"):
+        if re.match(r"s3://[^/]*[:@]", location):  # a secret may hold a slash
             raise InputError(
                 "the run's URL holds credentials: give them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )

@@ -5,30 +5,36 @@ from typing import Any
 
 import msgspec
 
-from rollmill.store.folder import Folder
+from rollmill.store.folder import Folder, LocalFolder
 from rollmill.store.manifest import CellRecord, Manifest, write_manifest
+from rollmill.store.reader import StoredRun
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 
 TaskIdentities = dict[str, dict[str, Mapping[str, str]]]
-"""`tasks.json`: by suite variant, then by task id, the digests of each task's parts."""
+"""`tasks.json`: by the id of the first cell with these tasks, then by task id, the digests of each task's parts."""
 
 _ADVICE = "Undo the change, or choose another --out."
-_REGRADE = "To apply a new grader to these trials, use `rollmill regrade`."
+_REGRADE = "To apply a new grader to these trials, use `rollmill regrade` with a new --out."
 
 
 class ChangedSweep(InputError):
     def __init__(self, folder: Folder, change: str, *, grader: bool = False) -> None:
-        super().__init__(f"{folder.location} holds a different sweep: {change}. {_REGRADE if grader else _ADVICE}")
+        advice = f"{_ADVICE} {_REGRADE}" if grader else _ADVICE
+        super().__init__(f"{folder.location} holds a different sweep: {change}. {advice}")
 
 
 def grow(folder: Folder, stored: Manifest, plan: Plan) -> Plan:
     """Check the plan against the stored run, and return it with the arms under their stored names."""
     if stored.kind != plan.manifest.kind:
         raise InputError(f"{folder.location} is a run of kind '{stored.kind}': choose another --out")
+    if stored.regraded_id != plan.manifest.regraded_id:
+        raise InputError(
+            f"{folder.location} holds the regrade of another run, then at {stored.regraded_from}: choose another --out"
+        )
     if stored.sweep.get("seed", 0) != plan.seed:
         raise ChangedSweep(folder, f"seed was {stored.sweep.get('seed', 0)} and is now {plan.seed}")
-    tasks = msgspec.json.decode(folder.read("tasks.json"), type=TaskIdentities)
+    tasks = _read_tasks(folder)
     positions = {cell.id: position for position, cell in enumerate(plan.manifest.cells)}
     for old in stored.cells:
         if old.id not in positions:
@@ -40,7 +46,7 @@ def grow(folder: Folder, stored: Manifest, plan: Plan) -> Plan:
             if getattr(new, count) < getattr(old, count):
                 change = f"{count} of {old.suite} fell from {getattr(old, count)} to {getattr(new, count)}"
                 raise ChangedSweep(folder, change)
-        known = tasks.pop(_variant(old.suite, selection.suite_hash), {})
+        known = tasks.get(old.id, {}) if tasks else {}
         selected = set(selection.task_ids) if known else ()
         for task_id, identity in known.items():
             if task_id not in selected:
@@ -48,21 +54,43 @@ def grow(folder: Folder, stored: Manifest, plan: Plan) -> Plan:
             if changed := _changed(identity, selection.suite.task_identity(task_id)):
                 change = f"the {', '.join(changed)} of task {task_id!r} in {old.suite} changed"
                 raise ChangedSweep(folder, change, grader=changed == ["grader"])
-    return _keep_names(stored, plan)
+    plan = _keep_names(stored, plan)
+    if tasks is None:
+        _check_rows(folder, plan)
+    return plan
 
 
 def store_plan(folder: Folder, plan: Plan) -> None:
     tasks: TaskIdentities = {}
+    seen = set()
     for cell, selection in zip(plan.manifest.cells, plan.selections, strict=True):
-        variant = _variant(cell.suite, selection.suite_hash)
-        if variant not in tasks and not selection.suite.info.generated:
-            tasks[variant] = {task_id: selection.suite.task_identity(task_id) for task_id in selection.task_ids}
-    folder.publish("tasks.json", msgspec.json.encode(tasks))
+        if selection not in seen and not selection.suite.info.generated:
+            seen.add(selection)
+            tasks[cell.id] = {task_id: selection.suite.task_identity(task_id) for task_id in selection.task_ids}
+    # In this order, a crash in between leaves no task on record that the stored sweep lacks.
     write_manifest(folder, plan.manifest)
+    folder.publish("tasks.json", msgspec.json.encode(tasks))
+    if isinstance(folder, LocalFolder):
+        (folder.root / "trials").mkdir(exist_ok=True)  # pyarrow and pandas take an empty folder for no rows
 
 
-def _variant(suite: str, suite_hash: str) -> str:
-    return f"{suite} {suite_hash}"
+def _read_tasks(folder: Folder) -> TaskIdentities | None:
+    try:
+        return msgspec.json.decode(folder.read("tasks.json"), type=TaskIdentities)
+    except (FileNotFoundError, ValueError):
+        return None
+
+
+def _check_rows(folder: Folder, plan: Plan) -> None:
+    """Without `tasks.json`, the rows still tell that a task has changed, though not which part of it."""
+    selections = {(cell.suite, cell.arm): s for cell, s in zip(plan.manifest.cells, plan.selections, strict=True)}
+    task_ids = {s: s.task_ids if s.suite.info.generated else set(s.task_ids) for s in set(plan.selections)}
+    columns = ["suite", "arm", "task_id", "task_hash"]
+    scored = StoredRun(folder.location).trials.to_table(columns=columns).group_by(columns).aggregate([])
+    for suite, arm, task_id, task_hash in zip(*(scored[name].to_pylist() for name in columns), strict=True):
+        selection = selections[suite, arm]
+        if task_id not in task_ids[selection] or selection.task_hash(task_id) != task_hash:
+            raise ChangedSweep(folder, f"task {task_id!r} of {suite} changed, or is no longer among the tasks")
 
 
 def _changed(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:

@@ -44,6 +44,13 @@ class Lock(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    def is_foreign(self) -> bool:
+        """Someone else's file has the lock's name."""
+        try:
+            return bool(self._folder.read(_NAME)) and self._recorded() is None
+        except FileNotFoundError:
+            return False
+
     def _recorded(self) -> Holder | None:
         try:
             return msgspec.json.decode(self._folder.read(_NAME), type=Holder)

@@ -38,12 +38,15 @@ class CellRecord(Struct, kw_only=True):
 class Manifest(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
+    id: str = ""
+    """Drawn when the run is first started. It stays when the run grows or moves."""
     kind: Literal["sweep", "feed", "regrade", "import"] = "sweep"
     cells: list[CellRecord]
     sweep: dict[str, Any] = {}
     """The resolved sweep, from which `resume` plans."""
     regraded_from: str | None = None
     """The run whose trials a regrade plays back."""
+    regraded_id: str | None = None
     versions: dict[str, str] = {}
     """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""
 

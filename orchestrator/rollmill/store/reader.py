@@ -1,6 +1,8 @@
 """Reading a run, finished or not, without disturbing the process that may be writing it."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import msgspec
@@ -46,10 +48,23 @@ class StoredRun:
         except (FileNotFoundError, msgspec.DecodeError):
             return None
 
+    @contextmanager
+    def reading(self, what: str = "a shard") -> Iterator[None]:
+        """Damage inside a shard shows only when its rows are read. This turns it into a message."""
+        from rollmill.store.shards import UNREADABLE
+
+        try:
+            yield
+        except UNREADABLE as error:
+            raise InputError(
+                f"{what} of {self.location} is damaged or out of reach ({error}): "
+                "`rollmill resume` sets a damaged shard aside and runs its trials again"
+            ) from error
+
     def _dataset(self, table: Table) -> Any:
         import pyarrow.dataset as ds
 
-        from rollmill.store.shards import SCHEMAS, UNREADABLE, row_groups
+        from rollmill.store.shards import SCHEMAS, row_groups
 
         # The journal comes first: a segment that is committed meanwhile then shows up as its shard.
         journaled = {}
@@ -70,11 +85,6 @@ class StoredRun:
             filesystem=files,
         )
         for name, fragment in zip(shards.values(), stored.get_fragments(), strict=True):
-            try:
+            with self.reading(f"shard {name}"):
                 fragment.ensure_complete_metadata()
-            except UNREADABLE as error:
-                raise InputError(
-                    f"shard {name} of {self.location} is damaged ({error}): "
-                    "`rollmill resume` sets it aside and runs its trials again"
-                ) from error
         return ds.dataset([stored, ds.dataset(pending, SCHEMAS[table])]) if pending else stored

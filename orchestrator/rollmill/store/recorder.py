@@ -4,6 +4,7 @@ One thread appends to the journal. A second commits shards and compacts, so that
 """
 
 import asyncio
+import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -19,11 +20,13 @@ from rollmill.store.lock import Lock
 from rollmill.store.log import Segment, segments
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
 from rollmill.store.results import TABLES, Results, read_results, shard_names
+from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Reply
 from rollmill_workers.rows import ErrorRow, Row
 
 SHARD_BYTES = 128 << 20
-SHARD_AGE_S = 3600.0
+SHARD_AGES_S = (60.0, 600.0, 3600.0)
+"""The first shards come early, for those who read `trials/` as it lies. The last age holds from then on."""
 COMPACT_BYTES = 16 << 20
 COMPACT_FILES = 256
 _BACKLOG_BYTES = 64 << 20
@@ -43,9 +46,17 @@ class _Batch:
 
 def read_spend(folder: Folder) -> float:
     try:
-        return float(folder.read("spend.json"))
+        spent_usd = float(folder.read("spend.json"))
     except FileNotFoundError:
         return 0.0
+    except ValueError:
+        spent_usd = math.nan
+    if not math.isfinite(spent_usd):
+        raise InputError(
+            f"spend.json in {folder.location} is damaged: write in it the USD spent so far, such as 12.5, "
+            "or delete it to count from 0"
+        )
+    return spent_usd
 
 
 class Recorder:
@@ -68,6 +79,7 @@ class Recorder:
         self._results, self._results_since = Segment(folder, "results", last + 1), time.monotonic()
         self._replies = Segment(folder, "replies", max(segments(folder, "replies"), default=0) + 1)
         self._compacted_bytes = 0
+        self._ages_s = list(SHARD_AGES_S)
         for number, names in left.items():
             self._chores.append(self._janitor.submit(self._commit, number, names))
 
@@ -91,15 +103,20 @@ class Recorder:
         self._batch.progress = msgspec.json.encode(progress)
 
     async def flush(self, *, final: bool = False) -> None:
-        """Make all that was added, and `spent_usd`, durable."""
+        """Make all that was added, and `spent_usd`, durable. A cancelled caller leaves the write to go on."""
+        await asyncio.shield(self._flush(final))
+
+    async def _flush(self, final: bool) -> None:
         async with self._flushing:
             batch, self._batch = self._batch, _Batch()
             if self.failure:
                 return
+            self.durable_usd, stored_usd = min(self.durable_usd, self.spent_usd), self.durable_usd
+            spent_usd = None if self.spent_usd == stored_usd else self.spent_usd
             # Taken with the batch: a trial's replies may go only once its row is durable.
             unfinished = set(self._unfinished) if final or self._compaction_due() else None
             try:
-                await asyncio.wrap_future(self._appender.submit(self._write, batch, self.spent_usd, unfinished, final))
+                await asyncio.wrap_future(self._appender.submit(self._write, batch, spent_usd, unfinished, final))
                 while self._chores and (final or self._chores[0].done() or len(self._chores) > 4):
                     await asyncio.wrap_future(self._chores.pop(0))
             except OSError as error:
@@ -124,10 +141,10 @@ class Recorder:
         grown = self._replies.size > max(COMPACT_BYTES, self._compacted_bytes)
         return grown or len(self._replies.names) > COMPACT_FILES
 
-    def _write(self, batch: _Batch, spent_usd: float, unfinished: set[str] | None, final: bool) -> None:
+    def _write(self, batch: _Batch, spent_usd: float | None, unfinished: set[str] | None, final: bool) -> None:
         folder = self._folder
         self._lock.confirm()
-        if spent_usd != self.durable_usd:
+        if spent_usd is not None:
             folder.publish("spend.json", repr(spent_usd).encode())
             self.durable_usd = spent_usd
         if batch.results:
@@ -140,8 +157,9 @@ class Recorder:
             folder.publish("progress.json", batch.progress, durable=False)
 
         results = self._results
-        aged = time.monotonic() - self._results_since > SHARD_AGE_S or len(results.names) > COMPACT_FILES
+        aged = time.monotonic() - self._results_since > self._ages_s[0] or len(results.names) > COMPACT_FILES
         if results.size and (final or aged or results.size > SHARD_BYTES):
+            self._ages_s = self._ages_s[1:] or self._ages_s
             self._results = Segment(folder, "results", results.number + 1)
             self._chores.append(self._janitor.submit(self._commit, results.number, results.names))
         if unfinished is not None:

@@ -7,7 +7,7 @@ from typing import Any
 from rollmill.store.folder import Folder
 from rollmill.store.log import segments
 from rollmill.store.replies import read_replies, reply_files
-from rollmill.store.results import TABLES, Table, read_results, shard_names
+from rollmill.store.results import SALVAGED, TABLES, Table, read_results, shard_names
 
 _COLUMNS = ["trial_id", "suite", "arm", "task_id", "repeat", "passed"]
 _CHECKED_BYTES = 256 << 20
@@ -35,12 +35,15 @@ class Recovered:
 def recover(folder: Folder, planned: int, warn: Callable[[str], None]) -> Recovered:
     """Call this with the run's lock: it moves damaged shards aside."""
     recovered = Recovered(replies=read_replies(folder, reply_files(folder), on_damage=warn))
-    if not (segments(folder, "results") or any(shard_names(folder, table) for table in TABLES)):
+    if not (segments(folder, "results") or any(map(folder.names, (SALVAGED, *TABLES)))):
         return recovered
 
     import pyarrow as pa
     import pyarrow.compute as pc
 
+    from rollmill.store.shards import finish_salvage
+
+    finish_salvage(folder)
     _check_shards(folder, "errors", None, warn)
     _check_shards(folder, "trials", _CHECKED_BYTES, warn)
     scored = pa.concat_tables(_scored(folder, warn))

@@ -12,6 +12,8 @@ from rollmill_workers.rows import ErrorRow, Row
 
 Table = Literal["trials", "errors"]
 TABLES: tuple[Table, ...] = ("errors", "trials")
+SALVAGED = "journal/salvaged"
+"""The intact rows of a damaged shard, on their way back to its table."""
 
 
 class Results(msgspec.Struct):

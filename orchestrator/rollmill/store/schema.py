@@ -48,6 +48,6 @@ def to_table(records: Sequence[Attempt], schema: Any) -> Any:
     for field in schema:
         values = list(map(attrgetter(field.name), records))
         if field.type == _INSTANT:
-            values = [None if seconds is None else int(seconds * 1e6) for seconds in values]
+            values = [None if seconds is None else round(seconds * 1e6) for seconds in values]
         columns.append(pa.array(values, field.type))
     return pa.Table.from_arrays(columns, schema=schema)

@@ -1,5 +1,6 @@
 """Writing, checking and salvaging Parquet shards. A shard's name ends in the CRC-32 of its bytes."""
 
+import re
 import zlib
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
@@ -9,7 +10,7 @@ import pyarrow as pa
 import pyarrow.parquet as pq
 
 from rollmill.store.folder import Folder
-from rollmill.store.results import Table
+from rollmill.store.results import SALVAGED, TABLES, Table, shard_names
 from rollmill.store.schema import BULKY, ERRORS, TRIALS, to_table
 from rollmill_workers.rows import Attempt
 
@@ -37,6 +38,13 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
 
 def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[Any]) -> int:
     """Publish Arrow tables as one shard, and count its rows. Without rows there is no file."""
+    data, rows = _encode(table, groups)
+    if rows:
+        folder.publish(_name(table, number, data), data)
+    return rows
+
+
+def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
     schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(), 0
     small = [name for name in schema.names if name not in BULKY]
     with pq.ParquetWriter(
@@ -50,10 +58,11 @@ def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[An
         for group in groups:
             writer.write_table(group)
             rows += len(group)
-    if rows:
-        data = sink.getvalue().to_pybytes()
-        folder.publish(f"{table}/{number:08}{_suffix(data)}", data)
-    return rows
+    return sink.getvalue().to_pybytes(), rows
+
+
+def _name(table: Table, number: int, data: bytes) -> str:
+    return f"{table}/{number:08}{_suffix(data)}"
 
 
 def _suffix(data: bytes) -> str:
@@ -74,7 +83,21 @@ def salvage(folder: Folder, table: Table, number: int, name: str, data: bytes) -
                 intact.append(shard.read_row_group(index).cast(SCHEMAS[table]))
     aside = f"damaged/{name.replace('/', '-')}.damaged"
     folder.publish(aside, data)
+    # The rows wait outside the table until the damaged shard has gone: a crash neither loses nor doubles them.
+    salvaged, rows = _encode(table, intact)
+    if rows:
+        folder.publish(f"{SALVAGED}/{table}-{number}", salvaged)
     folder.remove(name)
-    publish_shard(folder, table, number, intact)
-    kept = f"shard {name} is damaged and was moved to {aside}; {sum(map(len, intact))} intact rows are kept"
+    finish_salvage(folder)
+    kept = f"shard {name} is damaged and was moved to {aside}; {rows} intact rows are kept"
     return f"{kept}, and its other trials run again" if table == "trials" else kept
+
+
+def finish_salvage(folder: Folder) -> None:
+    for table in TABLES:
+        for waiting in folder.names(SALVAGED):
+            if match := re.fullmatch(rf"{SALVAGED}/{table}-(\d+)", waiting):
+                if int(match[1]) not in shard_names(folder, table):
+                    data = folder.read(waiting)
+                    folder.publish(_name(table, int(match[1]), data), data)
+                folder.remove(waiting)

@@ -40,6 +40,11 @@ class Status(Struct):
 
 
 def read_status(run: StoredRun) -> Status:
+    with run.reading():
+        return _status(run)
+
+
+def _status(run: StoredRun) -> Status:
     import pyarrow.compute as pc
 
     holder = run.holder()

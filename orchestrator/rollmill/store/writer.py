@@ -18,10 +18,12 @@ _SHARD_ROWS = 100_000
 @contextmanager
 def claim(folder: Folder) -> Iterator[Lock]:
     """Hold the run's lock. The directory may be new, or hold a run, or hold files that do not clash with one."""
-    if read_manifest(folder) is None and (folder.names("trials") or folder.names("errors")):
-        raise InputError(f"{folder.location} has results but no run.json: restore that file, or choose another --out")
     lock = lock_for(folder)
     try:
+        if read_manifest(folder) is None and (clash := _clash(folder, lock)):
+            raise InputError(
+                f"{folder.location} has {clash} but no run.json: choose another --out, or restore run.json"
+            )
         lock.acquire()
     except OSError as error:
         raise InputError(f"cannot write to {folder.location}: {error}") from error
@@ -32,6 +34,18 @@ def claim(folder: Folder) -> Iterator[Lock]:
     finally:
         with suppress(OSError):
             lock.release()
+
+
+def _clash(folder: Folder, lock: Lock) -> str | None:
+    """What a new run would overwrite, or take for its own. It writes `run.json` before any of these."""
+    for directory in ("trials", "errors", "journal"):
+        if folder.names(directory):
+            return f"files in {directory}/"
+    for name in ("tasks.json", "spend.json", "progress.json"):
+        with suppress(FileNotFoundError):
+            folder.read(name)
+            return f"a file named {name}"
+    return "a file named lock" if lock.is_foreign() else None
 
 
 def write_run(

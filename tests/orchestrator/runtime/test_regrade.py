@@ -1,9 +1,14 @@
+import asyncio
 import json
+import os
 
 import pytest
 
 import rollmill
+from rollmill import Suite, Task, audit, call
 from rollmill.sweep.load import load_sweep
+from rollmill.sweep.runner import prepare
+from rollmill_envs.errors import InputError
 from tests.support.counter import cli, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
@@ -48,6 +53,38 @@ def test_a_trial_whose_observations_differ_is_refused_and_counted(tmp_path, mode
     assert (refused.returncode, "agent.temperature must stay" in refused.stderr) == (2, True)
 
 
+async def regrade(sweep, original, out, **overrides):
+    launch = prepare(load_sweep(sweep, overrides), out, regrades=rollmill.open(original))
+    return await launch.run(None, asyncio.Event(), quiet=True)
+
+
+async def test_a_regrade_belongs_to_one_run_and_one_grader_and_keeps_what_the_agent_was_told(tmp_path, model):
+    first, other, second, third = (tmp_path / name for name in ("first", "other", "second", "third"))
+    for out in (first, other):
+        rollmill.run(write_sweep(tmp_path / "a", model, options="system='Old.'"), out=out, quiet=True)
+    strict = write_sweep(tmp_path / "b", model, options="system='New.', grade=lambda db: False")
+    assert (await regrade(strict, first, second, **{"suite.limit": 3})).complete
+    for source in (other, second):
+        with pytest.raises(InputError, match="the regrade of another run"):
+            await regrade(strict, source, second)
+    moved = first.rename(tmp_path / "moved")
+    assert (await regrade(strict, moved, second)).complete
+
+    plain = write_sweep(tmp_path / "c", model, options="system='New.'")
+    with pytest.raises(InputError, match="the grader of suite counter changed"):
+        await regrade(plain, moved, second)
+    assert (await regrade(plain, second, third)).complete
+    kept = ["reward", "messages", "started_at"]
+    assert columns(third, *kept) == columns(moved, *kept)
+
+
+async def test_a_regrade_cannot_pass_simulated_trials_off_as_real(tmp_path, model):
+    sweep = write_sweep(tmp_path, model, tasks=1)
+    await rollmill.run_async(sweep, out=tmp_path / "first", simulate=True, quiet=True)
+    with pytest.raises(InputError, match="was simulated"):
+        await regrade(sweep, tmp_path / "first", tmp_path / "second")
+
+
 def test_conversations_with_a_simulated_user_regrade_to_the_same_verdicts(tmp_path, benchmark_data):
     benchmark_data("tau-bench")
     suite = {"use": "tau-bench:airline", "limit": 12, "user_strategy": "verify"}
@@ -66,6 +103,7 @@ from rollmill import Suite, Task, call
 
 def put(db, value: int):
     "Store a value."
+    print("storing")
     db["t"]["k"]["v"] = value
 
 def suite(wanted: int = 1):
@@ -87,7 +125,31 @@ def suite(wanted: int = 1):
     assert tasks[3]["noop_reward"] == 0.5
 
 
+async def test_audit_shows_graders_the_calls_and_outlasts_a_tool_that_hangs(monkeypatch):
+    async def look(db, hang: bool):
+        """Look."""
+        await asyncio.sleep(1000 * hang)
+
+    def looked(db, messages):
+        return any(message.get("tool_calls") for message in messages)
+
+    monkeypatch.setattr(audit, "_PLAY_S", 1)
+    tasks = [Task(id=str(hang), prompt="?", solution=[call("look", hang=hang)], grade=looked) for hang in (False, True)]
+    suite = Suite("s", tools=[look], tasks=tasks)
+    assert await audit.audit_task(suite, "False") == audit.TaskAudit("False", True, False, 0)
+    assert "did not end" in (await audit.audit_task(suite, "True")).error
+
+
 def test_audit_finds_the_airline_tasks_that_pass_by_doing_nothing(benchmark_data):
     benchmark_data("tau-bench")
     printed = cli("audit", "tau-bench:airline").stdout
     assert "of which 50 pass" in printed and "19 of 50 pass by doing nothing" in printed
+
+
+@pytest.mark.timeout(3600)
+def test_audit_finds_the_one_thinkingbox_task_that_passes_by_doing_nothing():
+    path, framework = os.environ.get("THINKINGBOX_DATA"), os.environ.get("THINKINGBOX_FRAMEWORK")
+    if not (path and framework):
+        pytest.skip("needs ThinkingBox's checkouts in $THINKINGBOX_DATA and $THINKINGBOX_FRAMEWORK")
+    printed = cli("audit", "thinkingbox", "--set", f"path={path}", "--set", f"framework={framework}").stdout
+    assert "of which 507 pass" in printed and "\n1 of 507 pass by doing nothing" in printed

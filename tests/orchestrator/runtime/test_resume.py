@@ -143,7 +143,7 @@ def test_results_survive_a_kill_and_a_failed_resume_and_a_dead_lock_does_not_blo
         assert (second.returncode, f"in use by process {first.pid}" in second.stderr) == (2, True)
         time.sleep(1)
         first.kill()
-    assert not (out / "trials").exists(), "the results are in the journal alone"
+    assert not list((out / "trials").iterdir()), "the results are in the journal alone"
     assert json.loads(cli("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
     assert "no process is on this run" in cli("status", out).stdout
 

@@ -1,4 +1,6 @@
+import asyncio
 import random
+import threading
 
 import pytest
 from hypothesis import given
@@ -118,3 +120,18 @@ def test_a_damaged_byte_costs_one_frame_and_is_reported(contents, data):
     damage = []
     assert [bytes(payload) for payload in payloads(bytes(log), damage.append)] == contents[:hit] + contents[hit + 1 :]
     assert damage == [len(frame(contents[hit]))]
+
+
+async def test_a_cancelled_flush_still_writes_its_batch(tmp_path):
+    folder = LocalFolder(str(tmp_path))
+    write_manifest(folder, Manifest(name="", cells=[]))
+    with claim(folder) as lock:
+        recorder, disk_is_back = Recorder(folder, lock, (), pytest.fail), threading.Event()
+        lock.confirm = disk_is_back.wait
+        for number in range(3):
+            await recorder.add([row(number)], [], [])
+            with pytest.raises(TimeoutError):
+                await asyncio.wait_for(recorder.flush(), 0.01)
+        disk_is_back.set()
+        await recorder.close()
+    assert StoredRun(tmp_path).trials.count_rows() == 3

@@ -1,0 +1,69 @@
+"""The trials that wait for a worker, and what becomes of a lost worker's. A state machine without I/O."""
+
+from collections import Counter, deque
+from collections.abc import Callable
+
+import msgspec
+
+from rollmill.runtime.link import WorkerLost
+from rollmill.runtime.schedule import Source
+from rollmill_workers.job import Cell
+from rollmill_workers.messages import Lease
+from rollmill_workers.rows import ErrorRow
+
+_UNEXPLAINED_DEATHS = 5
+"""A trial that was there at this many deaths that pointed to nobody becomes a suspect, so that requeues end."""
+
+
+class Backlog:
+    def __init__(self, source: Source, replies: dict[str, list[bytes]], admit: Callable[[int], bool]) -> None:
+        self._source, self._admit = source, admit
+        self.replies = replies
+        """The journal entries of waiting trials."""
+        self.suspects: deque[Lease] = deque()
+        """Each runs next in a process of its own."""
+        self._requeued: deque[Lease] = deque()
+        self._accused: set[str] = set()
+        self._witnessed: Counter[str] = Counter()
+
+    @property
+    def size(self) -> int:
+        return self._source.remaining + len(self._requeued) + len(self.suspects)
+
+    def take(self) -> Lease | None:
+        return self._retake(self._requeued) if self._requeued else self._source.take(self._admit)
+
+    def take_suspect(self) -> Lease | None:
+        return self._retake(self.suspects)
+
+    def with_replay(self, lease: Lease) -> Lease:
+        entries = self.replies.pop(lease.trial_id, None)
+        return msgspec.structs.replace(lease, replay=tuple(entries)) if entries else lease
+
+    def put_back(self, lease: Lease, lost: WorkerLost, suspects: set[str], *, alone: bool) -> bool:
+        """Return False instead if the trial is to blame: it has now taken down a process of its own."""
+        trial_id, queue = lease.trial_id, self._requeued
+        if trial_id in suspects:
+            if alone and (lost.how == "hung" or trial_id in self._accused):
+                return False
+            self._accused.add(trial_id)
+            queue = self.suspects
+        elif not suspects and lost.how != "node_lost":
+            self._witnessed[trial_id] += 1
+            if self._witnessed[trial_id] >= _UNEXPLAINED_DEATHS:
+                queue = self.suspects
+        queue.append(lease)
+        return True
+
+    def forget(self, trial_id: str) -> None:
+        self._accused.discard(trial_id)
+        self._witnessed.pop(trial_id, None)
+        self.replies.pop(trial_id, None)
+
+    def _retake(self, queue: deque[Lease]) -> Lease | None:
+        return queue.popleft() if queue and self._admit(queue[0].cell) else None
+
+
+def crash_error(cell: Cell, lease: Lease, lost: WorkerLost) -> ErrorRow:
+    verb = "hung" if lost.how == "hung" else "crashed"
+    return lease.failed(cell, "crash", f"the trial {verb} a worker that ran nothing else: {lost}")

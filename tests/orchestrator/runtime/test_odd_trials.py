@@ -1,0 +1,78 @@
+"""Whatever a trial's own code does, the run ends, and the other trials are scored."""
+
+import asyncio
+
+import msgspec
+import pytest
+
+import rollmill
+from rollmill.sweep.load import load_sweep
+from rollmill.sweep.planner import make_plan
+from rollmill_workers.messages import Lease, Orders, Report
+from rollmill_workers.worker import Worker
+from tests.support.counter import write_sweep
+
+pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
+
+SUITE = '''
+import asyncio
+from rollmill import Suite, Task, call
+from rollmill_envs.protocol import Observation
+
+async def fail():
+    await asyncio.sleep(0)
+    raise ConnectionError("down")
+
+async def add(db, task: str, amount: int):
+    """Misbehave as the task says."""
+    if task == "solution hangs":
+        await asyncio.Event().wait()
+    if task == "task group":
+        async with asyncio.TaskGroup() as group:
+            group.create_task(fail())
+    if task == "cancels itself":
+        asyncio.current_task().cancel()
+        await asyncio.sleep(0)
+    if task == "odd ending":
+        return Observation("bye", stop=7)
+    return {"odd value": {1j: object()}, "broken text": "\\ud800"}.get(task, "fine")
+
+async def grade(db, task):
+    if task.id == "grader hangs":
+        await asyncio.Event().wait()
+    return True
+
+names = ["plain", "grader hangs", "task group", "cancels itself", "odd ending", "odd value", "broken text"]
+tasks = [Task(id=name, prompt=name, grade=grade) for name in names]
+tasks.append(Task(id="solution hangs", prompt="?", solution=[call("add", task="solution hangs", amount=1)]))
+suite = Suite("odd", tools=[add], tasks=tasks)
+'''
+
+
+async def test_trials_that_hang_or_end_oddly_become_errors(tmp_path, model):
+    model.latency = 0.6  # each model call outlasts the limit, and that is no stall
+    sweep = write_sweep(tmp_path, model, run={"tool_timeout": 0.5})
+    (tmp_path / "counter.py").write_text(SUITE)
+    result = await asyncio.wait_for(rollmill.run_async(sweep, out=tmp_path / "run", quiet=True), 120)
+    errors = {row["task_id"]: row for row in result.errors.to_table().to_pylist()}
+    scored = result.trials.to_table()["task_id"].to_pylist()
+    assert {"plain", "broken text"} <= set(scored) and len(scored) + len(errors) == 8
+    assert {"task group", "cancels itself", "odd ending"} <= set(errors)
+    assert "reset took over 0.5 s" in errors["solution hangs"]["error"]
+    assert (errors["grader hangs"]["kind"], errors["grader hangs"]["stop_reason"]) == ("grader", "finished")
+
+
+def test_a_key_that_a_tool_repeats_is_not_stored(tmp_path, model, monkeypatch):
+    monkeypatch.setenv("KEY", key := "marker-0123456789abcdef")
+    tool = "db['totals']['all']['key'] = os.environ['KEY']"
+    sweep = write_sweep(tmp_path, model, tasks=1, tool=tool, endpoint={"api_key_env": "KEY"})
+    stored = str(rollmill.run(sweep, out=tmp_path / "run", quiet=True).trials.to_table().to_pylist())
+    assert "*" * len(key) in stored and key not in stored
+
+
+async def test_a_trial_that_is_cancelled_before_it_begins_is_reported(tmp_path, model):
+    worker = Worker(make_plan(load_sweep(write_sweep(tmp_path, model))).job)
+    lease = Lease("a" * 32, 0, "t0", "", 0, 0)
+    answer = await worker.exchange(msgspec.msgpack.encode(Orders([lease], cancel=[lease.trial_id])))
+    await worker.close()
+    assert [error.kind for error in msgspec.msgpack.decode(answer, type=Report).errors] == ["cancelled"]
