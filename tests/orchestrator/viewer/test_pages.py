@@ -119,6 +119,14 @@ def test_a_failed_trial_has_its_difference_and_a_passing_repeat(site):
     assert "beside a passing repeat of another arm" in site.text("/trial?task=7&arm=weak")
 
 
+def test_without_an_expected_state_a_passing_repeat_stands_in(tmp_path):
+    rows = [refund_trial("a", 0, repeat, repeat) for repeat in (0, 1)]
+    for trial in rows:
+        trial.grade = json.dumps({"changes": json.loads(trial.grade)["changes"]}).encode()
+    text = Site(stored_run(tmp_path, rows).location).text("/trial?task=0")
+    assert 'before passing actual orders › o1 ○ differs status "paid" "refunded" "cancelled"' in text
+
+
 def test_failed_attempts_are_shown_with_or_without_a_score(site):
     text = site.text("/trial?id=shop/weak/3/0")
     assert "2 attempts ended in an error This trial has no score" in text and "cancelled 2" in text

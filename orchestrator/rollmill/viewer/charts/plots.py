@@ -83,7 +83,9 @@ def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
         axes.set(xlim=(1, last), xlabel="k, the number of tries")
         axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
         low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
-        heights = _apart(np.array([(points[-1, 1] - low) / (high - low) for *_, points in lines]))
+        # Of curves that end together, the one that ran higher gets the higher label.
+        ends = np.array([points[-1, 1] + 1e-6 * points[:, 1].mean() for *_, points in lines])
+        heights = _apart((ends - low) / (high - low))
         for (number, arm, points), height in zip(lines, heights, strict=True):
             colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
             gid, height = f"{number}:", low + height * (high - low)

@@ -51,8 +51,9 @@ def compare(grade: Grade) -> list[Value]:
         if difference and not any(value.wrong for value in found):
             found = [Value(*place, before, expected, actual, verdict)]
         values += found
+    values.sort(key=lambda value: (not value.wrong, value.verdict == "match"))
     rows = {row: rank for rank, row in enumerate(dict.fromkeys(value[:2] for value in values))}
-    return sorted(values, key=lambda value: (rows[value[:2]], not value.wrong))
+    return sorted(values, key=lambda value: rows[value[:2]])
 
 
 def _by_field(changes: Sequence[Change]) -> dict[_Place, Change]:

@@ -26,7 +26,6 @@ class Trial(NamedTuple):
     summary: dict[str, Any]
     record: dict[str, Any]
     grade: Grade | None
-    state: list[Value]
 
 
 class Repeats(NamedTuple):
@@ -80,17 +79,32 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         baselines = [other.line for other in arms if other.summary.baseline]
         nearest = np.lexsort((~np.isin(index.line[passing], baselines), index.line[passing] != arm.line))
         shown += _load(snapshot, arms, passing[nearest[:1]])
+    reference, state = _state([one.grade for one in shown if one.grade])
     attempts = stored[index.outcome[stored] == ERROR]
     return {
         "suite": suite,
         "task_id": task_id,
         "shown": shown,
         "lines": line_up([turns_of(one.record) for one in shown]),
+        "reference": reference,
+        "state": state,
         "repeats": _repeats(snapshot, arm, positions),
         "attempts": [index.record(position) for position in attempts[-_MOST_ATTEMPTS:]],
         "attempt_count": len(attempts),
         "arm_count": len(arms),
     }
+
+
+def _state(grades: list[Grade]) -> tuple[str | None, list[Value]]:
+    """The first's state change, and what it is compared with. Checks expect no one state, so a pass stands in."""
+    if not grades:
+        return None, []
+    own, *passing = grades
+    if own.expected is not None or own.differences:
+        return "expected", compare(own)
+    if own.changes is not None and passing and passing[0].changes is not None:
+        return "passing", compare(msgspec.structs.replace(own, expected=passing[0].changes))
+    return None, compare(own)
 
 
 def stored_record(snapshot: Snapshot, query: Query) -> dict[str, Any]:
@@ -181,5 +195,5 @@ def _load(snapshot: Snapshot, arms: list[Arm], positions: Array) -> list[Trial]:
         if summary["outcome"] != "error":
             verdict = {"reward": record["reward"], "passed": record["passed"]}
             grade = msgspec.convert(verdict | json.loads(record["grade"] or "{}"), Grade)
-        loaded.append(Trial(by_line[summary["line"]], summary, record, grade, compare(grade) if grade else []))
+        loaded.append(Trial(by_line[summary["line"]], summary, record, grade))
     return loaded
