@@ -17,6 +17,9 @@ Message = dict[str, Any]
 
 HelperRole = Literal["user", "judge"]
 
+CONDITIONS = frozenset({"system", "tool_schemas", "toolset", "user_strategy", "search", "clock"})
+"""Keys of a suite's identity that say how its tasks are posed, not what they are. Runs that differ in them compare."""
+
 
 @dataclass(frozen=True, slots=True)
 class Call:

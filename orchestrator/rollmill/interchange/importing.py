@@ -120,7 +120,7 @@ class _Collection:
                 repeats=max(map(len, cell.slots.values())),
                 simulated=arm.simulated,
                 notes=[f"Imported from a result file in the format of {source}." for source in cell.sources],
-                aside_domains=["simple"] if suite in ("automationbench", "office") else [],
+                aside_domains=["simple"] if suite == "automationbench" else [],
             )
             for (suite, arm), cell in self._cells.items()
         ]

@@ -1,6 +1,6 @@
 """Paired differences: each arm against the baseline, and each factor's levels against the baseline's."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +10,7 @@ from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import Comparison
 from rollmill.reducer.scan import Codes
 from rollmill.reducer.tally import Tally, TaskScores, families
+from rollmill_envs.protocol import CONDITIONS
 
 FLIPS_LISTED = 50
 
@@ -28,8 +29,12 @@ class _Shared(NamedTuple):
 class Comparer:
     """Compares lines that have the same suite and slice."""
 
-    def __init__(self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, Codes]) -> None:
+    def __init__(
+        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, Codes], sources: Mapping[str, str]
+    ) -> None:
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
+        self._sources = sources
+        """For each run, the one in which its conversations took place."""
         self.warnings: list[str] = []
 
     def arms(self) -> list[Comparison]:
@@ -65,6 +70,8 @@ class Comparer:
             if not len(shared.refused) and not factor:
                 self.warnings.append(f"{arm} and {baseline} have no completed task in common, so are not compared.")
             return None
+        if not factor:
+            self.warnings += self._other_differences(*pairs[0])
         moves = (shared.arm - shared.baseline).round(12)
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
@@ -85,6 +92,17 @@ class Comparer:
             lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
         )
 
+    def _other_differences(self, arm: Tally, baseline: Tally) -> Iterator[str]:
+        """What sets two runs apart that the names of their arms do not show."""
+        if arm.run == baseline.run:
+            return
+        if self._sources[arm.run] == self._sources[baseline.run]:
+            yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
+            return
+        ours, theirs = arm.cell.suite_identity, baseline.cell.suite_identity
+        if ours and theirs and (changed := sorted(name for name in CONDITIONS if ours.get(name) != theirs.get(name))):
+            yield f"{arm.arm} and {baseline.arm} also differ in the suite's {', '.join(changed)}."
+
     def _largest(self, task_id: Array, moves: Array) -> list[str]:
         return self._task_ids.text(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
 
@@ -92,7 +110,7 @@ class Comparer:
         ours, theirs = _completed_by_both(arm, baseline)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if arm.run != baseline.run:
+        if self._sources[arm.run] != self._sources[baseline.run]:
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))

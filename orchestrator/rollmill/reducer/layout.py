@@ -45,6 +45,18 @@ def label_runs(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
     return dict(zip(labels, runs, strict=True))
 
 
+def sources_of(runs: dict[str, StoredRun]) -> dict[str, str]:
+    """A key for each run, which a regraded one shares with its original."""
+    parents = {run.manifest.id: run.manifest.regraded_id for run in runs.values() if run.manifest.regraded_id}
+    sources = {}
+    for label, run in runs.items():
+        source = run.manifest.id
+        while source in parents:
+            source = parents[source]
+        sources[label] = source if source in parents.values() else f"run {label}"
+    return sources
+
+
 def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
     choices = list(dict.fromkeys(choices))
     if value not in choices:

@@ -13,7 +13,7 @@ from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on
-from rollmill.reducer.scan import Scan
+from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
 from rollmill.store.reader import StoredRun
@@ -45,6 +45,7 @@ class Report:
         self.main_effects: list[Comparison] = []
         self.suites: list[SuiteRemarks] = []
         self._codes = scan.codes
+        self._sources = layout.sources_of(labelled)
         self._lines: list[Tally] = []
         left_out = [
             f"{count:,} trials in {run} belong to arms that its sweep no longer has, and are left out."
@@ -59,13 +60,13 @@ class Report:
         for rivals in grouped(lines, lambda line: line.slice).values():
             control = next((line for line in rivals if line.arm == baseline), None)
             if control:
-                comparer = Comparer(rivals, control, self._codes)
+                comparer = Comparer(rivals, control, self._codes, self._sources)
                 effects += comparer.main_effects()
                 comparisons += [] if factor else comparer.arms()
                 warnings += comparer.warnings
             if factor and control:
                 rivals = layout.pool_by_factor(rivals, factor)
-                baseline = f"{factor}={control.cell.factors.get(factor)}"
+                baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
             arms = [summarise(line, line.arm == baseline) for line in rivals]
             mark_frontier(arms)
             self.arms += arms

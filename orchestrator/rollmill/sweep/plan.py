@@ -19,6 +19,7 @@ class Selection:
     task_ids: Sequence[str]
     """Lazy for a generated suite."""
     suite_hash: str
+    """Of what the tasks share, apart from the conditions under which they are posed. A cell's id covers those."""
     _hashes: dict[str, str] = field(default_factory=dict)
 
     def task_hash(self, task_id: str) -> str:

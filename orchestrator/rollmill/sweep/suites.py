@@ -13,7 +13,7 @@ from rollmill.sweep.spec import SuiteEntry, Sweep
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import refuse_duplicates
-from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.protocol import CONDITIONS, BaseSuite
 from rollmill_tasks.loader import SuiteRef, load_suite, resolve_ref, suite_options
 from rollmill_tasks.origin import Origin, suggest
 from rollmill_workers.settings import Faults
@@ -80,7 +80,8 @@ class SuiteShelf:
                 source = resolve_ref(use, options, self._sweep.directory)
                 suite = load_suite(source)
             identity = dict(suite.identity())
-            self._loaded[variant] = source, Selection(suite, self._select(index, suite), digest(identity)), identity
+            content = digest({name: part for name, part in identity.items() if name not in CONDITIONS})
+            self._loaded[variant] = source, Selection(suite, self._select(index, suite), content), identity
         source, selection, identity = self._loaded[variant]
         name = entry.name or selection.suite.info.name
         return LoadedSuite(name, source, selection, identity, None if faults == Faults() else faults)

@@ -1,6 +1,5 @@
 """office: generated business tasks across eight simulated apps."""
 
-from dataclasses import replace
 from functools import partial
 from typing import Annotated, Literal, get_args
 
@@ -30,16 +29,15 @@ def suite(
     """Make the suite. `seed` picks the train split's tasks; the test split is the same at every seed."""
     ids = select_ids(split, seed, [domains] if isinstance(domains, str) else domains or get_args(Domain), limit)
     make = partial(make_task, toolset=toolset, difficulty=difficulty, simulated_user=simulated_user)
-    office = Suite(
+    return Suite(
         "office",
         system=SYSTEM,
         state=company().tables,
         tools=API_TOOLS if toolset == "api" else (),
         tasks=GeneratedTasks(ids, make, needs=["user"] if simulated_user else []),
-        version=f"{VERSION}, {difficulty}, {toolset}, {'with' if simulated_user else 'no'} simulated user",
+        # The toolset changes no task, and shows in the tools' schemas.
+        version=f"{VERSION}, {difficulty}, {'with' if simulated_user else 'no'} simulated user",
         defaults={"agent": {"max_steps": 60}},
         notes=[f"office version {VERSION}, {split} split"],
         training="test_split" if split == "test" else "allowed",
     )
-    office.info = replace(office.info, aside_domains=("simple",))
-    return office

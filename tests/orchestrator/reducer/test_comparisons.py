@@ -3,6 +3,10 @@ import pytest
 from scipy import stats
 
 from rollmill import InputError
+from rollmill.results import Run
+from rollmill.store.manifest import CellRecord, Manifest
+from rollmill.store.writer import write_run
+from tests.support.sweeps import plan_of
 from tests.support.synthetic_runs import row, rows_of, stored_run
 
 BASE = [0, 1, 2, 1, 0, 4, 3, 2, 1, 0] * 3
@@ -98,3 +102,35 @@ def test_wrong_choices_are_named(tmp_path):
         run.report(by="domains")
     with pytest.raises(InputError, match="twice"):
         run.report(run)
+
+
+def test_runs_that_pose_the_same_tasks_otherwise_are_compared(tmp_path):
+    def run(name, suites):
+        plan = plan_of(tmp_path, suites=suites)
+        (cell,), (chosen,) = plan.manifest.cells, plan.selections
+        rows = [
+            row(cell.arm, task, 0, True, suite=cell.suite, task_hash=chosen.task_hash(task)) for task in chosen.task_ids
+        ]
+        write_run(tmp_path / name, plan.manifest, rows)
+        return Run(tmp_path / name)
+
+    report = run("plain", "./shop.py").report(run("kind", "{use: ./shop.py, tone: kind}"))
+    assert [(found.tasks, found.refused_tasks) for found in report.comparisons] == [(5, 0)]
+    assert report.suites[0].warnings == ["kind/big and plain/big also differ in the suite's system."]
+    api, direct, hard = (
+        run(f"office{n}", f"{{use: office, limit: 8, {option}}}")
+        for n, option in enumerate(["toolset: api", "toolset: direct", "difficulty: hard"])
+    )
+    assert [(found.arm, found.tasks) for found in api.report(direct, hard).comparisons] == [("office1/big", 8)]
+
+
+def test_a_regraded_run_is_compared_with_its_original_only(tmp_path):
+    def run(name, regraded_id=None):
+        rows = [row("a", task, 0, True, task_hash=f"{name}{task}") for task in range(3)]
+        cells = [CellRecord(suite=rows[0].suite, arm="a", factors={}, tasks=3, repeats=1)]
+        write_run(tmp_path / name, Manifest(name=name, id=name, regraded_id=regraded_id, cells=cells), rows)
+        return Run(tmp_path / name)
+
+    report = run("first").report(run("second", "first"), run("third", "second"), run("other", "elsewhere"))
+    assert [(found.arm, found.tasks) for found in report.comparisons] == [("second/a", 3), ("third/a", 3)]
+    assert "graded twice" in report.suites[0].warnings[0]

@@ -41,7 +41,7 @@ def test_the_test_split_has_300_tasks_at_any_seed():
     assert len(set(ids)) == 300 and ids == list(suite(seed=9).task_ids)
     assert len({tasks.describe(each).domain for each in ids[:7]}) == 7
     assert set(Counter(each.rpartition(".")[0] for each in ids).values()) == {9, 10}
-    assert (tasks.info.training, tasks.info.aside_domains) == ("test_split", ("simple",))
+    assert (tasks.info.training, tasks.info.aside_domains) == ("test_split", ())
 
 
 def test_train_is_unbounded_and_lacks_a_quarter_of_the_families():
