@@ -107,10 +107,10 @@ def two_sweeps():
     return [judge("two sweeps, keeper killed", model, PER_S, 0.9, 0.001)]
 
 
-def _waiting(trials):
+def _waiting(trials, rpm):
     with scratch() as folder, serving(Model()) as model:
         process = launch(
-            folder, model, limits={"rpm": 600}, calls=100_000 * STEPS, concurrency=trials, workers=2, tool=""
+            folder, model, limits={"rpm": rpm}, calls=100_000 * STEPS, concurrency=trials, workers=2, tool=""
         )
         try:
             wait_until(
@@ -124,15 +124,16 @@ def _waiting(trials):
         finally:
             process.send_signal(signal.SIGINT)
             process.communicate()
-    print(f"  {trials:,} waiting: " + ", ".join(f"{name} {100 * share:.1f}%" for name, share in used.items()))
+    print("  " + ", ".join(f"{name} {100 * share:.1f}%" for name, share in used.items()))
     return 100 * sum(used.values())
 
 
 def waiting():
-    """Both runs also make 10 calls a second and store their trials."""
-    many = _waiting(100_000)
-    print(f"  100 waiting: {_waiting(100):.2f}% in all")
-    return [verdict("100,000 waiting: CPU of all processes", many, "%", 5)]
+    """The figures include the calls that do get through, and storing their trials."""
+    return [
+        verdict(f"{trials:,} waiting at {rpm} rpm: CPU", _waiting(trials, rpm), "%", 5)
+        for trials, rpm in ((100_000, 60), (100_000, 600), (100, 600))
+    ]
 
 
 def _cpu(processes):

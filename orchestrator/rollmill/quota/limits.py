@@ -38,6 +38,12 @@ class _Rate(Limit):
         self.period_s = self.shares.capacity / (per_s * self.pace)
         self.per_minute = None if stated == math.inf else stated
 
+    def grant(self, worker: str, ask: Ask, may_grow: bool, now: float) -> Allowance:
+        allowance = super().grant(worker, ask, may_grow, now)
+        if ask.want:  # asking many times between one call and the next gains nothing
+            allowance.again_s = max(allowance.again_s, 0.4 * self.period_s * ask.grain / self.shares.capacity)
+        return allowance
+
 
 class RequestRate(_Rate):
     """A unit is good for one request each period, whoever holds it, so no period can be overfilled."""
