@@ -132,7 +132,11 @@ def _build(ref: SuiteRef, definition: BaseSuite | Factory) -> BaseSuite:
         suite = definition if isinstance(definition, BaseSuite) else definition(**options)
     if not isinstance(suite, BaseSuite):
         raise InputError(f"{label}: suite() returned {type(suite).__name__}. It must return a Suite.")
+    if not hasattr(suite, "info"):
+        raise InputError(f'{label}: the suite has no `info`. Give its class one: info = SuiteInfo("name").')
     if not suite.info.generated:
+        if not all(isinstance(task_id, str) for task_id in suite.task_ids):
+            raise InputError(f"{label}: task_ids must be strings. Wrap each in str().")
         refuse_duplicates(suite.task_ids, f"{label}: the task id")
     return suite
 
@@ -169,6 +173,8 @@ def _convert(label: str, option: inspect.Parameter, value: Any) -> Any:
         return TypeAdapter(tuple[option.annotation], config=config).validate_python((value,))[0]  # type: ignore[name-defined]
     except ValidationError as error:
         problems = "; ".join(
-            " ".join([*map(str, problem["loc"][1:]), problem["msg"]]) for problem in error.errors(include_url=False)
+            # A part with a bracket is the name of a union's alternative.
+            " ".join([*(str(part) for part in problem["loc"][1:] if "[" not in str(part)), problem["msg"]])
+            for problem in error.errors(include_url=False)
         )
         raise InputError(f"The suite {label} cannot take {option.name}: {value!r}. {problems}.") from None

@@ -76,6 +76,8 @@ def _explain(model: type[BaseModel], error: ErrorDetails) -> tuple[KeyPath, str]
             return path, "is required."
         case "model_type" | "dict_type":
             message = "should be a mapping of `key: value` pairs, with a space after each colon"
+            if error["type"] == "model_type":
+                message += f". Its keys are {', '.join(_fields_at(model, path))}"
         case "list_type" | "tuple_type":
             message = "should be a list, such as [a, b]"
         case _:

@@ -365,9 +365,9 @@ async def test_a_failure_in_a_container_is_no_pass(answer):
     assert await reward(suite_of(grade=lambda db: answer)) == 0
 
 
-@pytest.mark.parametrize("answers", [[True, False], (True, False)])
-async def test_a_check_with_several_answers_is_a_bug(answers):
-    with pytest.raises(TypeError, match=r"all\(\)"):
+@pytest.mark.parametrize("answers", [[True, False], (True, False), 0.5])
+async def test_a_check_without_one_answer_is_a_bug(answers):
+    with pytest.raises(TypeError, match="A check returned"):
         await play(suite_of(checks=[lambda db: answers]))
 
 

@@ -152,6 +152,8 @@ async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
         return value.passed, detail
     if isinstance(value, list | tuple) and any(item is False for item in value):
         raise TypeError("A check returned several answers, which together are always true. Wrap them in all().")
+    if isinstance(value, float) and 0 < value < 1:
+        raise TypeError(f"A check returned {value}, but it either holds or does not. A reward goes in `grade`.")
     if isinstance(value, Iterator):
         raise TypeError("A check returned an iterator, which is always true. Wrap it in all() or any().")
     return bool(value) or (value is None and grader.only_asserts), detail

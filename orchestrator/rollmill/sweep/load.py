@@ -1,6 +1,7 @@
 """A `Sweep` from a file, a dict or a stored run, with overrides applied."""
 
 import os
+import re
 from collections.abc import Iterable, Mapping
 from copy import copy
 from pathlib import Path
@@ -18,7 +19,7 @@ from rollmill_workers.settings import Endpoint
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any] | Sweep
 
-_TEXT_KEYS = TEXT_KEYS | {"use", "model", "endpoint", "revision", "arm", *(f"{role}.model" for role in ROLES)}
+_TEXT_KEYS = TEXT_KEYS | {"use", "model", "endpoint", "revision", "arm", "label", *(f"{role}.model" for role in ROLES)}
 
 
 def load_sweep(source: SweepSource, overrides: Mapping[str, Any] | None = None) -> Sweep:
@@ -46,7 +47,7 @@ def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:
     overrides = {}
     for assignment in assignments:
         key, equals, text = assignment.partition("=")
-        if not equals or not (key := key.strip()):
+        if not equals or not (key := re.sub(r"\[(\d+)\]", r".\1", key.strip())):
             raise InputError("--set takes KEY=VALUE, such as --set agent.temperature=0.7.")
         leaf = key.rpartition(".")[2]
         if leaf == "system" and not text.lstrip().startswith(("{file:", "[", '"')) and text != "null":

@@ -30,6 +30,8 @@ def expand_shorthand(written: dict[str, Any], origin: Origin) -> dict[str, Any]:
         data["suites"] = [reader.section(entry, ("suites", index)) for index, entry in entries]
     if isinstance(data.get("matrix"), Mapping):
         data["matrix"] = {axis: reader.axis(axis, values) for axis, values in dotted(data["matrix"]).items()}
+    if isinstance(data.get("exclude"), Mapping):
+        data["exclude"] = [data["exclude"]]
     if "arms" in data:
         data["arms"] = reader.arms(data["arms"])
     return data
@@ -44,10 +46,11 @@ def suite_entries(suites: Any) -> list[Any]:
 
 
 def dotted(settings: Mapping[str, Any]) -> dict[str, Any]:
-    """Read `{agent: {model: x}}` as `{agent.model: x}`."""
+    """Read `{agent: {model: x}}` and `{agent: x}` as `{agent.model: x}`."""
     flat: dict[str, Any] = {}
     for key, value in settings.items():
         nested = key in SECTIONS and isinstance(value, Mapping)
+        key = f"{key}.model" if key in ROLES and not nested and value is not None else key
         for name, inner in ({f"{key}.{k}": v for k, v in value.items()} if nested else {str(key): value}).items():
             if name in flat:
                 raise InputError(f"{name} is set twice, once dotted and once nested. Keep one.")
@@ -121,6 +124,8 @@ class _Reader:
             labelled = {}
             for position, value in enumerate(values, 1):
                 label = label_of(value)
+                if isinstance(value, Mapping) and value.keys() in ({"label", "value"}, {"label", "file"}):
+                    label, value = label_of(value["label"]), value.get("value", {"file": value.get("file")})
                 if len(label) > _LONGEST_LABEL and not axis.endswith(".model"):
                     label = f"{label[:20].rstrip()}...#{position}"
                 if label in labelled:

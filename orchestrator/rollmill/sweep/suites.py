@@ -1,7 +1,7 @@
 """Loads a sweep's suites, with each arm's options, and selects their tasks."""
 
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from fnmatch import filter as matching
 from typing import Any, overload
@@ -79,7 +79,10 @@ class SuiteShelf:
             with origin.blame(("suites", index)):
                 source = resolve_ref(use, options, self._sweep.directory)
                 suite = load_suite(source)
-            identity = dict(suite.identity())
+                parts = suite.identity()
+                if not isinstance(parts, Mapping):
+                    raise InputError('identity() must return a dict of digests or versions, as in {"version": "1"}.')
+            identity = dict(parts)
             content = digest({name: part for name, part in identity.items() if name not in CONDITIONS})
             self._loaded[variant] = source, Selection(suite, self._select(index, suite), content), identity
         source, selection, identity = self._loaded[variant]

@@ -2,7 +2,7 @@ import pytest
 
 from rollmill import InputError
 from rollmill.sweep.load import parse_assignments
-from tests.support.sweeps import arm_names
+from tests.support.sweeps import arm_names, plan_of
 
 MATRIX = "matrix: {agent.model: [big, small], agent.temperature: [0, 0.7]}\n"
 TWO_SUITES = "[./shop.py, starter]"
@@ -123,3 +123,42 @@ def test_overrides_from_the_command_line(plan):
 def test_mistakes_are_refused_with_their_place(plan, text, message):
     with pytest.raises(InputError, match=message):
         plan(text)
+
+
+@pytest.mark.parametrize(
+    ("text", "names"),
+    [
+        ("arms: [{name: x, agent: big}, {name: y, agent: small}]", ["x", "y"]),
+        ("matrix: {agent: [big, small]}\nexclude: {agent: big}", ["small"]),
+        ("matrix: {agent.system: [{label: a, value: Hi.}, {label: b, file: shop.py}]}", ["system=a", "system=b"]),
+    ],
+)
+def test_other_natural_spellings(tmp_path, text, names):
+    assert arm_names(plan_of(tmp_path, text)) == names
+
+
+def test_a_label_is_not_sent_as_part_of_its_value(tmp_path):
+    (cell,) = plan_of(tmp_path, "matrix: {agent.extra_body: [{label: a, value: {top_k: 1}}]}").job.cells
+    assert (cell.arm, cell.agent.sampling.extra_body) == ("extra_body=a", {"top_k": 1})
+
+
+def test_an_override_may_spell_its_place_as_messages_do(tmp_path):
+    assert plan_of(tmp_path, overrides=parse_assignments(["suites[0].limit=2"])).size == 2
+
+
+@pytest.mark.parametrize(
+    ("old", "new", "message"),
+    [("info = ", "name = ", "has no `info`"), ("['1']", "[1]", "must be strings"), ("{}", "'v1'", "return a dict")],
+)
+def test_a_faulty_suite_class_is_named(tmp_path, old, new, message):
+    source = (
+        "import rollmill\n"
+        "class Own(rollmill.BaseSuite):\n"
+        "    info = rollmill.SuiteInfo('own')\n"
+        "    task_ids = ['1']\n"
+        "    identity = task_identity = describe = open = lambda *_: {}\n"
+        "suite = Own()"
+    )
+    (tmp_path / "own.py").write_text(source.replace(old, new))
+    with pytest.raises(InputError, match=message):
+        plan_of(tmp_path, suites="./own.py")
