@@ -1,11 +1,15 @@
 """What rollmill costs a trial, over every process: loop8 against a bare loop, and tau-bench's airline replay.
 
-python -m tests.perf.overhead [--rounds N] [--only loop8|airline]. The replay needs tau-bench's data and
-`airline_gpt4o_replay.jsonl.gz` in $ROLLMILL_DATA/tau-bench. The exit status is 1 if a target is missed.
+python -m tests.perf.overhead [--rounds N] [--only loop8|airline] [--peer COMMAND]
+
+The replay needs tau-bench's data and `airline_gpt4o_replay.jsonl.gz` in $ROLLMILL_DATA/tau-bench.
+The exit status is 1 if a target is missed.
 """
 
 import argparse
+import json
 import os
+import subprocess
 import sys
 from pathlib import Path
 from statistics import median
@@ -22,6 +26,7 @@ from tests.perf.loop8.workload import TURNS
 
 LIVE = 100
 CPU_SIZES = (500, 4000)
+LONG_SIZES = (100, 300)
 LIVE_SIZES = (500, 2500)
 
 # Upstream's own runner, measured on the same replay and the same kind of machine.
@@ -29,44 +34,70 @@ UPSTREAM_CPU_MS = 1100
 UPSTREAM_KB = 19_000
 
 
-async def loop8(rounds):
-    mock = Mock()
-    async with mock.listen() as base_url:
+class Loop8:
+    def __init__(self, mock, base_url):
+        self.mock, self.base_url = mock, base_url
 
-        async def bare(trials, live):
-            with harness.scratch() as folder:
-                module = "tests.perf.loop8.bare"
-                return await harness.measure([sys.executable, "-m", module, base_url, trials, live, folder / "out"])
+    async def bare(self, trials, live):
+        with harness.scratch() as folder:
+            module = "tests.perf.loop8.bare"
+            return await harness.measure([sys.executable, "-m", module, self.base_url, trials, live, folder / "out"])
 
-        async def rollmill(trials, live):
-            suite = {"use": "tests.perf.loop8.suite"}
-            sweep = harness.sweep_for(suite, base_url, repeats=trials // TASKS, concurrency=live)
-            return await harness.measure_sweep({**sweep, "directory": str(harness.ROOT)}, passes=trials)
+    async def rollmill(self, trials, live):
+        suite = {"use": str(harness.ROOT / "tests/perf/loop8/suite.py"), "limit": min(trials, TASKS)}
+        sweep = harness.sweep_for(suite, self.base_url, repeats=max(1, trials // TASKS), concurrency=live)
+        return await harness.measure_sweep(sweep, passes=trials)
 
-        async def cpu_ms(run):
-            async def cost(trials):
-                mock.calls = 0
-                usage = await run(trials, LIVE)
-                assert mock.calls == trials * TURNS
-                return usage.cpu_s * 1000
+    async def cpu_ms(self, run, live=LIVE, sizes=CPU_SIZES):
+        async def cost(trials):
+            self.mock.calls = 0
+            usage = await run(trials, live)
+            assert self.mock.calls == trials * TURNS
+            return usage.cpu_s * 1000
 
-            return await harness.slope(cost, *CPU_SIZES)
+        return await harness.slope(cost, *sizes)
 
-        async def live_kb(run):
-            async def cost(trials):
-                mock.hold = harness.Hold(trials)
-                await run(trials, trials)
-                return mock.hold.rss / 1000
+    async def live_kb(self, run):
+        async def cost(trials):
+            self.mock.hold = harness.Hold(trials)
+            await run(trials, trials)
+            rss, self.mock.hold = self.mock.hold.rss, None
+            return rss / 1000
 
-            return await harness.slope(cost, *LIVE_SIZES)
+        return await harness.slope(cost, *LIVE_SIZES)
 
-        ratios = []
-        for _ in range(rounds):
-            floor, ours = await cpu_ms(bare), await cpu_ms(rollmill)
-            ratios.append(ours / floor)
-            print(f"loop8, CPU a trial: bare loop {floor:.2f} ms, rollmill {ours:.2f} ms", flush=True)
-        print(f"loop8, a live trial: bare loop {await live_kb(bare):.0f} KB, rollmill {await live_kb(rollmill):.0f} KB")
-    return harness.verdict("loop8, CPU against the bare loop (median)", median(ratios), "x", 2)
+
+async def peer_ms(command):
+    async def cost(trials):
+        printed = subprocess.check_output(command.format(trials=trials, live=50), shell=True)
+        return json.loads(printed)["cpu_s"] * 1000
+
+    return await harness.slope(cost, 50, 350)
+
+
+async def loop8(options):
+    async with (mock := Mock()).listen() as base_url:
+        loop, rounds = Loop8(mock, base_url), []
+        sizes = CPU_SIZES if TURNS == 8 else LONG_SIZES
+        for _ in range(options.rounds):
+            rounds.append([await loop.cpu_ms(run, sizes=sizes) for run in (loop.bare, loop.rollmill)])
+            print(
+                f"{TURNS} turns, CPU a trial: bare loop {rounds[-1][0]:.2f} ms, rollmill {rounds[-1][1]:.2f} ms",
+                flush=True,
+            )
+        ratio, ours = median(ours / floor for floor, ours in rounds), median(ours for _, ours in rounds)
+        met = [harness.verdict(f"{TURNS} turns, CPU against the bare loop", ratio, "x", options.limit)]
+        if TURNS != 8:
+            return all(met)
+        if options.peer:
+            peer = await peer_ms(options.peer)
+            met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", ours / peer, "x", 0.1))
+        crowded = await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000))
+        met.append(harness.verdict("CPU at 10,000 live against 100", crowded / ours, "x", 1.3))
+        print(f"a live trial: bare loop {await loop.live_kb(loop.bare):.0f} KB, ", end="")
+        print(f"rollmill {await loop.live_kb(loop.rollmill):.0f} KB", flush=True)
+    long = [sys.executable, "-m", __spec__.name, "--only", "loop8", "--rounds", "1", "--limit", str(ratio)]
+    return subprocess.call(long, env=os.environ | {"LOOP_TURNS": "200"}) == 0 and all(met)
 
 
 async def airline():
@@ -94,8 +125,10 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="measurements of loop8's CPU")
     parser.add_argument("--only", choices=("loop8", "airline"))
+    parser.add_argument("--limit", type=float, default=1.5, help="the most CPU allowed, against the bare loop")
+    parser.add_argument("--peer", help="a command that runs {trials} of loop8 at {live} and prints JSON with cpu_s")
     options = parser.parse_args()
-    met = [options.only == "airline" or await loop8(options.rounds), options.only == "loop8" or await airline()]
+    met = [options.only == "airline" or await loop8(options), options.only == "loop8" or await airline()]
     return not all(met)
 
 
