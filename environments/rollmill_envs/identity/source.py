@@ -20,11 +20,11 @@ def syntax_digest(code: CodeType) -> str | None:
     if code not in compiled:
         return None
     found = [node for node in by_line[code.co_firstlineno] if getattr(node, "name", "<lambda>") == code.co_name]
-    if len(found) > 1:  # Lambdas on one line: it is the innermost whose body holds all its instructions.
-        found = [node for node in found if isinstance(node, ast.Lambda) and _holds(node.body, code)][-1:]
+    if len(found) > 1:  # Lambdas on one line: it is the innermost, so the last, whose body holds its instructions.
+        found = [node for node in found if isinstance(node, ast.Lambda) and _holds(node.body, code)]
     if not found:
         return None
-    return digest(_shape([isinstance(found[0], ast.AsyncFunctionDef), found[0].args, found[0].body]))
+    return digest(_shape([isinstance(found[-1], ast.AsyncFunctionDef), found[-1].args, found[-1].body]))
 
 
 def _read(file: str) -> tuple[set[CodeType], dict[int, list[_Function]]]:
