@@ -133,6 +133,8 @@ class Worker:
         for trial_id, _ in takewhile(lambda call: call[1] < cutoff, self._house.in_tools.items()):
             self._trials[trial_id].interrupt("environment", f"a tool call took over {limit:g} s (run.tool_timeout)")
         for trial, step in self._stalls.overdue(self._trials, time.monotonic()):
+            if step == "reset" and not self._stages[trial.lease.cell].suite.info.replayable:
+                continue  # it may be queueing for something outside, such as a server's next free session
             kind = "grader" if step == "grade" else "environment"
             trial.interrupt(kind, f"the environment's {step} took over {limit:g} s (run.tool_timeout)")
 

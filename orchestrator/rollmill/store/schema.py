@@ -49,5 +49,8 @@ def to_table(records: Sequence[Attempt], schema: Any) -> Any:
         values = list(map(attrgetter(field.name), records))
         if field.type == _INSTANT:
             values = [None if seconds is None else round(seconds * 1e6) for seconds in values]
-        columns.append(pa.array(values, field.type))
+        try:
+            columns.append(pa.array(values, field.type))
+        except OverflowError:  # a server's absurd token count is unknown, and must not cost the shard
+            columns.append(pa.array([None if (value or 0) >= 1 << 63 else value for value in values], field.type))
     return pa.Table.from_arrays(columns, schema=schema)

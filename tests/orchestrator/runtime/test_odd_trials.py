@@ -1,16 +1,18 @@
 """Whatever a trial's own code does, the run ends, and the other trials are scored."""
 
 import asyncio
+import json
 
 import msgspec
 import pytest
+from aiohttp import web
 
 import rollmill
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_workers.messages import Lease, Orders, Report
 from rollmill_workers.worker import Worker
-from tests.support.counter import write_sweep
+from tests.support.counter import STEPS, serving, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
 
@@ -60,6 +62,43 @@ async def test_trials_that_hang_or_end_oddly_become_errors(tmp_path, model):
     assert {"task group", "cancels itself", "odd ending"} <= set(errors)
     assert "reset took over 0.5 s" in errors["solution hangs"]["error"]
     assert (errors["grader hangs"]["kind"], errors["grader hangs"]["stop_reason"]) == ("grader", "finished")
+
+
+async def test_a_reset_that_queues_for_something_outside_is_no_stall(tmp_path, model):
+    sweep = write_sweep(tmp_path, model, tasks=1, options="replayable=False", run={"tool_timeout": 0.2})
+    queueing = """
+import asyncio
+from rollmill_envs.running.episode import Episode
+class Queueing(Episode):
+    async def reset(self):
+        await asyncio.sleep(1.5)
+        return await super().reset()
+suite.open = lambda task_id, trial: Queueing(suite._prepared(task_id), trial)
+"""
+    with (tmp_path / "counter.py").open("a") as file:
+        file.write(queueing)
+    assert (await rollmill.run_async(sweep, out=tmp_path / "run", quiet=True)).complete
+
+
+def test_a_judges_useless_reply_is_asked_for_again_on_resume(tmp_path, model):
+    sweep = write_sweep(tmp_path, model, tasks=1, options="grade=judged")
+    judged = "async def judged(db, judge):\n    return await judge.ask('Good?')\n"
+    (suite := tmp_path / "counter.py").write_text(judged + suite.read_text())
+    judge = Judge()
+    with serving(judge):
+        overrides = {"endpoints.court.base_url": judge.url, "judge.model": "j"}
+        overrides["models"] = {"m": {"endpoint": "local"}, "j": {"endpoint": "court"}}
+        complete = [rollmill.run(sweep, out=tmp_path / "run", overrides=overrides, quiet=True).complete for _ in "12"]
+    assert (complete, model.total) == ([False, True], STEPS)
+
+
+class Judge:
+    def __init__(self):
+        self.replies = iter(["Perhaps.", "Yes."])
+
+    async def complete(self, request):
+        chunk = {"choices": [{"index": 0, "delta": {"content": next(self.replies)}, "finish_reason": "stop"}]}
+        return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 
 
 def test_a_key_that_a_tool_repeats_is_not_stored(tmp_path, model, monkeypatch):

@@ -102,7 +102,9 @@ async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_pa
         recorder = Recorder(folder, lock, (), pytest.fail)
         for number in range(150):
             await recorder.add([], [], [Reply(str(number), 0, bytes(20_000))])
-            await recorder.add([row(number, grade=grades[number % 3], messages=b"1" * 10_000)], [], [])
+            await recorder.add(
+                [row(number, grade=grades[number % 3], messages=b"1" * 10_000, input_tokens=1 << number % 64)], [], []
+            )
             await recorder.flush()
         assert await recorder.replies_of(["149"]) == {}
         assert len(folder.names("journal")) <= 8
