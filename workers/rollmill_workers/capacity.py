@@ -18,6 +18,8 @@ import psutil
 from rollmill_workers.models.client import Connections
 
 _MEASURE_S = 0.25
+_FULL_TURN_S = 0.25
+"""An event loop whose turns take this long is fully busy, even if other programs leave it little of a core."""
 _FIRST_TRIALS = 256
 _FEW = 16
 """Fewer trials than this say little, beside what loading a suite takes."""
@@ -107,7 +109,7 @@ class Capacity:
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
         self._peak = self._lately = self._peak_bytes = 0
         self._starting, self._working = _Appetite(), _Appetite()
-        self._descriptors_each = 0.0
+        self._descriptors_each = self._turn_s = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
         self.door = Door()
@@ -115,7 +117,7 @@ class Capacity:
         self.shortage: str | None = None
         """What holds trials back, if anything does."""
         self.busy = 0.0
-        """The share of a core in use."""
+        """The share of a core that the worker uses, or would."""
 
     def hold(self, live: int) -> None:
         self._peak, self._lately = max(self._peak, live), max(self._lately, live)
@@ -126,7 +128,8 @@ class Capacity:
         if now - self._measured_at < _MEASURE_S or not self._peak:
             return False
         cpu_s = time.process_time()
-        self.busy, self._measured_at, self._cpu_s = (cpu_s - self._cpu_s) / (now - self._measured_at), now, cpu_s
+        self.busy = max((cpu_s - self._cpu_s) / (now - self._measured_at), min(1, self._turn_s / _FULL_TURN_S))
+        self._measured_at, self._cpu_s = now, cpu_s
 
         memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
         self._peak_bytes = max(self._peak_bytes, held)
@@ -146,7 +149,11 @@ class Capacity:
             held_back = lately >= by_memory or barred >= inside_by_memory
             # With more than this to spare, the limit is only the caution of a ramp.
             self.shortage = "memory" if held_back and spare < _GROWTH * self._peak_bytes else None
+        asyncio.get_running_loop().call_soon(self._time_turn, time.monotonic())
         return True
+
+    def _time_turn(self, since: float) -> None:
+        self._turn_s = time.monotonic() - since
 
     def _by_descriptors(self, live: int) -> tuple[float, float]:
         """How many may be live, and inside the door. Model calls queue for a connection by themselves."""

@@ -1,0 +1,180 @@
+"""Real Ray nodes that share no network stack and cannot see the driver's files."""
+
+import gzip
+import json
+import mmap
+import os
+import re
+import secrets
+import shutil
+import time
+import urllib.request
+from contextlib import suppress
+from pathlib import Path
+
+import psutil
+import pytest
+
+import rollmill_workers
+from rollmill.results import Run
+from rollmill.simulator import Behaviour, serve
+from rollmill_tasks.loader import SuiteRef
+from rollmill_workers.settings import Limits
+from tests.cluster.lab import HUB, from_afar
+from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
+
+pytestmark = pytest.mark.timeout(1200)
+CALLS_PER_S = 15
+WORKERS_PACKAGE = Path(rollmill_workers.__file__).parent
+
+
+def progress(out):
+    with suppress(FileNotFoundError):
+        return json.loads((out / "progress.json").read_bytes())
+    return {"workers": 0, "live": 0, "calls": 0}
+
+
+def files_with(folder, marker):
+    paths = [path for path in folder.rglob("*") if path.is_file()]
+    return [path for path in paths if marker.encode() in path.read_bytes()]
+
+
+def in_memory(process, marker):
+    with open(f"/proc/{process.pid}/mem", "rb", buffering=0) as memory:
+        for region in process.memory_maps(grouped=False):
+            if "w" in region.perms and region.rss:
+                start, end = (int(edge, 16) for edge in region.addr.split("-"))
+                for at in range(start, end, 1 << 24):
+                    with suppress(OSError):
+                        if marker.encode() in os.pread(memory.fileno(), min(end - at, (1 << 24) + mmap.PAGESIZE), at):
+                            return True
+    return False
+
+
+async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_go(benchmark_data, lab):
+    replay, out = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz", lab.desk / "run"
+    head, (doomed, flaky, _) = lab.start_head(), lab.start_nodes(3)
+    behaviour = Behaviour(replay=replay, latency=0.05, limits=Limits(rpm=CALLS_PER_S * 60), limit_headers=False)
+    async with serve([SuiteRef("tau-bench", {"domain": "airline"})], behaviour) as url:
+        sweep = {
+            "suites": [{"use": "tau-bench", "domain": "airline"}],
+            "repeats": 4,
+            "endpoints": {"replay": {"base_url": from_afar(url), "limits": {"rpm": CALLS_PER_S * 60}}},
+            "agent": {"model": "gpt-4o"},
+            "run": {"concurrency": 48},
+        }
+        (lab.desk / "sweep.json").write_text(json.dumps(sweep))
+        arguments = "rollmill", "run", "sweep.json", "--out", out, "--address", lab.address
+        with (lab.desk / "log").open("w") as log:
+            driver = head.start(*arguments, stderr=log, env={"ROLLMILL_DATA": os.environ["ROLLMILL_DATA"]})
+
+        def until(condition):
+            wait_until(lambda: condition() or driver.poll() is not None, 240)
+            assert driver.poll() is None, (lab.desk / "log").read_text()
+
+        until(lambda: progress(out)["workers"] == 3 and progress(out)["calls"] > 100)
+        assert [len(machine.workers()) for machine in lab.machines] == [0, 1, 1, 1]
+        doomed.kill()
+        [late] = lab.start_nodes(1)
+        until(lambda: late.workers() and progress(out)["workers"] == 3)
+        with flaky.cut_off():  # too briefly for Ray to notice
+            time.sleep(5)
+        time.sleep(5)
+        with flaky.cut_off(reaching=[HUB]):  # until it is given up, though it can still call the model
+            until(lambda: progress(out)["workers"] == 2)
+        wait_until(lambda: not flaky.workers(), 120)  # Ray ends a node that it has declared dead, once that is back
+        lab.join([flaky])
+        until(lambda: flaky.workers() and progress(out)["workers"] == 3)
+        table = driver.communicate(timeout=600)[0]
+        with urllib.request.urlopen(f"{url}/stats") as answer:
+            stats = json.load(answer)
+
+    calls = {second["second"]: second["calls"] for second in stats.pop("per_second")}
+    busiest = max(sum(calls.get(start + offset, 0) for offset in range(10)) for start in calls)
+    print((lab.desk / "log").read_text(), table, list(calls.values()), stats, f"{busiest} calls in the busiest 10 s")
+    assert driver.returncode == 0
+    recorded = [json.loads(line) for line in gzip.decompress(replay.read_bytes()).splitlines()]
+    rows = Run(out).trials.to_table(columns=["task_id", "repeat", "reward", "steps"]).to_pylist()
+    assert len(rows) == 200
+    assert {(row["task_id"], row["repeat"]): (row["reward"], row["steps"]) for row in rows} == {
+        (str(each["task_index"]), each["trial"]): (each["recorded_reward"], each["steps"]) for each in recorded
+    }
+    assert re.search(r"0\.420\D.*0\.273\D.*0\.220\D.*0\.200", table) and "raylet" not in table
+    # A busy machine delays some calls between their release and their arrival, so they bunch.
+    assert stats["refused"] <= stats["calls"] / 100 and busiest <= 10.5 * CALLS_PER_S
+
+
+def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab, model):
+    key, out, folder = f"sk-{secrets.token_hex(16)}", lab.desk / "run", lab.desk / "suite"
+    tool = "import helpers.prices; return helpers.prices.read()"
+    endpoint = {"base_url": from_afar(model.url), "api_key_env": "MARKER_KEY", "limits": {"rpm": 60_000}}
+    sweep = write_sweep(folder, model, tasks=40, tool=tool, endpoint=endpoint, run={"workers": None, "concurrency": 20})
+    (folder / "helpers").mkdir()
+    (folder / "helpers/prices.py").write_text(
+        "from pathlib import Path\ndef read(): return Path(__file__).with_name('prices.csv').read_text()"
+    )
+    (folder / "helpers/prices.csv").write_text("tea,3")
+    for name in (".env", "keys.yaml"):
+        (folder / name).write_text(f"MARKER_KEY={key}")
+    head, nodes = lab.start_head(), lab.start_nodes(2)
+    model.hold = lambda task, turn: int(task[1:]) >= 20 and turn == 2
+    driver = head.start("rollmill", "run", sweep, "--out", out, "--address", lab.address, env={"MARKER_KEY": key})
+    wait_until(lambda: model.held == 20 or driver.poll() is not None, 240)
+    assert driver.poll() is None, driver.communicate()
+    time.sleep(2)  # for the journal
+
+    assert all(in_memory(psutil.Process(pid), key) for node in nodes for pid in node.workers())
+    ray = [psutil.Process(pid) for machine in lab.machines for pid in machine.pids()]
+    keepers = [process for process in ray if process.name() in ("gcs_server", "raylet")]
+    assert len(keepers) == 4 and not any(in_memory(process, key) for process in keepers)
+
+    head.kill(sparing=[driver.pid])
+    lost_at = time.monotonic()
+    said = driver.communicate(timeout=120)[1]
+    print(said, f"stopped {time.monotonic() - lost_at:.0f} s after the head")
+    assert driver.returncode == 3 and "head no longer answers" in said and "rollmill resume" in said
+    assert "Traceback" not in said
+
+    for node in nodes:
+        node.kill()
+    model.hold = lambda task, turn: False
+    head, _ = lab.start_head(), lab.start_nodes(1)
+    resumed = head.run("rollmill", "resume", out, "--address", lab.address, env={"MARKER_KEY": key})
+    assert resumed.returncode == 0, resumed.stderr
+    rows = outcomes(out)
+    assert len(rows) == 40 and all("tea,3" in row["messages"] for row in rows)
+    assert model.total == 40 * STEPS + 20  # only the calls that were in flight were made twice
+    assert not files_with(lab.root / "disks", key) and not files_with(out, key)
+
+
+def test_a_node_with_other_code_or_none_is_named(lab, model):
+    sweep = write_sweep(lab.desk, model, endpoint={"base_url": from_afar(model.url)}, run={"workers": None})
+    head = lab.start_head()
+    arguments = "rollmill", "run", sweep, "--address", lab.address
+
+    other = shutil.copytree(WORKERS_PACKAGE, lab.root / "other" / WORKERS_PACKAGE.name)
+    with (other / "worker.py").open("a") as file:
+        file.write("# another build\n")
+    [node] = lab.start_nodes(1, env={"PYTHONPATH": str(other.parent)})
+    result = head.run(*arguments)
+    print(result.stderr)
+    assert result.returncode == 2 and f"node {node.ip} has rollmill" in result.stderr and "same build" in result.stderr
+
+    node.kill()
+    [node] = lab.start_nodes(1, hidden=[WORKERS_PACKAGE])
+    result = head.run(*arguments)
+    print(result.stderr)
+    assert result.returncode == 2 and f"node {node.ip} lacks a package" in result.stderr
+    assert "Traceback" not in result.stderr
+
+    outsider = lab.machine().run(shutil.which("unshare"), "--pid", "--fork", "--mount-proc", *arguments)
+    print(outsider.stderr)
+    assert outsider.returncode == 2 and "ray job submit" in outsider.stderr
+
+    stranger = head.run(*arguments, env={"RAY_AUTH_TOKEN": "wrong"})
+    print(stranger.stderr)
+    assert stranger.returncode == 2 and "token" in stranger.stderr
+
+    simulated = head.run(*arguments, "--simulate")
+    print(simulated.stderr)
+    assert simulated.returncode == 0 and "all workers stay here" in simulated.stderr
