@@ -101,9 +101,13 @@ class PolicyVoice:
         started, retries = time.monotonic(), Retries(_MAX_ABORTS)
         asker = self.asker_of(caller.repeat) or self._stream
         request = self._request(chat, caller, asker.context)
+
+        def send(_: object) -> Awaitable[Turn]:
+            return self._attempt(request, asker.loop)
+
         while True:
             try:
-                turn = await self.steering.take_turn(lambda _: self._attempt(request, asker.loop))
+                turn = await self.steering.take_turn(lambda: self.steering.attempt(send))
                 break
             except CallError as error:
                 await asyncio.sleep(retries.delay(error, 0))

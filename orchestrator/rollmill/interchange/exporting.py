@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
 from rollmill.interchange.common import Trial
+from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
 from rollmill.reducer.batches import batches
 from rollmill.reducer.layout import check_choice
 from rollmill.reducer.scan import read_errors, unresolved
@@ -39,13 +40,27 @@ FORMATS["qitos"] = FORMATS["jsonl"]
 
 
 class Export:
-    def __init__(self, run: StoredRun, to: str, *, arm: str | None = None, suite: str | None = None) -> None:
-        check_choice("--to", to, FORMATS)
-        self._run, self._to, self._format, self._cells = run, to, FORMATS[to], run.manifest.cells
+    def __init__(
+        self,
+        run: StoredRun,
+        to: str,
+        *,
+        arm: str | None = None,
+        suite: str | None = None,
+        allow_test_split: bool = False,
+    ) -> None:
+        check_choice("--to", to, [*FORMATS, *TRAINING_FORMATS])
+        self._run, self._to, self._cells = run, to, run.manifest.cells
         for name, wanted in (("suite", suite), ("arm", arm)):
             if wanted is not None:
                 check_choice(f"--{name}", wanted, (getattr(cell, name) for cell in self._cells))
                 self._cells = [cell for cell in self._cells if getattr(cell, name) == wanted]
+        self.training: TrainingData | None = None
+        if to in TRAINING_FORMATS:
+            self.training = TrainingData(run.manifest, self._cells, allow_test_split)
+            self._format = Format(getattr(self.training, to), ".jsonl", ("messages",), one_arm=False)
+        else:
+            self._format = FORMATS[to]
         self._several_files = self._format.one_arm and len(self._cells) > 1
         self.missing = self.errors = 0
         """Of what has been written: planned trials without a score, and those written as errors."""
@@ -81,7 +96,7 @@ class Export:
             self.missing -= 1
             yield trial
         attempts = read_errors(errors, [])
-        if len(attempts):
+        if len(attempts) and not self.training:
             last = unresolved(attempts, trials.to_table(columns=["trial_id"])["trial_id"])
             wanted = set(zip(last["trial_id"].to_pylist(), last["started_at"].to_pylist(), strict=True))
             for trial in self._rows(errors, cells):

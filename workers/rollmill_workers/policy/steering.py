@@ -2,11 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
 
+from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
-from rollmill_workers.models.client import Chat, Client
+from rollmill_workers.models.client import Chat
+from rollmill_workers.models.pool import Model
 from rollmill_workers.models.turn import Caller, CallError, Turn
 from rollmill_workers.models.wire.http import OnHeaders
 from rollmill_workers.trial.speaker import Voice
@@ -17,6 +20,10 @@ class LocalAgentJob(Job):
     """A job whose agent is an object in this process, and not a model at an endpoint."""
 
     agent: Voice = field(kw_only=True)
+
+
+class _Overtaken(Exception):
+    """A pause or an update came between a call and its reply."""
 
 
 class Steering:
@@ -32,44 +39,50 @@ class Steering:
         else:
             self._going.set()
 
-    async def take_turn(self, attempt: Callable[[Policy], Awaitable[Turn]]) -> Turn:
-        """A turn belongs to the policy under which it began. One that an update breaks is taken again, for free."""
+    async def take_turn(self, call: Callable[[], Awaitable[Turn]]) -> Turn:
+        """Wait out a pause, and call again if an update got in the way. `call` must go through `attempt`."""
         while True:
-            while self._policy.paused:
-                await self._going.wait()
-            policy = self._policy
-            try:
-                turn = await attempt(policy)
-            except CallError:
-                if self._policy is policy:
-                    raise
-            else:
-                if turn.policy_version is None:
-                    turn.policy_version = policy.version
-                return turn
+            await self._going.wait()
+            with suppress(_Overtaken):
+                return await call()
+
+    async def attempt(self, send: Callable[[Policy], Awaitable[Turn]]) -> Turn:
+        """A turn belongs to the policy under which it was sent."""
+        policy = self._policy
+        if policy.paused:
+            raise _Overtaken
+        try:
+            turn = await send(policy)
+        except CallError:
+            if self._policy is policy:
+                raise
+            raise _Overtaken from None
+        if turn.policy_version is None:
+            turn.policy_version = policy.version
+        return turn
 
 
-class SteeredClient:
-    """Stands in for a model's client. It steers each attempt, so calls that waited for quota or a retry obey too."""
+class SteeredModel:
+    """Stands both before a model and in place of its client.
 
-    def __init__(self, client: Client, steering: Steering, *, is_policy: bool) -> None:
-        self._client = self._renamed = client
-        self._steering, self._is_policy = steering, is_policy
-        self.chat = client.chat
+    Calls wait out a pause before they take quota, and one that was already waiting for quota or a retry obeys too.
+    """
 
-    @property
-    def max_output_tokens(self) -> int:
-        return self._client.max_output_tokens
+    def __init__(self, model: Model, steering: Steering, *, is_policy: bool) -> None:
+        self._model, self._steering, self._is_policy = model, steering, is_policy
+        self._client = self._renamed = model.client
+        model.client = self  # type: ignore[assignment]
+
+    def chat(self, prompt: Prompt) -> Chat:
+        return self._client.chat(prompt)
+
+    async def reply(self, chat: Chat, caller: Caller) -> Turn:
+        return await self._steering.take_turn(lambda: self._model.reply(chat, caller))
 
     async def send(
-        self,
-        chat: Chat,
-        caller: Caller,
-        base_url: str,
-        on_headers: OnHeaders | None = None,
-        max_output: int | None = None,
+        self, chat: Chat, caller: Caller, base_url: str, on_headers: OnHeaders | None, max_output: int | None
     ) -> Turn:
-        def attempt(policy: Policy) -> Awaitable[Turn]:
+        def send_under(policy: Policy) -> Awaitable[Turn]:
             client, url = self._client, base_url
             if self._is_policy and policy.model:
                 if self._renamed.model_name != policy.model:
@@ -79,4 +92,4 @@ class SteeredClient:
                 url = policy.replicas[caller.repeat % len(policy.replicas)]
             return client.send(chat, caller, url, on_headers, max_output)
 
-        return await self._steering.take_turn(attempt)
+        return await self._steering.attempt(send_under)

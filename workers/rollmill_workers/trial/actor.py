@@ -66,7 +66,8 @@ class TrialActor:
                     return self._error(*self._interruption)
                 if self.task.cancelling() or isinstance(error, GeneratorExit):
                     raise
-                return self._failure(error)
+                if not (self._stop_reason and self._journal.forget_verdict()):
+                    return self._failure(error)
 
     @property
     def failed_call(self) -> tuple[str, CallError] | None:
@@ -103,7 +104,11 @@ class TrialActor:
             grade = await env.grade(Ending(stop_reason, episode.messages))
         finally:
             crumbs.leave(slot)
-            await env.close()
+            slot = crumbs.enter(lease.trial_id)
+            try:
+                await env.close()
+            finally:
+                crumbs.leave(slot)
         if journal.replaying:
             raise Diverged
         if failed := self.failed_call:  # the environment's code caught an outage and went on

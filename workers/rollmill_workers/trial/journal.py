@@ -48,6 +48,13 @@ class Journal:
         self._replay, self.position, self.replayed_s = (), 0, 0.0
         self.restarts += 1
 
+    def forget_verdict(self) -> bool:
+        """If the last reply was a judge's, replayed, rewind without it: it may be why grading fails each time."""
+        if not 0 < self.position <= len(self._replay) or _decode(self._replay[self.position - 1]).role != "judge":
+            return False
+        self._replay, self.position, self.replayed_s = self._replay[: self.position - 1], 0, 0.0
+        return True
+
     def replay(self, role: str, seen: int) -> Turn:
         entry = _decode(self._replay[self.position])
         if (entry.role, entry.seen) != (role, seen):

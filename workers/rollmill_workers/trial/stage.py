@@ -6,9 +6,8 @@ from rollmill_tasks.loader import load_suite
 from rollmill_workers.breadcrumbs import Breadcrumbs
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.messages import Policy, Reply
-from rollmill_workers.models.client import Client
 from rollmill_workers.models.pool import ModelPool
-from rollmill_workers.policy.steering import LocalAgentJob, SteeredClient, Steering
+from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
 from rollmill_workers.trial.journal import Journal, NoJournal
 from rollmill_workers.trial.speaker import Learner, Speaker, Voice
 from rollmill_workers.trial.strategies import Prompter
@@ -51,7 +50,8 @@ class Stage:
     def _voice(self, spec: ModelSpec) -> Voice:
         model, agent = self.house.models.model(spec), self.cell.agent
         # A weight update also interrupts a user or a judge that the policy's server plays.
-        steered = self.house.job.capture_tokens and spec.endpoint_name == agent.endpoint_name
-        if steered and isinstance(model.client, Client):
-            model.client = SteeredClient(model.client, self.house.steering, is_policy=spec is agent)  # type: ignore[assignment]
-        return model
+        if not (self.house.job.capture_tokens and spec.endpoint_name == agent.endpoint_name):
+            return model
+        if isinstance(model.client, SteeredModel):  # cells can share a model
+            return model.client
+        return SteeredModel(model, self.house.steering, is_policy=spec is agent)

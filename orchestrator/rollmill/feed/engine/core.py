@@ -45,6 +45,7 @@ class Engine:
         self._running = asyncio.create_task(self._session.run(self.mill, address, None, self._stop))
         self._running.add_done_callback(lambda _: self._news.set())
         saver = asyncio.create_task(self._keep_saving())
+        saver.add_done_callback(lambda _: self._stop.set())  # Nothing more may run that cannot be stored.
         try:
             await self._session.recorder.add(self._strays, [], [])
             while self._session.coordinator is None:
@@ -57,6 +58,7 @@ class Engine:
             await asyncio.wait([self._running, saver, *self._rollouts])
             self.mill.close()
             await self._save()
+            saver.result()
 
     async def wait_for_group(self) -> None:
         """Return when `mill.lend` is worth another try. This changes nothing, so it is safe to cancel."""

@@ -100,7 +100,9 @@ async def require_token_ids(plan: Plan) -> None:
         await connections.close()
     tokens = turn.tokens
     # One odd turn is masked when it comes; a server that has no ids or no logprobs at all is of no use.
-    if not (tokens and tokens.prompt_ids and tokens.output_ids and tokens.logprobs):
+    # A reply that our limit cut off inside a call may have been held back whole.
+    held_back = turn.finish == "length" and not turn.text
+    if not (tokens and tokens.prompt_ids and (held_back or (tokens.output_ids and tokens.logprobs))):
         raise _no_ids(spec, str(problem_with(tokens, None)))
 
 

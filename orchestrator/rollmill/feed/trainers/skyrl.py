@@ -19,6 +19,7 @@ class Generator:
 
     Args:
         engine: SkyRL's inference engine client.
+        model: The name to ask it for, which it needs when a LoRA adapter is trained.
         step_wise: Give a row for each sequence, as `generator.step_wise_trajectories` expects.
         on_fork: Otherwise, which sequence to train on when a trial has several. Default: raise.
         parse, template_options, max_response_tokens: As for `TokenPolicy`.
@@ -32,6 +33,7 @@ class Generator:
         tokenizer: Any,
         *,
         out: str | os.PathLike[str],
+        model: str | None = None,
         step_wise: bool = False,
         on_fork: ForkRule | None = None,
         parse: Any = None,
@@ -40,6 +42,7 @@ class Generator:
         **options: Any,
     ) -> None:
         self._engine, self._step_wise, self._on_fork = engine, step_wise, check_rule(on_fork)
+        self._model = model
         policy = TokenPolicy(
             self._sample,
             tokenizer,
@@ -87,7 +90,8 @@ class Generator:
         settings = {**request.context, "seed": request.seed, "logprobs": 1}
         settings["max_tokens"] = min(request.max_tokens, settings.get("max_tokens") or request.max_tokens)
         output = await self._engine.generate(
-            {"prompt_token_ids": [request.prompt_ids], "sampling_params": settings, "session_ids": [request.session]}
+            {"prompt_token_ids": [request.prompt_ids], "sampling_params": settings, "session_ids": [request.session]},
+            model=self._model,
         )
         finish = output["stop_reasons"][0]
         logprobs = (output.get("response_logprobs") or [None])[0]
