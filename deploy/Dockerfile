@@ -17,6 +17,7 @@ USER 1000
 WORKDIR /home/rollmill
 # Without this file, a Ray head asks the clouds' metadata addresses who hosts it.
 RUN mkdir runs data && echo "max_workers: 0" > ray_bootstrap_config.yaml
-ENV RAY_USAGE_STATS_ENABLED=0 ROLLMILL_DATA=/home/rollmill/data
+# Ray would run workers at a low priority, which upsets the pacing of their calls.
+ENV RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0 ROLLMILL_DATA=/home/rollmill/data
 
 CMD ["rollmill", "--help"]

@@ -38,7 +38,7 @@ setup_commands:
   - uv pip install --python ~/venv --reinstall-package rollmill "$(ls ~/dist/rollmill-*.whl)[cluster]" ray==2.61.0 boto3
   - >-
     grep -q RAY_AUTH_MODE ~/.bashrc ||
-    echo 'export PATH=~/venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0' >> ~/.bashrc
+    echo 'export PATH=~/venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0' >> ~/.bashrc
 head_setup_commands: []
 worker_setup_commands: []
 

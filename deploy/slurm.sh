@@ -14,7 +14,7 @@
 set -euo pipefail
 
 RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
-export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0
+export RAY_AUTH_TOKEN RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 export RAY_TMPDIR=${RAY_TMPDIR:-/tmp/rollmill-$SLURM_JOB_ID}
 port=$((20000 + SLURM_JOB_ID % 10000))
 address=$SLURMD_NODENAME:$port

@@ -32,6 +32,7 @@ _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
     "RAY_AUTH_MODE": "token",  # other users of this machine can reach loopback
+    "RAY_worker_niceness": "0",  # at Ray's 15, workers starve on a busy machine and their calls bunch
     "RAY_ACCEL_ENV_VAR_OVERRIDE_ON_ZERO": "0",  # tools keep the user's GPUs
 }
 
