@@ -13,7 +13,6 @@ from rollmill_envs.running.blocking import Pacer
 def forgiving_clock(monkeypatch):
     """On a busy machine even an empty function can take milliseconds."""
     monkeypatch.setattr(blocking, "QUICK_S", 0.1)
-    monkeypatch.setattr(blocking, "STALL_S", 60)
 
 
 def on_the_loop():
@@ -31,7 +30,7 @@ async def proven_quick():
 
 async def test_a_function_moves_onto_the_loop_and_off_again():
     pacer = await proven_quick()
-    await pacer.call(lambda: time.sleep(0.11), 60)
+    await pacer.call(lambda: time.sleep(0.25), 60)
     assert not await pacer.call(on_the_loop, 60)
 
 

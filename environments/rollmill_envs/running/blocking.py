@@ -1,7 +1,7 @@
 """Synchronous user code, run so that it does not stall the event loop.
 
 A hop to a thread costs more than a whole quick tool call. So a function starts on threads, moves onto the loop after a
-run of quick calls, and moves back after a slow one. A watchdog interrupts any call that outlasts its limit.
+run of quick calls, and moves back after slow ones. A watchdog interrupts any call that outlasts its limit.
 """
 
 import asyncio
@@ -20,9 +20,11 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.signatures import innermost, name_of
 
 QUICK_S = 0.002
+"""What a call may take. Any more is a debt, which quicker calls pay off."""
 QUICK_RUN = 16
-STALL_S = 0.25
-QUICK_RUN_AFTER_STALL = 10_000
+_CREDIT_S = 0.1
+"""The debt that is allowed on the loop: on a busy machine even a quick call is descheduled now and then."""
+_MOST_DEBT_S = 20.0
 MAX_THREADS = 2048
 _IDLE_S = 10.0
 _TICK_S = 0.1
@@ -140,19 +142,19 @@ _threads = _Threads()
 class Pacer:
     """Decides where the calls of one function run."""
 
-    __slots__ = ("_is_async", "_name", "_quick_calls_owed")
+    __slots__ = ("_debt_s", "_is_async", "_name")
 
     def __init__(self, function: Callable[..., Any]) -> None:
         self._name = name_of(function)
         self._is_async = inspect.iscoroutinefunction(function)
-        self._quick_calls_owed = QUICK_RUN
+        self._debt_s = _CREDIT_S + QUICK_RUN * QUICK_S
 
     def start(self, work: Work, timeout: float) -> Any:
         """Return the result of `work`, or an awaitable for it, whose result may be awaitable in turn."""
         if self._is_async:
             return work()
         loop = asyncio.get_running_loop()
-        if self._quick_calls_owed > 0:
+        if self._debt_s > _CREDIT_S:
             future = loop.create_future()
             _threads.submit(partial(copy_context().run, self._run_for, future, work, timeout))
             return future
@@ -174,12 +176,7 @@ class Pacer:
             # From a bare next(). Neither futures nor coroutines can carry it.
             raise LookupError("nothing matches") from error
         finally:
-            took = monotonic() - started
-            if took < QUICK_S:
-                self._quick_calls_owed -= 1
-            else:
-                owed = QUICK_RUN if took < STALL_S else QUICK_RUN_AFTER_STALL
-                self._quick_calls_owed = max(self._quick_calls_owed, owed)
+            self._debt_s = min(max(self._debt_s + monotonic() - started - QUICK_S, 0.0), _MOST_DEBT_S)
 
     def _run_for(self, future: asyncio.Future[Any], work: Work, timeout: float) -> None:
         if future.cancelled():
@@ -187,7 +184,7 @@ class Pacer:
         thread = threading.get_ident()
 
         def give_up() -> None:
-            self._quick_calls_owed = QUICK_RUN_AFTER_STALL
+            self._debt_s = _MOST_DEBT_S
             _threads.write_off(thread)
             _deliver(future, future.set_exception, self._overdue(timeout))
 
