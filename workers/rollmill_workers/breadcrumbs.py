@@ -25,11 +25,8 @@ class Breadcrumbs:
         else:
             self._memory = mmap.mmap(-1, len(blank))
         self._beats = memoryview(self._memory)[_BEATS:].cast("Q")
+        """Counts every change, which shows that a worker too busy to answer is not hung."""
         self._free = list(range(_ID, _BEATS, _ID))
-
-    def beat(self) -> None:
-        """Show that the worker is busy and not hung."""
-        self._beats[0] += 1
 
     def enter(self, trial_id: str, *, waits_for_model: bool = False) -> int:
         slot = self._free.pop() if self._free and not waits_for_model else OVERFLOW
@@ -39,6 +36,7 @@ class Breadcrumbs:
 
     def leave(self, slot: int) -> None:
         self._memory[slot : slot + _ID] = _BLANK
+        self._beats[0] += 1
         if slot != OVERFLOW:
             self._free.append(slot)
 

@@ -133,3 +133,15 @@ async def test_a_tunnels_proxy_sees_no_key(environ):
                 await talk.send()
     assert proxy.requests[0].target == "model.invalid:443" and "authorization" not in proxy.requests[0].headers
     assert caught.value.remedy is Remedy.STOP_RUN
+
+
+async def test_a_crowd_of_calls_reuses_connections_and_survives_cancellations(monkeypatch):
+    monkeypatch.setattr("rollmill_workers.models.wire.connections.MAX_DIALS", 2)
+    async with talking(FINE) as talk:
+        calls = [asyncio.create_task(talk.send()) for _ in range(300)]
+        await asyncio.sleep(0)
+        for call in calls[::3]:
+            call.cancel()
+        turns = await asyncio.gather(*calls, return_exceptions=True)
+        assert sum(not isinstance(turn, BaseException) for turn in turns) == 200
+        assert talk.server.accepted < 100

@@ -5,12 +5,14 @@ writer task for each call costs more than the rest of the call, and holds every 
 """
 
 import asyncio
+import errno
 import math
 import os
 import resource
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
+from itertools import chain, islice
 
 from aiohttp import ClientTimeout, ServerDisconnectedError, StreamReader, TCPConnector
 from aiohttp.client_proto import ResponseHandler
@@ -21,6 +23,9 @@ from rollmill_workers.models.wire.route import Route
 from rollmill_workers.models.wire.watchdog import Watchdog
 
 KEEP_ALIVE_S = 15.0
+MAX_DIALS = 64
+"""At once, to one origin. A crowd of calls then reuses connections, instead of flooding the server with new ones."""
+_MANY = 1000
 _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
 
@@ -52,8 +57,12 @@ class Link:
         try:
             async with asyncio.timeout(None) as self._dialling:
                 self._connection = await self._pool.connector.connect(route.dial, [], _NO_TIMEOUT)
+        except OSError as error:
+            self._pool.dial_failed(self, error)
+            raise
         finally:
             self._dialling = None
+            self._pool.dialled(self)
         assert self._connection.protocol is not None
         self._protocol = self._connection.protocol
         if (closed := self._protocol.closed) is not None:
@@ -108,6 +117,8 @@ class Connections:
         self.watchdog = Watchdog()
         self._connector: TCPConnector | None = None
         self._idle: defaultdict[str, dict[Link, None]] = defaultdict(dict)
+        self._new: defaultdict[str, set[Link]] = defaultdict(set)
+        self._dial_queue: defaultdict[str, deque[asyncio.Future[bool]]] = defaultdict(deque)
         self._busy = 0
         self._waiters: deque[asyncio.Future[None]] = deque()
 
@@ -128,12 +139,17 @@ class Connections:
             self._busy += 1
         else:
             waited_s = await self._wait_for_room()
-        if idle := self._idle[origin]:
+        idle = self._idle[origin]
+        if not idle and len(self._new[origin]) >= MAX_DIALS:
+            waited_s += await self._wait_to_dial(origin)
+        if idle:
             link = idle.popitem()[0]
         else:
             if len(self.watchdog.watched) >= self.limit:
-                self.drop_if_idle(next(link for links in self._idle.values() for link in links))
+                for spare in list(islice(chain.from_iterable(self._idle.values()), 1)):
+                    self.drop_if_idle(spare)
             link = Link(self, origin)
+            self._new[origin].add(link)
             self.watchdog.watch(link)
         link.waited_s = waited_s
         return link
@@ -143,9 +159,25 @@ class Connections:
             link.body = None
             link.deadline = self.watchdog.now + KEEP_ALIVE_S
             self._idle[link.origin][link] = None
+            self._call_next(link.origin)
         else:
             self._drop(link)
+            self.dialled(link)
         self._pass_room_on()
+
+    def dialled(self, link: Link) -> None:
+        if link in self._new[link.origin]:
+            self._new[link.origin].remove(link)
+            self._call_next(link.origin)
+
+    def dial_failed(self, link: Link, error: OSError) -> None:
+        if isinstance(error, TimeoutError):
+            # Behind a silent host, each call would wait out the timeouts of all those before it.
+            while self._dial_queue[link.origin]:
+                self._call_next(link.origin, regardless=True)
+        elif error.errno == errno.EADDRNOTAVAIL and len(self.watchdog.watched) > _MANY:
+            # The machine has run out of ports, so calls must share the connections that there are.
+            self.limit = min(self.limit, len(self.watchdog.watched) - MAX_DIALS)
 
     def drop_if_idle(self, link: Link) -> bool:
         idle = self._idle[link.origin]
@@ -179,8 +211,31 @@ class Connections:
             raise
         return time.monotonic() - started
 
+    async def _wait_to_dial(self, origin: str) -> float:
+        started, queue = time.monotonic(), self._dial_queue[origin]
+        join = queue.append
+        while not self._idle[origin] and len(self._new[origin]) >= MAX_DIALS:
+            join(waiter := asyncio.get_running_loop().create_future())
+            try:
+                if await waiter:
+                    break
+            except asyncio.CancelledError:
+                if not waiter.cancelled():
+                    self._call_next(origin)
+                self._pass_room_on()
+                raise
+            join = queue.appendleft  # another call was quicker
+        return time.monotonic() - started
+
+    def _call_next(self, origin: str, *, regardless: bool = False) -> None:
+        queue = self._dial_queue[origin]
+        while queue:
+            if not (waiter := queue.popleft()).done():
+                waiter.set_result(regardless)
+                return
+
     def _pass_room_on(self) -> None:
-        while self._waiters:
+        while self._waiters and self._busy <= self.limit:
             waiter = self._waiters.popleft()
             if not waiter.done():
                 waiter.set_result(None)
