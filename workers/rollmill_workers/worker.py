@@ -47,6 +47,7 @@ class Worker:
         self._gate = Gate(job, self.wake)
         self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
         self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
+        self._house.door = self._capacity.door
         self._stalls = StallWatch(job.run.tool_timeout)
         self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
         self._closing = False
@@ -112,6 +113,7 @@ class Worker:
             cell, cause = self._house.job.cells[trial.lease.cell], self._house.scrub(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
+        self._house.door.leave(result.trial_id)
         if isinstance(result, Row):
             self._house.replies.pop(result.trial_id, None)  # its row makes them needless
             self._rows.append(result)

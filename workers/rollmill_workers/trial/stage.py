@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.breadcrumbs import Breadcrumbs
+from rollmill_workers.capacity import Door
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.messages import Policy, Reply
 from rollmill_workers.models.pool import ModelPool
@@ -22,6 +23,7 @@ class House:
     """Journal entries that have not been handed in yet, by trial."""
     in_tools: dict[str, float] = field(default_factory=dict)
     """When each running tool call began, by trial, oldest first."""
+    door: Door = field(default_factory=Door)
     steering: Steering = field(default_factory=Steering)
 
     def set_policy(self, policy: Policy) -> None:
