@@ -33,7 +33,10 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
     for arm in status.arms:
         name = arm.arm + " (simulated)" * arm.simulated
         rows.append((arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)))
-    yield from _aligned(rows, "<<>>>>")
+    if status.open_ended:
+        yield from _aligned([(*row[:2], *row[3:5]) for row in rows], "<<>>")
+    else:
+        yield from _aligned(rows, "<<>>>>")
     yield ""
     for cause in status.causes:
         yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
@@ -51,6 +54,8 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
                 ]
                 yield ""
                 yield from _aligned([("trial", "suite", "arm", "task", "seconds", "waiting for"), *slow], "<<<<><")
+    elif status.open_ended:
+        yield "No process is on this feed."
     elif any(arm.failed or arm.left for arm in status.arms):
         yield f"Stopped: no process is on this run. To go on: rollmill resume {shlex.quote(run)}"
     else:

@@ -37,6 +37,8 @@ class Status(Struct):
     holder: Holder | None
     progress: Progress | None
     """Only while a process is on the run."""
+    open_ended: bool
+    """A feed has no plan, so `planned` and `left` mean nothing."""
 
 
 def read_status(run: StoredRun) -> Status:
@@ -68,7 +70,9 @@ def _status(run: StoredRun) -> Status:
     )
     causes = [Cause(k["kind"], k["count_all"], k["trial_id_last"], k["error_last"]) for k in kinds.to_pylist()]
     causes.sort(key=lambda cause: -cause.trials)
-    return Status(arms, causes, read_spend(run.folder), holder, run.progress() if holder else None)
+    return Status(
+        arms, causes, read_spend(run.folder), holder, run.progress() if holder else None, run.manifest.kind == "feed"
+    )
 
 
 def _by_arm(table: Any) -> dict[tuple[str, str], int]:
