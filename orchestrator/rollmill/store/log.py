@@ -12,6 +12,8 @@ Kind = Literal["results", "replies"]
 
 _MAGIC = b"\xffRMJ"
 _HEADER = struct.Struct("<4sQI")
+_FILE_BYTES = 16 << 20
+"""Files are read whole, so a segment is spread over several."""
 
 
 def frame(payload: bytes) -> bytes:
@@ -70,7 +72,7 @@ class Segment:
 
     def append(self, payloads: Iterable[bytes]) -> None:
         data = b"".join(map(frame, payloads))
-        if not (self.names and self._folder.appendable):
+        if not self._folder.appendable or self.size >= len(self.names) * _FILE_BYTES:
             self.names.append(file_name(self._kind, self.number, len(self.names)))
         self._folder.append(self.names[-1], data)
         self.size += len(data)

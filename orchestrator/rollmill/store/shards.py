@@ -17,7 +17,7 @@ from rollmill_workers.rows import Attempt
 SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
 UNREADABLE = (OSError, pa.ArrowException)
 
-_ROW_GROUP_BYTES = 32 << 20
+_ROW_GROUP_BYTES = 16 << 20
 """Small enough that fetching one transcript is quick."""
 _ROW_BYTES = 500
 """Roughly what a row holds beside its messages."""
