@@ -63,7 +63,7 @@ _EMPTY_ACCOUNT = re.compile(
 _WRONG_KEY = re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key|pass a valid api key")
 _MISCONFIGURED = re.compile(r"enable-auto-tool-choice|requires --jinja|is not a valid model|invalid model")
 _OUR_MISTAKE = re.compile(r"failed to parse tool call arguments|invalid string: surrogate")
-_MODERATED = re.compile(r"flagged|requires moderation")
+_MODERATED = re.compile(r"(input|prompt|content|message) .{0,20}flagged|flagged_input|requires moderation")
 _WAIT = re.compile(r'(?:"retrydelay": "|(?:try again|retry) (?:in|after) )(?:(\d{1,9})m)?([\d.]+) ?(ms|s)')
 _RESET = re.compile(r'"x-ratelimit-reset": "?(\d{13})')
 

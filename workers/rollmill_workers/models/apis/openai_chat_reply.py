@@ -1,6 +1,7 @@
 """Assembles a turn from chat completion chunks."""
 
 import math
+import re
 from typing import Any
 
 import msgspec
@@ -20,7 +21,7 @@ _FINISHES: dict[str, Finish] = {
     "refusal": "refusal",
     "safety": "refusal",
 }
-_ABORTS = ("abort", "aborted", "error", "cancelled", "network_error", "insufficient_system_resource")
+_ABORTED = re.compile("abort|error|cancel|timeout|timed_out|overloaded|insufficient_system_resource")
 _READABLE: dict[Any, str] = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _PLACEHOLDER_LOGPROB = -9999
 
@@ -237,7 +238,7 @@ class ChatReply(Reply[_Chunk]):
         if choice.error:
             raise classify_event(choice.error)
         reason = str(choice.finish_reason).lower().partition(":")[0]
-        if reason in _ABORTS:
+        if _ABORTED.search(reason):
             raise aborted(f"finish reason {reason}")
         if self.finish in (None, "stop"):
             self.finish = _FINISHES.get(reason, "stop")
