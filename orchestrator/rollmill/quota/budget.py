@@ -46,7 +46,7 @@ class Budget:
         self.total_usd = total_usd
         self.spent_usd = self._spent_before = spent_usd
         self._workers: dict[str, Funds] = {}
-        self._held = self._want = self._dearest = 0.0
+        self._held = self._staked = self._want = self._dearest = 0.0
         self._wanting = 0
         self._stuck: dict[str, float] = {}
         """Workers whose next call costs more than is left."""
@@ -56,7 +56,7 @@ class Budget:
 
     @property
     def committed_usd(self) -> float:
-        return self.spent_usd + max(0, self._held)
+        return self.spent_usd + max(0, self._staked)
 
     @property
     def shortfall(self) -> str | None:
@@ -78,7 +78,7 @@ class Budget:
         held = max(funds.held, min(funds.want, share, left - self._held))
         if held < need * (1 - 1e-9):
             held = funds.held
-        self._workers[worker] = Funds(held, funds.want)
+        self._workers[worker] = Funds(held, funds.want, stake=min(held, funds.stake))
         self._count(self._workers[worker], 1)
         if need > max(0, left):
             self._stuck[worker] = funds.least
@@ -86,19 +86,20 @@ class Budget:
         return Payment(held - funds.held, share, left, again_s)
 
     def forfeit(self, worker: str) -> None:
-        """What a lost worker held may have been spent."""
+        """What a lost worker had staked may have been spent."""
         self.spent_usd += self._remove(worker)
 
     def _remove(self, worker: str) -> float:
         self._stuck.pop(worker, None)
-        funds = self._workers.pop(worker, Funds())
+        funds = self._workers.pop(worker, Funds(stake=0))
         self._count(funds, -1)
         if not self._wanting:  # sums of floats drift
             self._want = 0.0
-        return funds.held
+        return funds.stake
 
     def _count(self, funds: Funds, sign: int) -> None:
         self._held += sign * funds.held
+        self._staked += sign * funds.stake
         self._want += sign * funds.want
         self._wanting += sign * (funds.want > 0)
 

@@ -23,7 +23,7 @@ from rollmill_workers.quota.messages import Allowance, EndpointReport, Funds, Ki
 if TYPE_CHECKING:
     from rollmill.quota.shared import SharedAuthority
 
-_PROTOCOL = 1
+_PROTOCOL = 2
 """Part of the shared actor's name, so that versions that cannot understand each other do not meet."""
 _USE_S = 3.0
 """The time over which the use of a limit is averaged for display."""
@@ -112,7 +112,7 @@ class QuotaDesk:
 
     @property
     def committed_usd(self) -> float:
-        """What is spent, and what workers may still spend."""
+        """What is spent, and what workers would have spent if they were lost now."""
         return self._budget.committed_usd if self._budget else self._spent_usd or 0.0
 
     @property

@@ -17,6 +17,8 @@ _LOWEST_RATE = 0.1
 _IDLE_ROUNDS = 30
 _VAIN_CUTS = 3
 _JITTER = 0.04
+_MARGIN = 1.25
+"""The share that comes by chance is itself an estimate."""
 
 
 @dataclass
@@ -26,6 +28,7 @@ class _Span:
     began_at: float
     sent: int = 0
     refused: int = 0
+    solid: int = 0
     walled: bool = False
     peak: float = 0
     """The most that were accepted in one second."""
@@ -33,11 +36,17 @@ class _Span:
     def add(self, calls: "Traffic | _Span") -> None:
         self.sent += calls.sent
         self.refused += calls.refused
+        self.solid += calls.solid
         self.walled |= calls.walled
 
     @property
     def refused_share(self) -> float:
         return self.refused / max(1, self.sent, self.refused)
+
+    @property
+    def scattered(self) -> bool:
+        """A burst that meets a limit is refused call after call."""
+        return self.solid < max(2, 0.25 * self.refused)
 
     def accepted_per_s(self, now: float) -> float:
         return max(0, self.sent - self.refused) / (now - self.began_at)
@@ -74,21 +83,27 @@ class RateFinder:
         calls.add(traffic)
         calls.peak = max(calls.peak, accepted)
         # Under a known limit, a few refusals come from jitter in the network, which a lower rate would not cure.
-        expected = max(self._chance, _JITTER * (limit_known and not self.rate)) * max(calls.sent, calls.peak)
+        expected = max(self._chance * _MARGIN, _JITTER * (limit_known and not self.rate)) * max(calls.sent, calls.peak)
         too_fast = calls.refused > expected + 2.5 * math.sqrt(expected) + (expected > 0)
         above_safe_rate = self.rate is None or self.rate > self._safe_rate
-        if not self._round_is_over(calls, too_fast and above_safe_rate and not expected, now):
+        # Scattered refusals may be chance, and a few beyond the expected say little: both need a whole round.
+        plain = bool(self.rate and not expected) if calls.scattered else bool(self.rate or not limit_known)
+        if not self._round_is_over(calls, too_fast and above_safe_rate and plain, now):
             return
         if self.rate is None and not (too_fast and calls.refused >= _FEWEST_CALLS):
+            if self._chance:
+                self._chance += (calls.refused_share - self._chance) / 5
             self._round = None
             return
+        if too_fast and not calls.scattered:
+            self._chance = 0.0
         if not too_fast and self.rate:
             self._speed_up(self.rate, calls, now)
         elif self.rate:
             self._slow_down(self.rate, calls, self._capacity(self.rate, calls, accepted, now))
         else:
             self._first_cut(calls)
-            self.held_until = now + _HOLD_S * (not limit_known)
+            self.held_until = now + _HOLD_S * (not (limit_known or calls.scattered))
         if too_fast:
             self._since_cut = _Span(now)
             now = max(now, self.held_until) + _SETTLE_S
@@ -121,16 +136,18 @@ class RateFinder:
             # A blackout. Each worker's brake keeps calls few while it lasts, and afterwards the rate doubles.
             self.rate, self._safe_rate, self._step = max(min(rate, 1.0), rate / 4), 0.0, 1.0
             return
-        if self._chance and not calls.walled:
+        if self._chance:
             self._chance = (self._chance + calls.refused_share) / 2
-        if rate > self._safe_rate or calls.walled:
+        if calls.walled or (rate > self._safe_rate and (self._vain_cuts < 2 or not calls.scattered)):
             self._vain_cuts, self._at_safe_rate, self._rate_before_cuts = 0, _Span(0), rate
-        else:
+        elif rate <= self._safe_rate and calls.scattered:
             self._vain_cuts += 1
             if self._vain_cuts > 1:  # the first may be a squeeze, or the first burst's doing
                 self._at_safe_rate.add(calls)
-        if self._vain_cuts >= _VAIN_CUTS:
-            self._chance = max(self._chance, self._at_safe_rate.refused_share)
+        if self._vain_cuts >= _VAIN_CUTS and self._at_safe_rate.refused >= _FEWEST_CALLS:
+            # From few calls, so on the high side: too low a share would start the cuts all over again.
+            safe = self._at_safe_rate
+            self._chance = max(self._chance, safe.refused_share * (1 + 1.5 / math.sqrt(safe.refused)))
             self.rate, self._safe_rate, self._step = self._rate_before_cuts, 0.0, 0.1
         else:
             self.rate, self._safe_rate = max(_LOWEST_RATE, 0.96 * capacity), capacity
@@ -139,6 +156,8 @@ class RateFinder:
     def _speed_up(self, rate: float, calls: _Span, now: float) -> None:
         if rate <= self._safe_rate:
             safe = self._at_safe_rate
+            if not calls.refused and safe.refused_share * calls.sent >= 2:  # chance would hardly have spared them all
+                self._vain_cuts = 0
             safe.add(calls)
             if safe.refused < self._chance * safe.sent / 2 - 1:
                 self._chance = safe.refused_share

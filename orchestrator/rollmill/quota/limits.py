@@ -34,7 +34,8 @@ class _Rate(Limit):
 
     def set(self, stated: float, found: float) -> None:
         per_s = min(stated / 60, found / self.pace)
-        self.shares.capacity = max(1, int(per_s))
+        # A found rate is rounded up: with a period under a second, one second could hold more than the rate.
+        self.shares.capacity = max(1, int(min(stated / 60, math.ceil(per_s))))
         self.period_s = self.shares.capacity / (per_s * self.pace)
         self.per_minute = None if stated == math.inf else stated
 

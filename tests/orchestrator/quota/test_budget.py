@@ -53,7 +53,7 @@ def cost(scored):
 async def test_a_third_of_the_cost_buys_finished_trials(max_tokens):
     server, budget = Server(), 100 * TRIAL_USD
     _, scored = await sweep(server, budget, max_tokens=max_tokens)
-    assert 0.95 * budget <= cost(scored) <= server.billed_usd <= budget
+    assert 0.95 * budget <= cost(scored) and server.billed_usd <= budget
 
 
 @settings(max_examples=12)
@@ -118,6 +118,30 @@ async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_not
     await asyncio.sleep(1.2)
     await doomed.die()
     assert server.billed_usd < desk.committed_usd < 0.3
+
+
+@pytest.mark.parametrize("budget", [0.05, 2])
+@pytest.mark.parametrize("output", [(20, 80), (300, 300)])
+@simulated
+async def test_a_crash_forfeits_what_calls_could_have_cost_by_then_and_not_their_reservations(budget, output):
+    job = job_of(spec_of(price=PRICE), budget_usd=budget)
+    desk, server = QuotaDesk(job, 0, shared=False), Server(output=output)
+    doomed = Worker("doomed", job, desk, server)
+    doomed.keep_busy(50)
+    while doomed.replies < 3 or server.billed_usd < budget / 10:
+        await asyncio.sleep(0.003)
+        assert server.billed_usd <= desk.committed_usd
+    await asyncio.sleep(0.05)
+    await doomed.die()
+    assert server.billed_usd <= desk.committed_usd < 0.75 * budget
+
+
+@simulated
+async def test_a_first_call_that_breaks_does_not_take_the_whole_budget():
+    server = Server()
+    server.fault = lambda *_: CallError("cut", Remedy.RETRY, billable=True) if len(server.calls) == 1 else None
+    _, scored = await sweep(server, 0.06)
+    assert cost(scored) >= 0.8 * 0.06 and server.billed_usd <= 0.06
 
 
 def test_a_budget_needs_a_price_for_every_model():

@@ -45,7 +45,7 @@ async def test_constant_refusals_with_a_long_retry_after_do_not_freeze_the_limit
     server = Server(slots=5, retry_after=30, latency=0.5)
     cluster(job_of(spec_of()), server, [100])
     await asyncio.sleep(40)
-    assert server.rate() > 0.5 * 10 and server.refused_share < 0.25
+    assert server.rate() > 0.6 * 10 and server.refused_share < 0.1
     server.slots = 100
     await asyncio.sleep(25)
     assert server.peak > 50
@@ -58,7 +58,18 @@ async def test_refusals_that_come_at_any_rate_do_not_choke_the_run(chance):
     server.fault = lambda *_: CallError("429", Remedy.SLOW_DOWN) if random.random() < chance else None
     cluster(job_of(spec_of()), server, [8] * 4)
     await asyncio.sleep(40)
-    assert server.rate() > 0.4 * 32 / 0.4
+    unhindered = 32 / (0.4 + 0.1 * chance)  # a refusal costs its own backoff
+    assert server.rate() > 0.75 * unhindered
+    assert server.rate(start=time.monotonic() - 20) > 0.9 * unhindered
+
+
+@simulated
+async def test_chance_refusals_do_not_keep_pausing_a_busy_worker():
+    server = Server(latency=0.3)
+    server.fault = lambda *_: CallError("429", Remedy.SLOW_DOWN) if random.random() < 0.2 else None
+    cluster(job_of(spec_of()), server, [128])
+    await asyncio.sleep(15)
+    assert server.rate(start=time.monotonic() - 4) > 0.85 * 128 / 0.32
 
 
 @simulated

@@ -3,6 +3,7 @@
 import asyncio
 import time
 from collections import Counter
+from contextlib import suppress
 
 import pytest
 
@@ -12,6 +13,7 @@ from tests.support.quota_world import Server, cluster, job_of, simulated, spec_o
 URLS = ("http://a/v1", "http://b/v1", "http://c/v1")
 DOWN = CallError("cannot connect", Remedy.RETRY, unreachable=True)
 GATEWAY = CallError("HTTP 504", Remedy.RETRY)
+REJECTED = CallError("HTTP 400", Remedy.FAIL_ATTEMPT)
 
 
 def world(fault, load=0, **endpoint):
@@ -67,12 +69,27 @@ async def test_trials_that_always_fail_among_others_are_errors_and_stop_nothing(
     assert worker.desk.stop_reason is None
 
 
+@simulated
+async def test_quick_rejections_before_the_first_slow_reply_stop_nothing():
+    server, worker = world(lambda caller, _: REJECTED if caller.task_id == "bad" else None)
+    server.latency = 5
+    trials = [worker.trial(task_id=task) for task in ["bad", "good"] * 100]
+    await asyncio.gather(*trials, return_exceptions=True)
+    assert worker.replies == 100 and worker.desk.stop_reason is None
+
+
 @pytest.mark.parametrize(
-    ("error", "within_s"), [(DOWN, 8), (GATEWAY, 15), (CallError("HTTP 429", Remedy.SLOW_DOWN), 330)]
+    ("error", "within_s"), [(DOWN, 8), (GATEWAY, 15), (REJECTED, 2), (CallError("HTTP 429", Remedy.SLOW_DOWN), 330)]
 )
 @simulated
 async def test_an_endpoint_that_never_answers_stops_the_run_with_the_cause(error, within_s):
-    _, worker = world(lambda *_: error, load=100)
+    async def fail_again_and_again():
+        while True:
+            with suppress(CallError):
+                await worker.trial()
+
+    _, worker = world(lambda *_: error)
+    worker.tasks += [asyncio.create_task(fail_again_and_again()) for _ in range(100)]
     assert await stopped_after(worker) < within_s
     assert str(error) in worker.desk.stop_reason and not worker.desk.out_of_money
 

@@ -39,8 +39,9 @@ class Model:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
             replica = caller.replica
             replicas.in_flight[replica] += 1
+            max_output = call.reserved.max_output
             try:
-                turn = await self.client.send(chat, caller, self._urls[replica], lane.read_headers, call.max_output)
+                turn = await self.client.send(chat, caller, self._urls[replica], lane.read_headers, max_output)
             except CallError as error:
                 retries = retries or Retries(self.spec.endpoint.max_attempts)
                 delay = self._failed(call, caller, error, retries, began_at)
@@ -50,7 +51,7 @@ class Model:
             else:
                 replicas.replied(replica)
                 lane.replied(call, turn, time.monotonic())
-                if call.max_output is None or turn.finish != "length":
+                if max_output is None or turn.finish != "length":
                     turn.queued_s += call.sent_at - began_at
                     return turn
                 # The budget cut this reply short, which is not the model's doing and must not be scored.
@@ -69,7 +70,7 @@ class Model:
         try:
             return retries.delay(error, now - call.sent_at)
         except CallError:
-            self._lane.abandoned(began_at)
+            self._lane.abandoned(call, began_at)
             raise
 
 

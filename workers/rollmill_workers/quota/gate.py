@@ -133,7 +133,7 @@ class Gate:
                 report.spent_usd, lane.spent_usd = (report.spent_usd or 0.0) + lane.spent_usd, None
         if self._purse:
             quotes = [call.quote(self._purse) for lane in self._lanes if (call := lane.head())]
-            report.funds = self._purse.funds(sum(lane.waiting for lane in self._lanes), quotes)
+            report.funds = self._purse.funds(sum(lane.waiting for lane in self._lanes), quotes, now)
         return report
 
     def apply(self, grant: QuotaGrant) -> None:

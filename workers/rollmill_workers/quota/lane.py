@@ -16,6 +16,7 @@ from rollmill_workers.quota.purse import Purse
 from rollmill_workers.quota.tariff import Charge, Quote, Tariff
 
 _HEADERS_EVERY_S = 0.05
+_FREE = Quote(0, 0)
 
 
 class Call(Struct, gc=False):
@@ -28,8 +29,7 @@ class Call(Struct, gc=False):
     """Its place among the lane's calls, once it may go."""
     sent_at: float = 0.0
     charge: Charge | None = None
-    reserved_usd: float = 0.0
-    max_output: int | None = None
+    reserved: Quote = _FREE
 
     def quote(self, purse: Purse) -> Quote:
         return self.tariff.quote(self.size, purse.left_usd, self.may_lower_limit)
@@ -44,7 +44,6 @@ class Lane:
         """The model's, then the endpoint's. All workers gather shares in this order, so none blocks another."""
         self.blocker: Meter | Purse | None = None
         self.waiting = 0
-        self.in_flight = 0
         self.replied_at = self.served_at = -math.inf
         self.spent_usd: float | None = None
         self.under_way: deque[Waiter] = deque()
@@ -56,14 +55,20 @@ class Lane:
         self._headers_at = -math.inf
         self._traffic = Traffic()
         self._calls = 0
+        self._flying: dict[int, None] = {}
+        """The numbers of the calls in flight, oldest first."""
         self._sent: deque[float] = deque()
         self._refused: deque[float] = deque()
+
+    @property
+    def in_flight(self) -> int:
+        return len(self._flying)
 
     def pass_freely(self, call: Call, now: float) -> bool:
         """Start a call that nothing limits."""
         if self.meters or self.waiting or self.in_flight >= self._brake.ceiling:
             return False
-        if self._purse and not self._purse.covers(call.quote(self._purse).usd):
+        if self._purse and not self._purse.covers(call.quote(self._purse)):
             return False
         self.start(call, now)
         return True
@@ -101,7 +106,7 @@ class Lane:
         if longest:
             self.blocker = blocker
             return longest
-        if self._purse and not self._purse.covers(call.quote(self._purse).usd):
+        if self._purse and not self._purse.covers(call.quote(self._purse)):
             self.blocker = self._purse
             return math.inf
         wait = self._brake.wait(self.in_flight, any(isinstance(meter, Pace) for meter in self.meters), now)
@@ -138,12 +143,11 @@ class Lane:
 
     def start(self, call: Call, now: float) -> None:
         if self._purse:
-            quote = call.quote(self._purse)
-            call.reserved_usd, call.max_output = quote.usd, quote.max_output
-            self._purse.reserve(quote)
+            call.reserved = call.quote(self._purse)
+            self._purse.reserve(call.reserved, now)
         call.number, call.sent_at = self._calls, now
         self._calls += 1
-        self.in_flight += 1
+        self._flying[call.number] = None
         self._traffic.sent += 1
         self._sent.append(now)
 
@@ -171,8 +175,8 @@ class Lane:
             call.tariff.paid(call.size, turn.usage, seconds, turn.cost_usd)
             return turn.cost_usd
         if turn.finish == "length":
-            return call.reserved_usd
-        return call.tariff.unreported_usd(call.size, seconds, call.reserved_usd)
+            return call.reserved.usd
+        return call.tariff.unreported_usd(call.size, seconds, call.reserved.usd)
 
     def failed(self, call: Call, error: CallError, now: float) -> None:
         traffic = self._traffic
@@ -184,6 +188,7 @@ class Lane:
             self._advertised.refused()
             if self._brake.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
                 self._wake()
+            traffic.solid += self._brake.solid
             traffic.walled |= self._brake.walled
         else:
             traffic.failed += 1
@@ -193,14 +198,15 @@ class Lane:
     def interrupted(self, call: Call, billable: bool, now: float) -> None:
         cost = None
         if self._purse:
-            cost = call.tariff.unreported_usd(call.size, now - call.sent_at, call.reserved_usd) if billable else 0.0
+            cost = call.tariff.broken_usd(call.size, now - call.sent_at, call.reserved.usd) if billable else 0.0
         self._land(call, cost)
 
-    def abandoned(self, began_at: float) -> None:
-        self._traffic.abandoned += self.replied_at < began_at
+    def abandoned(self, call: Call, began_at: float) -> None:
+        """Failures are quicker than replies, so one says nothing about the endpoint while an older call may succeed."""
+        self._traffic.abandoned += self.replied_at < began_at and next(iter(self._flying), math.inf) > call.number
 
     def _land(self, call: Call, cost: float | None) -> None:
-        self.in_flight -= 1
+        del self._flying[call.number]
         if cost is not None:
             self.spent_usd = (self.spent_usd or 0.0) + cost
         for meter in self.meters:
@@ -209,7 +215,7 @@ class Lane:
                 if meter.busy == meter.units:  # the slots that it was told to give up are now free
                     self._wake()
         if self._purse:
-            self._purse.settle(call.reserved_usd, cost or 0.0)
+            self._purse.settle(call.reserved, call.sent_at, cost or 0.0)
         if self.waiting or self.meters or self._purse:
             self._kick()
 

@@ -1,5 +1,6 @@
 """What a worker and the coordinator tell each other about quota. Counts are since the worker's last report."""
 
+import math
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -54,6 +55,8 @@ class Traffic(Struct, array_like=True, gc=False):
 
     sent: int = 0
     refused: int = 0
+    solid: int = 0
+    """Refusals that prolonged a run of them."""
     walled: bool = False
     """Refusals went on through pauses, which chance alone rarely does."""
     replies: int = 0
@@ -61,7 +64,7 @@ class Traffic(Struct, array_like=True, gc=False):
     """Attempts that ended in neither a reply nor a refusal."""
     unreachable: int = 0
     abandoned: int = 0
-    """Calls given up with no reply from this model since they began."""
+    """Calls given up with no reply from this model since they began, and no older call in flight."""
     tokens: int = 0
     seconds: float = 0
     """The summed duration of replies and failures."""
@@ -92,6 +95,8 @@ class Funds(Struct, array_like=True, gc=False):
     """The least with which that call could go."""
     dearest: float = 0
     """The highest such figure of any call so far."""
+    stake: float = math.inf
+    """What it would have spent if it were never heard of again, and its calls broke off."""
 
 
 class QuotaReport(Struct, array_like=True):

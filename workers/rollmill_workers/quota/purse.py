@@ -1,4 +1,8 @@
-"""A worker's part of the budget. Each call reserves its greatest possible cost, and pays its real one."""
+"""A worker's part of the budget. Each call reserves its greatest possible cost, and pays its real one.
+
+A reservation is many times what a call usually costs, so a crash must not forfeit it. The worker therefore also names
+a stake, which is what a crash would cost, and keeps within it. A higher stake holds once the coordinator has answered.
+"""
 
 import math
 
@@ -6,49 +10,86 @@ from rollmill_workers.quota.messages import Funds, Payment
 from rollmill_workers.quota.tariff import Quote
 
 _ROUNDING = 1 + 1e-9
+_MOST_AT_STAKE = 0.5
+"""Of the worker's share of what is left, unless one call needs more."""
 _LEAST_BATCH = 16
-"""Waiting calls to ask for at once. The ask doubles from there, because money held by a crashed run is lost."""
+"""Waiting calls to ask for at once. The ask doubles from there, because a crash forfeits the stake."""
+
+
+class _Total:
+    """A sum over the calls in flight."""
+
+    def __init__(self) -> None:
+        self.usd = self._peak = 0.0
+
+    def add(self, usd: float) -> None:
+        self.usd += usd
+        self._peak = max(self._peak, self.usd)
+
+    def foresee(self, more_usd: float) -> float:
+        """What it may come to before the next report."""
+        most, self._peak = max(self._peak, self.usd + more_usd), self.usd
+        return most * 1.25
 
 
 class Purse:
     def __init__(self) -> None:
         self.again_s = 0.0
         self.left_usd = math.inf
-        self._held = 0.0
+        self._held = self._stake = self._named_stake = 0.0
         self._share = math.inf
-        self._reserved = self._peak = self._spent = self._dearest = 0.0
+        self._reserved, self._likely = _Total(), _Total()
+        self._spent = self._dearest = 0.0
+        self._usd_per_s = self._usd_by_start = 0.0
         self._calls = 0
 
-    def covers(self, usd: float) -> bool:
-        limit = min(self._held, self._share) if self._calls else self._held
-        return not usd or self._reserved + usd <= limit * _ROUNDING
+    def covers(self, quote: Quote) -> bool:
+        staked = self._spent + self._likely.usd + quote.likely_usd <= self._stake * _ROUNDING
+        return not quote.usd or (staked and self._holds(quote.usd))
 
-    def reserve(self, quote: Quote) -> None:
-        self._calls += 1
-        self._reserved += quote.usd
-        self._peak = max(self._peak, self._reserved)
+    def _holds(self, usd: float) -> bool:
+        limit = min(self._held, self._share) if self._calls else self._held
+        return not usd or self._reserved.usd + usd <= limit * _ROUNDING
+
+    def reserve(self, quote: Quote, now: float) -> None:
+        self._count(quote, now, 1)
         self._dearest = max(self._dearest, quote.least_usd)
 
-    def settle(self, reserved: float, cost: float) -> None:
-        self._calls -= 1
-        self._reserved = self._reserved - reserved if self._calls else 0.0
+    def settle(self, quote: Quote, sent_at: float, cost: float) -> None:
+        self._count(quote, sent_at, -1)
+        if not self._calls:  # sums of floats drift
+            self._reserved.usd = self._likely.usd = self._usd_per_s = self._usd_by_start = 0.0
         self._held -= cost
         self.left_usd -= cost
         self._spent += cost
 
-    def funds(self, waiting: int, next_calls: list[Quote]) -> Funds:
+    def _count(self, quote: Quote, sent_at: float, sign: int) -> None:
+        self._calls += sign
+        self._reserved.add(sign * quote.usd)
+        self._likely.add(sign * quote.likely_usd)
+        self._usd_per_s += sign * quote.usd_per_s
+        self._usd_by_start += sign * quote.usd_per_s * sent_at
+
+    def funds(self, waiting: int, next_calls: list[Quote], now: float) -> Funds:
         """Give back what is not about to be used."""
         first = min(next_calls, key=lambda quote: quote.least_usd, default=Quote(0, 0))
-        need, want = first.usd, 0.0
+        batch = min(waiting, _LEAST_BATCH + self._calls)
+        want = self._reserved.foresee(batch * max((quote.usd for quote in next_calls), default=0))
+        likely = max((quote.likely_usd for quote in next_calls), default=0)
+        stake = self._likely.foresee(batch * likely) + 2 * self._spent
         if self._calls or next_calls:
-            batch = min(waiting, _LEAST_BATCH + self._calls) * max((quote.usd for quote in next_calls), default=0)
-            want = max(self._peak, self._reserved + batch) * 1.25 + 2 * self._spent
+            want += 2 * self._spent
+            stake = max(self._likely.usd, likely, min(stake, _MOST_AT_STAKE * min(self._share, self.left_usd)))
+        else:
+            want = stake = 0.0
         # Too little for the next call is no use here, and may be what another worker lacks.
-        spare = min(self._held, want, self._share) if self.covers(need) else 0.0
-        self._held = max(self._reserved, spare)
-        self._peak, self._spent = self._reserved, 0.0
-        return Funds(self._held, want, need, first.least_usd, self._dearest)
+        spare = min(self._held, want, self._share) if self._holds(first.usd) else 0.0
+        self._held, self._spent = max(self._reserved.usd, spare), 0.0
+        self._stake, self._named_stake = min(self._stake, stake), stake
+        written_usd = max(0, self._usd_per_s * now - self._usd_by_start)
+        return Funds(self._held, want, first.usd, first.least_usd, self._dearest, stake + written_usd)
 
     def apply(self, payment: Payment) -> None:
         self._held += payment.usd
+        self._stake = self._named_stake
         self._share, self.left_usd, self.again_s = payment.share_usd, payment.left_usd, payment.again_s

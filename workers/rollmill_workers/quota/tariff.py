@@ -9,6 +9,8 @@ from rollmill_workers.models.turn import Usage
 
 _BYTES_PER_TOKEN = 4
 _FIRST_OUTPUT_GUESS = 256
+_FASTEST_TOKENS_PER_S = 1000
+"""Assumed, for at least a second, until a reply has been timed."""
 _MEMORY = 0.95
 """The weight that earlier replies keep when another comes."""
 _TEMPLATE_TOKENS = 256
@@ -24,11 +26,15 @@ class Charge(Struct, gc=False):
     rpm: float = 1
 
 
-class Quote(Struct, gc=False):
+class Quote(Struct, gc=False, frozen=True):
     usd: float
     """The greatest cost of a call."""
     least_usd: float
     """The same under the lowest output limit worth sending."""
+    likely_usd: float = 0.0
+    """The same if the reply is at most twice the longest so far."""
+    usd_per_s: float = 0.0
+    """How fast its cost can grow."""
     max_output: int | None = None
     """Set when the limit is lowered."""
 
@@ -82,19 +88,27 @@ class Tariff:
         """
         prompt_usd, token_usd = self._prices(size)
         greatest = prompt_usd + self._max_output * token_usd
-        if not (lowered and self._default_limit):
-            return Quote(greatest, greatest)
         least = min(greatest, prompt_usd + max(_FIRST_OUTPUT_GUESS, 2 * self._longest) * token_usd)
+        likely, usd_per_s = least if self._longest else greatest, self._speed * token_usd
+        if not (lowered and self._default_limit):
+            return Quote(greatest, greatest, likely, usd_per_s)
         if least <= left_usd < greatest:
-            return Quote(left_usd, least, int((left_usd - prompt_usd) / token_usd))
-        return Quote(greatest, least)
+            return Quote(left_usd, least, min(likely, left_usd), usd_per_s, int((left_usd - prompt_usd) / token_usd))
+        return Quote(greatest, least, likely, usd_per_s)
+
+    @property
+    def _speed(self) -> float:
+        return 2 * self._tokens_per_s or _FASTEST_TOKENS_PER_S
+
+    def broken_usd(self, size: int, seconds: float, reserved_usd: float) -> float:
+        """For a call that broke off: as much as the fastest reply so far could have written, twice over."""
+        prompt_usd, token_usd = self._prices(size)
+        tokens = max(self._longest or _FASTEST_TOKENS_PER_S, self._speed * seconds)
+        return min(reserved_usd, prompt_usd + tokens * token_usd)
 
     def unreported_usd(self, size: int, seconds: float, reserved_usd: float) -> float:
-        """For a call that told us no usage: as much as the fastest reply so far could have written, twice over."""
-        if not self._longest:
-            return reserved_usd
-        prompt_usd, token_usd = self._prices(size)
-        return min(reserved_usd, prompt_usd + max(self._longest, 2 * self._tokens_per_s * seconds) * token_usd)
+        """For a whole reply that came without usage."""
+        return self.broken_usd(size, seconds, reserved_usd) if self._longest else reserved_usd
 
     def paid(self, size: int, usage: Usage, seconds: float, usd: float) -> None:
         """A bill above the reservation, as for a hidden prompt, raises every later reservation."""
