@@ -8,6 +8,8 @@ import pytest
 
 import rollmill
 from rollmill import Feed, InputError
+from rollmill.feed.engine.spool import Spool
+from rollmill.store.folder import open_folder
 from tests.support.counter import wait_until
 from tests.support.token_server import sweep_for
 
@@ -25,9 +27,10 @@ with rollmill.Feed(json.loads(sys.argv[1]), out=sys.argv[2], group_size=2, drop_
 """
 
 TRAINER = """
-import json, os, sys, psutil, ray, rollmill
-from rollmill.runtime.cluster import _connection
-_connection.join(None)  # a private cluster, which stands for the trainer's own
+import contextlib, json, sys, threading, psutil, ray, rollmill
+from rollmill.runtime.cluster import _embed
+cluster = contextlib.ExitStack()
+cluster.enter_context(_embed(threading.Event()))  # a private cluster, which stands for the trainer's own
 
 @ray.remote(num_cpus=ray.cluster_resources()["CPU"])
 class Learner:
@@ -46,7 +49,7 @@ with rollmill.Feed(json.loads(sys.argv[1]), out=sys.argv[2], group_size=4, drop_
         groups.append(next(feed))
     assert not feed.stats.dropped
 print(json.dumps([[len(g.trials) for g in groups], groups[-1].policy_version, ray.get(learner.step.remote())]))
-_connection.leave()
+cluster.close()
 """
 
 
@@ -62,8 +65,8 @@ def test_a_killed_consumer_loses_no_undelivered_group(server, tmp_path):
     try:
         taken, borrowed, ready, state = json.loads(process.stdout.readline())
         saved = tmp_path / "feed/position.json"
-        wait_until(lambda: saved.exists() and json.loads(saved.read_bytes()) == state and ready)
-        wait_until(lambda: len(spooled(tmp_path) - {0, 2, 4} | {borrowed}) >= ready + 1)
+        wait_until(lambda: saved.exists() and json.loads(saved.read_bytes()) == state)
+        wait_until(lambda: borrowed in (ids := spooled(tmp_path)) and len(ids) > ready)
     finally:
         process.kill()
         process.communicate()
@@ -79,9 +82,6 @@ def test_a_killed_consumer_loses_no_undelivered_group(server, tmp_path):
 
 
 def spooled(out):
-    from rollmill.feed.engine.spool import Spool
-    from rollmill.store.folder import open_folder
-
     try:
         return {group.id for group in Spool(open_folder(out)).read()[1]}
     except FileNotFoundError:

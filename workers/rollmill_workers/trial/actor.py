@@ -66,7 +66,7 @@ class TrialActor:
                     return self._error(*self._interruption)
                 if self.task.cancelling() or isinstance(error, GeneratorExit):
                     raise
-                if not (self._stop_reason and self._journal.forget_verdict()):
+                if self.failed_call or not self._journal.forget_helper_reply():
                     return self._failure(error)
 
     @property

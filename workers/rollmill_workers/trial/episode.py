@@ -83,7 +83,7 @@ class Episode:
                 if turn.text:
                     self._env.overhear(turn.text)
                 stop = await self._run_calls(turn.calls)
-            elif turn.finish != "stop":
+            elif turn.finish != "stop" and not stage.rules.answer_cut_replies:
                 stop = _ENDINGS[turn.finish]
             elif behaviour.strategy == "tool-calling":
                 stop = await self._respond(turn.text)
@@ -155,6 +155,7 @@ class Episode:
         fault = draw_fault(faults, self._agent.caller.seed, self.tool_calls) if faults else None
         if fault and fault != "timeout":
             return self._count(name, FAULTS[fault], fault)
+        await house.door.enter(self._trial_id)
         started = house.in_tools[self._trial_id] = time.monotonic()
         slot = house.crumbs.enter(self._trial_id)
         try:

@@ -48,9 +48,9 @@ class Journal:
         self._replay, self.position, self.replayed_s = (), 0, 0.0
         self.restarts += 1
 
-    def forget_verdict(self) -> bool:
-        """If the last reply was a judge's, replayed, rewind without it: it may be why grading fails each time."""
-        if not 0 < self.position <= len(self._replay) or _decode(self._replay[self.position - 1]).role != "judge":
+    def forget_helper_reply(self) -> bool:
+        """If the last reply was a user's or a judge's, replayed, rewind without it: it may be why the trial fails."""
+        if not 0 < self.position <= len(self._replay) or _decode(self._replay[self.position - 1]).role == "agent":
             return False
         self._replay, self.position, self.replayed_s = self._replay[: self.position - 1], 0, 0.0
         return True

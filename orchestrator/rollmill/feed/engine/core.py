@@ -19,6 +19,7 @@ from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Policy
 from rollmill_workers.policy.steering import Steering
+from rollmill_workers.rows import Row
 
 _SAVE_S = 0.25
 _START_POLL_S = 0.01
@@ -30,12 +31,16 @@ class Engine:
         position, groups, strays = _recover(session, spool, state)
         self.mill = Mill(session.plan, options, position, self._on_change)
         self.mill.restore(groups)
+        if position.version and not state:
+            structlog.get_logger().warning(
+                "going on from an earlier feed in this directory; if your weights differ, call set_policy first",
+                version=position.version,
+            )
         self._strays = strays
         self.policy = Policy(position.version)
         self.local_steering = Steering()
         """For a policy in this process."""
         self._news = asyncio.Event()
-        self._saving = asyncio.Lock()
         self._stop = asyncio.Event()
         self._warned: set[str] = set()
         self._rollouts: set[asyncio.Task[Any]] = set()
@@ -112,17 +117,16 @@ class Engine:
 
     async def _save(self) -> None:
         recorder = self._session.recorder
-        async with self._saving:
-            # One moment's picture. Rows become durable first, so that a crash can repeat a group but not lose it.
-            position, undelivered, rows = self.mill.position(), self.mill.undelivered(), self.mill.drain()
-            new = self._spool.encode_new(undelivered)
-            await recorder.add(rows, [], [])
-            await recorder.flush()
-            if not recorder.failure:
-                try:
-                    await asyncio.to_thread(self._spool.save, position, {group.id for group in undelivered}, new)
-                except OSError as error:
-                    recorder.failure = f"cannot save the feed's position: {error}"
+        # One moment's picture. Rows become durable first, so that a crash can repeat a group but not lose it.
+        position, undelivered, rows = self.mill.position(), self.mill.undelivered(), self.mill.drain()
+        new = self._spool.encode_new(undelivered)
+        await recorder.add(rows, [], [])
+        await recorder.flush()
+        if not recorder.failure:
+            try:
+                await asyncio.to_thread(self._spool.save, position, {group.id for group in undelivered}, new)
+            except OSError as error:
+                recorder.failure = f"cannot save the feed's position: {error}"
 
 
 @asynccontextmanager
@@ -133,7 +137,7 @@ async def open_engine(plan: Plan, out: str, options: Options, state: Position | 
         yield Engine(session, Spool(open_folder(out)), options, state)
 
 
-def _recover(session: Session, spool: Spool, state: Position | None) -> tuple[Position, list[Finished], list[Any]]:
+def _recover(session: Session, spool: Spool, state: Position | None) -> tuple[Position, list[Finished], list[Row]]:
     """Where to go on, the groups to deliver first, and rows that a crash parted from the rest of their group."""
     import numpy as np
 
