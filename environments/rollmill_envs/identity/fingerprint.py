@@ -7,6 +7,7 @@ import importlib
 import os
 import re
 import sys
+import threading
 from collections import ChainMap, deque
 from collections.abc import Iterable, Mapping
 from contextlib import suppress
@@ -28,6 +29,8 @@ from rollmill_envs.signatures import innermost, is_library_file
 from rollmill_envs.state.values import ATOMS, MISSING
 
 _ANY_INSTANCE = 0
+_one_at_a_time = threading.RLock()
+"""Feeds and sweeps on different threads share a loaded suite, and so its fingerprinter."""
 
 
 class Fingerprinter:
@@ -55,13 +58,14 @@ class Fingerprinter:
                 self._packages.add(package)
 
     def __call__(self, value: Any) -> str:
-        self._written = self._always_written.copy()
-        while True:
-            known = len(self._written)
-            self._seen = {}
-            described = self._describe(value)
-            if len(self._written) == known:
-                return digest(ascii(described).encode())
+        with _one_at_a_time:
+            self._written = self._always_written.copy()
+            while True:
+                known = len(self._written)
+                self._seen = {}
+                described = self._describe(value)
+                if len(self._written) == known:
+                    return digest(ascii(described).encode())
 
     def _describe(self, value: Any) -> Any:
         if type(value) in ATOMS:

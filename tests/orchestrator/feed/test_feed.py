@@ -226,3 +226,12 @@ async def test_an_exhausted_budget_ends_the_feed_with_its_reason(server, tmp_pat
         with pytest.raises(FeedError, match="budget"):
             await take(feed, 1000)
     assert 0 < sum(row["cost_usd"] for row in rows_of(tmp_path)) <= 2
+
+
+async def test_feeds_can_share_a_suite(server, tmp_path):
+    async def sample(feed):
+        async with feed:
+            return await feed.rollout(["t499"], 1)
+
+    feeds = [Feed(sweep_for(server, tasks=500), out=tmp_path / name) for name in "abc"]
+    assert len({groups[0].trials[0].trial_id for groups in await asyncio.gather(*map(sample, feeds))}) == 1
