@@ -1,9 +1,9 @@
 from pathlib import Path
 
 from rollmill.runtime import packing
+from rollmill.store.folder import open_folder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
-from rollmill.store.folder import open_folder
 from tests.support.counter import write_sweep
 
 

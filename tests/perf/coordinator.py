@@ -52,18 +52,22 @@ class Text:
 class SimulatedWorker:
     def __init__(self, fleet):
         self._fleet, self._live, self._units = fleet, deque(), {}
+        self._woken = asyncio.Event()
         self._calls_due, self._rows_due, self._position = random.random(), random.random(), 0
 
     async def start(self):
         await asyncio.sleep(random.random())
 
     def wake(self):
-        pass
+        self._woken.set()
 
     async def close(self):
         pass
 
     async def exchange(self, message):
+        if self._fleet.seconds >= self._fleet.until_s:  # storage may be behind, and gets no more to do
+            await self._woken.wait()
+            return _encode(Report(QuotaReport()))
         fleet, began = self._fleet, time.thread_time()
         orders = _decode(message)
         self._live += orders.leases
@@ -125,6 +129,7 @@ class SimulatedFleet:
     def __init__(self, job, options):
         self.job, self.workers, self.call_s = job, options.workers, options.call_seconds
         self.row_bytes, self.text, self.measuring = options.row_bytes, Text(), False
+        self.until_s = options.seconds
         self.messages = self.rows = self.bytes = self.seconds = self.own_s = 0
 
     def link(self, worker_id):

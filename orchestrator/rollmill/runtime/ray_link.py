@@ -34,7 +34,8 @@ class Setup:
     block_timeout: float
 
     def __post_init__(self) -> None:
-        self.actor: Any = ray.remote(num_cpus=0, enable_task_events=False)(actor_class())
+        options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
+        self.actor: Any = ray.remote(**options)(actor_class())
         self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
 
 
