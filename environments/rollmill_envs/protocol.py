@@ -76,6 +76,8 @@ class Rules:
     """A call to one of these runs alone: nothing else in its batch does."""
     bad_arguments_end_trial: bool = False
     """Arguments that are not a JSON object end the episode, instead of giving an error text."""
+    answer_cut_replies: bool = False
+    """A reply that was cut off or refused is answered like any other, instead of ending the episode."""
     name_tool_messages: bool = False
     """Tool messages carry the tool's `name`."""
 

@@ -103,7 +103,7 @@ class ThinkingBox(BaseSuite):
         }
         self.info = SuiteInfo(
             name,
-            rules=Rules(preempting_tools=ending_tools),
+            rules=Rules(preempting_tools=ending_tools, answer_cut_replies=True),
             needs=frozenset(("user", "judge") if any(case.judged for case in cases) else ("user",)),
             defaults=_DEFAULTS,
             notes=_notes(path, framework, e5_model, now),
@@ -143,6 +143,6 @@ def _notes(path: Path, framework: Path, e5_model: str | None, now: datetime | No
         f"ThinkingBox-Bench: data at {version_of(path)}, prompts at {version_of(framework)}. For evaluation only.",
         f"Policy search ranks by {ranking} in the process; upstream uses a Typesense server with e5-small.",
         *([f"Tools see the scenarios' date, {now:%Y-%m-%d %H:%M} UTC; upstream's see the real time."] if now else []),
-        f"A trial ends and is graded after agent.max_steps replies ({_MAX_STEPS} unless set), or at a reply that is "
-        "cut off or overflows the context; upstream has no step cap.",
+        f"A trial ends and is graded after agent.max_steps replies ({_MAX_STEPS} unless set), or when it "
+        "overflows the context; upstream has no step cap.",
     )

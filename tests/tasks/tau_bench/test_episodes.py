@@ -6,11 +6,14 @@ from hashlib import sha256
 
 import pytest
 
+import rollmill
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_tasks.tau_bench import suite
 from rollmill_tasks.tau_bench.data.layout import has_data
 from rollmill_tasks.tau_bench.state_hash import DatabaseHasher, effects
+from tests.support.api_streams import body_of
+from tests.support.scripted_http import serving, stream
 from tests.support.tau_fixture import BOOKING, CANCEL, HOME
 
 pytestmark = pytest.mark.usefixtures("small_data")
@@ -215,3 +218,18 @@ def test_names_settings_and_identity():
         suite("airline", "train")
     with pytest.raises(InputError, match="ids are 0 to 1"):
         test.episode(2)
+
+
+async def test_a_resume_asks_the_user_again_when_its_reply_could_not_be_read(tmp_path):
+    said = ["User Response: Hello.", "How can I help?", "I forgot the format.", "###STOP###"]
+    async with serving(*(stream(body_of("openai-chat", text=text)) for text in said)) as server:
+        sweep = {
+            "suites": [{"use": "tau-bench", "domain": "retail", "user_strategy": "react", "limit": 1}],
+            "endpoints": {"e": {"base_url": server.url}},
+            "agent": {"model": "m"},
+            "run": {"workers": 0},
+        }
+        with pytest.warns(rollmill.IncompleteRunWarning):
+            await rollmill.run_async(sweep, out=tmp_path, quiet=True)
+        run = await rollmill.run_async(sweep, out=tmp_path, quiet=True)
+    assert run.trials.to_table()["stop_reason"].to_pylist() == ["user_stop"] and len(server.requests) == 4

@@ -16,6 +16,8 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Ending, Observation, TrialContext
 from rollmill_tasks.loader import load_suite, resolve_ref
 from tests.perf.harness import sweep_for
+from tests.support.api_streams import sse
+from tests.support.scripted_http import serving, stream
 
 FIXTURE = Path(__file__).parent / "fixture"
 OPTIONS = {"path": str(FIXTURE / "data"), "framework": str(FIXTURE / "framework")}
@@ -227,3 +229,17 @@ async def test_a_sweep_scores_it_over_http_and_prints_the_departures(tmp_path):
     assert rows == [{"passed": True, "stop_reason": "done", "domain": "library"}] * 4
     for departure in ("BM25", "2025-10-01", "max_steps", "evaluation"):
         assert departure in str(run.report())
+
+
+async def test_a_reply_that_reaches_its_limit_goes_to_the_user(tmp_path):
+    said = [("Which bo", "length"), ("The red one.", "stop"), ("Bye. <DONE>", "stop")]
+    chunks = [{"choices": [{"delta": {"content": text}, "finish_reason": finish}]} for text, finish in said]
+    async with serving(*(stream(sse([chunk]) + b"data: [DONE]\n\n") for chunk in chunks)) as server:
+        sweep = {
+            "suites": [{"use": "thinkingbox", "tasks": [TWO_BOOKS], **OPTIONS}],
+            "endpoints": {"e": {"base_url": server.url}},
+            "agent": {"model": "m"},
+            "run": {"workers": 0},
+        }
+        (row,) = (await rollmill.run_async(sweep, out=tmp_path, quiet=True)).trials.to_table().to_pylist()
+    assert (row["stop_reason"], row["steps"]) == ("done", 2)
