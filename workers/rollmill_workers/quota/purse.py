@@ -74,9 +74,11 @@ class Purse:
         """Give back what is not about to be used."""
         first = min(next_calls, key=lambda quote: quote.least_usd, default=Quote(0, 0))
         batch = min(waiting, _LEAST_BATCH + self._calls)
-        want = self._reserved.foresee(batch * max((quote.usd for quote in next_calls), default=0))
+        greatest = max((quote.usd for quote in next_calls), default=0)
         likely = max((quote.likely_usd for quote in next_calls), default=0)
-        stake = self._likely.foresee(batch * likely) + 2 * self._spent
+        want = self._reserved.foresee(batch * greatest)
+        affordable = min(batch, 1 + self.left_usd / greatest) if greatest else 0
+        stake = self._likely.foresee(affordable * likely) + 2 * self._spent
         if self._calls or next_calls:
             want += 2 * self._spent
             stake = max(self._likely.usd, likely, min(stake, _MOST_AT_STAKE * min(self._share, self.left_usd)))
