@@ -47,6 +47,8 @@ FILES = {
             @staticmethod
             def check(world, assertion):
                 assert "bug" not in [member.email for member in world.mail.members]
+                for member in world.mail.members:
+                    member.email == "typo" and member.emial
                 return assertion["email"] in [member.email.lower() for member in world.mail.members]
     """,
     "rubric/__init__": """

@@ -5,6 +5,8 @@ import warnings
 from collections.abc import Iterator
 from typing import Any
 
+from pydantic_core import PydanticSerializationError
+
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.state.diff import row_changes
 from rollmill_tasks.automationbench.catalogue import TaskRow
@@ -27,12 +29,24 @@ def grade_world(upstream: Upstream, task: TaskRow, seed: int, world: Any | None)
         try:
             reward = upstream.partial_credit(state)
         except (AttributeError, TypeError) as error:
-            # Tools store what they are given, and every checker has just run on the start, so the model did this.
-            # Any other crash is a checker's bug, which makes the trial an error.
+            # Tools store what they are given. Any other crash is a checker's bug, which makes the trial an error.
+            if not _met_ill_typed_value(error, state["world"]):
+                raise
             cause = f"a checker cannot read a value that was written: {error}"
             return Grade(0.0, False, [CheckResult("well_typed", False, "guardrail", cause)], changes)
     checks = list(map(_check, state.get("_assertion_results", ()), true_at_start))
     return Grade(reward, reward == 1, checks, changes)
+
+
+def _met_ill_typed_value(error: Exception, world: Any) -> bool:
+    """Free-form fields have no schema, so there the sign is JSON of another type than the checker took it for."""
+    if isinstance(error, AttributeError) and type(error.obj) in (str, int, float, bool, list, dict):
+        return True
+    try:
+        world.model_dump(warnings="error")
+    except PydanticSerializationError:
+        return True
+    return False
 
 
 def _check(result: dict[str, Any], true_at_start: bool) -> CheckResult:

@@ -120,9 +120,10 @@ async def test_a_checker_that_crashes_is_a_zero_only_after_an_ill_typed_write(ch
     await environment.call("mail_rename", {"email": 5})
     grade = await environment.grade(FINISHED)
     assert (grade.reward, [check.name for check in grade.checks]) == (0, ["well_typed"])
-    await environment.call("mail_rename", {"email": "bug"})
-    with pytest.raises(AssertionError):
-        await environment.grade(FINISHED)
+    for email, crash in [("bug", AssertionError), ("typo", AttributeError)]:
+        await environment.call("mail_rename", {"email": email})
+        with pytest.raises(crash):
+            await environment.grade(FINISHED)
 
 
 async def test_searches_shrink_only_on_request_and_only_from_earlier_steps(checkout):
