@@ -1,0 +1,100 @@
+"""What every row needs: a folder, and ways to measure a command, a sweep or a server."""
+
+import asyncio
+import json
+import os
+import shutil
+import socket
+from collections.abc import Callable
+from pathlib import Path
+from typing import NamedTuple
+
+from rollmill.simulator import Behaviour
+from rollmill.simulator.server import Simulator
+from rollmill.store.reader import StoredRun
+from rollmill_tasks.loader import resolve_ref
+from tests.perf import harness
+
+LIVE = 256
+
+
+class Row(NamedTuple):
+    size: int
+    unit: str
+    measure: Callable
+    """From a `Bench` and a size to a `harness.Usage`. It checks that the work was really done."""
+
+
+class Unavailable(Exception):
+    """A row needs something that this machine lacks."""
+
+
+def path_from(variable, inside=""):
+    if not os.environ.get(variable) or not (path := Path(os.environ[variable], inside)).exists():
+        raise Unavailable(f"needs {inside or 'a checkout'} in ${variable}")
+    return path.absolute()
+
+
+def expect(what, found, wanted):
+    if found != wanted:
+        raise RuntimeError(f"{found} {what}, not {wanted}")
+
+
+def sweep_for(suite, base_url, *, repeats=1, endpoint=None, **rest):
+    sweep = harness.sweep_for(suite, base_url, repeats=repeats, concurrency=LIVE, workers=0)
+    sweep["endpoints"]["mock"] |= endpoint or {}
+    return sweep | rest
+
+
+def simulating(suite, **behaviour):
+    options = {key: value for key, value in suite.items() if key not in ("use", "limit") or suite["use"] == "office"}
+    options.pop("use", None)
+    return Simulator([resolve_ref(suite["use"], options)], Behaviour(**behaviour)).listen()
+
+
+class Bench:
+    def __init__(self, root, row, size):
+        self.inputs = root / "inputs"
+        """Shared by all rows."""
+        self.folder = root / f"{row}-{size}"
+        self.out = self.folder / "out"
+        shutil.rmtree(self.folder, ignore_errors=True)
+        self.folder.mkdir(parents=True)
+
+    def save(self, name, content):
+        (self.folder / name).write_text(json.dumps(content))
+        return self.folder / name
+
+    async def rollmill(self, *arguments):
+        return await harness.measure([*harness.ROLLMILL, *arguments])
+
+    async def run(self, sweep, *, trials, passes=None, out=None):
+        usage = await self.rollmill("run", self.save("sweep.json", sweep), "--out", out or self.out)
+        self.check(trials, passes, out)
+        return usage
+
+    def check(self, trials, passes=None, run=None):
+        passed = StoredRun(run or self.out).trials.to_table(columns=["passed"])["passed"].to_pylist()
+        expect("trials were scored", len(passed), trials)
+        if passes is not None:
+            expect("trials passed", sum(passed), passes)
+
+    async def serve(self, arguments, client):
+        """Measure a server from its start to its end, while `client(url)` uses it."""
+        with socket.create_server(("127.0.0.1", 0)) as probe:
+            port = probe.getsockname()[1]
+
+        async def use():
+            while True:
+                try:
+                    (await asyncio.open_connection("127.0.0.1", port))[1].close()
+                    break
+                except ConnectionRefusedError:
+                    await asyncio.sleep(0.1)
+            await client(f"http://127.0.0.1:{port}")
+            harness.descendants()[0].terminate()
+
+        async with asyncio.TaskGroup() as tasks:
+            usage = tasks.create_task(self.rollmill(*arguments, "--port", port))
+            tasks.create_task(use())
+        return usage.result()
