@@ -49,7 +49,8 @@ def main() -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.
     wanted = sys.argv[1] if len(sys.argv) > 1 else ""
-    if wanted in ("status", "report") and "numpy" not in sys.modules:
+    gc.set_threshold(100_000)  # Modules, states and tasks stay alive, so frequent collections would only walk them.
+    if wanted in ("status", "report", "show", "sql", "import", "view") and "numpy" not in sys.modules:
         _start_lightly()
     try:
         _application(wanted)(prog_name="rollmill")
@@ -76,7 +77,6 @@ def _start_lightly() -> None:
     """Imports are most of a short command's time, and these commands run nobody else's code."""
     os.environ.setdefault("OPENBLAS_NUM_THREADS", "1")
     sys.meta_path.insert(0, _WithoutPandas())
-    gc.set_threshold(100_000)
     atexit.register(gc.freeze)
 
 

@@ -57,9 +57,15 @@ def _places(dataset: Any, prefix: str) -> dict[str, list[Any]]:
 def _rows(dataset: Any, places: dict[str, list[Any]], trial_id: str) -> list[dict[str, Any]]:
     import pyarrow.compute as pc
 
-    wanted = pc.field("trial_id") == trial_id
-    tables = [fragment.to_table(dataset.schema, filter=wanted) for fragment in places.get(trial_id, [])]
-    return [row for table in tables for row in table.to_pylist()]
+    # A filter alone would read every transcript of the shard before it looked at the ids.
+    wanted, schema = pc.field("trial_id") == trial_id, dataset.schema
+    pieces = [
+        piece
+        for fragment in places.get(trial_id, [])
+        for piece in (fragment.split_by_row_group() if hasattr(fragment, "row_groups") else [fragment])
+    ]
+    holding = [piece for piece in pieces if len(piece.to_table(schema, ["trial_id"], wanted))]
+    return [row for piece in holding for row in piece.to_table(schema, filter=wanted).to_pylist()]
 
 
 def _listing(trials: Any, errors: Any) -> str:
