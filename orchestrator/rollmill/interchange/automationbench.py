@@ -21,7 +21,7 @@ from rollmill.interchange.common import (
     encoded,
     json_array,
     json_text,
-    messages_of,
+    stored_messages,
 )
 from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.protocol import Message
@@ -192,7 +192,7 @@ def _task(number: int, trial: Trial) -> dict[str, Any]:
         "num_tool_calls": trial.get("tool_calls"),
         "model_time_s": trial.get("duration_s"),
         "cost": trial["cost_usd"],
-        "messages": messages_of(trial),
+        "messages": stored_messages(trial),
         "rollmill": Origin.of(trial),
         **({"errors": [trial["error"]]} if "error" in trial else {}),
     }

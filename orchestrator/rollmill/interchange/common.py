@@ -1,5 +1,6 @@
 """What the formats share: the result that a reader gives, the trial that a writer takes, and their checks."""
 
+import codecs
 import json
 from collections.abc import Iterable, Iterator, Sequence
 from typing import Annotated, Any, TypeVar
@@ -18,6 +19,7 @@ Trial = dict[str, Any]
 """A stored row. That of a trial with no score comes from `errors/`, and has `error` but no `reward`."""
 
 _Shape = TypeVar("_Shape")
+_JSON_ESCAPES = "rollmill.json"
 
 
 class Origin(Struct, omit_defaults=True):
@@ -71,6 +73,11 @@ def messages_of(trial: Trial) -> list[Message]:
     return msgspec.json.decode(trial["messages"] or "[]", type=list[Message])
 
 
+def stored_messages(trial: Trial) -> msgspec.Raw:
+    """For a format that holds them as they are stored, which spares parsing them."""
+    return msgspec.Raw(trial["messages"] or "[]")
+
+
 def effort(messages: Sequence[Message]) -> dict[str, int]:
     """The columns that a transcript gives, if there is one."""
     if not messages:
@@ -92,4 +99,11 @@ def json_array(values: Iterable[Any]) -> Iterator[str]:
 
 def encoded(value: Any) -> str:
     """ASCII, as the tools that read it open files in the platform's encoding."""
-    return json.dumps(msgspec.to_builtins(value))
+    return msgspec.json.encode(value).decode().encode("ascii", _JSON_ESCAPES).decode()
+
+
+def _escaped(error: Any) -> tuple[str, int]:
+    return json.dumps(error.object[error.start : error.end])[1:-1], error.end
+
+
+codecs.register_error(_JSON_ESCAPES, _escaped)

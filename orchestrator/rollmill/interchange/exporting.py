@@ -1,10 +1,12 @@
 """A run's trials in another tool's format."""
 
+import pickle
 import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
-from tempfile import TemporaryDirectory
-from typing import Any, NamedTuple
+from tempfile import TemporaryDirectory, TemporaryFile
+from typing import IO, Any, NamedTuple
 
 import pyarrow as pa
 import pyarrow.compute as pc
@@ -84,8 +86,18 @@ class Export:
         for path in files:
             if path.exists():
                 raise InputError(f"{path} already exists. Remove it, or choose another --out.")
-        for path, cells in files.items():
-            _write_whole(path, self._format.write(self._trials(cells)))
+        trials = self._trials(self._cells)
+        try:
+            if self._several_files:
+                out.mkdir(parents=True, exist_ok=True)
+                with TemporaryFile(dir=out) as spool:
+                    by_cell = _ByCell(trials, spool)
+                    for path, [cell] in files.items():
+                        _write_whole(path, self._format.write(by_cell.trials(cell)))
+            else:
+                _write_whole(out, self._format.write(trials))
+        except OSError as error:
+            raise InputError(f"Cannot write {out}: {error}") from error
         return list(files)
 
     def _trials(self, cells: Sequence[CellRecord]) -> Iterator[Trial]:
@@ -108,19 +120,32 @@ class Export:
     def _rows(self, dataset: Any, cells: Sequence[CellRecord]) -> Iterator[Trial]:
         columns = [name for name in dataset.schema.names if name not in BULKY or name in self._format.evidence]
         chosen, arms = {(cell.suite, cell.arm) for cell in cells}, pa.array([cell.arm for cell in cells], pa.string())
-        for batch in batches(dataset, columns, 1024):
+        for batch in batches(dataset, columns, 256):
             rows = batch.filter(pc.is_in(batch["arm"], arms)).to_pylist(maps_as_pydicts="strict")
             yield from (row for row in rows if (row["suite"], row["arm"]) in chosen)
 
 
+class _ByCell:
+    """Arms are interleaved in a run. Their trials wait on disk, so that it is read once and not for each file."""
+
+    def __init__(self, trials: Iterable[Trial], spool: IO[bytes]) -> None:
+        self._spool = spool
+        self._offsets: defaultdict[tuple[str, str], list[int]] = defaultdict(list)
+        for trial in trials:
+            self._offsets[trial["suite"], trial["arm"]].append(spool.tell())
+            pickle.dump(trial, spool)
+
+    def trials(self, cell: CellRecord) -> Iterator[Trial]:
+        for offset in self._offsets[cell.suite, cell.arm]:
+            self._spool.seek(offset)
+            yield pickle.load(self._spool)
+
+
 def _write_whole(path: Path, pieces: Iterable[str]) -> None:
     """A file that was cut short would read as a smaller run, so it appears only when complete."""
-    try:
-        path.parent.mkdir(parents=True, exist_ok=True)
-        with TemporaryDirectory(dir=path.parent) as staging:
-            draft = Path(staging, path.name)
-            with draft.open("w", encoding="utf-8") as file:
-                file.writelines(pieces)
-            draft.replace(path)
-    except OSError as error:
-        raise InputError(f"Cannot write {path}: {error}") from error
+    path.parent.mkdir(parents=True, exist_ok=True)
+    with TemporaryDirectory(dir=path.parent) as staging:
+        draft = Path(staging, path.name)
+        with draft.open("w", encoding="utf-8") as file:
+            file.writelines(pieces)
+        draft.replace(path)

@@ -18,7 +18,7 @@ from rollmill.interchange.common import (
     effort,
     json_array,
     json_text,
-    messages_of,
+    stored_messages,
 )
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import Message
@@ -105,6 +105,6 @@ def _entry(trial: Trial) -> dict[str, Any]:
         "task_id": int(task_id) if re.fullmatch("0|[1-9][0-9]{0,17}", task_id) else task_id,
         "reward": reward,
         "info": {**info, "rollmill": Origin.of(trial)},
-        "traj": messages_of(trial),
+        "traj": stored_messages(trial),
         "trial": trial["repeat"],
     }

@@ -9,6 +9,7 @@ from rollmill import InputError
 from rollmill.interchange.exporting import Export
 from rollmill.interchange.importing import import_files
 from rollmill.results import Run
+from rollmill.store.reader import StoredRun
 from tests.support.synthetic_runs import error, row, rows_of, stored_run
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "refund", "arguments": '{"order": "o1"}'}}
@@ -174,3 +175,21 @@ def test_bad_files_are_named_and_leave_nothing_behind(tmp_path, files, message):
     with pytest.raises(InputError, match=message):
         imported(tmp_path, files)
     assert not (tmp_path / "imported").exists()
+
+
+@pytest.mark.parametrize("to", ["tau-bench", "thinkingbox", "automationbench"])
+def test_interleaved_arms_get_their_own_ascii_files(tmp_path, to):
+    said = [{"role": "assistant", "content": 'café 🦜 日本語 "\\u00e9"\n'}]
+    messages = json.dumps(said, ensure_ascii=False).encode()
+    rows = [row(arm, task, 0, arm == "é", messages=messages) for task in range(300) for arm in ("a", "é", "c")]
+    stored_run(tmp_path / "run", rows, [error("c", 300, 0)])
+    files = Export(StoredRun(tmp_path / "run"), to).save(tmp_path / "files")
+    for path, arm in zip(files, ("a", "é", "c"), strict=True):
+        assert path.read_bytes().isascii()
+        import_files([path], tmp_path / arm)
+        back = Run(tmp_path / arm)
+        trials = back.trials.to_table().to_pylist()
+        assert [(t["arm"], t["task_id"]) for t in trials] == [(arm, str(task)) for task in range(300)]
+        assert json.loads(trials[-1]["messages"]) == said
+        assert back.errors.count_rows() == (arm == "c")
+    assert sorted((tmp_path / "files").iterdir()) == files
