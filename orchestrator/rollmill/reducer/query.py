@@ -7,6 +7,7 @@ from typing import Any
 import duckdb
 import msgspec
 import pyarrow as pa
+import pyarrow.dataset as ds
 from rich.cells import cell_len
 
 from rollmill.reducer.formats.documents import csv_text
@@ -21,6 +22,16 @@ _BATCH_ROWS = 2048
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
+class _Paced(ds.UnionDataset):  # type: ignore[misc]
+    """DuckDB calls `scanner`. By default that reads two million rows ahead, transcripts and all."""
+
+    def __init__(self, dataset: Any) -> None:
+        super().__init__(dataset.schema, [dataset])
+
+    def scanner(self, **options: Any) -> Any:
+        return super().scanner(**options, batch_size=512, batch_readahead=1, fragment_readahead=1, use_threads=False)
+
+
 def answer(run: StoredRun, query: str, format: str) -> Iterator[str]:
     """The result of a query on the tables `trials` and `errors`, as pieces of text."""
     check_choice("format", format, _WRITERS)
@@ -28,8 +39,8 @@ def answer(run: StoredRun, query: str, format: str) -> Iterator[str]:
         TemporaryDirectory() as spill,
         duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False}) as database,
     ):
-        database.register("trials", run.trials)
-        database.register("errors", run.errors)
+        database.register("trials", _Paced(run.trials))
+        database.register("errors", _Paced(run.errors))
         try:
             database.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
             result = database.sql(query)

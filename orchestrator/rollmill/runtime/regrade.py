@@ -30,9 +30,9 @@ def regrade_plan(plan: Plan, original: StoredRun) -> Plan:
     if plan.seed != original.manifest.sweep["seed"]:
         raise InputError("seed must stay as it was, or the stored trials will not replay")
     names = []
+    stored = {(cell.suite, frozenset(cell.factors.items())): cell for cell in reversed(original.manifest.cells)}
     for new in plan.manifest.cells:
-        stored = (cell for cell in original.manifest.cells if (cell.suite, cell.factors) == (new.suite, new.factors))
-        if (old := next(stored, None)) is None:
+        if (old := stored.get((new.suite, frozenset(new.factors.items())))) is None:
             raise InputError(f"{original.location} has no arm {new.arm!r} on suite {new.suite}")
         for name in {*old.settings, *new.settings}:
             if name.startswith(("agent.", "user.")) and old.settings.get(name) != new.settings.get(name):
@@ -104,7 +104,9 @@ class Regrade:
     def _read(self) -> Iterator[dict[str, Any]]:
         for dataset in self._stored:
             columns = [name for name in _KEY + _PAID + _TIMED + _PLAYED if name in dataset.schema.names]
-            for batch in dataset.to_batches(columns, batch_size=512, batch_readahead=1, fragment_readahead=1):
+            for batch in dataset.to_batches(
+                columns, batch_size=512, batch_readahead=1, fragment_readahead=1, use_threads=False
+            ):
                 for position, key in enumerate(_keys(batch)):
                     if key in self._wanted:
                         self._wanted.remove(key)
