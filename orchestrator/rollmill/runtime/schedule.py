@@ -6,6 +6,7 @@ so a slow endpoint cannot collect all the slots.
 """
 
 import heapq
+from bisect import bisect_left, insort
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -42,6 +43,10 @@ class _Lane:
     cells: list[tuple[float, int]] = field(default_factory=list)
     """A heap of each unfinished cell's progress and position."""
 
+    @property
+    def rank(self) -> tuple[int, float, int]:
+        return self.live, *self.cells[0]
+
 
 class Schedule:
     open_ended = False
@@ -60,22 +65,32 @@ class Schedule:
             lane = lanes.setdefault(tuple(f"{model.endpoint_name} {model.name}" for model in cell.models), _Lane())
             self._lane_of.append(lane)
             self._queue(position)
-        self._lanes = list(lanes.values())
+        self._ranks = sorted(lane.rank for lane in lanes.values() if lane.cells)
+        """Kept in order, as sorting them for each trial would be slow with many models."""
         self.remaining = sum(self._left)
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        for lane in sorted(self._lanes, key=lambda lane: (lane.live, lane.cells[:1])):
-            if lane.cells and admit(lane.cells[0][1]):
-                _, position = heapq.heappop(lane.cells)
+        for place, (_, _, position) in enumerate(self._ranks):
+            if admit(position):
+                lane = self._lane_of[position]
+                del self._ranks[place]
+                heapq.heappop(lane.cells)
                 lane.live += 1
                 self.remaining -= 1
                 self._left[position] -= 1
                 self._queue(position)
+                if lane.cells:
+                    insort(self._ranks, lane.rank)
                 return self._lease(position, next(self._missing[position]))
         return None
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
-        self._lane_of[lease.cell].live -= 1
+        lane = self._lane_of[lease.cell]
+        if lane.cells:
+            del self._ranks[bisect_left(self._ranks, lane.rank)]
+        lane.live -= 1
+        if lane.cells:
+            insort(self._ranks, lane.rank)
         return True
 
     def _queue(self, position: int) -> None:
