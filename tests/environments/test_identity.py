@@ -6,6 +6,8 @@ import sys
 import pytest
 
 from rollmill import call
+from rollmill_envs.identity.fingerprint import Fingerprinter
+from rollmill_envs.state.values import freeze
 from rollmill_tasks.loader import load_suite, resolve_ref
 from tests.support.episodes import play
 
@@ -182,3 +184,9 @@ def test_code_that_runs_counts_rather_than_a_file_edited_since(tmp_path):
     suite = load(tmp_path / "s", "return 100", "return 97")
     (tmp_path / "s" / "suite.py").write_text(FILES["suite.py"].replace("return 100", "return 98"))
     assert digests(suite)["task.grader"] != expected["task.grader"]
+
+
+def test_frozen_state_has_the_digest_of_its_plain_data():
+    rows = {"é": {"n": 1, "tags": ["a", 1.0], "lines": [{"sku": "'🦜"}, []]}, 2: {}, "odd": {(1, 2): {"set": {1, 2}}}}
+    assert Fingerprinter([])(freeze(rows)) == Fingerprinter([])(rows)
+    assert Fingerprinter([])(freeze(rows | {2: {"n": None}})) != Fingerprinter([])(rows)

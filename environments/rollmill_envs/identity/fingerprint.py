@@ -26,11 +26,20 @@ from rollmill_envs.digest import digest
 from rollmill_envs.identity.bytecode import Reference, summarise
 from rollmill_envs.protocol import BaseSuite
 from rollmill_envs.signatures import innermost, is_library_file
-from rollmill_envs.state.values import ATOMS, MISSING
+from rollmill_envs.state.values import ATOMS, MISSING, FrozenDict, FrozenList
 
 _ANY_INSTANCE = 0
 _one_at_a_time = threading.RLock()
 """Feeds and sweeps on different threads share a loaded suite, and so its fingerprinter."""
+
+
+class _Spelled(str):
+    """A description that is text already."""
+
+    __slots__ = ()
+
+    def __repr__(self) -> str:
+        return self
 
 
 class Fingerprinter:
@@ -70,6 +79,8 @@ class Fingerprinter:
     def _describe(self, value: Any) -> Any:
         if type(value) in ATOMS:
             return value
+        if type(value) is FrozenDict:
+            return _Spelled(self._spell(value))
         if isinstance(value, Enum):
             return [type(value).__name__, value.name, self._describe(value.value)]
         if isinstance(value, set | frozenset):
@@ -85,6 +96,20 @@ class Fingerprinter:
             return described
         self._impure += 1
         return self._object(value)
+
+    def _spell(self, value: Any) -> str:
+        """The text of what `_container` would give. State can be large, and this builds nothing but text."""
+        spell = self._spell
+        if type(value) is FrozenDict:
+            if not ATOMS.issuperset(map(type, value)):
+                return repr(self._container(value))
+            if not value.nested:
+                return f"['dict', {[*value.items()]}]"
+            pairs = [f"({k!r}, {repr(v) if type(v) in ATOMS else spell(v)})" for k, v in value.items()]
+            return f"['dict', [{', '.join(pairs)}]]"
+        if type(value) is FrozenList:
+            return f"['list', [{', '.join(map(spell, value))}]]" if value.nested else f"['list', {value}]"
+        return repr(self._describe(value))
 
     def _apart(self, value: Any) -> Any:
         """Describe without affecting what follows, for values that come in no fixed order."""
