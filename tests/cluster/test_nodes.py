@@ -100,7 +100,6 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         (str(each["task_index"]), each["trial"]): (each["recorded_reward"], each["steps"]) for each in recorded
     }
     assert re.search(r"0\.420\D.*0\.273\D.*0\.220\D.*0\.200", table) and "raylet" not in table
-    # A busy machine delays some calls between their release and their arrival, so they bunch.
     assert stats["refused"] <= stats["calls"] / 100 and busiest <= 10.5 * CALLS_PER_S
 
 
