@@ -130,7 +130,7 @@ class _Session:
             msgspec.json.decode(event.messages) if isinstance(event, Row) else event.system + event.messages
         )
         if self._state.step_count:
-            spoke = max(index for index, message in enumerate(messages) if message["role"] == "assistant")
+            spoke = next(index for index in reversed(range(len(messages))) if messages[index]["role"] == "assistant")
             news = messages[spoke + 1 :]
         else:
             news = messages
