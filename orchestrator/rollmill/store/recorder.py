@@ -104,10 +104,12 @@ class Recorder:
 
     async def flush(self, *, final: bool = False) -> None:
         """Make all that was added, and `spent_usd`, durable. A cancelled caller leaves the write to go on."""
-        await asyncio.shield(self._flush(final))
+        await asyncio.shield(self._flush(self._batch, final))
 
-    async def _flush(self, final: bool) -> None:
+    async def _flush(self, wanted: _Batch, final: bool) -> None:
         async with self._flushing:
+            if wanted is not self._batch and not final:
+                return  # a flush that began after this was asked for has covered it
             batch, self._batch = self._batch, _Batch()
             if self.failure:
                 return
