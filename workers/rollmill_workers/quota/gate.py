@@ -50,15 +50,18 @@ class _Endpoint:
     def keep(self, limits: list[tuple[str, Kind]], now: float) -> None:
         if self.meters.keys() != set(limits):
             self.meters = {key: self.meters.get(key) or meter_for(*key, now) for key in limits}
-            self.connect()
+            for meter in self.meters.values():
+                if isinstance(meter, Slots):
+                    meter.busy = 0
+            for name in self.lanes:
+                self.connect(name)
 
-    def connect(self) -> None:
-        for name, lane in self.lanes.items():
-            keys = [(scope, kind) for scope in (name, ENDPOINT) for kind in KINDS]
-            lane.meters = [self.meters[key] for key in keys if key in self.meters]
-        for meter in self.meters.values():
+    def connect(self, name: str) -> None:
+        lane, keys = self.lanes[name], [(scope, kind) for scope in (name, ENDPOINT) for kind in KINDS]
+        lane.meters = [self.meters[key] for key in keys if key in self.meters]
+        for meter in lane.meters:
             if isinstance(meter, Slots):
-                meter.busy = sum(lane.in_flight for lane in self.lanes.values() if meter in lane.meters)
+                meter.busy += lane.in_flight
 
     def apply(self, allowances: list[Allowance], now: float) -> bool:
         """Say whether some share has shrunk, which the coordinator must hear before it can pass it on."""
@@ -120,7 +123,7 @@ class Gate:
         if spec.name not in endpoint.lanes:
             lane = endpoint.lanes[spec.name] = Lane(self._purse, self._kick, self._wake)
             self._lanes.append(lane)
-            endpoint.connect()
+            endpoint.connect(spec.name)
         return endpoint.lanes[spec.name]
 
     def report(self) -> QuotaReport:
