@@ -195,3 +195,10 @@ def test_a_report_does_not_import_pandas(tmp_path):
     (tmp_path / "pandas.py").write_text("raise SystemExit('imported')")
     ended = subprocess.run([sys.executable, "-m", "rollmill", "report", "run"], cwd=tmp_path, capture_output=True)
     assert (ended.returncode, b"pass@1" in ended.stdout) == (0, True)
+
+
+def test_show_finds_a_trial_in_any_row_group(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollmill.store.shards._ROW_GROUP_BYTES", 1000)
+    stored_run(tmp_path / "run", rows_of("a", [1] * 9, 1))
+    for task in (0, 5, 8):
+        assert f"task {task}, arm a" in cli("show", "run", f"shop/a/{task}").out

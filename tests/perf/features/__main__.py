@@ -34,7 +34,7 @@ async def table(names, scale, folder):
     too_fast = []
     for name in names:
         row = ROWS[name]
-        size = max(1, round(row.size * scale))
+        size = row.size * scale
         try:
             usual, large = [await row.measure(Bench(folder, name, n), n) for n in (size, size * GROWTH)]
         except Unavailable as reason:
@@ -55,7 +55,7 @@ async def table(names, scale, folder):
 def main():
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
     parser.add_argument("rows", nargs="*", default=["*"], metavar="ROW", help="a name or a glob; default: all")
-    parser.add_argument("--scale", type=float, default=1, metavar="FACTOR", help="multiply every size")
+    parser.add_argument("--scale", type=int, default=1, metavar="FACTOR", help="multiply every size")
     parser.add_argument("--keep", type=Path, metavar="FOLDER", help="keep inputs and results here, for a profiler")
     parser.add_argument("--list", action="store_true", help="print the rows' names")
     options = parser.parse_args()

@@ -3,16 +3,19 @@
 import asyncio
 import json
 import os
+import re
 import shutil
 import socket
+import sys
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import NamedTuple
 
 from rollmill.simulator import Behaviour
 from rollmill.simulator.server import Simulator
 from rollmill.store.reader import StoredRun
-from rollmill_tasks.loader import resolve_ref
+from rollmill_tasks.loader import resolve_ref, suite_options
 from tests.perf import harness
 
 LIVE = 256
@@ -47,8 +50,7 @@ def sweep_for(suite, base_url, *, repeats=1, endpoint=None, **rest):
 
 
 def simulating(suite, **behaviour):
-    options = {key: value for key, value in suite.items() if key not in ("use", "limit") or suite["use"] == "office"}
-    options.pop("use", None)
+    options = {key: value for key, value in suite.items() if key in suite_options(suite["use"])}
     return Simulator([resolve_ref(suite["use"], options)], Behaviour(**behaviour)).listen()
 
 
@@ -65,8 +67,16 @@ class Bench:
         (self.folder / name).write_text(json.dumps(content))
         return self.folder / name
 
+    async def python(self, code, *arguments):
+        """Samples would miss the peak of a short command, so the process also leaves the kernel's own figure."""
+        status = self.folder / "status"
+        prelude = f"import atexit, shutil; atexit.register(shutil.copyfile, '/proc/self/status', {str(status)!r})"
+        usage = await harness.measure([sys.executable, "-c", f"{prelude}\n{code}", *arguments])
+        peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) << 10
+        return replace(usage, peak_rss=max(peak, usage.peak_rss))
+
     async def rollmill(self, *arguments):
-        return await harness.measure([*harness.ROLLMILL, *arguments])
+        return await self.python(harness.ROLLMILL[-1], *arguments)
 
     async def run(self, sweep, *, trials, passes=None, out=None):
         usage = await self.rollmill("run", self.save("sweep.json", sweep), "--out", out or self.out)

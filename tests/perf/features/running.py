@@ -16,12 +16,13 @@ WAREHOUSE = {"use": warehouse.__file__}
 
 
 async def simulated(bench, suite, tasks, repeats=1, **behaviour):
+    suite = suite | {"limit": tasks}
     async with simulating(suite, **behaviour) as url:
-        return await bench.run(sweep_for(suite | {"limit": tasks}, url, repeats=repeats), trials=tasks * repeats)
+        return await bench.run(sweep_for(suite, url, repeats=repeats), trials=tasks * repeats)
 
 
 async def office(bench, tasks):
-    return await simulated(bench, {"use": "office", "split": "train", "limit": tasks}, tasks)
+    return await simulated(bench, {"use": "office", "split": "train"}, tasks)
 
 
 async def airline(bench, trials):
@@ -135,7 +136,7 @@ ROWS = {
     "mcp": Row(10, "trials", mcp),
     **{api: Row(100, "trials", partial(through, api)) for api in EVENTS},
     "many-tasks": Row(500, "tasks", large("tasks", turns=1)),
-    "many-arms": Row(20, "arms", large("arms", turns=1)),
+    "many-arms": Row(50, "models", large("arms", turns=1)),
     "long-episode": Row(100, "turns", large("turns", tasks=2)),
     "long-reply": Row(10_000, "tokens", large("words", tasks=4)),
     "large-state": Row(10_000, "rows", large("rows")),

@@ -1,12 +1,10 @@
 """The feed from Python, and `rollmill serve` for a trainer and for OpenEnv clients."""
 
 import asyncio
-import sys
 
 import aiohttp
 
 from rollmill.store.reader import StoredRun
-from tests.perf import harness
 from tests.perf.features import warehouse
 from tests.perf.features.bench import Row, expect, simulating, sweep_for
 from tests.perf.features.running import WAREHOUSE
@@ -36,7 +34,7 @@ def check_delivered(bench, groups):
 
 async def feed(bench, groups):
     async with simulating(WAREHOUSE) as url:
-        usage = await harness.measure([sys.executable, "-c", TRAINER, feed_sweep(bench, url), bench.out, groups])
+        usage = await bench.python(TRAINER, feed_sweep(bench, url), bench.out, groups)
     check_delivered(bench, groups)
     return usage
 
