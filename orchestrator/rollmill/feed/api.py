@@ -117,9 +117,7 @@ class Feed:
         return self
 
     async def __anext__(self) -> Group:
-        while (group := self._poll(acknowledge=True)) is None:
-            await self._await(self._engine.wait_for_group())
-        return group
+        return await self._next(acknowledge=True)
 
     def __iter__(self) -> Iterator[Group]:
         """Outside a `with` block, the feed is open for as long as the loop lasts."""
@@ -131,9 +129,7 @@ class Feed:
 
     async def borrow(self) -> Group:
         """The next group. It counts as undelivered, also after a crash, until it is acknowledged."""
-        while (group := self._poll(acknowledge=False)) is None:
-            await self._await(self._engine.wait_for_group())
-        return group
+        return await self._next(acknowledge=False)
 
     def acknowledge(self, group_id: int) -> bool:
         """Return False if the group was already acknowledged, or was given back and has since been dropped."""
@@ -156,7 +152,7 @@ class Feed:
         return await self._rollout(task_ids, n, Asker(asyncio.get_running_loop(), context))
 
     async def _rollout(self, task_ids: Iterable[str], n: int | None, asker: Asker) -> list[Group]:
-        size = self._options.group_size if n is None else n
+        size = self.group_size if n is None else n
         if isinstance(task_ids, str):
             raise InputError(f"rollout takes a list of task ids, as in [{task_ids[:200]!r}].")
         if type(size) is not int or not 1 <= size <= MAX_GROUP_SIZE:
@@ -218,6 +214,10 @@ class Feed:
             return self._closed_engine.mill.stats()
         return self._open_host.call(lambda: deepcopy(self._engine.mill.stats()))
 
+    @property
+    def group_size(self) -> int:
+        return self._options.group_size
+
     def task_ids(self) -> Iterator[str]:
         """What `rollout` takes: ids, written as `suite/id` where the sweep has several suites."""
         return Tasks(self.plan).names()
@@ -272,8 +272,13 @@ class Feed:
     async def _await(self, work: Coroutine[Any, Any, T]) -> T:
         return await asyncio.wrap_future(self._open_host.submit(work))
 
+    async def _next(self, *, acknowledge: bool) -> Group:
+        while (group := self._poll(acknowledge=acknowledge)) is None:
+            await self._await(self._engine.wait_for_group())
+        return group
+
     def _poll(self, *, acknowledge: bool) -> Group | None:
-        if self._options.drop_flat and self._options.group_size == 1:
+        if self._options.drop_flat and self.group_size == 1:
             raise InputError("a group of one is always flat: raise group_size, or pass drop_flat=False.")
         mill = self._engine.mill
         group = self._open_host.call(mill.deliver if acknowledge else mill.lend)

@@ -8,9 +8,13 @@ import pytest
 
 import rollmill
 from rollmill import Feed, InputError, Suite, Task, call
+from rollmill.feed.engine.planning import for_local_agent
+from rollmill.feed.serving.episodes import Episodes
 from rollmill.feed.serving.server import serve
 from rollmill.sweep.load import load_sweep
+from rollmill.sweep.planner import make_plan
 from rollmill_tasks.loader import SuiteRef, load_suite
+from rollmill_workers.models.turn import ToolCall, Turn, Usage
 from tests.support.counter import start
 from tests.support.token_server import pick, sweep_for
 
@@ -97,6 +101,8 @@ async def test_bad_requests_are_explained_and_the_key_stays_with_its_host(server
             "key"
             in (await post(session, "policy", 400, base_url=server.url.replace("127.0.0.1", "localhost")))["error"]
         )
+        for size in ({"n": 8}, {}):  # 8 is also the default
+            assert "at most" in (await post(session, "rollout", 400, task_ids=["nope"] * 12_501, **size))["error"]
         await post(session, "policy", base_url=server.url)
         assert (await session.post("/feed/next", data=b"[" * 100_000)).status == 400
         assert len((await post(session, "rollout", task_ids=["t1"], n=2))["groups"][0]["trials"]) == 2
@@ -154,6 +160,16 @@ async def test_a_closed_connection_frees_its_episode():
         for _ in range(5):
             async with session.ws_connect("/ws") as socket:
                 assert "observation" in await say(socket, "reset", seed=3)
+
+
+async def test_an_episode_that_called_a_tool_leaves_nothing_behind():
+    sweep = for_local_agent(load_sweep(secretive()))
+    episodes = Episodes(sweep, make_plan(sweep))
+    async with episodes.running(), episodes.open("guess", 0) as episode:
+        await episode.advance()
+        await episode.advance(Turn("", [ToolCall("", "pick", '{"n": 1}')], "stop", Usage()))
+        assert episodes._house.door.inside
+    assert not episodes._house.door.inside
 
 
 def test_the_real_openenv_client_plays_tau_bench_through_the_command(tmp_path, benchmark_data, monkeypatch):

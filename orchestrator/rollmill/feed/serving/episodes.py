@@ -108,6 +108,7 @@ class Episodes:
         finally:
             del self._live[number]
             await episode.close()
+            self._house.door.leave(lease.trial_id)
 
     async def _grant_quota(self) -> None:
         """The simulated user's and the judge's calls keep to the sweep's limits and budget."""

@@ -1,7 +1,6 @@
 """The feed over HTTP. A group is lent until it is acknowledged, and comes again if that takes too long."""
 
 import asyncio
-import dataclasses
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
 from typing import Annotated, Any, TypeVar
@@ -104,7 +103,7 @@ class FeedRoutes:
         return {"released": lent}
 
     async def _rollout(self, body: _Rollout) -> Any:
-        if len(body.task_ids) * (body.n or 1) > _MAX_ROLLOUT_TRIALS:
+        if len(body.task_ids) * (body.n or self._feed.group_size) > _MAX_ROLLOUT_TRIALS:
             raise InputError(f"a request may ask for {_MAX_ROLLOUT_TRIALS:,} trials at most: send several.")
         return {"groups": await self._feed.rollout(body.task_ids, body.n)}
 
@@ -120,8 +119,7 @@ class FeedRoutes:
 
     async def _stats(self, _: _Body) -> Any:
         stats = self._feed.stats
-        fields = {field.name: getattr(stats, field.name) for field in dataclasses.fields(stats)}
-        return fields | {"drop_rate": stats.drop_rate, "unacknowledged": len(self._loans)}
+        return vars(stats) | {"drop_rate": stats.drop_rate, "unacknowledged": len(self._loans)}
 
     def _recall(self, group_id: int) -> None:
         self._loans.pop(group_id).cancel()
