@@ -10,7 +10,8 @@ from rollmill.feed.engine.records import Finished, Options, Position, Request, S
 from rollmill.feed.engine.shelf import Shelf
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError, NoSignalError
-from rollmill.sweep.plan import Plan, trial_id, trial_seed
+from rollmill.runtime.schedule import lease_for
+from rollmill.sweep.plan import Plan, trial_seed
 from rollmill_workers.messages import Lease
 from rollmill_workers.policy.tokens import read_verdicts
 from rollmill_workers.rows import ErrorRow, Row
@@ -232,11 +233,10 @@ class Mill:
     def _lease(self, cell: int, task_id: str, repeat: int, attempt: int = 0) -> Lease:
         """A retry has a new seed: the same sample would break the same grader again."""
         plan = self._plan
-        task_hash = plan.selections[cell].task_hash(task_id)
-        seed = trial_seed(plan.seed + (attempt << 64), plan.job.cells[cell].suite, task_id, repeat)
-        return Lease(
-            trial_id(plan.job.cells[cell].id, task_hash, plan.seed, repeat), cell, task_id, task_hash, repeat, seed
-        )
+        lease = lease_for(plan, cell, task_id, repeat)
+        if attempt:
+            lease.seed = trial_seed(plan.seed + (attempt << 64), plan.job.cells[cell].suite, task_id, repeat)
+        return lease
 
     def _finish(self, visit: _Visit) -> None:
         rows = sorted(visit.rows, key=lambda row: row.repeat)
