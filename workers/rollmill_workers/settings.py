@@ -1,12 +1,12 @@
 """The parts of a sweep file that workers act on."""
 
-from typing import Any, Literal, Self
+from typing import Annotated, Any, Literal, Self
 
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
 Server = Literal["openai", "azure", "openrouter", "gemini", "vllm", "sglang", "llama.cpp"]
-Role = Literal["agent", "user", "judge"]
+Chance = Annotated[float, Field(ge=0, le=1)]
 
 
 class Settings(BaseModel):
@@ -89,21 +89,25 @@ class AgentSettings(Settings):
     max_steps: PositiveInt = 50
 
 
-class Faults(Settings):
-    """The chance that a tool call meets each fault."""
-
-    transient: float = Field(default=0, ge=0, le=1)
-    """An error before the effect."""
-    timeout: float = Field(default=0, ge=0, le=1)
-    """A timeout after the effect."""
-    rate_limit: float = Field(default=0, ge=0, le=1)
-    """A rate-limit reply, with no effect."""
+class Chances(Settings):
+    """Each field is the chance of one of several outcomes, of which at most one comes about."""
 
     @model_validator(mode="after")
     def _chances_fit(self) -> Self:
-        if self.transient + self.timeout + self.rate_limit > 1:
+        if round(sum(chance for _, chance in self), 9) > 1:
             raise ValueError("the chances add up to more than 1")
         return self
+
+
+class Faults(Chances):
+    """The chance that a tool call meets each fault."""
+
+    transient: Chance = 0
+    """An error before the effect."""
+    timeout: Chance = 0
+    """A timeout after the effect."""
+    rate_limit: Chance = 0
+    """A rate-limit reply, with no effect."""
 
 
 class RunSettings(Settings):

@@ -3,14 +3,12 @@
 from pathlib import Path
 from typing import Annotated, Self
 
-from pydantic import Field, NonNegativeFloat, model_validator
+from pydantic import Field, NonNegativeFloat
 
-from rollmill_workers.settings import Limits, Settings
-
-Chance = Annotated[float, Field(ge=0, le=1)]
+from rollmill_workers.settings import Chance, Chances, Limits, Settings
 
 
-class ServerFaults(Settings):
+class ServerFaults(Chances):
     """The chance that one attempt at a call meets each fault."""
 
     rate_limit: Chance = 0
@@ -25,12 +23,6 @@ class ServerFaults(Settings):
     """Half a reply, then the end of the stream."""
     stream_error: Chance = 0
     """Half a reply, then an error event inside the 200."""
-
-    @model_validator(mode="after")
-    def _chances_fit(self) -> Self:
-        if round(sum(chance for _, chance in self), 9) > 1:
-            raise ValueError("the chances add up to more than 1")
-        return self
 
     @classmethod
     def evenly(cls, chance: float) -> Self:
