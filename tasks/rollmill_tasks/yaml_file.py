@@ -41,8 +41,8 @@ _USUAL_CAUSES = {
 _GENERAL_ADVICE = "Check the indentation, close each bracket and quote, and quote text that has `: ` in it."
 
 
-def read_yaml(path: str | Path, text_keys: Collection[str] = TEXT_KEYS) -> Any:
-    return read_located(path, text_keys)[0]
+def read_yaml(path: str | Path) -> Any:
+    return read_located(path)[0]
 
 
 def read_located(path: str | Path, text_keys: Collection[str] = TEXT_KEYS) -> tuple[Any, Origin]:

@@ -16,8 +16,7 @@ import msgspec
 import rollmill_envs
 import rollmill_tasks
 import rollmill_workers
-from rollmill_envs.digest import digest
-from rollmill_tasks.checkout import tree_digest
+from rollmill_envs.digest import digest, tree_digest
 from rollmill_workers.job import Job
 
 

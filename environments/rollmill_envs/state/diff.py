@@ -20,6 +20,13 @@ def row_changes(table: str, key: Any, before: Any, after: Any) -> list[Change]:
     return edit_changes(table, key, MISSING if before is None else before, MISSING if after is None else after)
 
 
+def table_changes(table: str, before: dict[str, Any], after: dict[str, Any]) -> Iterator[Change]:
+    """The changes between two plain tables of rows by key."""
+    for key in before | after:
+        if before.get(key) != after.get(key):
+            yield from row_changes(table, key, before.get(key), after.get(key))
+
+
 def edit_changes(table: str, key: Any, before: Any, after: Any) -> list[Change]:
     if key is MISSING:
         rows = split_rows(table, before, after)

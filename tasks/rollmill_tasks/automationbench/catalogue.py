@@ -15,11 +15,10 @@ from typing import Any
 import msgspec
 from platformdirs import user_cache_path
 
-from rollmill_envs.digest import digest
+from rollmill_envs.digest import digest, tree_digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Message
 from rollmill_tasks.automationbench.location import SUPPORTED
-from rollmill_tasks.checkout import tree_digest
 
 CAPPED_ZAPIER = "capped_zapier"
 """With a cap on its results, whatever the number, `search_tools` has another schema."""

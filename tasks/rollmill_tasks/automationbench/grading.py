@@ -8,7 +8,7 @@ from typing import Any
 from pydantic_core import PydanticSerializationError
 
 from rollmill_envs.grade import Change, CheckResult, Grade
-from rollmill_envs.state.diff import row_changes
+from rollmill_envs.state.diff import table_changes
 from rollmill_tasks.automationbench.catalogue import TaskRow
 from rollmill_tasks.automationbench.stand_ins import Chance
 from rollmill_tasks.automationbench.upstream import Upstream
@@ -65,10 +65,7 @@ def _changes(start: dict[str, Any], end: dict[str, Any]) -> Iterator[Change]:
             continue
         for name, records in collections.items():
             if records != start[app].get(name):
-                before, after = _by_key(start[app].get(name)), _by_key(records)
-                for key in before | after:
-                    if before.get(key) != after.get(key):
-                        yield from row_changes(f"{app}.{name}", key, before.get(key), after.get(key))
+                yield from table_changes(f"{app}.{name}", _by_key(start[app].get(name)), _by_key(records))
 
 
 def _by_key(records: Any) -> dict[str, Any]:

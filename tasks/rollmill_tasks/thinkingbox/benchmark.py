@@ -8,7 +8,7 @@ from typing import Literal
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import BaseSuite, Call, Environment, Rules, SuiteInfo, TaskInfo, TrialContext
-from rollmill_tasks.checkout import version_of
+from rollmill_tasks.thinkingbox.checkout import version_of
 from rollmill_tasks.thinkingbox.conversation import Conversation, Framework
 from rollmill_tasks.thinkingbox.dataset import RELEASE, RELEASE_LIST, Case, read_agent, read_cases, read_scenario
 from rollmill_tasks.thinkingbox.domain import Domain

@@ -10,7 +10,7 @@ from hashlib import sha256
 from typing import Any, NamedTuple
 
 from rollmill_envs.grade import Change
-from rollmill_envs.state.diff import row_changes
+from rollmill_envs.state.diff import table_changes
 from rollmill_tasks.thinkingbox.server import Server
 
 
@@ -65,12 +65,10 @@ class State:
         return [table for table, frozen in self.tables.items() if frozen.text != other.tables[table].text]
 
     def changes_since(self, start: "State") -> list[Change]:
-        changes = []
+        changes: list[Change] = []
         for table in self.tables_unlike(start):
-            name, before, after = self.server.table_names[table], start.tables[table].rows(), self.tables[table].rows()
-            for key in before | after:
-                if before.get(key) != after.get(key):
-                    changes += row_changes(name, key, before.get(key), after.get(key))
+            before, after = start.tables[table].rows(), self.tables[table].rows()
+            changes += table_changes(self.server.table_names[table], before, after)
         return changes
 
 

@@ -12,8 +12,9 @@ from operator import attrgetter
 from pathlib import Path
 from typing import Any
 
+from rollmill_envs.digest import tree_digest
 from rollmill_envs.errors import InputError
-from rollmill_tasks.checkout import import_package, pin_clock, pinned_time, stand_ins, tree_digest
+from rollmill_tasks.thinkingbox.checkout import import_package, pin_clock, pinned_time, stand_ins
 from rollmill_tasks.thinkingbox.dataset import UNSUPPORTED, ToolDefinition
 from rollmill_tasks.thinkingbox.search import PolicySearch
 

@@ -1,4 +1,4 @@
-"""Running a benchmark's own code from the user's checkout of it."""
+"""Running the benchmark's own code from the user's checkout of it."""
 
 import subprocess
 import sys
@@ -12,7 +12,6 @@ from pathlib import Path
 from types import ModuleType
 from typing import Any
 
-from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 
 pinned_time: ContextVar[datetime | None] = ContextVar("pinned_time", default=None)
@@ -89,11 +88,3 @@ def version_of(checkout: Path) -> str:
         return "an unknown commit"
     tag, exact, commit = described.rpartition("-0-g")
     return f"{tag} ({commit})" if exact else described
-
-
-def tree_digest(folder: Path, *suffixes: str) -> str:
-    """A digest of the files with these suffixes, whichever line ends they were checked out with."""
-    files = (path for path in folder.rglob("*") if path.suffix in suffixes)
-    return digest(
-        {path.relative_to(folder).as_posix(): digest(path.read_bytes().replace(b"\r\n", b"\n")) for path in files}
-    )
