@@ -122,7 +122,8 @@ def _needing_extra(use: str) -> Iterator[None]:
     except ModuleNotFoundError as error:
         if use not in _HAVE_EXTRAS:
             raise
-        raise InputError(f"The {use} suite needs {error.name}. Run: pip install 'rollmill[{use}]'") from error
+        message = f"The {use} suite needs {error.name}. In rollmill's checkout, run: pip install '.[{use}]'"
+        raise InputError(message) from error
 
 
 def _build(ref: SuiteRef, definition: BaseSuite | Factory) -> BaseSuite:

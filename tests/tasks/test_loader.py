@@ -106,7 +106,7 @@ def test_bad_input_names_the_place_and_the_fix(tmp_path, source, use, options, m
 def test_a_missing_extra_is_named(monkeypatch, tmp_path):
     monkeypatch.syspath_prepend(write(tmp_path, {"needs_extra.py": "import not_there"}))
     monkeypatch.setitem(loader.BUILT_IN, "mcp", "needs_extra")
-    with pytest.raises(InputError, match=r"pip install 'rollmill\[mcp\]'"):
+    with pytest.raises(InputError, match=r"checkout, run: pip install '\.\[mcp\]'"):
         suite_options("mcp")
 
 

@@ -69,7 +69,8 @@ def _load_model(name: str) -> Any:
     try:
         from sentence_transformers import SentenceTransformer
     except ImportError:
-        raise InputError("`search: e5` needs an extra. Install it: pip install 'rollmill[thinkingbox-e5]'") from None
+        message = "`search: e5` needs an extra. In rollmill's checkout, run: pip install '.[thinkingbox-e5]'"
+        raise InputError(message) from None
     try:
         return SentenceTransformer(name, device="cpu")
     except (OSError, ValueError) as error:

@@ -15,6 +15,7 @@ from rollmill.simulator import Behaviour, serve
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Ending, Observation, TrialContext
 from rollmill_tasks.loader import load_suite, resolve_ref
+from rollmill_tasks.thinkingbox.search import _load_model
 from tests.perf.harness import sweep_for
 from tests.support.api_streams import sse
 from tests.support.scripted_http import serving, stream
@@ -132,6 +133,12 @@ async def test_policy_search_ranks_every_document(search, query):
     hits = json.loads((await (await begin(search=search)).call("search", {"query": query})).text)["snippets"]
     assert [hit["source"] for hit in hits] == ["fines.md", "hours.md"]
     assert hits[0]["text"] == "An overdue book costs a penny a day."
+
+
+def test_e5_without_its_extra_says_how_to_install_it(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sentence_transformers", None)
+    with pytest.raises(InputError, match=r"checkout, run: pip install '\.\[thinkingbox-e5\]'"):
+        _load_model("never-loaded")
 
 
 async def test_the_user_sees_the_visible_transcript_and_answers_ten_times():
