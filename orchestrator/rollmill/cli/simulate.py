@@ -5,6 +5,7 @@ import shlex
 import signal
 import sys
 from collections.abc import Callable, Iterable
+from itertools import count
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
@@ -43,6 +44,7 @@ def command(
     from rollmill.simulator.server import Simulator
     from rollmill.sweep.load import load_sweep, parse_assignments
     from rollmill.sweep.planner import UNSERVED_URL, make_plan
+    from rollmill.sweep.runner import default_out
     from rollmill_workers.settings import Limits
 
     try:
@@ -62,9 +64,10 @@ def command(
         flag = "faults" if error.title == ServerFaults.__name__ else str(problem["loc"][0]).replace("_", "-")
         raise InputError(f"--{flag}: {problem['msg']}.") from None
     loaded = load_sweep(sweep, parse_assignments(assignments or []))
-    cells = make_plan(loaded, UNSERVED_URL, with_keys=False).job.cells
+    plan = make_plan(loaded, UNSERVED_URL, with_keys=False)
+    cells = plan.job.cells
     aliases = sorted({model.alias for cell in cells for model in cell.models})
-    run = ["rollmill", "run", as_argument(sweep), *_as_options(assignments or [])]
+    run = ["rollmill", "run", as_argument(sweep), *_new_out(default_out(plan)), *_as_options(assignments or [])]
     uvloop.run(_serve(Simulator(cells, behaviour), port, lambda url: run + _pointing_at(url, loaded, aliases)))
 
 
@@ -83,6 +86,13 @@ async def _serve(simulator: "Simulator", port: int, run_command: Callable[[str],
         await stop.wait()
     stats = simulator.stats
     print(f"{stats.calls:,} calls, {stats.refused:,} over a limit, {stats.faults.total():,} failed.", file=sys.stderr)
+
+
+def _new_out(default: str) -> list[str]:
+    """An earlier rehearsal there would be resumed, and if it had finished, no call would reach this server."""
+    if not Path(default).exists():
+        return []
+    return ["--out", next(out for n in count(2) if not Path(out := f"{default}-{n}").exists())]
 
 
 def _pointing_at(base_url: str, sweep: "Sweep", aliases: list[str]) -> list[str]:

@@ -73,16 +73,17 @@ def test_the_command_that_simulate_prints_runs_the_sweep_without_keys(tmp_path):
         run: {{workers: 0}}
         """
     )
+    (tmp_path / "runs/simulated/sweep").mkdir(parents=True)  # An earlier rehearsal, which must not be resumed.
     command = [*ROLLMILL, "simulate", "sweep.yaml", "--mistakes", "0", "--set", "repeats=2"]
     with subprocess.Popen(command, cwd=tmp_path, stdout=subprocess.PIPE, stderr=subprocess.PIPE, text=True) as server:
         try:
             assert "Serving" in server.stderr.readline()
             _, *arguments = shlex.split(server.stderr.readline())
-            subprocess.run([*ROLLMILL, *arguments, "--out", "run"], cwd=tmp_path, check=True)
+            subprocess.run([*ROLLMILL, *arguments], cwd=tmp_path, check=True)
         finally:
             server.terminate()
         base_url, last_words = server.communicate()
     assert (server.returncode, last_words.splitlines()[-1]) == (0, "72 calls, 0 over a limit, 0 failed.")
     assert "/rollmill-simulated/" in base_url
-    trials = Run(tmp_path / "run").trials.to_table(columns=["passed", "simulated"]).to_pylist()
+    trials = Run(tmp_path / "runs/simulated/sweep-2").trials.to_table(columns=["passed", "simulated"]).to_pylist()
     assert trials == [{"passed": True, "simulated": True}] * 24
