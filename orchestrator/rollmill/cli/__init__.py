@@ -58,6 +58,8 @@ def main() -> None:
         print(f"error: {plain(str(error))}", file=sys.stderr)
         sys.exit(BAD_INPUT)
     except (KeyboardInterrupt, SystemExit) as ending:
+        if isinstance(ending.__context__, BrokenPipeError):  # As under `| head`. typer's 1 would mean a bug.
+            sys.exit(128 + signal.SIGPIPE)
         if isinstance(ending, SystemExit) and ending.code != _TYPER_INTERRUPTED:
             raise
         advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade"))

@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
+from rollmill.cli.run import SWEEP_SUFFIXES
 from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 
@@ -33,6 +34,8 @@ def command(
     from rollmill.sweep.load import load_sweep, parse_assignments
     from rollmill.sweep.suites import SuiteShelf
 
+    if suite.lower().endswith(SWEEP_SUFFIXES):
+        raise InputError("audit takes one suite, not a sweep file: `rollmill audit ./suite.py`, or a built-in's name.")
     options = parse_assignments(f"suite.{assignment.removeprefix('suite.')}" for assignment in assignments or [])
     with redirect_stdout(sys.stderr):  # what a suite prints must not mix with the result
         loaded = SuiteShelf(load_sweep({"suites": [suite]}, options)).load(0, ())

@@ -8,7 +8,7 @@ import typer
 from rollmill.cli.running import Address, Assignments, run_to_the_end
 from rollmill_envs.errors import InputError
 
-_SWEEP_SUFFIXES = (".yaml", ".yml", ".json")
+SWEEP_SUFFIXES = (".yaml", ".yml", ".json")
 _ENDPOINT = "default"
 
 
@@ -41,7 +41,7 @@ def command(
     from rollmill.sweep.load import load_sweep, parse_assignments
     from rollmill.sweep.runner import prepare
 
-    is_file = sweep.lower().endswith(_SWEEP_SUFFIXES) or (not sweep.endswith(".py") and _is_data_file(sweep))
+    is_file = sweep.lower().endswith(SWEEP_SUFFIXES) or (not sweep.endswith(".py") and _is_data_file(sweep))
     if simulate and not is_file:
         model = model or "simulated"
     flags = {

@@ -1,5 +1,7 @@
 """The commands as a user meets them. Most run in this process, to spare an interpreter's start each."""
 
+import os
+import re
 import shlex
 import shutil
 import signal
@@ -12,6 +14,7 @@ import pytest
 
 import rollmill
 from rollmill.cli import COMMANDS, demo, main
+from tests.perf.harness import ROLLMILL, ROOT
 from tests.support.sweeps import write_sweep
 from tests.support.synthetic_runs import rows_of, stored_run
 
@@ -41,9 +44,20 @@ def cli(capsys, monkeypatch, tmp_path):
 
 
 @pytest.mark.parametrize("name", COMMANDS)
-def test_every_listed_command_loads(cli, name):
-    code, out, _ = cli(name, "--help")
+def test_every_command_loads_and_the_manual_lists_its_options(cli, name):
+    code, out, _ = cli(name, *["get"] * (name == "data"), "--help")
     assert (code, out.startswith(f"Usage: rollmill {name}")) == (0, True)
+    (row,) = re.findall(rf"^\| \[`{name}\b.*", (ROOT / "docs/commands.md").read_text(), re.MULTILINE)
+    option = re.compile(r"--[a-z-]+")
+    assert {*option.findall(row), "--help"} == set(option.findall(out))
+
+
+def test_a_closed_pipe_is_not_reported_as_a_bug():
+    reading, writing = os.pipe()
+    os.close(reading)
+    with open(writing, "wb") as output:
+        ended = subprocess.run([*ROLLMILL, "--help"], stdout=output, stderr=subprocess.PIPE)
+    assert (ended.returncode, ended.stderr) == (141, b"")
 
 
 def test_help_and_suite_files_import_nothing_heavy():
@@ -123,6 +137,7 @@ def test_a_providers_key_is_wanted_for_its_own_host_only(cli, monkeypatch, url, 
         (["run", "starter", "--simulate", "--set", "agent.temp=1"], "Did you mean"),
         (["run", "starter", "--simulate", "--set", "suite.colour=red"], "no suite in the sweep has this option"),
         (["resume", "nowhere"], "is not a run"),
+        (["audit", "sweep.yaml"], "one suite, not a sweep file"),
         (["rnu"], "Did you mean 'run'"),
     ],
 )
