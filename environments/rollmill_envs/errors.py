@@ -1,4 +1,4 @@
-"""The two failures that every layer tells apart from a bug."""
+"""The failures that every layer tells apart from a bug."""
 
 
 class InputError(Exception):
@@ -7,3 +7,7 @@ class InputError(Exception):
 
 class InfrastructureError(Exception):
     """Something happened to the trial that is not the model's doing. It is recorded as an error, never scored."""
+
+
+class ToolError(Exception):
+    """Raise this in a tool to show the model an error text exactly as written."""

@@ -17,3 +17,10 @@ def refuse_duplicates(names: Iterable[str], what: str) -> None:
     for name, count in Counter(names).items():
         if count > 1:
             raise InputError(f"{what} {name!r} is used {count} times. Give each its own.")
+
+
+def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
+    choices = list(dict.fromkeys(choices))
+    if value not in choices:
+        hint = did_you_mean(value, choices)
+        raise InputError(f"{option}: there is no {value!r}.{hint} Choose from: {', '.join(choices)}.")

@@ -16,6 +16,7 @@ Message = dict[str, Any]
 """A message in OpenAI chat form."""
 
 HelperRole = Literal["user", "judge"]
+Training = Literal["allowed", "test_split", "evaluation_only"]
 
 CONDITIONS = frozenset({"system", "tool_schemas", "toolset", "user_strategy", "search", "clock"})
 """Keys of a suite's identity that say how its tasks are posed, not what they are. Runs that differ in them compare."""
@@ -86,6 +87,16 @@ class HelperModel(Protocol):
     """The simulated user's or the judge's model. Calls are limited, retried, priced and journaled."""
 
     async def complete(self, messages: Sequence[Message]) -> str: ...
+
+
+@dataclass
+class FixedReply:
+    """Stands in for a `HelperModel` where a task is played without any model."""
+
+    text: str
+
+    async def complete(self, messages: Sequence[Message]) -> str:
+        return self.text
 
 
 @dataclass(frozen=True, slots=True)
@@ -163,7 +174,7 @@ class SuiteInfo:
     """False when tools have effects outside the trial, which must then restart instead of replaying."""
     generated: bool = False
     """Tasks are made on demand from their ids, so there may be too many to list."""
-    training: Literal["allowed", "test_split", "evaluation_only"] = "allowed"
+    training: Training = "allowed"
     simulated_user: tuple[str, str] = ("Yes, please go ahead.", "###STOP###")
     """What the simulated model says as the user: to keep going, and to end."""
     sources: tuple[Path, ...] = ()

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache
-from typing import Any, Literal
+from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import ValidationError
@@ -14,16 +14,14 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.identity.fingerprint import Fingerprinter
-from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, TrialContext
+from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
 from rollmill_envs.running.episode import Episode, PreparedTask
 from rollmill_envs.running.failures import validation_problems
 from rollmill_envs.running.toolbox import Toolbox
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import BaseState
 from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
-from rollmill_envs.tools import Tool, ToolError, as_tool
-
-__all__ = ["GeneratedTasks", "Suite", "Task", "Tool", "ToolError"]
+from rollmill_envs.tools import Tool, as_tool
 
 _RECENT_GENERATED = 128
 _RECENT_TOOLBOXES = 1024
@@ -64,7 +62,7 @@ class Suite(BaseSuite):
         version: str | None = None,
         defaults: Mapping[str, Mapping[str, Any]] | None = None,
         notes: Sequence[str] = (),
-        training: Literal["allowed", "test_split", "evaluation_only"] = "allowed",
+        training: Training = "allowed",
     ) -> None:
         if not isinstance(state, Mapping | None):
             raise InputError(f'Suite {name}: state must be a dict of tables, such as {{"orders": {{"o1": {{...}}}}}}.')

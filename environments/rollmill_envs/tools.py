@@ -12,14 +12,11 @@ import orjson
 
 from rollmill_envs.errors import InputError
 from rollmill_envs.running.blocking import Pacer, Work, pacer_for
-from rollmill_envs.running.failures import ToolError
 from rollmill_envs.signatures import innermost, name_of, named_parameters
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.overlay import Table
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.values import FlatView
-
-__all__ = ["Tool", "ToolError", "as_tool", "function_schema", "result_text"]
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from rollmill_envs.checks import check as check
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
+    from rollmill_envs.errors import ToolError as ToolError
     from rollmill_envs.grade import CheckResult as CheckResult
     from rollmill_envs.grade import Grade as Grade
     from rollmill_envs.protocol import BaseSuite as BaseSuite
@@ -36,11 +37,10 @@ if TYPE_CHECKING:
     from rollmill_envs.protocol import TaskInfo as TaskInfo
     from rollmill_envs.protocol import TrialContext as TrialContext
     from rollmill_envs.protocol import call as call
-    from rollmill_envs.suite import GeneratedTasks as GeneratedTasks
     from rollmill_envs.suite import Suite as Suite
-    from rollmill_envs.suite import Task as Task
-    from rollmill_envs.suite import Tool as Tool
-    from rollmill_envs.suite import ToolError as ToolError
+    from rollmill_envs.task import GeneratedTasks as GeneratedTasks
+    from rollmill_envs.task import Task as Task
+    from rollmill_envs.tools import Tool as Tool
 
 _EXPORTS = {
     "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
@@ -51,7 +51,7 @@ _EXPORTS = {
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
-    "rollmill_envs.errors": ["InfrastructureError", "InputError"],
+    "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
     "rollmill_envs.protocol": [
         "BaseSuite",
@@ -65,7 +65,9 @@ _EXPORTS = {
         "TrialContext",
         "call",
     ],
-    "rollmill_envs.suite": ["GeneratedTasks", "Suite", "Task", "Tool", "ToolError"],
+    "rollmill_envs.suite": ["Suite"],
+    "rollmill_envs.task": ["GeneratedTasks", "Task"],
+    "rollmill_envs.tools": ["Tool"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

@@ -10,7 +10,7 @@ from msgspec import Struct
 
 from rollmill.sweep.plan import trial_seed
 from rollmill_envs.grade import Grade
-from rollmill_envs.protocol import BaseSuite, Call, Ending, Message, TrialContext
+from rollmill_envs.protocol import BaseSuite, Call, Ending, FixedReply, Message, TrialContext
 
 _IDLE_REPLY = "I am sorry, I cannot help with that."
 _MOST_REPLIES = 50
@@ -25,14 +25,6 @@ class TaskAudit(Struct):
     noop_reward: float | None = None
     error: str | None = None
     """Why the task could not be played or graded."""
-
-
-class _Says:
-    def __init__(self, text: str) -> None:
-        self.text = text
-
-    async def complete(self, messages: Sequence[Message]) -> str:
-        return self.text
 
 
 async def audit_task(suite: BaseSuite, task_id: str) -> TaskAudit:
@@ -59,8 +51,8 @@ def _noting_errors(audit: TaskAudit) -> Iterator[None]:
 
 async def _play(suite: BaseSuite, task_id: str, calls: Sequence[Call], answer: str, verdict: str) -> Grade:
     go_on, goodbye = suite.info.simulated_user
-    user = _Says(go_on)
-    env = suite.open(task_id, TrialContext(trial_seed(0, suite.info.name, task_id, 0), user, _Says(verdict)))
+    user = FixedReply(go_on)
+    env = suite.open(task_id, TrialContext(trial_seed(0, suite.info.name, task_id, 0), user, FixedReply(verdict)))
     try:
         async with asyncio.timeout(_PLAY_S):
             messages, stop = list((await env.reset())[1]), None

@@ -4,12 +4,7 @@ import errno
 
 from pydantic_core import ValidationError
 
-from rollmill_envs.errors import InfrastructureError
-
-
-class ToolError(Exception):
-    """Raise this in a tool to show the model an error text exactly as written."""
-
+from rollmill_envs.errors import InfrastructureError, ToolError
 
 # By name, so that no client library is imported: requests, urllib3, httpx, aiohttp, the model SDKs, redis, the stdlib.
 _OUTAGES = frozenset({

@@ -1,10 +1,11 @@
 """Which suites may be trained on."""
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.protocol import Training
 
 
-def require_trainable(suite: str, training: str, allow_test_split: bool, flag: str) -> None:
-    """`training` is the suite's `SuiteInfo.training`, and `flag` is how the caller sets `allow_test_split`."""
+def require_trainable(suite: str, training: Training, allow_test_split: bool, flag: str) -> None:
+    """`flag` is how the caller sets `allow_test_split`."""
     if training == "evaluation_only":
         raise InputError(
             f"{suite} is for evaluation only: its authors' terms rule out training on it, and a model that had "

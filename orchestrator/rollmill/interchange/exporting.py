@@ -3,7 +3,7 @@
 import pickle
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, Any, NamedTuple
@@ -15,12 +15,12 @@ from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
 from rollmill.interchange.common import Trial
 from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
 from rollmill.reducer.batches import batches
-from rollmill.reducer.layout import check_choice
 from rollmill.reducer.scan import read_errors, unresolved
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
 from rollmill.store.schema import BULKY
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 
 
 class Format(NamedTuple):
@@ -73,7 +73,7 @@ class Export:
             raise InputError(
                 f"A {self._to} file holds one arm on one suite. Give --out FOLDER for a file each, or choose: {choices}"
             )
-        return self._format.write(self._trials(self._cells))
+        return self._format.write(self._trials())
 
     def save(self, out: Path) -> list[Path]:
         """Write one file or, if the format needs several, a folder of them."""
@@ -86,7 +86,7 @@ class Export:
         for path in files:
             if path.exists():
                 raise InputError(f"{path} already exists. Remove it, or choose another --out.")
-        trials = self._trials(self._cells)
+        trials = self._trials()
         try:
             if self._several_files:
                 out.mkdir(parents=True, exist_ok=True)
@@ -100,26 +100,27 @@ class Export:
             raise InputError(f"Cannot write {out}: {error}") from error
         return list(files)
 
-    def _trials(self, cells: Sequence[CellRecord]) -> Iterator[Trial]:
+    def _trials(self) -> Iterator[Trial]:
         """The scored ones, then the last failed attempt of each that has no score."""
         errors, trials = self._run.errors, self._run.trials
-        self.missing += sum(cell.planned for cell in cells if self._run.manifest.kind != "feed")
-        for trial in self._rows(trials, cells):
+        self.missing += sum(cell.planned for cell in self._cells if self._run.manifest.kind != "feed")
+        for trial in self._rows(trials):
             self.missing -= 1
             yield trial
         attempts = read_errors(errors, [])
         if len(attempts) and not self.training:
             last = unresolved(attempts, trials.to_table(columns=["trial_id"])["trial_id"])
             wanted = set(zip(last["trial_id"].to_pylist(), last["started_at"].to_pylist(), strict=True))
-            for trial in self._rows(errors, cells):
+            for trial in self._rows(errors):
                 if (trial["trial_id"], trial["started_at"]) in wanted:
                     wanted.remove((trial["trial_id"], trial["started_at"]))
                     self.errors += 1
                     yield trial
 
-    def _rows(self, dataset: Any, cells: Sequence[CellRecord]) -> Iterator[Trial]:
+    def _rows(self, dataset: Any) -> Iterator[Trial]:
         columns = [name for name in dataset.schema.names if name not in BULKY or name in self._format.evidence]
-        chosen, arms = {(cell.suite, cell.arm) for cell in cells}, pa.array([cell.arm for cell in cells], pa.string())
+        chosen = {(cell.suite, cell.arm) for cell in self._cells}
+        arms = pa.array([cell.arm for cell in self._cells], pa.string())
         for batch in batches(dataset, columns, 256):
             rows = batch.filter(pc.is_in(batch["arm"], arms)).to_pylist(maps_as_pydicts="strict")
             yield from (row for row in rows if (row["suite"], row["arm"]) in chosen)

@@ -17,17 +17,12 @@ from rollmill.sweep.planner import UNSERVED_URL, make_plan
 from rollmill.sweep.suites import SUITE_OBJECT
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
-from rollmill_envs.protocol import BaseSuite, Message, TrialContext
+from rollmill_envs.protocol import BaseSuite, FixedReply, Message, TrialContext
 from rollmill_tasks.loader import BUILT_IN
 
 TRAINING_FORMATS = ("sft", "preference")
 _ALLOW = "--allow-test-split"
 _CACHED_TASKS = 1024
-
-
-class _Mute:
-    async def complete(self, messages: Sequence[Message]) -> str:
-        return "Hello."
 
 
 class TrainingData:
@@ -83,7 +78,8 @@ class TrainingData:
             return []
 
         async def read() -> list[dict[str, Any]]:
-            environment = self._suites[suite, arm].open(task_id, TrialContext(0, _Mute(), _Mute()))
+            helper = FixedReply("Hello.")
+            environment = self._suites[suite, arm].open(task_id, TrialContext(0, helper, helper))
             try:
                 return [dict(tool) for tool in (await environment.reset())[0].tools]
             finally:

@@ -12,7 +12,6 @@ from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.tally import Tally, pooled
 from rollmill.store.reader import StoredRun
 from rollmill_envs.errors import InputError
-from rollmill_envs.hints import did_you_mean
 
 TASK_COLUMNS = ("domain", "group")
 TRIAL_COLUMNS = ("policy_version", "model", "repeat")
@@ -55,13 +54,6 @@ def sources_of(runs: dict[str, StoredRun]) -> dict[str, str]:
             source = parents[source]
         sources[label] = source if source in parents.values() else f"run {label}"
     return sources
-
-
-def check_choice(option: str, value: str, choices: Iterable[str]) -> None:
-    choices = list(dict.fromkeys(choices))
-    if value not in choices:
-        hint = did_you_mean(value, choices)
-        raise InputError(f"{option}: there is no {value!r}.{hint} Choose from: {', '.join(choices)}.")
 
 
 def arm_names(runs: dict[str, StoredRun]) -> dict[tuple[str, str], str]:

@@ -13,9 +13,9 @@ from rich.cells import cell_len
 from rollmill.reducer.formats.documents import csv_text
 from rollmill.reducer.formats.tables import one_line
 from rollmill.reducer.formats.terminal import padded
-from rollmill.reducer.layout import check_choice
 from rollmill.store.reader import StoredRun
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 
 TABLE_ROWS = 1000
 _BATCH_ROWS = 2048

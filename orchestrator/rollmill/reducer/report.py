@@ -17,6 +17,7 @@ from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
 from rollmill.store.reader import StoredRun
+from rollmill_envs.hints import check_choice
 
 if TYPE_CHECKING:
     from rich.console import Console, ConsoleOptions, RenderResult
@@ -33,9 +34,9 @@ class Report:
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
         if by is not None and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors):
             by = next((name for name in (f"agent.{by}", f"suite.{by}") if name in factors), by)  # As in arms' names.
-            layout.check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
+            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
         if baseline is not None:
-            layout.check_choice("baseline", baseline, layout.arm_names(labelled).values())
+            check_choice("baseline", baseline, layout.arm_names(labelled).values())
         factor, column = (by, None) if by in factors else (None, by)
         scan = Scan(labelled, column)
 
@@ -80,7 +81,7 @@ class Report:
     def grid(self, suite: str) -> Grid:
         """Counts for each task and each of the suite's `arms`. Tasks are in the order in which they were stored."""
         columns = [(arm, line) for arm, line in zip(self.arms, self._lines, strict=True) if arm.suite == suite]
-        layout.check_choice("suite", suite, [remarks.suite for remarks in self.suites])
+        check_choice("suite", suite, [remarks.suite for remarks in self.suites])
         domain = np.full(len(self._codes["task_id"].values), -1, np.int32)
         for _, line in columns:
             domain[line.errors["task_id"]] = line.errors["domain"]
@@ -110,7 +111,7 @@ class Report:
 
     def render(self, format: str = "table") -> str:
         """The report as table, json, csv, md, latex or html."""
-        layout.check_choice("format", format, FORMATS)
+        check_choice("format", format, FORMATS)
         return FORMATS[format](self)
 
     def __repr__(self) -> str:

@@ -1,6 +1,6 @@
 """The suites that the simulated model knows, by the names that requests use."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from functools import lru_cache
 from typing import NamedTuple
 
@@ -17,13 +17,11 @@ class Source(NamedTuple):
     arm: str | None = None
 
 
-Suites = Iterable[SuiteRef | Cell | Source] | Mapping[str, SuiteRef]
+Suites = Iterable[SuiteRef | Cell | Source]
 """A plan's cells are the surest: a sweep may rename a suite, and its arms may give it different options."""
 
 
 def sources_of(suites: Suites) -> list[Source]:
-    if isinstance(suites, Mapping):
-        return [Source(ref, name) for name, ref in suites.items()]
     return [_source_of(each) for each in suites]
 
 

@@ -7,6 +7,7 @@ from msgspec import Struct
 
 from rollmill.store.folder import Folder
 from rollmill_envs.errors import InputError
+from rollmill_envs.protocol import Training
 
 FORMAT_VERSION = 1
 
@@ -24,7 +25,7 @@ class CellRecord(Struct, kw_only=True):
     simulated: bool = False
     notes: list[str] = []
     aside_domains: list[str] = []
-    training: Literal["allowed", "test_split", "evaluation_only"] = "allowed"
+    training: Training = "allowed"
     id: str = ""
     settings: dict[str, Any] = {}
     """All that the arm means, by dotted name."""

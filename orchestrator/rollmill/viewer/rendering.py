@@ -11,7 +11,7 @@ from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
 from rollmill.display import duration
-from rollmill.reducer.formats.tables import SIGNATURES, UNKNOWN, counted, money
+from rollmill.reducer.formats.tables import SIGNATURES, UNKNOWN, counted, money, number
 from rollmill.terminal import plain
 from rollmill.viewer.pages.query import LONGEST_SEARCH, link
 from rollmill_envs.state.values import MISSING
@@ -77,6 +77,6 @@ _templates.filters |= {
     "money": money,
     "duration": duration,
     "shell": shlex.quote,
-    "number": lambda value, spec=",": UNKNOWN if value is None else format(value, spec),
+    "number": number,
     "words": lambda label: SIGNATURES.get(label) or label.replace("_", " "),
 }

@@ -5,7 +5,8 @@ from typing import Annotated, Literal, get_args
 
 from pydantic import Field, NonNegativeInt, PositiveInt
 
-from rollmill_envs.suite import GeneratedTasks, Suite
+from rollmill_envs.suite import Suite
+from rollmill_envs.task import GeneratedTasks
 from rollmill_tasks.office.families import Domain
 from rollmill_tasks.office.splits import select_ids
 from rollmill_tasks.office.story.company import company

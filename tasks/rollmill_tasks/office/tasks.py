@@ -6,7 +6,7 @@ from functools import partial
 from rollmill_envs.checks import Check, check
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.values import freeze
-from rollmill_envs.suite import Task
+from rollmill_envs.task import Task
 from rollmill_tasks.office.splits import family_of
 from rollmill_tasks.office.story.effects import Effect, Touched, side_effects, stray_recipients
 from rollmill_tasks.office.story.scene import Difficulty

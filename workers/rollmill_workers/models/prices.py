@@ -2,15 +2,13 @@
 
 from datetime import UTC, datetime
 from functools import cache
-from typing import TYPE_CHECKING, Any
+from typing import Any
 from urllib.parse import urlsplit
 
+from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.providers import SELF_HOSTED
 from rollmill_workers.models.turn import Usage
 from rollmill_workers.settings import Price
-
-if TYPE_CHECKING:
-    from rollmill_workers.job import ModelSpec
 
 _LIBRARY_FIELDS = {
     "input": "input_mtok",
@@ -20,7 +18,7 @@ _LIBRARY_FIELDS = {
 }
 
 
-def price_of(spec: "ModelSpec", input_tokens: int = 0) -> Price | None:
+def price_of(spec: ModelSpec, input_tokens: int = 0) -> Price | None:
     """The sweep's price, else a hosted provider's list price for a prompt of that length, else None."""
     if spec.price is not None:
         return spec.price

@@ -7,6 +7,8 @@ from msgspec import Struct
 
 from rollmill_envs.errors import InfrastructureError
 
+Finish = Literal["stop", "length", "refusal", "overflow"]
+
 
 class ToolCall(Struct, array_like=True, gc=False):
     id: str
@@ -40,7 +42,7 @@ class Turn(Struct, array_like=True):
 
     text: str
     calls: list[ToolCall]
-    finish: Literal["stop", "length", "refusal", "overflow"]
+    finish: Finish
     """`length` drops any call that was cut off. `overflow` and a filtered prompt come as a turn with no content."""
     usage: Usage
     model: str | None = None

@@ -13,8 +13,9 @@ from rollmill.sweep.spec import ModelEntry, Sweep
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
-from rollmill_workers.models.client import Client, Connections
+from rollmill_workers.models.client import Client
 from rollmill_workers.models.turn import Caller, CallError, Remedy
+from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.policy.steering import LocalAgentJob
 from rollmill_workers.policy.tokens import problem_with
 from rollmill_workers.settings import Endpoint, Price

@@ -100,21 +100,21 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
     def at(curve: str, k: int) -> Callable[[ArmSummary], str]:
         def cell(arm: ArmSummary) -> str:
             value = getattr(arm, curve).get(k)
-            return _number(value, ".3f") + "*" * (value is not None and arm.tasks_at_k[k] < arm.tasks)
+            return number(value, ".3f") + "*" * (value is not None and arm.tasks_at_k[k] < arm.tasks)
 
         return cell
 
     cells: dict[str, Callable[[ArmSummary], str]] = {
         "scored": lambda arm: f"{arm.scored}/{arm.planned}",
         "errors": lambda arm: str(arm.errors or UNKNOWN),
-        "pass@1": lambda arm: _number(arm.pass_rate, ".3f"),
+        "pass@1": lambda arm: number(arm.pass_rate, ".3f"),
         "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
-        "floor": lambda arm: _number(arm.pass_rate_floor if missing else None, ".3f"),
+        "floor": lambda arm: number(arm.pass_rate_floor if missing else None, ".3f"),
         **{f"pass^{k}": at("pass_hat_k", k) for k in _shown_sizes(repeats)},
         **({f"pass@{repeats}": at("pass_at_k", repeats)} if repeats > 1 else {}),
     }
     if any(arm.mean_reward != arm.pass_rate for arm in arms):
-        cells["reward"] = lambda arm: _number(arm.mean_reward, ".3f")
+        cells["reward"] = lambda arm: number(arm.mean_reward, ".3f")
     columns, footnotes = _columns(arms, cells), []
     if missing:
         footnotes.append("floor: pass@1 if every trial without a score had failed.")
@@ -160,10 +160,10 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         return f"{_rounded(arm.mean_input_tokens)}/{_rounded(arm.mean_output_tokens)}" if known else UNKNOWN
 
     cells: dict[str, Callable[[ArmSummary], str]] = {
-        "steps": lambda arm: _number(arm.mean_steps, ".1f"),
+        "steps": lambda arm: number(arm.mean_steps, ".1f"),
         "tokens in/out": tokens,
-        "median s": lambda arm: _number(arm.median_duration_s, ".1f"),
-        "recovery": lambda arm: _number(arm.recovery_rate, ".3f"),
+        "median s": lambda arm: number(arm.median_duration_s, ".1f"),
+        "recovery": lambda arm: number(arm.recovery_rate, ".3f"),
         "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
         "per success": lambda arm: money(arm.cost_per_success),
         "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
@@ -202,12 +202,12 @@ def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
     return Table("failures", arms, "Why trials failed", _names(arms, by) + _columns(arms, cells), footnotes)
 
 
-def _number(value: float | None, spec: str) -> str:
+def number(value: float | None, spec: str = ",") -> str:
     return UNKNOWN if value is None else format(value, spec)
 
 
 def _rounded(count: float | None) -> str:
-    return f"{count / 1000:.0f}k" if count is not None and count >= 10_000 else _number(count, ".0f")
+    return f"{count / 1000:.0f}k" if count is not None and count >= 10_000 else number(count, ".0f")
 
 
 def money(usd: float | None) -> str:

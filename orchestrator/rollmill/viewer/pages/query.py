@@ -6,9 +6,9 @@ from urllib.parse import urlencode
 
 from multidict import MultiMapping
 
-from rollmill.reducer.layout import check_choice
 from rollmill.reducer.report import Report
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 
 PAGE_ROWS = 100
 LONGEST_SEARCH = 200

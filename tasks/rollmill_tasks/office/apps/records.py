@@ -7,8 +7,8 @@ from typing import Annotated, Any, ClassVar
 
 from pydantic import AfterValidator, BaseModel, BeforeValidator, ConfigDict, Field, StringConstraints, WithJsonSchema
 
+from rollmill_envs.errors import ToolError
 from rollmill_envs.state.snapshot import Snapshot
-from rollmill_envs.tools import ToolError
 
 Row = dict[str, Any]
 """A record as it is stored and served."""

@@ -5,9 +5,9 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
-from rollmill_workers.models.apis.reply import Count, Finish, Reply, aborted, first_known
+from rollmill_workers.models.apis.reply import Count, Reply, aborted, first_known
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import ToolCall
+from rollmill_workers.models.turn import Finish, ToolCall
 from rollmill_workers.models.wire.codec import encode, is_json_object
 
 Block = dict[str, Any]

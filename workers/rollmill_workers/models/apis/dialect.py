@@ -5,22 +5,20 @@ import re
 from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, ClassVar
+from typing import Any, ClassVar
 from weakref import WeakKeyDictionary, WeakValueDictionary
 from zlib import crc32
 
 from yarl import URL
 
 from rollmill_envs.protocol import Message, Prompt
+from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.reply import Reply
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.providers import SELF_HOSTED, server_of
 from rollmill_workers.models.turn import Caller, ToolCall, Turn, Usage
 from rollmill_workers.models.wire.codec import encode, is_json_object, members
-
-if TYPE_CHECKING:
-    from rollmill_workers.job import ModelSpec
 
 DEFAULT_OUTPUT_TOKENS = 16_000
 DEFAULT_REASONING_OUTPUT_TOKENS = 32_000
@@ -53,7 +51,7 @@ class Dialect(ABC):
     path: ClassVar[str]
     limit_field: str
 
-    def __init__(self, spec: "ModelSpec", capture_tokens: bool) -> None:
+    def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
         self.spec = spec
         self.server = server_of(spec.endpoint)
         self.capture_tokens = capture_tokens

@@ -1,20 +1,18 @@
 """Requests for OpenAI's chat completions, and the variations of the servers that copy it."""
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from yarl import URL
 
 from rollmill_envs.protocol import Message
+from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.dialect import ListDialect, as_turn, valid_arguments
 from rollmill_workers.models.apis.openai_chat_reply import ChatReply
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.providers import SELF_HOSTED, server_of
 from rollmill_workers.models.turn import Turn
-
-if TYPE_CHECKING:
-    from rollmill_workers.job import ModelSpec
 
 _WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
 """A model's own defaults may truncate it, after which the logprobs would not be the sampler's."""
@@ -29,7 +27,7 @@ class OpenAIChat(ListDialect):
     path = "/chat/completions"
     list_field = b"messages"
 
-    def __init__(self, spec: "ModelSpec", capture_tokens: bool) -> None:
+    def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
         self.limit_field = "max_completion_tokens" if server_of(spec.endpoint) in ("openai", "azure") else "max_tokens"
         super().__init__(spec, capture_tokens)
 

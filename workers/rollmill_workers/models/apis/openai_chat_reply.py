@@ -8,9 +8,9 @@ import msgspec
 from msgspec import Struct
 
 from rollmill_workers.models.apis.openai_usage import Counts
-from rollmill_workers.models.apis.reply import Finish, Reply, aborted
+from rollmill_workers.models.apis.reply import Reply, aborted
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import Tokens, ToolCall, Turn
+from rollmill_workers.models.turn import Finish, Tokens, ToolCall, Turn
 from rollmill_workers.models.wire.codec import encode
 
 _FINISHES: dict[str, Finish] = {

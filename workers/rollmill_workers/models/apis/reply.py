@@ -1,16 +1,15 @@
 """What the three APIs share in assembling a reply."""
 
 from abc import ABC, abstractmethod
-from typing import Annotated, Any, Generic, Literal, TypeVar
+from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import CallError, Remedy, ToolCall, Turn, Usage
+from rollmill_workers.models.turn import CallError, Finish, Remedy, ToolCall, Turn, Usage
 from rollmill_workers.models.wire.codec import decode_loosely, is_json_object, mend
 
 Event = TypeVar("Event")
-Finish = Literal["stop", "length", "refusal", "overflow"]
 Count = Annotated[int, msgspec.Meta(ge=0, lt=1 << 40)] | None
 
 _MAX_REPLY_BYTES = 256 << 20
