@@ -1,11 +1,14 @@
-"""Finding trials that await their environment for ever. It is read off their stacks, so trials spend nothing on it."""
+"""Ending trials that await their environment for ever. It is read off their stacks, so trials spend nothing on it."""
 
 import asyncio
+import time
 from collections.abc import Iterator, Mapping
+from itertools import takewhile
 from typing import Any
 
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.speaker import Speaker
+from rollmill_workers.trial.stage import House
 
 _STEPS = frozenset({"reset", "respond", "grade", "close"})
 _LOOKS = 8
@@ -13,13 +16,23 @@ _LOOKS = 8
 
 
 class StallWatch:
-    def __init__(self, limit_s: float) -> None:
-        self._limit_s = limit_s
+    def __init__(self, house: House) -> None:
+        self._in_tools, self._limit_s = house.in_tools, house.job.run.tool_timeout
         self._next_look = 0.0
         self._seen: dict[str, tuple[Any, float]] = {}
         """By trial: the step that it was in at the last look, and since when."""
 
-    def overdue(self, trials: Mapping[str, TrialActor], now: float) -> Iterator[tuple[TrialActor, str]]:
+    def expire(self, trials: Mapping[str, TrialActor]) -> None:
+        now, too_long = time.monotonic(), f"took over {self._limit_s:g} s (run.tool_timeout)"
+        for trial_id, _ in takewhile(lambda call: call[1] < now - self._limit_s, self._in_tools.items()):
+            if trial := trials.get(trial_id):
+                trial.interrupt("environment", f"a tool call {too_long}")
+        for trial, step in self._overdue(trials, now):
+            if step == "reset" and not trial.replayable:
+                continue  # it may be queueing for something outside, such as a server's next free session
+            trial.interrupt("grader" if step == "grade" else "environment", f"the environment's {step} {too_long}")
+
+    def _overdue(self, trials: Mapping[str, TrialActor], now: float) -> Iterator[tuple[TrialActor, str]]:
         """Trials that have been in one step for the whole limit, and were never seen waiting for a model in it."""
         if now < self._next_look:
             return

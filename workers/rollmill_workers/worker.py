@@ -3,7 +3,7 @@
 import asyncio
 import time
 from collections.abc import Callable
-from itertools import chain, islice, takewhile
+from itertools import chain, islice
 from pathlib import Path
 
 import msgspec
@@ -48,7 +48,7 @@ class Worker:
         self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
         self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
         self._house.door = self._capacity.door
-        self._stalls = StallWatch(job.run.tool_timeout)
+        self._stalls = StallWatch(self._house)
         self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
         self._closing = False
         self._gather_s = 0.0
@@ -79,7 +79,7 @@ class Worker:
         for trial_id in self._trials.keys() & orders.cancel:
             # Not at once: a task that is cancelled before its first step never runs, and so never reports.
             self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
-        self._expire()
+        self._stalls.expire(self._trials)
         self._gather_s = orders.gather_s
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
@@ -128,17 +128,6 @@ class Worker:
             self.wake()
         elif not self._gathering:
             self._gathering = self._loop.call_later(self._gather_s, self.wake)
-
-    def _expire(self) -> None:
-        limit = self._house.job.run.tool_timeout
-        cutoff = time.monotonic() - limit
-        for trial_id, _ in takewhile(lambda call: call[1] < cutoff, self._house.in_tools.items()):
-            self._trials[trial_id].interrupt("environment", f"a tool call took over {limit:g} s (run.tool_timeout)")
-        for trial, step in self._stalls.overdue(self._trials, time.monotonic()):
-            if step == "reset" and not self._stages[trial.lease.cell].suite.info.replayable:
-                continue  # it may be queueing for something outside, such as a server's next free session
-            kind = "grader" if step == "grade" else "environment"
-            trial.interrupt(kind, f"the environment's {step} took over {limit:g} s (run.tool_timeout)")
 
     def _load(self, loop_lag_s: float) -> Load | None:
         capacity = self._capacity

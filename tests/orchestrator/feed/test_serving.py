@@ -172,6 +172,20 @@ async def test_an_episode_that_called_a_tool_leaves_nothing_behind():
     assert not episodes._house.door.inside
 
 
+async def test_a_served_tool_that_never_returns_ends_its_episode():
+    async def wait(db):
+        """Wait for a reply."""
+        await asyncio.Event().wait()
+
+    suite = Suite("stuck", state={}, tools=[wait], tasks=[Task("t", "Wait.", grade=lambda db: True)])
+    sweep = for_local_agent(load_sweep({"suites": [{"use": suite}], "run": {"tool_timeout": 0.05}}))
+    episodes = Episodes(sweep, make_plan(sweep))
+    async with episodes.running(), episodes.open("t", 0) as episode:
+        await episode.advance()
+        result = await episode.advance(Turn("", [ToolCall("", "wait", "{}")], "stop", Usage()))
+    assert "run.tool_timeout" in result.error
+
+
 def test_the_real_openenv_client_plays_tau_bench_through_the_command(tmp_path, benchmark_data, monkeypatch):
     core = pytest.importorskip("openenv.core", reason="needs openenv")
     benchmark_data("tau-bench")

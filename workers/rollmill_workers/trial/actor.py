@@ -45,13 +45,17 @@ class TrialActor:
         self._journal = stage.journal_type(lease.trial_id, lease.replay, stage.house.replies)
         self._interruption: tuple[str, str] | None = None
 
+    @property
+    def replayable(self) -> bool:
+        return self._stage.suite.info.replayable
+
     def interrupt(self, kind: str, reason: str) -> None:
         """End the trial as an error."""
         self._interruption = kind, reason
         self.task.cancel()
 
     async def run(self) -> Row | ErrorRow:
-        if self._journal.replaying and not self._stage.suite.info.replayable:
+        if self._journal.replaying and not self.replayable:
             self._journal.restart()
         while True:
             try:

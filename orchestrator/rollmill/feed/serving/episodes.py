@@ -22,6 +22,7 @@ from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.models.turn import Caller, Turn
 from rollmill_workers.quota.gate import Gate
 from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.stalls import StallWatch
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.stage import House, Stage
 from rollmill_workers.worker import POLL_S
@@ -78,12 +79,12 @@ class Episodes:
 
     @asynccontextmanager
     async def running(self) -> AsyncIterator[None]:
-        granting = asyncio.create_task(self._grant_quota())
+        overseeing = asyncio.create_task(self._oversee())
         try:
             yield
         finally:
-            granting.cancel()
-            await asyncio.wait([granting])
+            overseeing.cancel()
+            await asyncio.wait([overseeing])
             await self._house.models.close()
             await self._desk.close()
 
@@ -110,9 +111,11 @@ class Episodes:
             await episode.close()
             self._house.door.leave(lease.trial_id)
 
-    async def _grant_quota(self) -> None:
-        """The simulated user's and the judge's calls keep to the sweep's limits and budget."""
+    async def _oversee(self) -> None:
+        """The user's and the judge's calls keep to the sweep's limits and budget, and tools to its timeout."""
+        stalls = StallWatch(self._house)
         while True:
+            stalls.expire({episode.lease.trial_id: episode.actor for episode in self._live.values()})
             self._due.clear()
             self._gate.apply(await self._desk.exchange("serve", self._gate.report()))
             if self._desk.out_of_money:
