@@ -72,7 +72,8 @@ def test_a_group_starts_together_and_an_idle_trainer_stops_the_work(server, tmp_
         assert (feed.stats.live_trials, sorted(server.tasks_started.values())) == (8, [4, 4])
         server.hold = lambda body: False
         wait_until(lambda: not feed.stats.live_trials)
-        assert 3 <= feed.stats.ready <= 5
+        # The last group starts beside at most two that wait, and six that each have one trial left.
+        assert 3 <= feed.stats.ready <= 2 + 6 + 1
         before = len(server.requests)
         assert len(list(islice(feed, 8))) == 8
         assert len(server.requests) > before

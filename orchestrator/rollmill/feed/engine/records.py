@@ -80,4 +80,5 @@ class Stats:
 
     @property
     def drop_rate(self) -> float:
-        return self.dropped.total() / ((self.delivered + self.dropped.total()) or 1)
+        """Of the groups that have finished."""
+        return self.dropped.total() / ((self.delivered + self.ready + self.dropped.total()) or 1)
