@@ -33,7 +33,7 @@ def test_status_says_what_trials_wait_for_and_cancel_ends_one(tmp_path, model):
         wait_until(lambda: model.held and {trial["waiting_for"] for trial in slowest(out).values()} == reasons)
         listing = cli("status", out, "--live").stdout
         assert all(reason in listing for reason in reasons)
-        [stuck] = re.findall(r"^(\w+) .* t0 .* tool add$", listing, re.M)
+        [stuck] = re.findall(r"^(\w+) .* t0 +tool add +\d+$", listing, re.M)
         assert "no live trial" in cli("cancel", out, "f" * 20).stderr
         assert cli("cancel", out, stuck).stdout.startswith(f"Cancelled {stuck}")
         model.hold = lambda task, turn: False

@@ -17,7 +17,8 @@ import psutil
 import uvloop
 
 from rollmill_envs.protocol import Prompt
-from rollmill_workers.models.client import Client, Connections
+from rollmill_workers.models.client import Client
+from rollmill_workers.models.wire.connections import Connections
 from tests.support.api_streams import Said, chat_events, sse
 from tests.support.scripted_http import END, STREAM_HEAD, WEATHER, caller, chunk, spec_for
 

@@ -7,8 +7,9 @@ from dataclasses import dataclass
 
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import ModelSpec
-from rollmill_workers.models.client import Client, Connections
+from rollmill_workers.models.client import Client
 from rollmill_workers.models.turn import Caller
+from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.settings import Endpoint, Limits, Sampling
 
 KEY = "sk-marker/0123456789abcdef"

@@ -15,7 +15,7 @@ from typing import NamedTuple
 
 import psutil
 
-from rollmill_workers.models.client import Connections
+from rollmill_workers.models.wire.connections import Connections
 
 _MEASURE_S = 0.25
 _FULL_TURN_S = 0.25

@@ -1,4 +1,4 @@
-"""What `run`, `resume` and `demo` share: signals, the closing table and the exit code."""
+"""What the commands that keep running share: signals, the closing table and the exit code."""
 
 import asyncio
 import os
@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollmill.cli import WORK_LEFT
+from rollmill.cli import WORK_LEFT, report
 from rollmill.terminal import plain
 
 if TYPE_CHECKING:
@@ -43,7 +43,7 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
     with runner, _stopping_on_signals(runner.get_loop(), command) as stop:
         outcome = runner.run(launch.run(address, stop))
     if outcome.complete or (not stop.is_set() and any(arm.scored for arm in outcome.progress.arms)):
-        _print_table(launch.out)
+        report.command([launch.out])
     if not outcome.complete:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
         print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)
@@ -89,13 +89,9 @@ def _stopping_on_signals(loop: asyncio.AbstractEventLoop, resume_command: str) -
                 signal.signal(number, handler)
 
 
-def _print_table(location: str) -> None:
-    from rich.console import Console
-
-    from rollmill.results import Run
-
-    report = Run(location).report()
-    if sys.stdout.isatty():
-        Console().print(report)
-    else:
-        print(report)
+def stop_on_a_signal() -> asyncio.Event:
+    """For servers, which have nothing to save."""
+    stop = asyncio.Event()
+    for number in (signal.SIGINT, signal.SIGTERM):
+        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    return stop

@@ -1,8 +1,6 @@
 """`rollmill serve`."""
 
-import asyncio
 import json
-import signal
 import sys
 from contextlib import AbstractAsyncContextManager
 from pathlib import Path
@@ -10,7 +8,7 @@ from typing import Annotated, Any
 
 import typer
 
-from rollmill.cli.running import Address, Assignments
+from rollmill.cli.running import Address, Assignments, stop_on_a_signal
 from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 
@@ -72,9 +70,7 @@ def _read_state(path: Path) -> Any:
 
 async def _until_a_signal(server: AbstractAsyncContextManager[str], has_feed: bool) -> None:
     async with server as url:
-        stop = asyncio.Event()
-        for number in (signal.SIGINT, signal.SIGTERM):
-            asyncio.get_running_loop().add_signal_handler(number, stop.set)
+        stop = stop_on_a_signal()
         print(url, flush=True)
         feed = f"The feed is at {url}/feed/next." if has_feed else "Add --out RUN to serve the RL feed too."
         print(f"Serving OpenEnv at {url}; Ctrl-C stops it. {feed}", file=sys.stderr, flush=True)

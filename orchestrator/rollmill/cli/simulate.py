@@ -1,8 +1,6 @@
 """`rollmill simulate`."""
 
-import asyncio
 import shlex
-import signal
 import sys
 from collections.abc import Callable, Iterable
 from itertools import count
@@ -11,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollmill.cli.running import Assignments, as_argument
+from rollmill.cli.running import Assignments, as_argument, stop_on_a_signal
 from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 
@@ -72,9 +70,7 @@ def command(
 
 
 async def _serve(simulator: "Simulator", port: int, run_command: Callable[[str], list[str]]) -> None:
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_a_signal()
     async with simulator.listen(port) as base_url:
         print(base_url, flush=True)
         print(

@@ -1,13 +1,13 @@
 """`rollmill status`."""
 
 import shlex
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rollmill.terminal import plain
+from rollmill.terminal import columns, plain
 
 if TYPE_CHECKING:
     from rollmill.store.status import Status
@@ -29,14 +29,11 @@ def command(
 
 
 def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
-    rows = [("suite", "arm", "planned", "done", "failed", "left")]
+    rows = [["suite", "arm", "planned", "done", "failed", "left"]]
     for arm in status.arms:
         name = arm.arm + " (simulated)" * arm.simulated
-        rows.append((arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)))
-    if status.open_ended:
-        yield from _aligned([(*row[:2], *row[3:5]) for row in rows], "<<>>")
-    else:
-        yield from _aligned(rows, "<<>>>>")
+        rows.append([arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)])
+    yield columns([row[:2] + row[3:5] for row in rows] if status.open_ended else rows, text_columns=2)
     yield ""
     for cause in status.causes:
         yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
@@ -49,20 +46,14 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
             yield f"{progress.live} live on {progress.workers} workers, {progress.trials_per_s:.3g} a second{left}."
             if live and progress.slowest:
                 slow = [
-                    (t.trial_id[:12], t.suite, t.arm, t.task_id, f"{t.seconds:.0f}", t.waiting_for)
+                    [t.trial_id[:12], t.suite, t.arm, t.task_id, t.waiting_for, f"{t.seconds:.0f}"]
                     for t in progress.slowest
                 ]
                 yield ""
-                yield from _aligned([("trial", "suite", "arm", "task", "seconds", "waiting for"), *slow], "<<<<><")
+                yield columns([["trial", "suite", "arm", "task", "waiting for", "seconds"], *slow], text_columns=5)
     elif status.open_ended:
         yield "No process is on this feed."
     elif any(arm.failed or arm.left for arm in status.arms):
         yield f"Stopped: no process is on this run. To go on: rollmill resume {shlex.quote(run)}"
     else:
         yield "Complete: every planned trial is scored."
-
-
-def _aligned(rows: Sequence[Sequence[str]], sides: str) -> Iterator[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    for row in rows:
-        yield "  ".join(f"{text:{side}{width}}" for text, side, width in zip(row, sides, widths, strict=True)).rstrip()

@@ -33,16 +33,13 @@ def _on_a_desktop() -> bool:
 
 
 async def _serve(library: "Library", port: int | None, browser: bool) -> None:
-    import asyncio
-    import signal
     import threading
     import webbrowser
 
+    from rollmill.cli.running import stop_on_a_signal
     from rollmill.viewer.server import serve
 
-    stop = asyncio.Event()
-    for number in (signal.SIGINT, signal.SIGTERM):
-        asyncio.get_running_loop().add_signal_handler(number, stop.set)
+    stop = stop_on_a_signal()
     async with serve(library, port) as url:
         print(url, flush=True)
         print("Serving the viewer; Ctrl-C stops it.", file=sys.stderr, flush=True)

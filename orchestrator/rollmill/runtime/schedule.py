@@ -121,7 +121,7 @@ def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:
     except (KeyError, ValueError) as error:
         raise InputError(
             f"the run has results for a task that the sweep no longer selects ({error}). "
-            "Undo the change, or choose another --out."
+            "Undo the change, or use another run directory."
         ) from None
     edges = np.concatenate([[-1], np.sort(done.repeats * len(task_ids) + tasks[done.tasks]), [size]])
     gaps = np.flatnonzero(np.diff(edges) > 1)

@@ -14,7 +14,7 @@ from rollmill_envs.errors import InputError
 TaskIdentities = dict[str, dict[str, Mapping[str, str]]]
 """`tasks.json`: by the id of the first cell with these tasks, then by task id, the digests of each task's parts."""
 
-_ADVICE = "Undo the change, or choose another --out."
+_ADVICE = "Undo the change, or use another run directory."
 _REGRADE = "To apply a new grader to these trials, use `rollmill regrade` with a new --out."
 
 

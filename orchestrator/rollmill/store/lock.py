@@ -59,7 +59,7 @@ class Lock(ABC):
 
     def _refusal(self) -> InputError:
         who = self._recorded() or "another process"
-        return InputError(f"{self._folder.location} is in use by {who}: stop it, or choose another --out")
+        return InputError(f"{self._folder.location} is in use by {who}: stop it, or use another run directory")
 
 
 class FileLock(Lock):

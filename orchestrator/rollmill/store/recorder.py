@@ -4,7 +4,6 @@ One thread appends to the journal. A second commits shards and compacts, so that
 """
 
 import asyncio
-import math
 import time
 from collections.abc import Callable, Collection, Iterable
 from concurrent.futures import Future, ThreadPoolExecutor
@@ -18,9 +17,9 @@ from rollmill.progress import Progress
 from rollmill.store.folder import Folder
 from rollmill.store.lock import Lock
 from rollmill.store.log import Segment, segments
+from rollmill.store.reader import read_spend
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
 from rollmill.store.results import TABLES, Results, read_results, shard_names
-from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Reply
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -42,21 +41,6 @@ class _Batch:
     replies: list[bytes] = field(default_factory=list)
     size: int = 0
     progress: bytes | None = None
-
-
-def read_spend(folder: Folder) -> float:
-    try:
-        spent_usd = float(folder.read("spend.json"))
-    except FileNotFoundError:
-        return 0.0
-    except ValueError:
-        spent_usd = math.nan
-    if not math.isfinite(spent_usd):
-        raise InputError(
-            f"spend.json in {folder.location} is damaged: write in it the USD spent so far, such as 12.5, "
-            "or delete it to count from 0"
-        )
-    return spent_usd
 
 
 class Recorder:

@@ -6,8 +6,7 @@ from msgspec import Struct
 
 from rollmill.progress import Progress
 from rollmill.store.lock import Holder
-from rollmill.store.reader import StoredRun
-from rollmill.store.recorder import read_spend
+from rollmill.store.reader import StoredRun, read_spend
 
 
 class ArmStatus(Struct):

@@ -1,7 +1,6 @@
 """A rough cost and duration, from playing a few tasks' solutions without any model."""
 
 from collections import defaultdict
-from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass, field
 from statistics import fmean
@@ -9,7 +8,7 @@ from statistics import fmean
 import msgspec
 
 from rollmill.sweep.plan import Plan, Selection
-from rollmill_envs.protocol import BaseSuite, Message, TrialContext
+from rollmill_envs.protocol import BaseSuite, FixedReply, TrialContext
 from rollmill_tasks.user_code import blamed_on
 from rollmill_workers.job import Cell, ModelSpec
 from rollmill_workers.models.prices import cost_of, price_of
@@ -129,16 +128,8 @@ async def _typical_episode(selection: Selection) -> _Episode:
     )
 
 
-@dataclass(frozen=True)
-class _FixedReply:
-    text: str
-
-    async def complete(self, messages: Sequence[Message]) -> str:
-        return self.text
-
-
 async def _play(suite: BaseSuite, task_id: str) -> _Episode:
-    helper = _FixedReply(suite.info.simulated_user[0])
+    helper = FixedReply(suite.info.simulated_user[0])
     solution = suite.describe(task_id).solution
     environment = suite.open(task_id, TrialContext(seed=0, user=helper, judge=helper))
     try:

@@ -24,8 +24,6 @@ from rollmill_workers.models.wire.route import Route
 if TYPE_CHECKING:
     from rollmill_workers.job import ModelSpec
 
-__all__ = ["Chat", "Client", "Connections"]
-
 _DIALECTS: dict[str, type[Dialect]] = {
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,

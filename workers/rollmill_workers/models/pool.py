@@ -5,9 +5,11 @@ import time
 
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
-from rollmill_workers.models.client import Chat, Client, Connections
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.client import Client
 from rollmill_workers.models.retries import Replicas, Retries
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
+from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.quota.gate import Gate
 from rollmill_workers.quota.lane import Call, Lane
 from rollmill_workers.quota.tariff import Tariff

@@ -5,7 +5,7 @@ from functools import lru_cache
 from typing import Protocol, TypeVar
 
 from rollmill_envs.protocol import Message, Prompt
-from rollmill_workers.models.client import Chat
+from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.journal import Journal, checksum

@@ -147,7 +147,8 @@ def _differences(
     }
     verdicts = [VERDICTS[found.verdict] + " so far" * found.provisional for found in comparisons]
     columns = [*_names(comparisons, by), *_columns(comparisons, cells), Column("verdict", verdicts, words=True)]
-    footnote = f"Paired on {_span([found.tasks for found in comparisons], ',')} tasks."
+    paired = _span([found.tasks for found in comparisons], ",")
+    footnote = f"Paired on {paired} task{'s' * (paired != '1')}."
     detectable = [found.detectable for found in comparisons if found.detectable is not None]
     if detectable:
         footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."

@@ -9,7 +9,7 @@ from markupsafe import Markup
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary
 from rollmill.reducer.scan import NO_VALUE
-from rollmill.store.recorder import read_spend
+from rollmill.store.reader import read_spend
 from rollmill.viewer.charts import plots
 from rollmill.viewer.data.index import ERROR
 from rollmill.viewer.data.snapshot import Snapshot
