@@ -1,6 +1,7 @@
 """A worker: it hosts trial actors, and trades their results for new leases. It knows nothing of Ray."""
 
 import asyncio
+import sys
 import time
 from collections.abc import Callable
 from itertools import chain, islice
@@ -100,8 +101,9 @@ class Worker:
     def _start(self, lease: Lease) -> None:
         if lease.cell not in self._stages:
             self._stages[lease.cell] = Stage(self._house, self._house.job.cells[lease.cell])
+        lease.task_id, lease.task_hash = sys.intern(lease.task_id), sys.intern(lease.task_hash)  # repeats share them
         trial = self._trials[lease.trial_id] = TrialActor(self._stages[lease.cell], lease)
-        trial.task = self._loop.create_task(self._host(trial))
+        trial.task = self._loop.create_task(self._host(trial), name=lease.trial_id)
 
     async def _host(self, trial: TrialActor) -> None:
         try:

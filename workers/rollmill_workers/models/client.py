@@ -88,8 +88,9 @@ class Client:
                 if route in self._token_in:
                     turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
                 else:
-                    reply = dialect.reply()
-                    queued_s = await self._http.post(route, request, reply, on_headers, extra_header=header)
+                    reply, queued_s = await self._http.post(
+                        route, request, dialect.reply, on_headers, extra_header=header
+                    )
                     turn = reply.turn(caller.calls)
                     turn.queued_s = queued_s
                 self._price(turn)

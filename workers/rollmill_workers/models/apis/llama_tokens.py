@@ -210,8 +210,7 @@ class LlamaTokens:
             root = route.url.path.removesuffix(self._dialect.path).removesuffix("/v1")
             route = self._http.route(route.url.with_path(root + path, keep_query=True))
         pieces = body if isinstance(body, list) else [encode({"model": self._dialect.spec.name, **body})]
-        document = _Document()
-        await self._http.post(route, pieces, document, streamed=False)
+        document, _ = await self._http.post(route, pieces, _Document, streamed=False)
         try:
             return msgspec.convert(mend(parse_object(document.body)), shape)
         except msgspec.ValidationError as error:

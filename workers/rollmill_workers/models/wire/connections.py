@@ -25,6 +25,8 @@ from rollmill_workers.models.wire.watchdog import Watchdog
 KEEP_ALIVE_S = 15.0
 MAX_DIALS = 64
 """At once, to one origin. A crowd of calls then reuses connections, instead of flooding the server with new ones."""
+_DIALS_WHEN_BEHIND = 2
+"""More connections give a busy worker no more throughput, only longer turns of its loop and larger batches."""
 _MANY = 1000
 _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
@@ -138,9 +140,17 @@ class Connections:
         if self._busy < self.limit:
             self._busy += 1
         else:
-            waited_s = await self._wait_for_room()
+            started, waiter = time.monotonic(), asyncio.get_running_loop().create_future()
+            self._waiters.append(waiter)
+            try:
+                await waiter
+            except asyncio.CancelledError:
+                if not waiter.cancelled():
+                    self._pass_room_on()
+                raise
+            waited_s = time.monotonic() - started
         idle = self._idle[origin]
-        if not idle and len(self._new[origin]) >= MAX_DIALS:
+        if not (idle or self._may_dial(origin)):
             waited_s += await self._wait_to_dial(origin)
         if idle:
             link = idle.popitem()[0]
@@ -168,7 +178,8 @@ class Connections:
     def dialled(self, link: Link) -> None:
         if link in self._new[link.origin]:
             self._new[link.origin].remove(link)
-            self._call_next(link.origin)
+            for _ in range(2):  # so that dialling picks up again once the worker has caught up
+                self._call_next(link.origin)
 
     def dial_failed(self, link: Link, error: OSError) -> None:
         if isinstance(error, TimeoutError):
@@ -195,26 +206,17 @@ class Connections:
             await self._connector.close()
         await asyncio.sleep(0)  # Transports release their descriptors on the loop's next pass.
 
+    def _may_dial(self, origin: str) -> bool:
+        return len(self._new[origin]) < (_DIALS_WHEN_BEHIND if self.watchdog.behind else MAX_DIALS)
+
     def _drop(self, link: Link) -> None:
         self.watchdog.watched.discard(link)
         link.hang_up()
 
-    async def _wait_for_room(self) -> float:
-        started = time.monotonic()
-        waiter = asyncio.get_running_loop().create_future()
-        self._waiters.append(waiter)
-        try:
-            await waiter
-        except asyncio.CancelledError:
-            if not waiter.cancelled():
-                self._pass_room_on()
-            raise
-        return time.monotonic() - started
-
     async def _wait_to_dial(self, origin: str) -> float:
         started, queue = time.monotonic(), self._dial_queue[origin]
         join = queue.append
-        while not self._idle[origin] and len(self._new[origin]) >= MAX_DIALS:
+        while not (self._idle[origin] or self._may_dial(origin)):
             join(waiter := asyncio.get_running_loop().create_future())
             try:
                 if await waiter:

@@ -2,9 +2,10 @@
 
 import errno
 import ssl
+from collections import deque
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from typing import Protocol
+from typing import Protocol, TypeVar
 
 from aiohttp import ClientConnectionError, ClientError, ClientHttpProxyError, ClientSSLError, StreamReader
 from aiohttp.http import HttpProcessingError, RawResponseMessage
@@ -46,6 +47,9 @@ class Receiver(Protocol):
         """Take a reply that was not streamed."""
 
 
+Received = TypeVar("Received", bound=Receiver)
+
+
 class Http:
     def __init__(self, connections: Connections, timeouts: Timeouts, headers: Mapping[str, str]) -> None:
         self._connections = connections
@@ -64,13 +68,13 @@ class Http:
         self,
         route: Route,
         pieces: list[bytes],
-        receiver: Receiver,
+        new_receiver: Callable[[], Received],
         on_headers: OnHeaders | None = None,
         *,
         extra_header: bytes = b"",
         streamed: bool = True,
-    ) -> float:
-        """Send the pieces as one body and give `receiver` the reply. Return the seconds waited for a connection."""
+    ) -> tuple[Received, float]:
+        """Send the pieces as one body. Return the reply's receiver, and the seconds waited for a connection."""
         first_event_s = min(self._first_event_s, self._attempt_s) if streamed else self._attempt_s
         link = await self._connections.take(route.origin)
         try:
@@ -80,8 +84,9 @@ class Http:
                 if on_headers is not None:
                     on_headers(response.headers)
                 if response.code < 300:
+                    receiver = new_receiver()  # not before, since very many calls may be waiting
                     await self._receive(link, response, receiver, sent_at + self._attempt_s)
-                    return link.waited_s
+                    return receiver, link.waited_s
                 if response.code >= 400:
                     raise classify_response(response.code, response.headers, await self._error_body(link))
                 route = self._redirected(route, response)
@@ -132,6 +137,7 @@ class Http:
         assert body is not None
         document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
         begun = False
+        _join_chunks(body)
         try:
             while block := await body.readany():
                 if document is not None:
@@ -196,6 +202,13 @@ class Http:
             f"HTTP {response.code} redirects to {location.partition('?')[0]}; if you trust it, make it the base_url",
             Remedy.STOP_RUN,
         )
+
+
+def _join_chunks(body: StreamReader) -> None:
+    """On a busy worker a whole reply comes with its head, and aiohttp would do its accounts once for each event."""
+    chunks = getattr(body, "_buffer", ())
+    if len(chunks) > 1:
+        body._buffer = deque([b"".join(chunks)])
 
 
 def _describe(error: Exception) -> str:
