@@ -59,6 +59,11 @@ class _Keeper:
         ray.kill(ray.get_runtime_context().current_actor)
 
 
+def _settle(answer: asyncio.Future[list[Allowance] | None], allowances: list[Allowance] | None) -> None:
+    if not answer.done():
+        answer.set_result(allowances)
+
+
 class SharedAuthority:
     """Reports that come in while a call is under way travel together in the next."""
 
@@ -71,11 +76,15 @@ class SharedAuthority:
         self._sender: asyncio.Task[None] | None = None
 
     async def exchange(self, worker: str, report: EndpointReport) -> list[Allowance] | None:
-        answer: asyncio.Future[list[Allowance] | None] = asyncio.get_running_loop().create_future()
+        loop = asyncio.get_running_loop()
+        answer: asyncio.Future[list[Allowance] | None] = loop.create_future()
         self._reports[worker] = report, answer
         self._send_soon()
-        await asyncio.wait([answer], timeout=_ANSWER_S)
-        return answer.result() if answer.done() else None
+        timer = loop.call_later(_ANSWER_S, _settle, answer, None)
+        try:
+            return await answer
+        finally:
+            timer.cancel()
 
     def forget(self, worker: str) -> None:
         self._forgotten.append(worker)
@@ -99,7 +108,7 @@ class SharedAuthority:
             batch = _Batch(self._sweep, self._terms, reports, self._forgotten, self._closing)
             self._forgotten = []
             for (_, answer), allowances in zip(pending.values(), await self._call(batch), strict=True):
-                answer.set_result(allowances)
+                _settle(answer, allowances)
             if batch.last or not (self._reports or self._forgotten or self._closing):
                 return
 

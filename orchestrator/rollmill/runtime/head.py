@@ -59,7 +59,11 @@ def _start(scratch: Path) -> str:
     # Ray's API server asks cloud metadata addresses who hosts it, even with the dashboard and usage reports off.
     # We need nothing from it. Should Ray rename the method, this stops us before anything is asked.
     patch.object(Node, "start_api_server").start()
-    quiet: dict[str, Any] = {"enable_metrics_collection": False, "task_events_report_interval_ms": 0}
+    lean: dict[str, Any] = {
+        "enable_metrics_collection": False,
+        "task_events_report_interval_ms": 0,
+        "free_objects_period_milliseconds": 0,  # each batch then reuses the pages of the last
+    }
     parameters = RayParams(
         node_ip_address="127.0.0.1",
         temp_dir=str(scratch),
@@ -68,7 +72,7 @@ def _start(scratch: Path) -> str:
         object_store_memory=_OBJECT_STORE_BYTES,
         include_dashboard=False,
         no_monitor=True,
-        _system_config=quiet,
+        _system_config=lean,
     )
     return str(Node(parameters, head=True, shutdown_at_exit=False, spawn_reaper=False).address)
 

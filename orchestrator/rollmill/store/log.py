@@ -4,6 +4,7 @@ import re
 import struct
 import zlib
 from collections.abc import Callable, Iterable, Iterator
+from itertools import chain
 from typing import Literal
 
 from rollmill.store.folder import Folder
@@ -12,12 +13,13 @@ Kind = Literal["results", "replies"]
 
 _MAGIC = b"\xffRMJ"
 _HEADER = struct.Struct("<4sQI")
-_FILE_BYTES = 16 << 20
+_FILE_BYTES = 8 << 20
 """Files are read whole, so a segment is spread over several."""
 
 
-def frame(payload: bytes) -> bytes:
-    return _HEADER.pack(_MAGIC, len(payload), zlib.crc32(payload)) + payload
+def frames(payloads: Iterable[bytes]) -> bytes:
+    framed = ((_HEADER.pack(_MAGIC, len(payload), zlib.crc32(payload)), payload) for payload in payloads)
+    return b"".join(chain.from_iterable(framed))
 
 
 def payloads(data: bytes, on_damage: Callable[[int], None] | None = None) -> Iterator[memoryview]:
@@ -71,7 +73,7 @@ class Segment:
         self.size = 0
 
     def append(self, payloads: Iterable[bytes]) -> None:
-        data = b"".join(map(frame, payloads))
+        data = frames(payloads)
         if not self._folder.appendable or self.size >= len(self.names) * _FILE_BYTES:
             self.names.append(file_name(self._kind, self.number, len(self.names)))
         self._folder.append(self.names[-1], data)

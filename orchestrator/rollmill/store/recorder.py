@@ -28,7 +28,7 @@ SHARD_AGES_S = (60.0, 600.0, 3600.0)
 """The first shards come early, for those who read `trials/` as it lies. The last age holds from then on."""
 COMPACT_BYTES = 16 << 20
 COMPACT_FILES = 256
-_BACKLOG_BYTES = 32 << 20
+_BACKLOG_BYTES = 16 << 20
 _FRAME_ROWS = 64
 """Damage to the journal costs whole frames, so they are small."""
 
@@ -123,8 +123,8 @@ class Recorder:
             await asyncio.to_thread(executor.shutdown)
 
     def _compaction_due(self) -> bool:
-        # Waiting for as much again as was kept makes the total copying linear.
-        grown = self._replies.size > max(COMPACT_BYTES, self._compacted_bytes)
+        # Waiting for a multiple of what was kept makes the total copying linear, and a fraction of what is written.
+        grown = self._replies.size > max(COMPACT_BYTES, 3 * self._compacted_bytes)
         return grown or len(self._replies.names) > COMPACT_FILES
 
     def _write(self, batch: _Batch, spent_usd: float | None, unfinished: set[str] | None, final: bool) -> None:

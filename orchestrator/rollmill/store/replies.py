@@ -6,7 +6,7 @@ from itertools import islice
 import msgspec
 
 from rollmill.store.folder import Folder
-from rollmill.store.log import file_name, frame, read_files, segments
+from rollmill.store.log import file_name, frames, read_files, segments
 from rollmill_workers.messages import Reply
 
 encode_replies = msgspec.msgpack.Encoder().encode
@@ -44,7 +44,7 @@ def compact_replies(folder: Folder, number: int, unfinished: Container[str]) -> 
     names = reply_files(folder, before=number)
     replies = (reply for payload in read_files(folder, names) for reply in _decode(payload))
     kept = (reply for reply in replies if reply.trial_id in unfinished)
-    data = b"".join(frame(encode_replies(batch)) for batch in iter(lambda: list(islice(kept, _FRAME_REPLIES)), []))
+    data = frames(map(encode_replies, iter(lambda: list(islice(kept, _FRAME_REPLIES)), [])))
     if data:
         folder.publish(file_name("replies", number, 0), data)
     for name in names:

@@ -30,8 +30,8 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
         group.append(record)
         size += len(record.messages) + _ROW_BYTES
         if size >= _ROW_GROUP_BYTES:
-            yield to_table(group, SCHEMAS[table])
-            group, size = [], 0
+            columns, group, size = to_table(group, SCHEMAS[table]), [], 0
+            yield columns
     if group:
         yield to_table(group, SCHEMAS[table])
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 from rollmill.store import recorder as recorder_module
 from rollmill.store.folder import LocalFolder
-from rollmill.store.log import frame, payloads
+from rollmill.store.log import frames, payloads
 from rollmill.store.manifest import Manifest, write_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
@@ -115,13 +115,13 @@ async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_pa
 
 @given(st.lists(st.binary(min_size=1, max_size=40), min_size=1, max_size=6), st.data())
 def test_a_damaged_byte_costs_one_frame_and_is_reported(contents, data):
-    log = bytearray(b"".join(map(frame, contents)))
+    log = bytearray(frames(contents))
     at = data.draw(st.integers(0, len(log) - 1))
     log[at] ^= data.draw(st.integers(1, 255))
-    hit = next(index for index in range(len(contents)) if at < sum(len(frame(c)) for c in contents[: index + 1]))
+    hit = next(index for index in range(len(contents)) if at < len(frames(contents[: index + 1])))
     damage = []
     assert [bytes(payload) for payload in payloads(bytes(log), damage.append)] == contents[:hit] + contents[hit + 1 :]
-    assert damage == [len(frame(contents[hit]))]
+    assert damage == [len(frames([contents[hit]]))]
 
 
 async def test_a_cancelled_flush_still_writes_its_batch(tmp_path):

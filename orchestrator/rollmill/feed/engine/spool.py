@@ -9,7 +9,7 @@ import msgspec
 
 from rollmill.feed.engine.records import Finished, Position
 from rollmill.store.folder import Folder
-from rollmill.store.log import frame, payloads
+from rollmill.store.log import frames, payloads
 from rollmill_envs.errors import InputError
 
 _POSITION = "feed/position.json"
@@ -44,7 +44,7 @@ class Spool:
 
     def encode_new(self, undelivered: Iterable[Finished]) -> dict[int, bytes]:
         stored = set().union(*self._files.values())
-        return {group.id: frame(_encode(group)) for group in undelivered if group.id not in stored}
+        return {group.id: frames([_encode(group)]) for group in undelivered if group.id not in stored}
 
     def save(self, position: Position, undelivered: set[int], new: dict[int, bytes]) -> None:
         """Call this once the rows of all other groups are durable."""
