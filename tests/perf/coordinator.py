@@ -7,16 +7,19 @@ is measured apart, with real actors that answer with one of those messages.
 
 import argparse
 import asyncio
+import gc
 import random
 import resource
+import sys
 import time
 from collections import deque
-from contextlib import asynccontextmanager
+from contextlib import asynccontextmanager, suppress
 from itertools import islice
 from types import SimpleNamespace
 from unittest.mock import patch
 
 import msgspec
+import psutil
 import uvloop
 
 from rollmill.runtime import launch
@@ -27,7 +30,7 @@ from rollmill_workers.messages import Load, Orders, Reply, Report, Waiting
 from rollmill_workers.quota.messages import Ask, EndpointReport, QuotaReport, Traffic
 from rollmill_workers.rows import Row
 from rollmill_workers.worker import POLL_S
-from tests.perf.harness import scratch
+from tests.perf.harness import descendants, scratch, verdict
 from tests.support.counter import write_sweep
 
 CALLS = 8
@@ -139,6 +142,15 @@ class SimulatedFleet:
         pass
 
 
+def keeper_cpu_s():
+    """The shared quota's actor is a process of its own."""
+    for process in descendants():
+        with suppress(psutil.Error):
+            if "_Keeper" in process.name():
+                return sum(process.cpu_times()[:2])
+    raise RuntimeError("the shared quota's actor is not running")
+
+
 async def serve(plan, out, options):
     """Fill the workers, then measure until the run is stopped and all of it is in Parquet."""
     fleet, stop, start = SimulatedFleet(plan.job, options), asyncio.Event(), SimpleNamespace()
@@ -151,16 +163,16 @@ async def serve(plan, out, options):
         if not fleet.measuring and progress.live == options.live:
             print(f"filled {progress.workers:,} workers in {time.process_time() - cpu_s - fleet.own_s:.1f} CPU seconds")
             fleet.measuring, fleet.own_s, start.cpu_s, start.wall = True, 0, time.process_time(), time.monotonic()
-            start.loop_s = time.thread_time()
+            start.loop_s, start.keeper_s = time.thread_time(), keeper_cpu_s()
         if fleet.seconds >= options.seconds and not stop.is_set():
-            fleet.wall_s = time.monotonic() - start.wall
+            fleet.wall_s, fleet.keeper_s = time.monotonic() - start.wall, keeper_cpu_s() - start.keeper_s
             stop.set()
 
     cpu_s = time.process_time()
     with patch.object(launch, "open_fleet", simulated):
         outcome = await launch.execute(plan, str(out), on_progress=watch, stop=stop)
     assert sum(arm.scored for arm in outcome.progress.arms) == fleet.rows > 0, outcome.reason
-    fleet.cpu_s = time.process_time() - start.cpu_s - fleet.own_s
+    fleet.cpu_s = time.process_time() - start.cpu_s - fleet.own_s + fleet.keeper_s
     fleet.loop_s = time.thread_time() - start.loop_s - fleet.own_s
     return fleet
 
@@ -211,11 +223,13 @@ async def main(options):
         f"rows of {options.row_bytes:,} bytes\n"
         f"  each second: {rate:,.0f} messages, {fleet.rows / fleet.seconds:,.0f} rows, "
         f"{fleet.bytes / fleet.seconds / 1e6:.0f} MB ({fleet.seconds:.0f} s of traffic took {fleet.wall_s:.0f} s)\n"
-        f"  CPU a message: {own_s * 1e3:.2f} ms + Ray {ray_s * 1e3:.2f} ms\n"
+        f"  CPU a message: {own_s * 1e3:.2f} ms ({fleet.keeper_s / fleet.messages * 1e3:.2f} of it the quota's actor)"
+        f" + Ray {ray_s * 1e3:.2f} ms\n"
         f"  load: {cores:.2f} cores, {loop:.2f} of them on the event loop\n"
         f"  one core is full at {rate / cores:,.0f} such messages, or {fleet.rows / fleet.seconds / cores:,.0f} rows, "
         f"a second\n  peak memory: {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10:,} MiB"
     )
+    return verdict("coordinator, storage and quota, without Ray", rate * own_s, "cores", 1)
 
 
 if __name__ == "__main__":
@@ -225,4 +239,5 @@ if __name__ == "__main__":
     parser.add_argument("--call-seconds", type=float, default=30, help="How long a model call takes.")
     parser.add_argument("--row-bytes", type=int, default=2000)
     parser.add_argument("--seconds", type=float, default=15, help="Of traffic to measure.")
-    uvloop.run(main(parser.parse_args()))
+    gc.set_threshold(100_000)  # as the command does
+    sys.exit(not uvloop.run(main(parser.parse_args())))

@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from operator import truediv
 from pathlib import Path
 from statistics import median
 
@@ -77,23 +78,23 @@ async def peer_ms(command):
 
 async def loop8(options):
     async with (mock := Mock()).listen() as base_url:
-        loop, rounds = Loop8(mock, base_url), []
+        loop, floors, ours, crowded = Loop8(mock, base_url), [], [], []
         sizes = CPU_SIZES if TURNS == 8 else LONG_SIZES
         for _ in range(options.rounds):
-            rounds.append([await loop.cpu_ms(run, sizes=sizes) for run in (loop.bare, loop.rollmill)])
-            print(
-                f"{TURNS} turns, CPU a trial: bare loop {rounds[-1][0]:.2f} ms, rollmill {rounds[-1][1]:.2f} ms",
-                flush=True,
-            )
-        ratio, ours = median(ours / floor for floor, ours in rounds), median(ours for _, ours in rounds)
+            floors.append(await loop.cpu_ms(loop.bare, sizes=sizes))
+            ours.append(await loop.cpu_ms(loop.rollmill, sizes=sizes))
+            print(f"{TURNS} turns, CPU a trial: bare loop {floors[-1]:.2f} ms, rollmill {ours[-1]:.2f} ms", flush=True)
+            if TURNS == 8:
+                crowded.append(await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000)))
+                print(f"  rollmill at 10,000 live: {crowded[-1]:.2f} ms", flush=True)
+        ratio = median(map(truediv, ours, floors))
         met = [harness.verdict(f"{TURNS} turns, CPU against the bare loop", ratio, "x", options.limit)]
         if TURNS != 8:
             return all(met)
+        met.append(harness.verdict("CPU at 10,000 live against 100", median(map(truediv, crowded, ours)), "x", 1.3))
         if options.peer:
             peer = await peer_ms(options.peer)
-            met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", ours / peer, "x", 0.1))
-        crowded = await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000))
-        met.append(harness.verdict("CPU at 10,000 live against 100", crowded / ours, "x", 1.3))
+            met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", median(ours) / peer, "x", 0.1))
         print(f"a live trial: bare loop {await loop.live_kb(loop.bare):.0f} KB, ", end="")
         print(f"rollmill {await loop.live_kb(loop.rollmill):.0f} KB", flush=True)
     long = [sys.executable, "-m", __spec__.name, "--only", "loop8", "--rounds", "1", "--limit", str(ratio)]

@@ -107,10 +107,10 @@ def two_sweeps():
     return [judge("two sweeps, keeper killed", model, PER_S, 0.9, 0.001)]
 
 
-def _waiting(trials, rpm):
+def _waiting(trials, rpm, workers):
     with scratch() as folder, serving(Model()) as model:
         process = launch(
-            folder, model, limits={"rpm": rpm}, calls=100_000 * STEPS, concurrency=trials, workers=2, tool=""
+            folder, model, limits={"rpm": rpm}, calls=100_000 * STEPS, concurrency=trials, workers=workers, tool=""
         )
         try:
             wait_until(
@@ -131,8 +131,8 @@ def _waiting(trials, rpm):
 def waiting():
     """The figures include the calls that do get through, and storing their trials."""
     return [
-        verdict(f"{trials:,} waiting at {rpm} rpm: CPU", _waiting(trials, rpm), "%", 5)
-        for trials, rpm in ((100_000, 60), (100_000, 600), (100, 600))
+        verdict(f"{trials:,} waiting at {rpm} rpm, workers: {workers}", _waiting(trials, rpm, workers), "%", 5)
+        for trials, rpm, workers in ((100_000, 600, 0), (100_000, 60, 2), (100_000, 600, 2), (100, 600, 2))
     ]
 
 
