@@ -7,7 +7,7 @@ import psutil
 import pytest
 
 from rollmill_workers.models.turn import CallError, Remedy
-from rollmill_workers.models.wire.watchdog import Watchdog
+from rollmill_workers.models.wire.connections import Connections
 from tests.support.api_streams import body_of
 from tests.support.scripted_http import (
     END,
@@ -136,14 +136,13 @@ async def test_a_tunnels_proxy_sees_no_key(environ):
     assert caught.value.remedy is Remedy.STOP_RUN
 
 
-@pytest.mark.parametrize(("behind", "first_dials"), [(False, 40), (True, 2)])
-async def test_a_busy_worker_dials_slowly_and_still_serves_every_call(monkeypatch, behind, first_dials):
-    monkeypatch.setattr(Watchdog, "behind", behind)
-    async with talking(FINE) as talk:
-        calls = [asyncio.create_task(talk.send()) for _ in range(40)]
-        await asyncio.sleep(0)
-        assert len(talk.client._connections.watchdog.watched) == first_dials
-        assert {turn.text for turn in await asyncio.gather(*calls)} == {"Fine."}
+async def test_dials_wait_for_a_turn_of_the_loop_and_not_for_each_other():
+    connections = Connections()
+    calls = [asyncio.create_task(connections.take("https://model.invalid")) for _ in range(40)]
+    await asyncio.sleep(0)
+    assert sum(call.done() for call in calls) == 1
+    assert len(set(await asyncio.gather(*calls))) == 40
+    await connections.close()
 
 
 async def test_a_crowd_of_calls_reuses_connections_and_survives_cancellations(monkeypatch):

@@ -25,8 +25,6 @@ from rollmill_workers.models.wire.watchdog import Watchdog
 KEEP_ALIVE_S = 15.0
 MAX_DIALS = 64
 """At once, to one origin. A crowd of calls then reuses connections, instead of flooding the server with new ones."""
-_DIALS_WHEN_BEHIND = 2
-"""More connections give a busy worker no more throughput, only longer turns of its loop and larger batches."""
 _MANY = 1000
 _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
@@ -120,6 +118,7 @@ class Connections:
         self._connector: TCPConnector | None = None
         self._idle: defaultdict[str, dict[Link, None]] = defaultdict(dict)
         self._new: defaultdict[str, set[Link]] = defaultdict(set)
+        self._dialled_this_turn: set[str] = set()
         self._dial_queue: defaultdict[str, deque[asyncio.Future[bool]]] = defaultdict(deque)
         self._busy = 0
         self._waiters: deque[asyncio.Future[None]] = deque()
@@ -160,6 +159,8 @@ class Connections:
                     self.drop_if_idle(spare)
             link = Link(self, origin)
             self._new[origin].add(link)
+            self._dialled_this_turn.add(origin)
+            asyncio.get_running_loop().call_soon(self._end_turn, origin)
             self.watchdog.watch(link)
         link.waited_s = waited_s
         return link
@@ -178,8 +179,7 @@ class Connections:
     def dialled(self, link: Link) -> None:
         if link in self._new[link.origin]:
             self._new[link.origin].remove(link)
-            for _ in range(2):  # so that dialling picks up again once the worker has caught up
-                self._call_next(link.origin)
+            self._call_next(link.origin)
 
     def dial_failed(self, link: Link, error: OSError) -> None:
         if isinstance(error, TimeoutError):
@@ -207,7 +207,15 @@ class Connections:
         await asyncio.sleep(0)  # Transports release their descriptors on the loop's next pass.
 
     def _may_dial(self, origin: str) -> bool:
-        return len(self._new[origin]) < (_DIALS_WHEN_BEHIND if self.watchdog.behind else MAX_DIALS)
+        """One dial for each turn of the loop is quick on a worker with time to spare.
+
+        A busy one gets no more throughput from more connections, only longer turns and larger batches.
+        """
+        return origin not in self._dialled_this_turn and len(self._new[origin]) < MAX_DIALS
+
+    def _end_turn(self, origin: str) -> None:
+        self._dialled_this_turn.discard(origin)
+        self._call_next(origin)
 
     def _drop(self, link: Link) -> None:
         self.watchdog.watched.discard(link)

@@ -4,7 +4,6 @@ import asyncio
 from typing import Protocol
 
 TICK_S = 0.1
-_LATE_S = 0.02
 
 
 class Watched(Protocol):
@@ -19,14 +18,8 @@ class Watchdog:
 
     def __init__(self) -> None:
         self.now = 0.0
-        self._late_s = 0.0
         self.watched: set[Watched] = set()
         self._timer: asyncio.TimerHandle | None = None
-
-    @property
-    def behind(self) -> bool:
-        """The event loop has had more work than it can keep up with."""
-        return self._late_s > _LATE_S
 
     def watch(self, item: Watched) -> None:
         self.watched.add(item)
@@ -45,9 +38,8 @@ class Watchdog:
     def _sweep(self, scheduled_at: float) -> None:
         self._timer = None
         # A deadline may have been set a whole tick after `now` was, so it is judged by the tick before.
-        before, elapsed = self.now, asyncio.get_running_loop().time() - scheduled_at
-        self.now += min(elapsed, 2 * TICK_S)
-        self._late_s += (min(elapsed - TICK_S, TICK_S) - self._late_s) / 5
+        before = self.now
+        self.now += min(asyncio.get_running_loop().time() - scheduled_at, 2 * TICK_S)
         for item in [item for item in self.watched if item.deadline <= before]:
             item.expire()
         if self.watched:
