@@ -72,7 +72,10 @@ async def test_unacknowledged_groups_come_again(server, tmp_path):
         (group,) = (await post(session, "next"))["groups"]
         assert group["policy_version"] == 9 and len(group["trials"][1]["sequences"][0]["loss_mask"]) == 21
         assert (await post(session, "ack", group_ids=stale))["acknowledged"] == []
-        assert (await (await session.get("/feed/stats")).json())["dropped"]["stale"] >= 1
+        stats = await (await session.get("/feed/stats")).json()
+        assert stats["dropped"]["stale"] >= 1 and stats["unacknowledged"] == 1
+        dropped = sum(stats["dropped"].values())
+        assert stats["drop_rate"] == dropped / (dropped + stats["delivered"] + stats["ready"] + 1)
         assert (await (await session.get("/feed/state")).json())["version"] == 9
     rows = rollmill.open(tmp_path).trials.to_table().to_pylist()
     assert sorted(row["group_id"] for row in rows if not row["dropped"]) == sorted([first[0], *again] * 2)

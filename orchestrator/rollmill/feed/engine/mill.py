@@ -162,6 +162,7 @@ class Mill:
     def stats(self) -> Stats:
         stats = self._stats
         stats.ready, stats.live_trials, stats.policy_version = len(self._shelf), len(self._visits), self._pace.version
+        stats.unacknowledged = len(self._shelf.lent)
         return stats
 
     # The store's side

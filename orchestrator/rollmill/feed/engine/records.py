@@ -75,10 +75,12 @@ class Stats:
     untrainable_turns: Counter[str] = field(default_factory=Counter)
     ready: int = 0
     """Groups that wait for the trainer now."""
+    unacknowledged: int = 0
     live_trials: int = 0
     policy_version: int = 0
 
     @property
     def drop_rate(self) -> float:
         """Of the groups that have finished."""
-        return self.dropped.total() / ((self.delivered + self.ready + self.dropped.total()) or 1)
+        kept = self.delivered + self.ready + self.unacknowledged
+        return self.dropped.total() / ((kept + self.dropped.total()) or 1)

@@ -119,7 +119,7 @@ class FeedRoutes:
 
     async def _stats(self, _: _Body) -> Any:
         stats = self._feed.stats
-        return vars(stats) | {"drop_rate": stats.drop_rate, "unacknowledged": len(self._loans)}
+        return vars(stats) | {"drop_rate": stats.drop_rate}
 
     def _recall(self, group_id: int) -> None:
         self._loans.pop(group_id).cancel()
