@@ -27,6 +27,8 @@ def deadly(operation):
     return wrapped
 os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
 """
+_NOTICE_S = 0.05
+"""For this long the endpoint may go on answering a process that is gone."""
 
 
 class Killer:
@@ -37,6 +39,7 @@ class Killer:
         self.log = out.with_suffix(".log")
         self.moments = Counter()
         self.kills_at = []
+        """When each was struck, and when the last process that it ended was gone."""
 
     def launch(self, workers, countdown=-1):
         fresh = not (self.out / "run.json").exists()
@@ -63,15 +66,15 @@ class Killer:
             after(1 if moment == "replay" else self.random.randint(10, 80))
             for _ in range(worker_kills):
                 if alive := ray_workers(process):
-                    self._kill([self.random.choice(alive)], "one worker", "running")
+                    doomed = [self.random.choice(alive)]
+                    self._kill(doomed, doomed, "one worker", "running")
                     after(self.random.randint(10, 80))
             time.sleep(self.random.uniform(0, 0.05))
         seen.update(family(process))
         assert process.poll() in (None, -9), f"the sweep ended before its kill: {self.log.read_text()}"
         driver = [] if process.poll() else [psutil.Process(process.pid)]
-        self._kill(driver + (list(seen) if victim == "everything" else []), victim, moment)
+        self._kill(driver + (list(seen) if victim == "everything" else []), [*driver, *seen], victim, moment)
         process.wait()
-        wait_until(lambda: not running(seen))
         if (self.out / "run.json").exists():
             ids = StoredRun(self.out).trials.to_table(columns=["trial_id"])["trial_id"].to_pylist()
             assert len(ids) == len(set(ids))
@@ -79,11 +82,13 @@ class Killer:
     def finish(self):
         assert self.launch(0).wait() == 0, self.log.read_text()
 
-    def _kill(self, processes, victim, moment):
+    def _kill(self, processes, doomed, victim, moment):
         for process in processes:
             with suppress(psutil.Error):
                 process.kill()
-        self.kills_at.append(time.monotonic())
+        struck = time.monotonic()
+        wait_until(lambda: not running(doomed))
+        self.kills_at.append((struck, time.monotonic() + _NOTICE_S))
         self.moments[victim, moment] += 1
 
     def oldest_repeat_s(self):
@@ -91,5 +96,5 @@ class Killer:
         ages = [0.0]
         for times in self.model.answered_at.values():
             for answered, again in pairwise(times):
-                ages += [kill - answered for kill in self.kills_at if answered < kill < again][:1]
+                ages += [struck - answered for struck, gone in self.kills_at if answered < gone and struck < again][:1]
         return max(ages)
