@@ -34,6 +34,11 @@ def progress(out):
     return {"workers": 0, "live": 0, "calls": 0}
 
 
+def stats_of(url):
+    with urllib.request.urlopen(f"{url}/stats") as answer:
+        return json.load(answer)
+
+
 def files_with(folder, marker):
     paths = [path for path in folder.rglob("*") if path.is_file()]
     return [path for path in paths if marker.encode() in path.read_bytes()]
@@ -79,6 +84,7 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         until(lambda: late.workers() and progress(out)["workers"] == 3)
         with flaky.cut_off():  # too briefly for Ray to notice
             time.sleep(5)
+            back_at = stats_of(url)["per_second"][-1]["second"]
         time.sleep(5)
         with flaky.cut_off(reaching=[HUB]):  # until it is given up, though it can still call the model
             until(lambda: progress(out)["workers"] == 2)
@@ -86,9 +92,12 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         lab.join([flaky])
         until(lambda: flaky.workers() and progress(out)["workers"] == 3)
         table = driver.communicate(timeout=600)[0]
-        with urllib.request.urlopen(f"{url}/stats") as answer:
-            stats = json.load(answer)
+        stats = stats_of(url)
 
+    # Requests that were sent on time into the cut link wait in TCP's buffers, and arrive together when it is back.
+    refusing = {second["second"] - back_at for second in stats["per_second"] if second["refused"]}
+    print(f"refusals came {refusing} s after the link was back")
+    assert refusing <= {0, 1, 2, 3}
     calls = {second["second"]: second["calls"] for second in stats.pop("per_second")}
     busiest = max(sum(calls.get(start + offset, 0) for offset in range(10)) for start in calls)
     print((lab.desk / "log").read_text(), table, list(calls.values()), stats, f"{busiest} calls in the busiest 10 s")
