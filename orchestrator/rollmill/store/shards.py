@@ -30,7 +30,7 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
         group.append(record)
         size += len(record.messages) + _ROW_BYTES
         if size >= _ROW_GROUP_BYTES:
-            columns, group, size = to_table(group, SCHEMAS[table]), [], 0
+            columns, group, size = to_table(group, SCHEMAS[table]), [], 0  # frees the records before the write
             yield columns
     if group:
         yield to_table(group, SCHEMAS[table])

@@ -3,11 +3,11 @@
 import json
 import time
 from dataclasses import replace
-from typing import TYPE_CHECKING
 
 from yarl import URL
 
 from rollmill_envs.protocol import Prompt
+from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
 from rollmill_workers.models.apis.llama_tokens import LlamaTokens
@@ -21,9 +21,6 @@ from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
 from rollmill_workers.models.wire.route import Route
 
-if TYPE_CHECKING:
-    from rollmill_workers.job import ModelSpec
-
 _DIALECTS: dict[str, type[Dialect]] = {
     "openai-chat": OpenAIChat,
     "openai-responses": OpenAIResponses,
@@ -36,7 +33,7 @@ class Client:
     """Calls one model with one role's settings."""
 
     def __init__(
-        self, spec: "ModelSpec", key: str | None, connections: Connections, capture_tokens: bool = False
+        self, spec: ModelSpec, key: str | None, connections: Connections, capture_tokens: bool = False
     ) -> None:
         self._spec = spec
         self._key = (key or "").strip()

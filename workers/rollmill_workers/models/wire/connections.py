@@ -12,7 +12,7 @@ import resource
 import time
 from collections import defaultdict, deque
 from contextlib import suppress
-from itertools import chain, islice
+from itertools import chain
 
 from aiohttp import ClientTimeout, ServerDisconnectedError, StreamReader, TCPConnector
 from aiohttp.client_proto import ResponseHandler
@@ -139,6 +139,7 @@ class Connections:
         if self._busy < self.limit:
             self._busy += 1
         else:
+            # Not a coroutine of its own: a million calls may wait here, and each would hold its frame.
             started, waiter = time.monotonic(), asyncio.get_running_loop().create_future()
             self._waiters.append(waiter)
             try:
@@ -154,9 +155,9 @@ class Connections:
         if idle:
             link = idle.popitem()[0]
         else:
-            if len(self.watchdog.watched) >= self.limit:
-                for spare in list(islice(chain.from_iterable(self._idle.values()), 1)):
-                    self.drop_if_idle(spare)
+            full = len(self.watchdog.watched) >= self.limit
+            if full and (spare := next(chain.from_iterable(self._idle.values()), None)):
+                self.drop_if_idle(spare)
             link = Link(self, origin)
             self._new[origin].add(link)
             self._dialled_this_turn.add(origin)
