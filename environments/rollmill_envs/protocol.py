@@ -99,6 +99,21 @@ class FixedReply:
         return self.text
 
 
+class Activity:
+    """Tells the worker when a trial's code is queueing rather than running. Either call may come from any thread.
+
+    A paused trial's time counts against no timeout, and it is not blamed if its worker dies. Pauses nest.
+    """
+
+    __slots__ = ()
+
+    def pause(self) -> None:
+        pass
+
+    def resume(self) -> None:
+        pass
+
+
 @dataclass(frozen=True, slots=True)
 class TrialContext:
     seed: int
@@ -107,6 +122,9 @@ class TrialContext:
     judge: HelperModel | None = None
     block_timeout: float = 120.0
     """Seconds that synchronous code of the user's may block."""
+    parallel_tools: bool = False
+    """The sweep declares that synchronous tools may run side by side."""
+    activity: Activity = field(default_factory=Activity)
 
 
 @dataclass(frozen=True, slots=True)

@@ -15,7 +15,7 @@ from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.identity.fingerprint import Fingerprinter
 from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
-from rollmill_envs.running.episode import Episode, PreparedTask
+from rollmill_envs.running.environment import PreparedTask, TableEnvironment
 from rollmill_envs.running.failures import validation_problems
 from rollmill_envs.running.toolbox import Toolbox
 from rollmill_envs.state.diff import as_data
@@ -116,8 +116,8 @@ class Suite(BaseSuite):
     def describe(self, task_id: str) -> TaskInfo:
         return self.task(task_id).info
 
-    def open(self, task_id: str, trial: TrialContext) -> Episode:
-        return Episode(self._prepared(task_id), trial)
+    def open(self, task_id: str, trial: TrialContext) -> TableEnvironment:
+        return TableEnvironment(self._prepared(task_id), trial)
 
     def identity(self) -> Mapping[str, str]:
         runs = [tool.run for tool in self._tools.values()]

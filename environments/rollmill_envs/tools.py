@@ -10,8 +10,8 @@ from typing import Annotated, Any, get_args
 
 import orjson
 
+from rollmill_envs.blocking import Pacer, Work, pacer_for
 from rollmill_envs.errors import InputError
-from rollmill_envs.running.blocking import Pacer, Work, pacer_for
 from rollmill_envs.signatures import innermost, name_of, named_parameters
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.overlay import Table

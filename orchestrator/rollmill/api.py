@@ -11,8 +11,8 @@ from typing import TYPE_CHECKING, Any
 if TYPE_CHECKING:
     from rollmill.results import Run
     from rollmill.runtime.launch import Outcome
+    from rollmill.runtime.runner import Launch
     from rollmill.sweep.load import SweepSource
-    from rollmill.sweep.runner import Launch
 
 Location = str | os.PathLike[str]
 
@@ -97,14 +97,14 @@ async def run_async(
 def _prepare(
     sweep: "SweepSource", out: Location | None, simulate: bool, overrides: Mapping[str, Any] | None
 ) -> "Launch":
+    from rollmill.runtime.runner import prepare
     from rollmill.sweep.load import load_sweep
-    from rollmill.sweep.runner import prepare
 
     return prepare(load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})}), out)
 
 
 def _result(launch: "Launch", outcome: "Outcome") -> "Run":
-    from rollmill.sweep.runner import shortfall
+    from rollmill.runtime.runner import shortfall
 
     if not outcome.complete:
         message = f"{shortfall(outcome)} Run the sweep again with out={launch.out!r} to do the rest."

@@ -1,6 +1,7 @@
 """Text from users, models and servers, made safe to print."""
 
 import re
+from datetime import timedelta
 
 # Control characters but for tab and newline, the marks that reorder a line, and halves of surrogate pairs.
 _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud800-\udfff]")
@@ -9,6 +10,10 @@ _UNSAFE = re.compile("[\x00-\x08\x0b-\x1f\x7f-\x9f\u202a-\u202e\u2066-\u2069\ud8
 def plain(text: str) -> str:
     """Spell out whatever a terminal would obey. Give the result to rich inside a `Text`, which reads no markup."""
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
+
+
+def duration(seconds: float) -> str:
+    return str(timedelta(seconds=round(min(seconds, 1e12))))
 
 
 def columns(rows: list[list[str]], text_columns: int) -> str:

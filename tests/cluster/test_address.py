@@ -17,12 +17,12 @@ def test_a_sweep_joins_a_cluster_and_takes_its_files_along(tmp_path, model):
     (folder / "price.csv").write_text("as packed")
     prelude = f"""
 from pathlib import Path
-from rollmill_workers.shipment import Packing
-pack = Packing.pack
-Packing.pack = lambda self: (pack(self), Path({str(folder / "price.csv")!r}).unlink())[0]
+from rollmill_workers.host.bundle import Bundle
+pack = Bundle.pack
+Bundle.pack = lambda self: (pack(self), Path({str(folder / "price.csv")!r}).unlink())[0]
 """
     env = os.environ | cluster_environment(tmp_path / "home") | {"RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
-    command = [sys.executable, "-m", "rollmill.runtime.head"]
+    command = [sys.executable, "-m", "rollmill.cluster.head"]
     pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE, "text": True}
     with subprocess.Popen(command, env=env, start_new_session=True, **pipes) as head:
         address = head.stdout.readline().strip()

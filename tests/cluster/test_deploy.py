@@ -14,7 +14,7 @@ import jsonschema
 import pytest
 import yaml
 
-from rollmill.runtime.metrics import COUNTERS, GAUGES
+from rollmill.cluster.metrics import COUNTERS, GAUGES
 from tests.cluster.lab import sh
 
 ROOT = Path(__file__).parents[2]

@@ -7,7 +7,7 @@ import urllib.request
 
 import pytest
 
-from rollmill.runtime.metrics import COUNTERS, GAUGES
+from rollmill.cluster.metrics import COUNTERS, GAUGES
 from tests.cluster.lab import METRICS_PORT, from_afar, kill_all
 from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
 

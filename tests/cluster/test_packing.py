@@ -1,6 +1,6 @@
 from pathlib import Path
 
-from rollmill.runtime import packing
+from rollmill.cluster import packing
 from rollmill.store.folder import open_folder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan

@@ -4,9 +4,9 @@ import time
 
 import pytest
 
+from rollmill_envs import blocking
+from rollmill_envs.blocking import Pacer
 from rollmill_envs.errors import InfrastructureError
-from rollmill_envs.running import blocking
-from rollmill_envs.running.blocking import Pacer
 
 
 @pytest.fixture(autouse=True)

@@ -1,7 +1,7 @@
 from rich.console import Console
 
-from rollmill.display import panel
 from rollmill.progress import ArmProgress, Progress
+from rollmill.runtime.display import panel
 from rollmill.terminal import plain
 
 

@@ -22,14 +22,14 @@ import msgspec
 import psutil
 import uvloop
 
+from rollmill.cluster.connect import open_fleet
 from rollmill.runtime import launch
-from rollmill.runtime.cluster import open_fleet
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
+from rollmill_workers.host.worker import POLL_S
 from rollmill_workers.messages import Load, Orders, Reply, Report, Waiting
 from rollmill_workers.quota.messages import Ask, EndpointReport, QuotaReport, Traffic
 from rollmill_workers.rows import Row
-from rollmill_workers.worker import POLL_S
 from tests.perf.harness import descendants, scratch, verdict
 from tests.support.counter import write_sweep
 

@@ -16,14 +16,14 @@ import psutil
 import ray
 
 import rollmill
-from rollmill.runtime import cluster
+from rollmill.cluster import connect
 from rollmill.simulator.behaviour import Behaviour, ServerFaults
 from rollmill.simulator.server import Simulator
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.models import pool
 from rollmill_workers.models.retries import Replicas
 from rollmill_workers.models.turn import Caller, Turn, Usage
-from rollmill_workers.quota.gate import Gate
+from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import Limits, Price
 from tests.perf.harness import scratch, sweep_for, verdict
 from tests.support import quota_world
@@ -93,7 +93,7 @@ def undeclared():
 def two_sweeps():
     """Two processes on one cluster. The keeper of their quota is killed half-way."""
     model = PolicedModel(POLICE["fixed"](PER_S), latency=0.05)
-    with scratch() as folder, serving(model), cluster._embed(threading.Event()):
+    with scratch() as folder, serving(model), connect._embed(threading.Event()):
         address = ray.get_runtime_context().gcs_address
         settings = {"limits": {"rpm": PER_S * 60}, "address": address, "workers": 2}
         sweeps = [
@@ -206,7 +206,7 @@ def overhead():
             return turn
 
         client = SimpleNamespace(max_output_tokens=100, send=send)
-        model = pool.Model(spec, client, Gate(job, lambda: None).lane(spec), Replicas(1))
+        model = pool.Model(spec, client, QuotaClient(job, lambda: None).lane(spec), Replicas(1))
         began = time.process_time()
         for _ in range(200_000):
             await model.reply(chat, caller)

@@ -9,9 +9,9 @@ import time
 
 import psutil
 
+from rollmill.runtime.growth import store_plan
 from rollmill.runtime.schedule import Schedule
 from rollmill.store.folder import open_folder
-from rollmill.store.growth import store_plan
 from rollmill.store.writer import write_run
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan

@@ -10,14 +10,14 @@ from functools import wraps
 from types import SimpleNamespace
 from unittest.mock import patch
 
-from rollmill.quota.desk import QuotaDesk
+from rollmill.quota.service import QuotaService
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.models import retries
-from rollmill_workers.models.pool import Model
 from rollmill_workers.models.prices import cost_of
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
-from rollmill_workers.quota.gate import Gate
+from rollmill_workers.pool import Model
+from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import AgentSettings, Endpoint, Limits, RunSettings, Sampling
 from tests.support.policing import Record
 
@@ -39,7 +39,7 @@ def simulate(main, seed=0):
     selector.now += random.random()
     with (
         patch("time.monotonic", lambda: selector.now),
-        patch("rollmill.quota.desk._authorities", {}),
+        patch("rollmill.quota.service._authorities", {}),
         asyncio.Runner(loop_factory=lambda: asyncio.SelectorEventLoop(selector)) as runner,
     ):
         return runner.run(main())
@@ -117,7 +117,7 @@ class Worker:
         self.connected = asyncio.Event()
         self.connected.set()
         self._due = asyncio.Event()
-        self.gate = Gate(job, self.wake)
+        self.gate = QuotaClient(job, self.wake)
         self.models = [self._model(cell.agent) for cell in job.cells]
         self.tasks = [asyncio.create_task(self._poll())]
 
@@ -179,7 +179,7 @@ class Worker:
 
 def cluster(job, server, loads, **trial):
     """One worker for each load, keeping that many trials live."""
-    desk = QuotaDesk(job, 0, shared=False)
+    desk = QuotaService(job, 0, shared=False)
     workers = [Worker(f"w{index}", job, desk, server) for index in range(len(loads))]
     for worker, load in zip(workers, loads, strict=True):
         worker.keep_busy(load, **trial)

@@ -41,7 +41,10 @@ class Attempt(Struct, kw_only=True, gc=False):
     judge_cost_usd: float | None = None
     messages: Json = b"[]"
     user_turns: Json | None = None
-    """Every reply of the simulated user's model, which `regrade` plays back."""
+    """Every reply of the simulated user's model, in order."""
+    record: bytes | None = None
+    """The trial's events, from which it replays: a MessagePack list. Null in rows of format 1 and in imports."""
+    traceback: str | None = None
 
     @property
     def total_cost_usd(self) -> float | None:
@@ -92,7 +95,6 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     error: str
     stop_reason: str | None = None
     """Set when the conversation had ended and only grading was left."""
-    traceback: str | None = None
 
 
 class Step(Struct, omit_defaults=True, gc=False):

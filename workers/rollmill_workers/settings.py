@@ -117,6 +117,8 @@ class RunSettings(Settings):
     """Default: one for each core of the cluster. 0 runs in the calling process."""
     budget_usd: PositiveFloat | None = None
     isolation: Literal["shared", "process"] = "shared"
+    parallel_tools: bool = False
+    """Let synchronous tools run side by side, on threads."""
     tool_timeout: PositiveFloat = 3600
     """Seconds that one tool call may take."""
     block_timeout: PositiveFloat = 120

@@ -17,9 +17,9 @@ def waiting_for(task: asyncio.Task[None]) -> str:
             case "Speaker", _, "ask":
                 role = names["self"].caller.role
                 answer = f"a retry of the {role}'s call"
-            case "Lane", _, "queue":
+            case "CallQueue", _, "queue":
                 answer = f"the {role}'s quota"
-            case "Door", _, "enter":
+            case "ToolAdmission", _, "enter":
                 answer = "room for its tools"
             case "Connections", _, "take":
                 answer = "a free connection"

@@ -10,11 +10,11 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
+from rollmill_envs.blocking import pacer_for
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import Ending, TrialContext
-from rollmill_envs.running.blocking import pacer_for
 from rollmill_envs.signatures import innermost, name_of
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task

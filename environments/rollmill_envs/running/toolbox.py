@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
+from rollmill_envs.blocking import escaped
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import Observation, Prompt
-from rollmill_envs.running.blocking import escaped
 from rollmill_envs.running.failures import error_text, is_outage
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.tools import Tool, result_text

@@ -14,7 +14,7 @@ from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 
 if TYPE_CHECKING:
-    from rollmill.audit import TaskAudit
+    from rollmill.runtime.audit import TaskAudit
 
 _MOST_TASKS = 1_000_000
 
@@ -30,15 +30,15 @@ def command(
     """List the tasks whose solution fails, and those that pass by doing nothing. No model is called."""
     import msgspec
 
-    from rollmill.audit import audit_task
+    from rollmill.runtime.audit import audit_task
     from rollmill.sweep.load import load_sweep, parse_assignments
-    from rollmill.sweep.suites import SuiteShelf
+    from rollmill.sweep.suites import SuiteLoader
 
     if suite.lower().endswith(SWEEP_SUFFIXES):
         raise InputError("audit takes one suite, not a sweep file: `rollmill audit ./suite.py`, or a built-in's name.")
     options = parse_assignments(f"suite.{assignment.removeprefix('suite.')}" for assignment in assignments or [])
     with redirect_stdout(sys.stderr):  # what a suite prints must not mix with the result
-        loaded = SuiteShelf(load_sweep({"suites": [suite]}, options)).load(0, ())
+        loaded = SuiteLoader(load_sweep({"suites": [suite]}, options)).load(0, ())
     selection = loaded.selection
     if len(selection.task_ids) > _MOST_TASKS:
         raise InputError(f"{loaded.name} has over {_MOST_TASKS:,} tasks: choose some, as with --set limit=1000")

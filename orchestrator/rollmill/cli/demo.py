@@ -36,9 +36,9 @@ def command(
     """Run a small sweep against the simulated model. It needs no key and downloads nothing."""
     import pyarrow.compute as pc
 
+    from rollmill.runtime.runner import prepare
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import load_sweep
-    from rollmill.sweep.runner import prepare
 
     launch = prepare(load_sweep(_SWEEP), out)
     run_to_the_end(launch)

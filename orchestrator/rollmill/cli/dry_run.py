@@ -3,15 +3,14 @@
 import asyncio
 import sys
 
-from rollmill.display import duration
+from rollmill.runtime.estimate import OUTPUT_TOKENS_A_CALL, SECONDS_A_CALL, Estimate, estimate
+from rollmill.runtime.growth import ChangedSweep, grow
+from rollmill.runtime.runner import Launch
 from rollmill.store.folder import open_folder
-from rollmill.store.growth import ChangedSweep, grow
 from rollmill.store.manifest import read_manifest
-from rollmill.sweep.estimate import OUTPUT_TOKENS_A_CALL, SECONDS_A_CALL, Estimate, estimate
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.planner import keys_for
-from rollmill.sweep.runner import Launch
-from rollmill.terminal import columns, plain
+from rollmill.terminal import columns, duration, plain
 
 
 def describe(launch: Launch) -> None:

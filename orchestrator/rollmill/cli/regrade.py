@@ -17,9 +17,9 @@ def command(
     address: Address = None,
 ) -> None:
     """Grade a run's trials with the suites as they are now. Neither the agent's model nor the user's is called."""
+    from rollmill.runtime.runner import prepare
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import load_sweep, parse_assignments, stored_sweep
-    from rollmill.sweep.runner import prepare
 
     original, overrides = StoredRun(run), parse_assignments(assignments or [])
     if sweep:

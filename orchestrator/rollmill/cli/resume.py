@@ -13,9 +13,9 @@ def command(
     address: Address = None,
 ) -> None:
     """Do what is left of a run, with the sweep that it stores. Trials that ended in an error are tried again."""
+    from rollmill.runtime.runner import prepare
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import parse_assignments, stored_sweep
-    from rollmill.sweep.runner import prepare
 
     manifest = StoredRun(run).manifest
     sweep = stored_sweep(manifest, parse_assignments(assignments or []))

@@ -38,8 +38,8 @@ def command(
     limit: Annotated[int | None, typer.Option(metavar="N", help="Take each suite's first N tasks.")] = None,
 ) -> None:
     """Run a sweep file, or one suite on one model."""
+    from rollmill.runtime.runner import prepare
     from rollmill.sweep.load import load_sweep, parse_assignments
-    from rollmill.sweep.runner import prepare
 
     is_file = sweep.lower().endswith(SWEEP_SUFFIXES) or (not sweep.endswith(".py") and _is_data_file(sweep))
     if simulate and not is_file:

@@ -17,7 +17,7 @@ from rollmill.cli import WORK_LEFT, report
 from rollmill.terminal import plain
 
 if TYPE_CHECKING:
-    from rollmill.sweep.runner import Launch
+    from rollmill.runtime.runner import Launch
 
 Assignments = Annotated[
     list[str] | None,
@@ -35,7 +35,7 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
     """Run, print the table, and exit with 3 if work is left."""
     import uvloop
 
-    from rollmill.sweep.runner import shortfall
+    from rollmill.runtime.runner import shortfall
 
     resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
     command = plain(shlex.join(resume))

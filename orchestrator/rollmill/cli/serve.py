@@ -34,9 +34,9 @@ def command(
     """Serve a sweep's suites as an OpenEnv environment and, with --out, its RL feed over HTTP. Ctrl-C stops it."""
     import uvloop
 
-    from rollmill.display import log_to_stderr
     from rollmill.feed.api import Feed
-    from rollmill.feed.serving.server import serve
+    from rollmill.runtime.display import log_to_stderr
+    from rollmill.serve.server import serve
     from rollmill.sweep.load import load_sweep, parse_assignments
 
     log_to_stderr()

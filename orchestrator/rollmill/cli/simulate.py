@@ -38,11 +38,11 @@ def command(
     import uvloop
     from pydantic import ValidationError
 
+    from rollmill.runtime.runner import default_out
     from rollmill.simulator import Behaviour, ServerFaults
     from rollmill.simulator.server import Simulator
     from rollmill.sweep.load import load_sweep, parse_assignments
     from rollmill.sweep.planner import UNSERVED_URL, make_plan
-    from rollmill.sweep.runner import default_out
     from rollmill_workers.settings import Limits
 
     try:

@@ -11,7 +11,6 @@ from typing import Any, Self, TypeVar
 import msgspec
 import structlog
 
-from rollmill.display import log_to_stderr
 from rollmill.feed.engine import planning
 from rollmill.feed.engine.core import Engine, open_engine
 from rollmill.feed.engine.records import MAX_GROUP_SIZE, Options, Position, Stats
@@ -20,11 +19,12 @@ from rollmill.feed.engine.thread import Host
 from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import Group, make_group
 from rollmill.feed.token_policy import Asker, PolicyVoice, TokenPolicy
+from rollmill.runtime.display import log_to_stderr
+from rollmill.runtime.runner import default_out
 from rollmill.simulator import serve
 from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import SweepSource, load_sweep
 from rollmill.sweep.plan import Plan
-from rollmill.sweep.runner import default_out
 from rollmill_envs.errors import InputError
 from rollmill_tasks.origin import Origin
 from rollmill_workers.settings import Endpoint
@@ -133,15 +133,15 @@ class Feed:
 
     def acknowledge(self, group_id: int) -> bool:
         """Return False if the group was already acknowledged, or was given back and has since been dropped."""
-        return self._open_host.call(lambda: self._engine.mill.acknowledge(group_id))
+        return self._open_host.call(lambda: self._engine.scheduler.acknowledge(group_id))
 
     def give_back(self, group_id: int) -> None:
         """Have a borrowed group delivered again, unless it is stale by now."""
-        self._open_host.call(lambda: self._engine.mill.take_back(group_id))
+        self._open_host.call(lambda: self._engine.scheduler.take_back(group_id))
 
     def keep_if_fresh(self, group_id: int) -> bool:
         """Drop a borrowed group that has turned stale. Return whether it is still borrowed."""
-        return self._open_host.call(lambda: self._engine.mill.keep_if_fresh(group_id))
+        return self._open_host.call(lambda: self._engine.scheduler.keep_if_fresh(group_id))
 
     async def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
         """A group of `n` trials for each task, in order and unfiltered. `context` is handed to a `TokenPolicy`.
@@ -205,14 +205,14 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         """The position and the policy's version as a little JSON data, for `Feed(state=...)`."""
         engine = self._closed_engine
-        position = engine.mill.position() if engine else self._open_host.call(self._engine.mill.position)
+        position = engine.scheduler.position() if engine else self._open_host.call(self._engine.scheduler.position)
         return msgspec.structs.asdict(position)
 
     @property
     def stats(self) -> Stats:
         if self._closed_engine:
-            return self._closed_engine.mill.stats()
-        return self._open_host.call(lambda: deepcopy(self._engine.mill.stats()))
+            return self._closed_engine.scheduler.stats()
+        return self._open_host.call(lambda: deepcopy(self._engine.scheduler.stats()))
 
     @property
     def group_size(self) -> int:
@@ -255,7 +255,7 @@ class Feed:
                 structlog.get_logger().info(notice)
             engine = await stack.enter_async_context(open_engine(plan, self.out, self._options, self._state))
             if voice:
-                voice.steering, voice.asker_of = engine.local_steering, engine.mill.context_of
+                voice.steering, voice.asker_of = engine.local_steering, engine.scheduler.context_of
             await stack.enter_async_context(engine.running(self._address))
             yield engine
 
@@ -280,8 +280,8 @@ class Feed:
     def _poll(self, *, acknowledge: bool) -> Group | None:
         if self._options.drop_flat and self.group_size == 1:
             raise InputError("a group of one is always flat: raise group_size, or pass drop_flat=False.")
-        mill = self._engine.mill
-        group = self._open_host.call(mill.deliver if acknowledge else mill.lend)
+        scheduler = self._engine.scheduler
+        group = self._open_host.call(scheduler.deliver if acknowledge else scheduler.lend)
         return None if group is None else make_group(group.id, group.oldest_version, group.rows)
 
     def _replicas(self, base_url: str | Sequence[str]) -> tuple[str, ...]:

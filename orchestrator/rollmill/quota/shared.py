@@ -11,7 +11,7 @@ import structlog
 from ray.exceptions import RayError
 
 from rollmill.quota.authority import SILENCE_S, Authority, Terms
-from rollmill.runtime.blocking import abandonable
+from rollmill.threads import abandonable
 from rollmill_workers.quota.messages import Allowance, EndpointReport
 
 NAMESPACE = "rollmill"

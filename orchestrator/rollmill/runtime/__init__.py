@@ -1,1 +1,1 @@
-"""Running a plan: the schedule, the coordinator, and the workers and cluster beneath it."""
+"""Running a plan: the schedule, the coordinator, and the checks of a stored run."""

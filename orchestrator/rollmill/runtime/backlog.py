@@ -5,7 +5,7 @@ from collections.abc import Callable
 
 import msgspec
 
-from rollmill.runtime.link import WorkerLost
+from rollmill.cluster.link import WorkerLost
 from rollmill.runtime.schedule import Source
 from rollmill_workers.job import Cell
 from rollmill_workers.messages import Lease

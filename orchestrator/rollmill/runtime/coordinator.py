@@ -14,15 +14,15 @@ from itertools import islice
 import msgspec
 import structlog
 
+from rollmill.cluster.link import Fleet, Link, WorkerLost
 from rollmill.progress import LiveTrial, Progress
-from rollmill.quota.desk import QuotaDesk
+from rollmill.quota.service import QuotaService
 from rollmill.runtime.backlog import Backlog, crash_error
-from rollmill.runtime.link import Fleet, Link, WorkerLost
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.tally import Tally
 from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
-from rollmill_workers.capacity import first_capacity
+from rollmill_workers.host.capacity import first_capacity
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Load, Orders, Policy, Report
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
@@ -48,7 +48,7 @@ _decode = msgspec.msgpack.Decoder(Report).decode
 
 
 @dataclass(eq=False)
-class _Seat:
+class _Worker:
     """One worker's life."""
 
     id: str
@@ -69,9 +69,9 @@ class Coordinator:
         self, job: Job, source: Source, replies: dict[str, list[bytes]], recorder: Recorder, tally: Tally, fleet: Fleet
     ) -> None:
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
-        self._desk = QuotaDesk(job, recorder.spent_usd, fleet.shared)
-        self._seats: dict[_Seat, asyncio.Task[None]] = {}
-        self._backlog = Backlog(source, replies, self._desk.admit)
+        self._quota = QuotaService(job, recorder.spent_usd, fleet.shared)
+        self._workers: dict[_Worker, asyncio.Task[None]] = {}
+        self._backlog = Backlog(source, replies, self._quota.admit)
         self._live = 0
         self._concurrency = job.run.concurrency
         self._warnings: set[str] = set()
@@ -91,14 +91,16 @@ class Coordinator:
     def poke(self) -> None:
         """Say that the source has new trials."""
         self._changed.set()
-        for seat in self._seats:
-            if seat.ready and not seat.poked:
-                seat.poked = True
-                seat.link.wake()
+        for worker in self._workers:
+            if worker.ready and not worker.poked:
+                worker.poked = True
+                worker.link.wake()
 
     def cancel(self, prefix: str) -> list[str]:
         """Return some live trials whose ids start so, and end the trial if there is only one."""
-        found = ((trial_id, seat) for seat in self._seats for trial_id in seat.live if trial_id.startswith(prefix))
+        found = (
+            (trial_id, worker) for worker in self._workers for trial_id in worker.live if trial_id.startswith(prefix)
+        )
         matches = list(islice(found, 2))
         if len(matches) == 1:
             matches[0][1].cancel.append(matches[0][0])
@@ -109,20 +111,24 @@ class Coordinator:
         self._policy = policy
         self.poke()
         async with self._heard:
-            await self._heard.wait_for(lambda: all(seat.policy is self._policy for seat in self._seats if seat.ready))
+            await self._heard.wait_for(
+                lambda: all(worker.policy is self._policy for worker in self._workers if worker.ready)
+            )
 
     def progress(self) -> Progress:
         progress = self._tally.update(self._live + self._backlog.size)
-        progress.live, progress.workers = self._live, sum(seat.ready for seat in self._seats)
-        progress.loop_lag_s = max((seat.load.loop_lag_s for seat in self._seats), default=0.0)
-        waits = ((wait, seat) for seat in self._seats for wait in seat.load.oldest if wait.trial_id in seat.live)
+        progress.live, progress.workers = self._live, sum(worker.ready for worker in self._workers)
+        progress.loop_lag_s = max((worker.load.loop_lag_s for worker in self._workers), default=0.0)
+        waits = (
+            (wait, worker) for worker in self._workers for wait in worker.load.oldest if wait.trial_id in worker.live
+        )
         progress.slowest = []
-        for wait, seat in heapq.nlargest(_SLOWEST, waits, key=lambda pair: pair[0].seconds):
-            lease = seat.live[wait.trial_id]
+        for wait, worker in heapq.nlargest(_SLOWEST, waits, key=lambda pair: pair[0].seconds):
+            lease = worker.live[wait.trial_id]
             cell = self._job.cells[lease.cell]
             trial = lease.trial_id, cell.suite, cell.arm, lease.task_id, lease.repeat
             progress.slowest.append(LiveTrial(*trial, wait.seconds, wait.reason))
-        self._desk.fill(progress)
+        self._quota.fill(progress)
         return progress
 
     async def run(self) -> None:
@@ -130,12 +136,12 @@ class Coordinator:
         try:
             while not self._ending:
                 self._changed.clear()
-                self._hire()
+                self._start_workers()
                 self._check_end()
                 await self._changed.wait()
-                for seat, task in list(self._seats.items()):
+                for worker, task in list(self._workers.items()):
                     if task.done():
-                        del self._seats[seat]
+                        del self._workers[worker]
                         task.result()
                 if surveying.done():
                     surveying.result()
@@ -144,15 +150,15 @@ class Coordinator:
         finally:
             surveying.cancel()
             self._ending, self._tally.progress.state = True, "stopping"
-            await self._dismiss()
-            self._recorder.spent_usd = self._desk.committed_usd
-            await self._desk.close()
+            await self._stop_workers()
+            self._recorder.spent_usd = self._quota.committed_usd
+            await self._quota.close()
 
     async def _survey(self) -> None:
         wanted = 1.0
         try:
             while True:
-                loads = [seat.load for seat in self._seats]
+                loads = [worker.load for worker in self._workers]
                 short = any(load.shortage for load in loads) and not self._tally.progress.waiting_for_quota
                 cores = max(sum(load.busy for load in loads) / _TARGET_LOAD, (len(loads) + 1) * short)
                 wanted += (cores - wanted) / 5  # a burst should not buy a machine
@@ -173,9 +179,9 @@ class Coordinator:
         if not (self._live or self._backlog.size or self._source.open_ended):
             self.stop(None)
 
-    def _hire(self) -> None:
+    def _start_workers(self) -> None:
         fleet, backlog, isolated = self._fleet, self._backlog, self._job.run.isolation == "process"
-        alone = sum(seat.alone for seat in self._seats)
+        alone = sum(worker.alone for worker in self._workers)
         room = fleet.processes if isolated else min(fleet.processes, _QUARANTINES)
         while alone < room and self._live < self._concurrency:
             lease = backlog.take_suspect() or (backlog.take() if isolated else None)
@@ -183,87 +189,87 @@ class Coordinator:
                 if isolated or backlog.suspects:
                     self._check_budget()
                 break
-            self._assign(self._seat(alone=True), lease)
+            self._assign(self._add_worker(alone=True), lease)
             alone += 1
         if isolated and 0 < room <= alone < self._concurrency and backlog.size:
             self._warn_once(f"memory allows {room} isolated trials at once, fewer than run.concurrency")
         if not isolated and backlog.size > len(backlog.suspects):
-            for _ in range(self._wanted_workers() - (len(self._seats) - alone)):
-                self._seat(alone=False)
+            for _ in range(self._wanted_workers() - (len(self._workers) - alone)):
+                self._add_worker(alone=False)
 
     def _wanted_workers(self) -> int:
         return min(self._fleet.workers, self._concurrency, self._live + self._backlog.size)
 
-    def _seat(self, *, alone: bool) -> _Seat:
+    def _add_worker(self, *, alone: bool) -> _Worker:
         worker_id = uuid.uuid4().hex
-        seat = _Seat(worker_id, self._fleet.link(worker_id), alone)
-        self._seats[seat] = task = asyncio.create_task(self._serve(seat))
+        worker = _Worker(worker_id, self._fleet.link(worker_id), alone)
+        self._workers[worker] = task = asyncio.create_task(self._serve(worker))
         task.add_done_callback(lambda _: self._changed.set())
-        return seat
+        return worker
 
-    async def _dismiss(self) -> None:
-        for seat, task in self._seats.items():
-            if seat.ready:
-                seat.link.wake()
+    async def _stop_workers(self) -> None:
+        for worker, task in self._workers.items():
+            if worker.ready:
+                worker.link.wake()
             else:
                 task.cancel()
-        if self._seats:
-            _, late = await asyncio.wait(self._seats.values(), timeout=_STOP_S)
+        if self._workers:
+            _, late = await asyncio.wait(self._workers.values(), timeout=_STOP_S)
             for task in late:
                 task.cancel()
-            await asyncio.gather(*self._seats.values(), return_exceptions=True)
+            await asyncio.gather(*self._workers.values(), return_exceptions=True)
 
-    async def _serve(self, seat: _Seat) -> None:
+    async def _serve(self, worker: _Worker) -> None:
         lost: WorkerLost | None = None
         try:
-            await seat.link.start()
-            seat.ready = True
+            await worker.link.start()
+            worker.ready = True
             if not self._ending:
                 self._tally.progress.state = "running"
-            leases = [self._backlog.with_replay(lease) for lease in seat.live.values()]
-            orders = Orders(leases, await self._absorb(seat, Report(QuotaReport())))
+            leases = [self._backlog.with_replay(lease) for lease in worker.live.values()]
+            orders = Orders(leases, await self._absorb(worker, Report(QuotaReport())))
             while not orders.stop:
-                orders.stop = self._ending or (seat.alone and not seat.live)
-                if not (orders.stop or seat.alone):
-                    orders.leases = self._lease(seat)
+                orders.stop = self._ending or (worker.alone and not worker.live)
+                if not (orders.stop or worker.alone):
+                    orders.leases = self._lease(worker)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
-                orders.cancel, seat.cancel, seat.poked = seat.cancel, [], False
-                orders.gather_s = min(max(orders.gather_s, len(self._seats) / _REPORTS_PER_S), _LONGEST_GATHER_S)
-                if seat.policy is not self._policy:
+                orders.cancel, worker.cancel, worker.poked = worker.cancel, [], False
+                orders.gather_s = min(max(orders.gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
+                if worker.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
-                report = _decode(await seat.link.exchange(_encode(orders)))
+                report = _decode(await worker.link.exchange(_encode(orders)))
                 if orders.policy:
-                    seat.policy = orders.policy
+                    worker.policy = orders.policy
                     await self._notify()
-                orders = Orders(quota=await self._absorb(seat, report), stop=orders.stop)
+                orders = Orders(quota=await self._absorb(worker, report), stop=orders.stop)
         except WorkerLost as error:
             lost = error
         finally:
-            seat.ready = False
-            await seat.link.close()
+            worker.ready = False
+            await worker.link.close()
             await self._notify()
-            await self._desk.forget(seat.id)
+            await self._quota.forget(worker.id)
         if lost and not self._ending:
-            await self._rescue(seat, lost)
+            await self._rescue(worker, lost)
 
     async def _notify(self) -> None:
         async with self._heard:
             self._heard.notify_all()
 
-    def _lease(self, seat: _Seat) -> list[Lease]:
+    def _lease(self, worker: _Worker) -> list[Lease]:
         """Fill the worker up to its share of the live trials."""
         concurrency = self._concurrency
         share = math.ceil(min(concurrency, self._live + self._backlog.size) / max(1, self._wanted_workers()))
         free = concurrency - self._live - min(len(self._backlog.suspects), _QUARANTINES)
-        if seat.load.shortage:
-            self._warn_once(f"a worker is short of {seat.load.shortage}, so fewer than run.concurrency run")
+        if worker.load.shortage:
+            self._warn_once(f"a worker is short of {worker.load.shortage}, so fewer than run.concurrency run")
         leases = []
-        for _ in range(min(min(share, seat.load.capacity) - len(seat.live), free, _LEASE_BATCH)):
+        for _ in range(min(min(share, worker.load.capacity) - len(worker.live), free, _LEASE_BATCH)):
             if not (lease := self._backlog.take()):
                 if not self._backlog.suspects:
                     self._check_budget()
                 break
-            self._assign(seat, lease)
+            self._assign(worker, lease)
             leases.append(self._backlog.with_replay(lease))
         return leases
 
@@ -271,51 +277,51 @@ class Coordinator:
         if not self._live and self._backlog.size:
             self.stop("the budget (run.budget_usd) does not cover another trial")
 
-    def _assign(self, seat: _Seat, lease: Lease) -> None:
-        seat.live[lease.trial_id] = lease
+    def _assign(self, worker: _Worker, lease: Lease) -> None:
+        worker.live[lease.trial_id] = lease
         self._live += 1
 
-    async def _absorb(self, seat: _Seat, report: Report) -> QuotaGrant:
-        desk, recorder = self._desk, self._recorder
-        seat.load = report.load or seat.load
-        rows = [row for row in report.rows if self._end(seat, row)]
-        errors = [error for error in report.errors if self._end(seat, error)]
+    async def _absorb(self, worker: _Worker, report: Report) -> QuotaGrant:
+        quota, recorder = self._quota, self._recorder
+        worker.load = report.load or worker.load
+        rows = [row for row in report.rows if self._end(worker, row)]
+        errors = [error for error in report.errors if self._end(worker, error)]
         if report.rows or report.errors or report.replies:
             self._fruitless_deaths = 0
             await recorder.add(rows, errors, report.replies)
-        grant = await desk.exchange(seat.id, report.quota)
-        recorder.spent_usd = desk.committed_usd
+        grant = await quota.exchange(worker.id, report.quota)
+        recorder.spent_usd = quota.committed_usd
         if self._job.run.budget_usd and recorder.spent_usd > recorder.durable_usd:
             await recorder.flush()  # a crash must not forget money that a worker may already be spending
-        if reason := report.stop_reason or desk.stop_reason or recorder.failure:
+        if reason := report.stop_reason or quota.stop_reason or recorder.failure:
             self.stop(reason)
         self._check_end()
         if self._backlog.suspects:
             self._changed.set()
         return grant
 
-    def _end(self, seat: _Seat, result: Row | ErrorRow) -> bool:
-        lease = seat.live.pop(result.trial_id)
+    def _end(self, worker: _Worker, result: Row | ErrorRow) -> bool:
+        lease = worker.live.pop(result.trial_id)
         self._live -= 1
         self._backlog.forget(lease.trial_id)
-        self._desk.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
+        self._quota.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
         self._tally.count(lease.cell, result)
         return self._source.ended(lease, result)
 
-    async def _rescue(self, seat: _Seat, lost: WorkerLost) -> None:
+    async def _rescue(self, worker: _Worker, lost: WorkerLost) -> None:
         """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
         blameless = lost.how == "node_lost"
-        suspects = set() if blameless else set(seat.live) if seat.alone else await seat.link.suspects()
+        suspects = set() if blameless else set(worker.live) if worker.alone else await worker.link.suspects()
         if lost.how == "out_of_memory":
-            self._concurrency = max(1, min(self._concurrency, self._live - len(seat.live) // 2 - seat.alone))
+            self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        self._backlog.replies.update(await self._recorder.replies_of(seat.live))
-        for lease in list(seat.live.values()):
-            if self._backlog.put_back(lease, lost, suspects, alone=seat.alone):
-                del seat.live[lease.trial_id]
+        self._backlog.replies.update(await self._recorder.replies_of(worker.live))
+        for lease in list(worker.live.values()):
+            if self._backlog.put_back(lease, lost, suspects, alone=worker.alone):
+                del worker.live[lease.trial_id]
                 self._live -= 1
-                self._desk.trial_ended(lease.cell, None, False)
-            elif self._end(seat, error := crash_error(self._job.cells[lease.cell], lease, lost)):
+                self._quota.trial_ended(lease.cell, None, False)
+            elif self._end(worker, error := crash_error(self._job.cells[lease.cell], lease, lost)):
                 await self._recorder.add([], [error], [])
         if not (suspects or blameless):
             self._fruitless_deaths += 1

@@ -9,13 +9,13 @@ from dataclasses import dataclass, replace
 import msgspec
 import structlog
 
+from rollmill.cluster.connect import open_fleet
 from rollmill.progress import Progress
-from rollmill.runtime.cluster import open_fleet
 from rollmill.runtime.coordinator import Coordinator
+from rollmill.runtime.growth import ChangedSweep, grow, store_plan
 from rollmill.runtime.schedule import Schedule, Source
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, open_folder
-from rollmill.store.growth import ChangedSweep, grow, store_plan
 from rollmill.store.lock import Lock
 from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest

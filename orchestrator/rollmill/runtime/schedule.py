@@ -1,7 +1,7 @@
 """The order in which a plan's trials start. A state machine without I/O, whose size is that of the matrix.
 
 Within a cell, every task gets a repeat before any gets the next. Cells advance by equal shares of their size.
-Cells that use the same endpoints form a lane, and a free slot goes to the lane with the fewest live trials,
+Cells that use the same endpoints form a group, and a free slot goes to the group with the fewest live trials,
 so a slow endpoint cannot collect all the slots.
 """
 
@@ -38,7 +38,7 @@ class Source(Protocol):
 
 
 @dataclass
-class _Lane:
+class _ModelGroup:
     live: int = 0
     cells: list[tuple[float, int]] = field(default_factory=list)
     """A heap of each unfinished cell's progress and position."""
@@ -55,48 +55,50 @@ class Schedule:
         self._plan = plan
         self._missing: list[Iterator[int]] = []
         self._left: list[int] = []
-        self._lane_of: list[_Lane] = []
-        lanes: dict[tuple[str, ...], _Lane] = {}
+        self._group_of: list[_ModelGroup] = []
+        groups: dict[tuple[str, ...], _ModelGroup] = {}
         for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
             size, scored = len(selection.task_ids) * plan.repeats, done.get((cell.suite, cell.arm))
             self._missing.append(_missing(selection, size, scored) if scored else iter(range(size)))
             self._left.append(size - len(scored.repeats) if scored else size)
             # A model can be slow, or limited, apart from its endpoint.
-            lane = lanes.setdefault(tuple(f"{model.endpoint_name} {model.name}" for model in cell.models), _Lane())
-            self._lane_of.append(lane)
+            group = groups.setdefault(
+                tuple(f"{model.endpoint_name} {model.name}" for model in cell.models), _ModelGroup()
+            )
+            self._group_of.append(group)
             self._queue(position)
-        self._ranks = sorted(lane.rank for lane in lanes.values() if lane.cells)
+        self._ranks = sorted(group.rank for group in groups.values() if group.cells)
         """Kept in order, as sorting them for each trial would be slow with many models."""
         self.remaining = sum(self._left)
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
         for place, (_, _, position) in enumerate(self._ranks):
             if admit(position):
-                lane = self._lane_of[position]
+                group = self._group_of[position]
                 del self._ranks[place]
-                heapq.heappop(lane.cells)
-                lane.live += 1
+                heapq.heappop(group.cells)
+                group.live += 1
                 self.remaining -= 1
                 self._left[position] -= 1
                 self._queue(position)
-                if lane.cells:
-                    insort(self._ranks, lane.rank)
+                if group.cells:
+                    insort(self._ranks, group.rank)
                 return self._lease(position, next(self._missing[position]))
         return None
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
-        lane = self._lane_of[lease.cell]
-        if lane.cells:
-            del self._ranks[bisect_left(self._ranks, lane.rank)]
-        lane.live -= 1
-        if lane.cells:
-            insort(self._ranks, lane.rank)
+        group = self._group_of[lease.cell]
+        if group.cells:
+            del self._ranks[bisect_left(self._ranks, group.rank)]
+        group.live -= 1
+        if group.cells:
+            insort(self._ranks, group.rank)
         return True
 
     def _queue(self, position: int) -> None:
         if left := self._left[position]:
             size = len(self._plan.selections[position].task_ids) * self._plan.repeats
-            heapq.heappush(self._lane_of[position].cells, (1 - left / size, position))
+            heapq.heappush(self._group_of[position].cells, (1 - left / size, position))
 
     def _lease(self, position: int, ordinal: int) -> Lease:
         task_ids = self._plan.selections[position].task_ids

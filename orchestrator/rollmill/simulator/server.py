@@ -14,7 +14,7 @@ from aiohttp import web
 from rollmill.simulator.behaviour import Behaviour
 from rollmill.simulator.catalogue import Suites
 from rollmill.simulator.player import Player
-from rollmill.simulator.police import Police, Refusal
+from rollmill.simulator.rate_limits import RateLimiter, Refusal
 from rollmill.simulator.request import TRIAL_HEADER, BadRequest, Request, Trial, read_request
 from rollmill.simulator.stats import Stats
 from rollmill.simulator.stream import event, stream_of
@@ -31,7 +31,7 @@ class Simulator:
         self.behaviour = behaviour
         self.stats = Stats()
         self._player = Player(suites, behaviour)
-        self._police = Police(behaviour.limits)
+        self._police = RateLimiter(behaviour.limits)
         self._fault_chances = [(kind, chance) for kind, chance in behaviour.faults if chance]
         self._failed_attempts: dict[tuple[Trial, int], int] = {}
         self._started = time.monotonic()

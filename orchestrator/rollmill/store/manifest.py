@@ -13,10 +13,12 @@ FORMAT_VERSION = 1
 
 
 class CellRecord(Struct, kw_only=True):
-    """One arm on one suite. Its rows are those with this `suite` and `arm`."""
+    """One arm on one suite. Its rows are those with this `suite` and `stored_arm`."""
 
     suite: str
     arm: str
+    stored_arm: str = ""
+    """The name that the arm had when it first ran, which its rows keep."""
     factors: dict[str, str]
     """Current factors. Rows written before the sweep gained an axis have fewer."""
     tasks: int
@@ -31,6 +33,9 @@ class CellRecord(Struct, kw_only=True):
     """All that the arm means, by dotted name."""
     suite_identity: dict[str, str] = {}
 
+    def __post_init__(self) -> None:
+        self.stored_arm = self.stored_arm or self.arm
+
     @property
     def planned(self) -> int:
         return self.tasks * self.repeats
@@ -43,11 +48,18 @@ class Manifest(Struct, kw_only=True):
     """Drawn when the run is first started. It stays when the run grows or moves."""
     kind: Literal["sweep", "feed", "regrade", "import"] = "sweep"
     cells: list[CellRecord]
+    dropped_cells: list[CellRecord] = []
+    """Arms that the sweep no longer has. Their rows stay, and count again if they come back."""
     sweep: dict[str, Any] = {}
     """The resolved sweep, from which `resume` plans."""
     regraded_from: str | None = None
     """The run whose trials a regrade plays back."""
     regraded_id: str | None = None
+    reused_from: str | None = None
+    """The run whose replies were kept wherever the request was the same."""
+    reused_id: str | None = None
+    unchecked_changes: list[str] = []
+    """Changes that a resume went on with although no replay could check them, as sentences for the report."""
     versions: dict[str, str] = {}
     """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""
 

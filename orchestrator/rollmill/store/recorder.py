@@ -55,8 +55,8 @@ class Recorder:
         self._batch = _Batch()
         self._flushing = asyncio.Lock()
         self._appender = ThreadPoolExecutor(1, "rollmill-journal")
-        self._janitor = ThreadPoolExecutor(1, "rollmill-shards")
-        self._chores: list[Future[None]] = []
+        self._committer = ThreadPoolExecutor(1, "rollmill-shards")
+        self._pending: list[Future[None]] = []
 
         left = segments(folder, "results")
         last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
@@ -65,7 +65,7 @@ class Recorder:
         self._compacted_bytes = 0
         self._ages_s = list(SHARD_AGES_S)
         for number, names in left.items():
-            self._chores.append(self._janitor.submit(self._commit, number, names))
+            self._pending.append(self._committer.submit(self._commit, number, names))
 
     async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[Reply]) -> None:
         """Queue a worker's report. This waits only while storage is behind."""
@@ -103,8 +103,8 @@ class Recorder:
             unfinished = set(self._unfinished) if final or self._compaction_due() else None
             try:
                 await asyncio.wrap_future(self._appender.submit(self._write, batch, spent_usd, unfinished, final))
-                while self._chores and (final or self._chores[0].done() or len(self._chores) > 4):
-                    await asyncio.wrap_future(self._chores.pop(0))
+                while self._pending and (final or self._pending[0].done() or len(self._pending) > 4):
+                    await asyncio.wrap_future(self._pending.pop(0))
             except OSError as error:
                 self.failure = f"cannot write to {self._folder.location}: {error.strerror or error}"
 
@@ -113,13 +113,13 @@ class Recorder:
         if wanted:
             await self.flush()
             with suppress(OSError):  # the trials then begin again
-                reading = self._janitor.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
+                reading = self._committer.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
                 return await asyncio.wrap_future(reading)
         return {}
 
     async def close(self) -> None:
         await self.flush(final=True)
-        for executor in (self._appender, self._janitor):
+        for executor in (self._appender, self._committer):
             await asyncio.to_thread(executor.shutdown)
 
     def _compaction_due(self) -> bool:
@@ -147,10 +147,10 @@ class Recorder:
         if results.size and (final or aged or results.size > SHARD_BYTES):
             self._ages_s = self._ages_s[1:] or self._ages_s
             self._results = Segment(folder, "results", results.number + 1)
-            self._chores.append(self._janitor.submit(self._commit, results.number, results.names))
+            self._pending.append(self._committer.submit(self._commit, results.number, results.names))
         if unfinished is not None:
             self._replies = Segment(folder, "replies", self._replies.number + 2)
-            self._chores.append(self._janitor.submit(self._compact, self._replies.number - 1, unfinished))
+            self._pending.append(self._committer.submit(self._compact, self._replies.number - 1, unfinished))
 
     def _commit(self, number: int, names: list[str]) -> None:
         from rollmill.store.shards import publish_shard, row_groups

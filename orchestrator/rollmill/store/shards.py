@@ -28,7 +28,7 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
     size = 0
     for record in records:
         group.append(record)
-        size += len(record.messages) + _ROW_BYTES
+        size += len(record.messages) + len(record.record or b"") + _ROW_BYTES
         if size >= _ROW_GROUP_BYTES:
             columns, group, size = to_table(group, SCHEMAS[table]), [], 0  # frees the records before the write
             yield columns

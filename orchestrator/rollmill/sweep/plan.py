@@ -49,7 +49,9 @@ class Plan:
     def renamed(self, arms: Sequence[str]) -> "Plan":
         """The same plan, with these names for its cells' arms."""
         cells = tuple(replace(cell, arm=arm) for cell, arm in zip(self.job.cells, arms, strict=True))
-        records = [structs.replace(cell, arm=arm) for cell, arm in zip(self.manifest.cells, arms, strict=True)]
+        records = [
+            structs.replace(cell, arm=arm, stored_arm=arm) for cell, arm in zip(self.manifest.cells, arms, strict=True)
+        ]
         return replace(self, job=replace(self.job, cells=cells), manifest=structs.replace(self.manifest, cells=records))
 
 

@@ -17,7 +17,7 @@ from rollmill.sweep.plan import Plan
 from rollmill.sweep.roles import ModelFinder, role_settings
 from rollmill.sweep.shorthand import canonical
 from rollmill.sweep.spec import AgentEntry, RoleEntry, Sweep
-from rollmill.sweep.suites import SUITE_OBJECT, LoadedSuite, SuiteShelf
+from rollmill.sweep.suites import SUITE_OBJECT, LoadedSuite, SuiteLoader
 from rollmill_envs.digest import digest
 from rollmill_tasks.origin import KeyPath
 from rollmill_workers.job import Cell, Job, ModelSpec
@@ -71,22 +71,22 @@ def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
 
 
 def _arms(sweep: Sweep) -> Iterator[_Arm]:
-    shelf = SuiteShelf(sweep)
+    loader = SuiteLoader(sweep)
     entries = range(len(sweep.suites))
     every = list(combinations(sweep))
     written = {choice.place: choice for combination in every for choice in combination.choices}
     for choice in written.values():
-        check_key(sweep, choice, frozenset().union(*map(shelf.axes, entries)))
+        check_key(sweep, choice, frozenset().union(*map(loader.axes, entries)))
     rules = [Pattern(sweep, rule, ("exclude", index)) for index, rule in enumerate(sweep.exclude)]
     idle_roles = {"user", "judge"}
     for entry in entries:
         # Arms that differ only in what this suite has no use for are one arm here.
         passed_over: dict[str, str] = {}
         for whole in every:
-            own = whole.only([c.section != "suite" or c.path[0] in shelf.axes(entry) for c in whole.choices])
+            own = whole.only([c.section != "suite" or c.path[0] in loader.axes(entry) for c in whole.choices])
             if any(rule.matches(own.factors) for rule in rules):
                 continue
-            suite = shelf.load(entry, own.within("suite"))
+            suite = loader.load(entry, own.within("suite"))
             info = suite.selection.suite.info
             idle_roles -= info.needs
             own = own.only([choice.section in ("agent", "suite", *info.needs) for choice in own.choices])

@@ -51,7 +51,7 @@ def _target(use: str | BaseSuite) -> tuple[str | BaseSuite, list[str]]:
     return name, suffixes
 
 
-class SuiteShelf:
+class SuiteLoader:
     """Loads each variant of each entry once."""
 
     def __init__(self, sweep: Sweep) -> None:

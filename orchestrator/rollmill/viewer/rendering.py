@@ -10,9 +10,8 @@ import msgspec
 from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rollmill.display import duration
 from rollmill.reducer.formats.tables import SIGNATURES, UNKNOWN, counted, money, number
-from rollmill.terminal import plain
+from rollmill.terminal import duration, plain
 from rollmill.viewer.pages.query import LONGEST_SEARCH, link
 from rollmill_envs.state.values import MISSING
 

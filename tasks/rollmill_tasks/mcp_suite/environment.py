@@ -30,7 +30,7 @@ from rollmill_envs.protocol import (
     TaskInfo,
     TrialContext,
 )
-from rollmill_envs.running.episode import TaskEnvironment
+from rollmill_envs.running.environment import TaskEnvironment
 from rollmill_envs.running.toolbox import unknown_tool
 from rollmill_envs.state.diff import differences
 from rollmill_envs.state.snapshot import BaseState, Snapshot
@@ -133,8 +133,8 @@ class McpSuite(BaseSuite):
     def describe(self, task_id: str) -> TaskInfo:
         return self._tasks[task_id].task.info
 
-    def open(self, task_id: str, trial: TrialContext) -> "McpEpisode":
-        return McpEpisode(self, self._tasks[task_id], trial)
+    def open(self, task_id: str, trial: TrialContext) -> "McpEnvironment":
+        return McpEnvironment(self, self._tasks[task_id], trial)
 
     @asynccontextmanager
     async def world(self, task: McpTask) -> AsyncIterator[World]:
@@ -238,7 +238,7 @@ class McpSuite(BaseSuite):
             raise InputError(f"Task {entry.id} is graded by state. Set `state_tool` to a tool that returns it as JSON.")
 
 
-class McpEpisode(TaskEnvironment):
+class McpEnvironment(TaskEnvironment):
     _world: World
 
     def __init__(self, suite: McpSuite, task: McpTask, trial: TrialContext) -> None:

@@ -28,7 +28,7 @@ with rollmill.Feed(json.loads(sys.argv[1]), out=sys.argv[2], group_size=2, drop_
 
 TRAINER = """
 import contextlib, json, sys, threading, psutil, ray, rollmill
-from rollmill.runtime.cluster import _embed
+from rollmill.cluster.connect import _embed
 cluster = contextlib.ExitStack()
 cluster.enter_context(_embed(threading.Event()))  # a private cluster, which stands for the trainer's own
 

@@ -9,8 +9,8 @@ import pytest
 import rollmill
 from rollmill import Feed, InputError, Suite, Task, call
 from rollmill.feed.engine.planning import for_local_agent
-from rollmill.feed.serving.episodes import Episodes
-from rollmill.feed.serving.server import serve
+from rollmill.serve.episodes import Episodes
+from rollmill.serve.server import serve
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_tasks.loader import SuiteRef, load_suite
@@ -171,8 +171,8 @@ async def test_an_episode_that_called_a_tool_leaves_nothing_behind():
     async with episodes.running(), episodes.open("guess", 0) as episode:
         await episode.advance()
         await episode.advance(Turn("", [ToolCall("", "pick", '{"n": 1}')], "stop", Usage()))
-        assert episodes._house.door.inside
-    assert not episodes._house.door.inside
+        assert episodes._house.admission.inside
+    assert not episodes._house.admission.inside
 
 
 async def test_a_served_tool_that_never_returns_ends_its_episode():

@@ -8,7 +8,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from rollmill.quota.budget import require_prices
-from rollmill.quota.desk import QuotaDesk
+from rollmill.quota.service import QuotaService
 from rollmill_envs.errors import InputError
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.settings import Price
@@ -22,7 +22,7 @@ TRIAL_USD = 0.0018
 async def sweep(server, budget_usd, *, trials=300, workers=3, spent_usd=0.0, **spec):
     """Start every trial that the desk admits, as the coordinator does. Give the desk and the scored replies."""
     job = job_of(spec_of(price=PRICE, **spec), budget_usd=budget_usd)
-    desk = QuotaDesk(job, spent_usd, shared=False)
+    desk = QuotaService(job, spent_usd, shared=False)
     hosts = [Worker(f"w{index}", job, desk, server) for index in range(workers)]
     live, scored = set(), []
     while not desk.stop_reason:
@@ -109,7 +109,7 @@ async def test_a_reply_cut_short_to_fit_the_budget_is_never_scored():
 @simulated
 async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_nothing():
     job = job_of(spec_of(price=PRICE, max_tokens=1000), budget_usd=10)
-    desk, server = QuotaDesk(job, 0, shared=False), Server()
+    desk, server = QuotaService(job, 0, shared=False), Server()
     done, doomed = Worker("done", job, desk, server), Worker("doomed", job, desk, server)
     await done.trial(3)
     await done.stop()
@@ -125,7 +125,7 @@ async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_not
 @simulated
 async def test_a_crash_forfeits_what_calls_could_have_cost_by_then_and_not_their_reservations(budget, output):
     job = job_of(spec_of(price=PRICE), budget_usd=budget)
-    desk, server = QuotaDesk(job, 0, shared=False), Server(output=output)
+    desk, server = QuotaService(job, 0, shared=False), Server(output=output)
     doomed = Worker("doomed", job, desk, server)
     doomed.keep_busy(50)
     while doomed.replies < 3 or server.billed_usd < budget / 10:

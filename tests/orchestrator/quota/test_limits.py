@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from rollmill.progress import Progress
 from rollmill.quota.authority import Authority
-from rollmill.quota.desk import QuotaDesk
+from rollmill.quota.service import QuotaService
 from rollmill.quota.shares import Shares
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.quota.messages import Ask
@@ -186,7 +186,7 @@ async def test_sweeps_in_one_process_share_the_stricter_limit_of_one_key(other_k
 @simulated
 async def test_one_trial_workers_keep_a_rate_between_them(limits):
     job, server = job_of(spec_of(limits=limits)), Server()
-    desk = QuotaDesk(job, 0, shared=False)
+    desk = QuotaService(job, 0, shared=False)
 
     async def seat(name):
         for number in range(8):

@@ -6,8 +6,8 @@ import time
 
 import ray
 
-from rollmill.quota.desk import QuotaDesk
-from rollmill.runtime import cluster
+from rollmill.cluster import connect
+from rollmill.quota.service import QuotaService
 from tests.support.quota_world import Server, Worker, job_of, spec_of
 
 KEY = "sk-marker-0123456789"
@@ -31,8 +31,8 @@ async def test_sweeps_share_a_keeper_that_outlives_its_maker_survives_a_kill_and
         before = worker.replies
         await until(lambda: worker.replies > before + 20)
 
-    with cluster._embed(threading.Event()):
-        first, second = (Worker("w", job, QuotaDesk(job, 0, shared=True), server) for _ in range(2))
+    with connect._embed(threading.Event()):
+        first, second = (Worker("w", job, QuotaService(job, 0, shared=True), server) for _ in range(2))
         for worker in (first, second):
             worker.keep_busy(20)
             await served(worker)

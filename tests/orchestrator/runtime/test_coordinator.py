@@ -9,8 +9,8 @@ import msgspec
 import pytest
 
 import rollmill
+from rollmill.cluster.link import WorkerLost
 from rollmill.runtime import launch
-from rollmill.runtime.link import WorkerLost
 from rollmill.store import recorder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan

@@ -10,8 +10,8 @@ from aiohttp import web
 import rollmill
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
+from rollmill_workers.host.worker import Worker
 from rollmill_workers.messages import Lease, Orders, Report
-from rollmill_workers.worker import Worker
 from tests.support.counter import STEPS, serving, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
@@ -68,8 +68,8 @@ async def test_a_reset_that_queues_for_something_outside_is_no_stall(tmp_path, m
     sweep = write_sweep(tmp_path, model, tasks=1, options="replayable=False", run={"tool_timeout": 0.2})
     queueing = """
 import asyncio
-from rollmill_envs.running.episode import Episode
-class Queueing(Episode):
+from rollmill_envs.running.environment import TableEnvironment
+class Queueing(TableEnvironment):
     async def reset(self):
         await asyncio.sleep(1.5)
         return await super().reset()

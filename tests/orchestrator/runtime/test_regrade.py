@@ -5,9 +5,10 @@ import os
 import pytest
 
 import rollmill
-from rollmill import Suite, Task, audit, call
+from rollmill import Suite, Task, call
+from rollmill.runtime import audit
+from rollmill.runtime.runner import prepare
 from rollmill.sweep.load import load_sweep
-from rollmill.sweep.runner import prepare
 from rollmill_envs.errors import InputError
 from tests.support.counter import cli, write_sweep
 

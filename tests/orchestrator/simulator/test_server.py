@@ -8,7 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.simulator import Behaviour, ServerFaults
-from rollmill.simulator.police import Police
+from rollmill.simulator.rate_limits import RateLimiter
 from rollmill.simulator.server import Simulator
 from rollmill.simulator.template import logprob
 from rollmill_workers.settings import Limits
@@ -137,7 +137,7 @@ async def test_requests_in_flight_are_capped(http):
 
 @given(per_second=st.integers(1, 3000), tokens=st.integers(1, 5000))
 def test_a_greedy_client_gets_its_token_limit_and_no_more(per_second, tokens):
-    police, now, admitted = Police(Limits(tpm=per_second * 60)), 0.0, 0
+    police, now, admitted = RateLimiter(Limits(tpm=per_second * 60)), 0.0, 0
     while now < 100 and admitted < 500 * tokens:
         if refusal := police.admit(now, 0, tokens, 0):
             now += refusal.retry_after

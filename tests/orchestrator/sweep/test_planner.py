@@ -4,10 +4,10 @@ import msgspec
 import pytest
 
 from rollmill import InputError, Suite, Sweep, Task
+from rollmill.runtime.runner import prepare
 from rollmill.store.manifest import Manifest
 from rollmill.sweep.load import load_sweep, stored_sweep
 from rollmill.sweep.planner import make_plan
-from rollmill.sweep.runner import prepare
 from tests.support.sweeps import HEAD, write_sweep
 
 NEEDS_BOTH = "[{use: ./shop.py, needs: [user, judge]}]"

@@ -130,7 +130,7 @@ def flat(trials=1_000_000, result_bytes=100):
 RAY_ALONE = """
 import threading, time
 started = time.monotonic()
-from rollmill.runtime.cluster import _embed
+from rollmill.cluster.connect import _embed
 with _embed(threading.Event()):
     import ray
     ray.get(ray.remote(num_cpus=0)(type("Idle", (), {"ping": lambda self: 1})).remote().ping.remote())

@@ -5,8 +5,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill_workers.models.turn import Usage
+from rollmill_workers.quota.estimator import Charge, UsageEstimator
 from rollmill_workers.quota.headers import Advertised
-from rollmill_workers.quota.tariff import Charge, Tariff
 from rollmill_workers.settings import Price
 from tests.support.quota_world import spec_of
 
@@ -22,14 +22,14 @@ from tests.support.quota_world import spec_of
     ],
 )
 def test_tokens_count_by_the_providers_rule_and_estimates_learn(endpoint, charge):
-    tariff = Tariff(spec_of(**endpoint), 2000)
+    tariff = UsageEstimator(spec_of(**endpoint), 2000)
     assert tariff.actual(4000, Usage()) is None
     assert tariff.actual(4000, Usage(900, 50, cached=600)) == charge
     assert tariff.estimate(4000) == charge
 
 
 def test_a_bill_above_the_reservation_raises_later_ones():
-    tariff = Tariff(spec_of(price=Price(input=1, output=1), max_tokens=10), 10)
+    tariff = UsageEstimator(spec_of(price=Price(input=1, output=1), max_tokens=10), 10)
     for bill in (0.01, 0.01, 0.03):
         reserved = tariff.quote(100, 1).usd
         tariff.paid(100, Usage(5000, 10), 1, bill)

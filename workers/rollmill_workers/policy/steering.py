@@ -9,9 +9,9 @@ from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.pool import Model
 from rollmill_workers.models.turn import Caller, CallError, Turn
 from rollmill_workers.models.wire.http import OnHeaders
+from rollmill_workers.pool import Model
 from rollmill_workers.trial.speaker import Voice
 
 

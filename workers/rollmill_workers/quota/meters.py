@@ -6,8 +6,8 @@ from collections import deque
 
 from asyncio_throttle import Throttler
 
+from rollmill_workers.quota.estimator import Charge
 from rollmill_workers.quota.messages import Allowance, Ask, Kind
-from rollmill_workers.quota.tariff import Charge
 
 _DEMAND_S = 0.5
 """How quickly the measure of a worker's use follows a change."""

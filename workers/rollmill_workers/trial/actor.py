@@ -94,8 +94,8 @@ class TrialActor:
             self._agent.script = playback.agent
             if self._user:
                 self._user.script = playback.user
-        crumbs = stage.house.crumbs
-        slot = crumbs.enter(lease.trial_id, waits_for_model=True)
+        markers = stage.house.markers
+        slot = markers.enter(lease.trial_id, waits_for_model=True)
         context = TrialContext(lease.seed, self._user, self._judge, stage.house.job.run.block_timeout)
         env = stage.suite.open(lease.task_id, context)
         try:
@@ -104,15 +104,15 @@ class TrialActor:
             if playback and playback.difference(episode.messages):
                 raise Diverged
             self._stop_reason = stop_reason
-            slot = crumbs.enter(lease.trial_id, waits_for_model=self._judge is not None)
+            slot = markers.enter(lease.trial_id, waits_for_model=self._judge is not None)
             grade = await env.grade(Ending(stop_reason, episode.messages))
         finally:
-            crumbs.leave(slot)
-            slot = crumbs.enter(lease.trial_id)
+            markers.leave(slot)
+            slot = markers.enter(lease.trial_id)
             try:
                 await env.close()
             finally:
-                crumbs.leave(slot)
+                markers.leave(slot)
         if journal.replaying:
             raise Diverged
         if failed := self.failed_call:  # the environment's code caught an outage and went on

@@ -62,10 +62,10 @@ class Episode:
 
     async def play(self) -> str:
         """Run to the end, and return the reason for it."""
-        stage, crumbs = self._stage, self._stage.house.crumbs
-        slot = crumbs.enter(self._trial_id, waits_for_model=True)
+        stage, markers = self._stage, self._stage.house.markers
+        slot = markers.enter(self._trial_id, waits_for_model=True)
         prompt, opening = await self._env.reset()
-        crumbs.leave(slot)
+        markers.leave(slot)
         prompt = stage.prompter.adapt(prompt)
         self.system, self._chat = prompt.system, self._agent.model.chat(prompt)
         for message in opening:
@@ -108,10 +108,10 @@ class Episode:
         self._seen = checksum(message, self._seen)
 
     async def _respond(self, text: str) -> str | None:
-        crumbs = self._stage.house.crumbs
-        slot = crumbs.enter(self._trial_id, waits_for_model=True)
+        markers = self._stage.house.markers
+        slot = markers.enter(self._trial_id, waits_for_model=True)
         answer = await self._env.respond(text)
-        crumbs.leave(slot)
+        markers.leave(slot)
         if answer.text is not None:
             self._show({"role": "user", "content": answer.text})
         return answer.stop
@@ -155,13 +155,13 @@ class Episode:
         fault = draw_fault(faults, self._agent.caller.seed, self.tool_calls) if faults else None
         if fault and fault != "timeout":
             return self._count(name, FAULTS[fault], fault)
-        await house.door.enter(self._trial_id)
+        await house.admission.enter(self._trial_id)
         started = house.in_tools[self._trial_id] = time.monotonic()
-        slot = house.crumbs.enter(self._trial_id)
+        slot = house.markers.enter(self._trial_id)
         try:
             result = await self._env.call(name, arguments)
         finally:
-            house.crumbs.leave(slot)
+            house.markers.leave(slot)
             del house.in_tools[self._trial_id]
         if fault and not result.stop:
             return self._count(name, FAULTS[fault], fault)

@@ -3,12 +3,12 @@
 from dataclasses import dataclass, field
 
 from rollmill_tasks.loader import load_suite
-from rollmill_workers.breadcrumbs import Breadcrumbs
-from rollmill_workers.capacity import Door
+from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.host.capacity import ToolAdmission
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.messages import Policy, Reply
-from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
+from rollmill_workers.pool import ModelPool
 from rollmill_workers.trial.journal import Journal, NoJournal
 from rollmill_workers.trial.speaker import Learner, Speaker, Voice
 from rollmill_workers.trial.strategies import Prompter
@@ -18,12 +18,12 @@ from rollmill_workers.trial.strategies import Prompter
 class House:
     job: Job
     models: ModelPool
-    crumbs: Breadcrumbs
+    markers: CrashMarkers
     replies: dict[str, list[Reply]] = field(default_factory=dict)
     """Journal entries that have not been handed in yet, by trial."""
     in_tools: dict[str, float] = field(default_factory=dict)
     """When each running tool call began, by trial, oldest first."""
-    door: Door = field(default_factory=Door)
+    admission: ToolAdmission = field(default_factory=ToolAdmission)
     steering: Steering = field(default_factory=Steering)
 
     def set_policy(self, policy: Policy) -> None:

@@ -1,4 +1,4 @@
-"""The feed at work: it joins the mill to the run directory and the workers. All of it runs on one event loop."""
+"""The feed at work: it joins the scheduler to the run directory and the workers. All of it runs on one event loop."""
 
 import asyncio
 from collections.abc import AsyncIterator, Sequence
@@ -8,8 +8,8 @@ from typing import Any
 import msgspec
 import structlog
 
-from rollmill.feed.engine.mill import Mill
 from rollmill.feed.engine.records import Finished, Options, Position
+from rollmill.feed.engine.scheduler import GroupScheduler
 from rollmill.feed.engine.spool import Spool
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError
@@ -29,8 +29,8 @@ class Engine:
     def __init__(self, session: Session, spool: Spool, options: Options, state: Position | None) -> None:
         self._session, self._spool = session, spool
         position, groups, strays = _recover(session, spool, state)
-        self.mill = Mill(session.plan, options, position, self._on_change)
-        self.mill.restore(groups)
+        self.scheduler = GroupScheduler(session.plan, options, position, self._on_change)
+        self.scheduler.restore(groups)
         if position.version and not state:
             structlog.get_logger().warning(
                 "going on from an earlier feed in this directory; if your weights differ, call set_policy first",
@@ -47,7 +47,7 @@ class Engine:
 
     @asynccontextmanager
     async def running(self, address: str | None) -> AsyncIterator[None]:
-        self._running = asyncio.create_task(self._session.run(self.mill, address, None, self._stop))
+        self._running = asyncio.create_task(self._session.run(self.scheduler, address, None, self._stop))
         self._running.add_done_callback(lambda _: self._news.set())
         saver = asyncio.create_task(self._keep_saving())
         saver.add_done_callback(lambda _: self._stop.set())  # Nothing more may run that cannot be stored.
@@ -61,19 +61,19 @@ class Engine:
         finally:
             self._stop.set()
             await asyncio.wait([self._running, saver, *self._rollouts])
-            self.mill.close()
+            self.scheduler.close()
             await self._save()
             saver.result()
 
     async def wait_for_group(self) -> None:
-        """Return when `mill.lend` is worth another try. This changes nothing, so it is safe to cancel."""
-        if not self.mill.can_answer:
+        """Return when `scheduler.lend` is worth another try. This changes nothing, so it is safe to cancel."""
+        if not self.scheduler.can_answer:
             self._check_alive()
             self._news.clear()
             await self._news.wait()
 
     async def rollout(self, names: Sequence[str], size: int, context: Any) -> list[Finished]:
-        request, task = self.mill.request(names, size, context), asyncio.current_task()
+        request, task = self.scheduler.request(names, size, context), asyncio.current_task()
         assert task
         self._rollouts.add(task)
         try:
@@ -85,20 +85,20 @@ class Engine:
                 await self._news.wait()
         finally:
             self._rollouts.remove(task)
-            self.mill.end_request(request)
+            self.scheduler.end_request(request)
         return [group for group in request.groups if group]
 
     async def steer(self, **changes: Any) -> None:
         """Return once every worker follows the changed policy."""
         policy = self.policy = msgspec.structs.replace(self.policy, **changes)
         self.local_steering.follow(policy)
-        self.mill.steer(policy.version, policy.paused)
+        self.scheduler.steer(policy.version, policy.paused)
         if self._session.coordinator:
             await self._session.coordinator.set_policy(policy)
 
     def _on_change(self) -> None:
         self._news.set()
-        if self.mill.remaining and self._session.coordinator:
+        if self.scheduler.remaining and self._session.coordinator:
             self._session.coordinator.poke()
 
     def _check_alive(self) -> None:
@@ -111,14 +111,14 @@ class Engine:
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._stop.wait(), _SAVE_S)
             await self._save()
-            for problem in self.mill.stats().untrainable_turns.keys() - self._warned:
+            for problem in self.scheduler.stats().untrainable_turns.keys() - self._warned:
                 self._warned.add(problem)
                 structlog.get_logger().warning("some turns are masked out; feed.stats counts them", reason=problem)
 
     async def _save(self) -> None:
         recorder = self._session.recorder
         # One moment's picture. Rows become durable first, so that a crash can repeat a group but not lose it.
-        position, undelivered, rows = self.mill.position(), self.mill.undelivered(), self.mill.drain()
+        position, undelivered, rows = self.scheduler.position(), self.scheduler.undelivered(), self.scheduler.drain()
         new = self._spool.encode_new(undelivered)
         await recorder.add(rows, [], [])
         await recorder.flush()

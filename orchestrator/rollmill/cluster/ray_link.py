@@ -10,12 +10,12 @@ import ray
 from ray.exceptions import OutOfMemoryError, RayError, RayTaskError
 from ray.util.scheduling_strategies import NodeAffinitySchedulingStrategy
 
-from rollmill.runtime.blocking import abandonable
-from rollmill.runtime.link import WorkerLost
+from rollmill.cluster.link import WorkerLost
+from rollmill.threads import abandonable
 from rollmill_envs.errors import InfrastructureError, InputError
-from rollmill_workers.breadcrumbs import suspects
-from rollmill_workers.ray_actor import actor_class, read_breadcrumbs
-from rollmill_workers.shipment import Secrets
+from rollmill_workers.crash_markers import suspects
+from rollmill_workers.host.bundle import Secrets
+from rollmill_workers.host.ray_actor import actor_class, read_markers
 
 _READ_S = 30.0
 _KILL_S = 2.0
@@ -36,7 +36,7 @@ class Setup:
     def __post_init__(self) -> None:
         options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
         self.actor: Any = ray.remote(**options)(actor_class())
-        self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_breadcrumbs)
+        self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_markers)
 
 
 class RayLink:
@@ -48,7 +48,7 @@ class RayLink:
         self._on_close = on_close
         self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
         self._actor: Any = None
-        self._crumbs: bytes | None = b""
+        self._markers: bytes | None = b""
         """As last read; None when the node did not answer."""
 
     async def start(self) -> None:
@@ -62,15 +62,15 @@ class RayLink:
 
     async def exchange(self, orders: bytes) -> bytes:
         answer = asyncio.ensure_future(self._result(self._actor.exchange.remote(orders)))
-        limit, self._crumbs = self._setup.block_timeout, b""
+        limit, self._markers = self._setup.block_timeout, b""
         try:
             # A worker that is slow to answer is hung only if it also does nothing else.
             before: list[bytes | None] = []
             while not (await asyncio.wait([answer], timeout=limit / 2))[0]:
-                crumbs = await self._read_crumbs()
-                if crumbs in before and not answer.done():
+                markers = await self._read_markers()
+                if markers in before and not answer.done():
                     raise self._lost(WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", "hung"))
-                before = [crumbs]
+                before = [markers]
             return bytes(answer.result())
         finally:
             answer.cancel()
@@ -79,24 +79,24 @@ class RayLink:
         self._actor.wake.remote()
 
     async def close(self) -> None:
-        self._on_close(self._node, self._crumbs is None)
+        self._on_close(self._node, self._markers is None)
         if self._actor is not None:
             with suppress(TimeoutError, RayError):
                 await asyncio.wait_for(abandonable(lambda: ray.kill(self._actor)), _KILL_S)
 
     async def suspects(self) -> set[str]:
-        return suspects(self._crumbs) if self._crumbs else set()
+        return suspects(self._markers) if self._markers else set()
 
-    async def _read_crumbs(self) -> bytes | None:
+    async def _read_markers(self) -> bytes | None:
         reader = self._setup.reader.options(scheduling_strategy=self._placement)
         try:
             async with asyncio.timeout(_READ_S):
-                self._crumbs = await (await abandonable(lambda: reader.remote(self._id)))
+                self._markers = await (await abandonable(lambda: reader.remote(self._id)))
         except (RayTaskError, OutOfMemoryError):  # the node is there, but the worker never started or memory is short
-            self._crumbs = b""
+            self._markers = b""
         except (RayError, TimeoutError):
-            self._crumbs = None
-        return self._crumbs
+            self._markers = None
+        return self._markers
 
     async def _result(self, reference: Any) -> Any:
         try:
@@ -106,14 +106,14 @@ class RayLink:
                 raise await self._not_installed(error) from error
             raise error.cause from error
         except OutOfMemoryError as error:
-            await self._read_crumbs()
+            await self._read_markers()
             raise WorkerLost("its machine ran out of memory", "out_of_memory") from error
         except RayError as error:
-            await self._read_crumbs()
+            await self._read_markers()
             raise self._lost(WorkerLost(f"its process ended ({type(error).__name__})")) from error
 
     def _lost(self, on_live_node: WorkerLost) -> WorkerLost:
-        return WorkerLost("its node is out of reach", "node_lost") if self._crumbs is None else on_live_node
+        return WorkerLost("its node is out of reach", "node_lost") if self._markers is None else on_live_node
 
     async def _not_installed(self, error: RayError) -> InputError:
         cause = str(error).strip().splitlines()[-1]

@@ -6,8 +6,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from rollmill.feed.engine.pace import Pace
+from rollmill.feed.engine.ready import ReadyGroups
 from rollmill.feed.engine.records import Finished, Options, Position, Request, Stats
-from rollmill.feed.engine.shelf import Shelf
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError, NoSignalError
 from rollmill.runtime.schedule import lease_for
@@ -38,7 +38,7 @@ class _Visit:
     """Why it will be dropped, whatever its rewards."""
 
 
-class Mill:
+class GroupScheduler:
     """`changed` is called when trials can be taken, and when anything that a trainer may wait for has happened."""
 
     open_ended = True
@@ -47,7 +47,7 @@ class Mill:
         self._plan, self._options, self._changed = plan, options, changed
         self.tasks = Tasks(plan)
         self._pace = Pace(options.max_staleness, options.batch_size, position.version)
-        self._shelf = Shelf()
+        self._ready = ReadyGroups()
         self._next, self._next_id, self._redo = position.next, position.next_group_id, deque(position.pending)
         self._queue: deque[Lease] = deque()
         self._visits: dict[int, _Visit] = {}
@@ -96,7 +96,7 @@ class Mill:
     def lend(self) -> Finished | None:
         """The next group, if there is one. It stays the feed's until it is acknowledged."""
         self._streaming = True
-        group = self._shelf.lend() if len(self._shelf) else None
+        group = self._ready.lend() if len(self._ready) else None
         self._pace.asked(served=group is not None)
         self._admit()
         if group is None and self.can_answer:
@@ -111,24 +111,24 @@ class Mill:
     @property
     def can_answer(self) -> bool:
         """Whether `lend` would give a group or raise."""
-        return bool(len(self._shelf)) or (self._hopeless and not self._open_positions())
+        return bool(len(self._ready)) or (self._hopeless and not self._open_positions())
 
     def acknowledge(self, group_id: int) -> bool:
-        lent = self._shelf.lent.pop(group_id, None)
-        groups = [lent] if lent else self._shelf.remove_ready(lambda group: group.id == group_id)
+        lent = self._ready.lent.pop(group_id, None)
+        groups = [lent] if lent else self._ready.remove_ready(lambda group: group.id == group_id)
         for group in groups:
             self._settle(group.rows, None)
         return bool(groups)
 
     def take_back(self, group_id: int) -> None:
-        if group := self._shelf.lent.pop(group_id, None):
+        if group := self._ready.lent.pop(group_id, None):
             self._offer(group)
             self._admit(news=True)
 
     def keep_if_fresh(self, group_id: int) -> bool:
-        if group_id in self._shelf.lent and self._objection(self._shelf.lent[group_id]):
+        if group_id in self._ready.lent and self._objection(self._ready.lent[group_id]):
             self.take_back(group_id)
-        return group_id in self._shelf.lent
+        return group_id in self._ready.lent
 
     def request(self, names: Sequence[str], size: int, context: Any) -> Request:
         tasks = [self.tasks.find(name) for name in names]
@@ -155,14 +155,14 @@ class Mill:
                 visit.doom = visit.doom if visit.request else "rewound"
         self._pace.advance(version)
         self._paused = paused
-        for group in self._shelf.remove_ready(lambda group: self._objection(group) is not None):
+        for group in self._ready.remove_ready(lambda group: self._objection(group) is not None):
             self._settle(group.rows, self._objection(group))
         self._admit(news=True)
 
     def stats(self) -> Stats:
         stats = self._stats
-        stats.ready, stats.live_trials, stats.policy_version = len(self._shelf), len(self._visits), self._pace.version
-        stats.unacknowledged = len(self._shelf.lent)
+        stats.ready, stats.live_trials, stats.policy_version = len(self._ready), len(self._visits), self._pace.version
+        stats.unacknowledged = len(self._ready.lent)
         return stats
 
     # The store's side
@@ -179,12 +179,12 @@ class Mill:
         self._redo = deque(sorted(pending))
 
     def position(self) -> Position:
-        waiting = {group.position for group in self._shelf if group.position is not None}
+        waiting = {group.position for group in self._ready if group.position is not None}
         pending = sorted({*self._redo, *self._open_positions(), *waiting})
         return Position(self.tasks.order_id, self._pace.version, self._next, pending, self._next_id)
 
     def undelivered(self) -> list[Finished]:
-        return list(self._shelf)
+        return list(self._ready)
 
     def drain(self) -> list[Row]:
         """The rows whose fate has been settled since the last call."""
@@ -225,7 +225,7 @@ class Mill:
         return not self._visits or len(self._visits) + size <= self._plan.job.run.concurrency
 
     def _stream_has_room(self) -> bool:
-        size, ready = self._options.group_size, len(self._shelf)
+        size, ready = self._options.group_size, len(self._ready)
         if not (self._streaming and self._fits(size)) or self._hopeless:
             return False
         most = self._options.max_ready or max(self._plan.job.run.concurrency // size, self._pace.batch_size or 1)
@@ -286,7 +286,7 @@ class Mill:
         if reason := self._objection(group):
             self._settle(group.rows, reason)
         else:
-            self._shelf.add(group)
+            self._ready.add(group)
 
     def _settle(self, rows: list[Row], dropped: str | None) -> None:
         for row in rows:

@@ -39,7 +39,7 @@ class Quote(Struct, gc=False, frozen=True):
     """Set when the limit is lowered."""
 
 
-class Tariff:
+class UsageEstimator:
     """One role's model. It learns the size of prompts and replies from the usage that the server reports."""
 
     def __init__(self, spec: ModelSpec, max_output: int) -> None:

@@ -6,8 +6,8 @@ a stake, which is what a crash would cost, and keeps within it. A higher stake h
 
 import math
 
+from rollmill_workers.quota.estimator import Quote
 from rollmill_workers.quota.messages import Funds, Payment
-from rollmill_workers.quota.tariff import Quote
 
 _ROUNDING = 1 + 1e-9
 _MOST_AT_STAKE = 0.5
@@ -32,7 +32,7 @@ class _Total:
         return most * 1.25
 
 
-class Purse:
+class BudgetShare:
     def __init__(self) -> None:
         self.again_s = 0.0
         self.left_usd = math.inf

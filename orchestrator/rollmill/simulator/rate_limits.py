@@ -29,7 +29,7 @@ class Refusal:
     retry_after: float
 
 
-class Police:
+class RateLimiter:
     def __init__(self, limits: Limits) -> None:
         rates = {
             "requests": limits.rpm,

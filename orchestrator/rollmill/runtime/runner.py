@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
-from rollmill.display import Display
+from rollmill.runtime.display import Display
 from rollmill.runtime.regrade import Regrade, regrade_plan
 from rollmill.runtime.schedule import Schedule
 from rollmill.store.reader import StoredRun

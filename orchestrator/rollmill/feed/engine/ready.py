@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator
 from rollmill.feed.engine.records import Finished
 
 
-class Shelf:
+class ReadyGroups:
     """The oldest policy's groups go first, as they are the next to turn stale."""
 
     def __init__(self) -> None:

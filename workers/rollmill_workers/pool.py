@@ -10,49 +10,49 @@ from rollmill_workers.models.client import Client
 from rollmill_workers.models.retries import Replicas, Retries
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.connections import Connections
-from rollmill_workers.quota.gate import Gate
-from rollmill_workers.quota.lane import Call, Lane
-from rollmill_workers.quota.tariff import Tariff
+from rollmill_workers.quota.client import QuotaClient
+from rollmill_workers.quota.estimator import UsageEstimator
+from rollmill_workers.quota.queue import Call, CallQueue
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, client: Client, lane: Lane, replicas: Replicas) -> None:
+    def __init__(self, spec: ModelSpec, client: Client, calls: CallQueue, replicas: Replicas) -> None:
         self.spec = spec
         self.client = client
-        self._lane = lane
+        self._calls = calls
         self._replicas = replicas
         self._urls = spec.endpoint.replicas
-        self._tariff = Tariff(spec, client.max_output_tokens)
+        self._estimator = UsageEstimator(spec, client.max_output_tokens)
 
     def chat(self, prompt: Prompt) -> Chat:
         return self.client.chat(prompt)
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
         """The model's next turn. Raises CallError, with FAIL_ATTEMPT or STOP_RUN, once there is no hope of one."""
-        lane, replicas = self._lane, self._replicas
+        calls, replicas = self._calls, self._replicas
         began_at = now = time.monotonic()
         retries: Retries | None = None
         may_lower_limit = True
         while True:
-            call = Call(self._tariff, chat.size, may_lower_limit)
-            if not lane.pass_freely(call, now):
-                await lane.queue(call, caller.under_way or retries is not None)
+            call = Call(self._estimator, chat.size, may_lower_limit)
+            if not calls.pass_freely(call, now):
+                await calls.queue(call, caller.under_way or retries is not None)
             if caller.replica < 0:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
             replica = caller.replica
             replicas.in_flight[replica] += 1
             max_output = call.reserved.max_output
             try:
-                turn = await self.client.send(chat, caller, self._urls[replica], lane.read_headers, max_output)
+                turn = await self.client.send(chat, caller, self._urls[replica], calls.read_headers, max_output)
             except CallError as error:
                 retries = retries or Retries(self.spec.endpoint.max_attempts)
                 delay = self._failed(call, caller, error, retries, began_at)
             except BaseException:
-                lane.interrupted(call, True, time.monotonic())
+                calls.interrupted(call, True, time.monotonic())
                 raise
             else:
                 replicas.replied(replica)
-                lane.replied(call, turn, time.monotonic())
+                calls.replied(call, turn, time.monotonic())
                 if max_output is None or turn.finish != "length":
                     turn.queued_s += call.sent_at - began_at
                     return turn
@@ -65,21 +65,21 @@ class Model:
 
     def _failed(self, call: Call, caller: Caller, error: CallError, retries: Retries, began_at: float) -> float:
         now = time.monotonic()
-        self._lane.failed(call, error, now)
+        self._calls.failed(call, error, now)
         if error.remedy in (Remedy.RETRY, Remedy.SLOW_DOWN):
             self._replicas.failed(caller.replica, now)
             caller.replica = -1
         try:
             return retries.delay(error, now - call.sent_at)
         except CallError:
-            self._lane.abandoned(call, began_at)
+            self._calls.abandoned(call, began_at)
             raise
 
 
 class ModelPool:
-    def __init__(self, job: Job, gate: Gate) -> None:
+    def __init__(self, job: Job, quota: QuotaClient) -> None:
         self._job = job
-        self._gate = gate
+        self._quota = quota
         self.connections = Connections()
         self._models: dict[int, Model] = {}
         self._replicas: dict[str, Replicas] = {}
@@ -89,7 +89,7 @@ class ModelPool:
             capture = self._job.capture_tokens and any(spec is cell.agent for cell in self._job.cells)
             client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture)
             replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
-            self._models[id(spec)] = Model(spec, client, self._gate.lane(spec), replicas)
+            self._models[id(spec)] = Model(spec, client, self._quota.lane(spec), replicas)
         return self._models[id(spec)]
 
     async def close(self) -> None:

@@ -9,23 +9,23 @@ from itertools import count
 from rollmill.feed.engine.planning import with_local_agent
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.transcript import Transcript
-from rollmill.quota.desk import QuotaDesk
+from rollmill.quota.service import QuotaService
 from rollmill.sweep.plan import Plan, trial_id, trial_seed
 from rollmill.sweep.spec import Sweep
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Prompt
-from rollmill_workers.breadcrumbs import Breadcrumbs
+from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.host.worker import POLL_S
 from rollmill_workers.messages import Lease
 from rollmill_workers.models.apis.reply import name_calls
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.models.turn import Caller, Turn
-from rollmill_workers.quota.gate import Gate
+from rollmill_workers.pool import ModelPool
+from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.stalls import StallWatch
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.stage import House, Stage
-from rollmill_workers.worker import POLL_S
 
 
 class RemoteEpisode:
@@ -64,8 +64,8 @@ class Episodes:
         self.plan, self.tasks = plan, Tasks(plan)
         job = with_local_agent(sweep, plan.job, self)
         self._due = asyncio.Event()
-        self._gate, self._desk = Gate(job, self._due.set), QuotaDesk(job, 0.0, False)
-        self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(None))
+        self._gate, self._quota = QuotaClient(job, self._due.set), QuotaService(job, 0.0, False)
+        self._house = House(job, ModelPool(job, self._gate), CrashMarkers(None))
         self._stages = [Stage(self._house, cell) for cell in job.cells]
         self._live: dict[int, RemoteEpisode] = {}
         self._numbers, self._positions = count(), count()
@@ -86,7 +86,7 @@ class Episodes:
             overseeing.cancel()
             await asyncio.wait([overseeing])
             await self._house.models.close()
-            await self._desk.close()
+            await self._quota.close()
 
     @asynccontextmanager
     async def open(self, task: str | None, seed: int | None) -> AsyncIterator[RemoteEpisode]:
@@ -97,8 +97,8 @@ class Episodes:
             cell, task_id = self.tasks.find(task)
         if len(self._live) >= self.plan.job.run.concurrency:
             raise InfrastructureError(f"{len(self._live):,} episodes are open, which is all of run.concurrency.")
-        if self._desk.out_of_money:
-            raise InfrastructureError(str(self._desk.stop_reason))
+        if self._quota.out_of_money:
+            raise InfrastructureError(str(self._quota.stop_reason))
         number, spec = next(self._numbers), self.plan.job.cells[cell]
         own_seed = trial_seed(self.plan.seed, spec.suite, task_id, secrets.randbits(62) if seed is None else seed)
         task_hash = self.plan.selections[cell].task_hash(task_id)
@@ -109,7 +109,7 @@ class Episodes:
         finally:
             del self._live[number]
             await episode.close()
-            self._house.door.leave(lease.trial_id)
+            self._house.admission.leave(lease.trial_id)
 
     async def _oversee(self) -> None:
         """The user's and the judge's calls keep to the sweep's limits and budget, and tools to its timeout."""
@@ -117,9 +117,9 @@ class Episodes:
         while True:
             stalls.expire({episode.lease.trial_id: episode.actor for episode in self._live.values()})
             self._due.clear()
-            self._gate.apply(await self._desk.exchange("serve", self._gate.report()))
-            if self._desk.out_of_money:
+            self._gate.apply(await self._quota.exchange("serve", self._gate.report()))
+            if self._quota.out_of_money:
                 for episode in self._live.values():
-                    episode.actor.interrupt("cancelled", str(self._desk.stop_reason))
+                    episode.actor.interrupt("cancelled", str(self._quota.stop_reason))
             with suppress(TimeoutError):
                 await asyncio.wait_for(self._due.wait(), POLL_S)

@@ -3,14 +3,13 @@
 import sys
 import time
 from collections.abc import MutableMapping
-from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Self
 
 import structlog
 
 from rollmill.progress import ArmProgress, Progress
 from rollmill.sweep.plan import Plan
-from rollmill.terminal import plain
+from rollmill.terminal import duration, plain
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -43,10 +42,6 @@ def log_to_stderr() -> None:
 
 def _harmless(_logger: Any, _level: str, line: MutableMapping[str, Any]) -> str:
     return plain(str(line))
-
-
-def duration(seconds: float) -> str:
-    return str(timedelta(seconds=round(min(seconds, 1e12))))
 
 
 class Display:

@@ -46,7 +46,7 @@ class Secrets:
 
 
 @dataclass(frozen=True)
-class Packing:
+class Bundle:
     """The files that a sweep's suites need, as the driver saw them at the start."""
 
     files: list[str]

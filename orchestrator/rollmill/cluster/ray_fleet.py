@@ -17,15 +17,15 @@ from ray import cloudpickle
 from ray.exceptions import RayError
 from ray.util import placement_group, remove_placement_group
 
+from rollmill.cluster.link import Link
+from rollmill.cluster.metrics import Metrics
+from rollmill.cluster.packing import pack_list, secrets_of
+from rollmill.cluster.ray_link import RayLink, Setup
 from rollmill.progress import Progress
-from rollmill.runtime.blocking import abandonable
-from rollmill.runtime.link import Link
-from rollmill.runtime.metrics import Metrics
-from rollmill.runtime.packing import pack_list, secrets_of
-from rollmill.runtime.ray_link import RayLink, Setup
 from rollmill.sweep.plan import Plan
+from rollmill.threads import abandonable
 from rollmill_envs.errors import InfrastructureError
-from rollmill_workers.shipment import code_version
+from rollmill_workers.host.bundle import code_version
 
 _PROCESS_BYTES = 400 << 20
 """Allowed for each one-trial worker: about three times what an idle one holds."""
@@ -40,16 +40,16 @@ class RayFleet:
     """Workers reserve no CPU, since a trainer or another sweep may hold every core of the cluster."""
 
     def __init__(self, plan: Plan, *, shared: bool, may_grow: bool) -> None:
-        job, packing = plan.job, pack_list(plan, remote=shared)
+        job, bundle = plan.job, pack_list(plan, remote=shared)
         urls = {url for cell in job.cells for model in cell.models for url in model.endpoint.replicas}
         self._stay_here = any(_is_loopback(urlsplit(url.strip()).hostname or "") for url in urls)
         self.shared, self._may_grow = shared, may_grow and not self._stay_here
         self._fixed = job.run.workers
         self._setup = Setup(
             version=code_version() if shared else None,
-            orders=cloudpickle.dumps((replace(job, keys={}), packing)),
+            orders=cloudpickle.dumps((replace(job, keys={}), bundle)),
             secrets=secrets_of(job),
-            archive=ray.put(packing.pack()) if shared else None,
+            archive=ray.put(bundle.pack()) if shared else None,
             block_timeout=job.run.block_timeout,
         )
         self._metrics = Metrics(plan.manifest.name) if shared else None

@@ -8,12 +8,12 @@ from collections.abc import Callable, Mapping
 from msgspec import Struct
 
 from rollmill_workers.models.turn import CallError, Remedy, Turn
-from rollmill_workers.quota.brake import Brake
+from rollmill_workers.quota.budget import BudgetShare
+from rollmill_workers.quota.estimator import Charge, Quote, UsageEstimator
 from rollmill_workers.quota.headers import Advertised
 from rollmill_workers.quota.messages import Traffic
 from rollmill_workers.quota.meters import Meter, Pace, Slots, TokenPace
-from rollmill_workers.quota.purse import Purse
-from rollmill_workers.quota.tariff import Charge, Quote, Tariff
+from rollmill_workers.quota.slow_start import SlowStart
 
 _HEADERS_EVERY_S = 0.05
 _FREE = Quote(0, 0)
@@ -22,7 +22,7 @@ _FREE = Quote(0, 0)
 class Call(Struct, gc=False):
     """One attempt."""
 
-    tariff: Tariff
+    estimator: UsageEstimator
     size: int
     may_lower_limit: bool
     number: int = -1
@@ -31,26 +31,26 @@ class Call(Struct, gc=False):
     charge: Charge | None = None
     reserved: Quote = _FREE
 
-    def quote(self, purse: Purse) -> Quote:
-        return self.tariff.quote(self.size, purse.left_usd, self.may_lower_limit)
+    def quote(self, budget: BudgetShare) -> Quote:
+        return self.estimator.quote(self.size, budget.left_usd, self.may_lower_limit)
 
 
 Waiter = tuple[Call, asyncio.Future[None]]
 
 
-class Lane:
-    def __init__(self, purse: Purse | None, kick: Callable[[], None], wake: Callable[[], None]) -> None:
+class CallQueue:
+    def __init__(self, budget: BudgetShare | None, kick: Callable[[], None], wake: Callable[[], None]) -> None:
         self.meters: list[Meter] = []
         """The model's, then the endpoint's. All workers gather shares in this order, so none blocks another."""
-        self.blocker: Meter | Purse | None = None
+        self.blocker: Meter | BudgetShare | None = None
         self.waiting = 0
         self.replied_at = self.served_at = -math.inf
         self.spent_usd: float | None = None
         self.under_way: deque[Waiter] = deque()
         self._new: deque[Waiter] = deque()
-        self._purse = purse
+        self._budget = budget
         self._kick, self._wake = kick, wake
-        self._brake = Brake()
+        self._slow_start = SlowStart()
         self._advertised = Advertised()
         self._headers_at = -math.inf
         self._traffic = Traffic()
@@ -66,9 +66,9 @@ class Lane:
 
     def pass_freely(self, call: Call, now: float) -> bool:
         """Start a call that nothing limits."""
-        if self.meters or self.waiting or self.in_flight >= self._brake.ceiling:
+        if self.meters or self.waiting or self.in_flight >= self._slow_start.ceiling:
             return False
-        if self._purse and not self._purse.covers(call.quote(self._purse)):
+        if self._budget and not self._budget.covers(call.quote(self._budget)):
             return False
         self.start(call, now)
         return True
@@ -77,13 +77,13 @@ class Lane:
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         (self.under_way if under_way else self._new).append((call, turn))
         self.waiting += 1
-        if self.waiting == 1 or (under_way and self.blocker is self._purse):
+        if self.waiting == 1 or (under_way and self.blocker is self._budget):
             self._kick()
         try:
             await turn
         except asyncio.CancelledError:
             if call.number >= 0:
-                self._land(call, 0.0 if self._purse else None)
+                self._land(call, 0.0 if self._budget else None)
             elif turn.cancelled():
                 self.waiting -= 1
                 self._kick()
@@ -106,10 +106,10 @@ class Lane:
         if longest:
             self.blocker = blocker
             return longest
-        if self._purse and not self._purse.covers(call.quote(self._purse)):
-            self.blocker = self._purse
+        if self._budget and not self._budget.covers(call.quote(self._budget)):
+            self.blocker = self._budget
             return math.inf
-        wait = self._brake.wait(self.in_flight, any(isinstance(meter, Pace) for meter in self.meters), now)
+        wait = self._slow_start.wait(self.in_flight, any(isinstance(meter, Pace) for meter in self.meters), now)
         if wait:
             self.blocker = None
         return wait
@@ -120,7 +120,7 @@ class Lane:
         self.waiting -= 1
         self.served_at = now
         if self.meters:
-            call.charge = call.tariff.estimate(call.size)
+            call.charge = call.estimator.estimate(call.size)
             if error := self._too_large(call.charge):
                 self._traffic.abandoned += self.replied_at == -math.inf
                 self._traffic.error = str(error)
@@ -142,9 +142,9 @@ class Lane:
         return None
 
     def start(self, call: Call, now: float) -> None:
-        if self._purse:
-            call.reserved = call.quote(self._purse)
-            self._purse.reserve(call.reserved, now)
+        if self._budget:
+            call.reserved = call.quote(self._budget)
+            self._budget.reserve(call.reserved, now)
         call.number, call.sent_at = self._calls, now
         self._calls += 1
         self._flying[call.number] = None
@@ -163,20 +163,20 @@ class Lane:
         traffic.replies += 1
         traffic.seconds += seconds - turn.queued_s
         traffic.tokens += (usage.input or 0) + (usage.output or 0)
-        actual = call.tariff.actual(call.size, usage)
+        actual = call.estimator.actual(call.size, usage)
         if call.charge and actual:
             for meter in self.meters:
                 if isinstance(meter, TokenPace):
                     meter.settle(call.charge, actual, now)
-        self._land(call, self._cost(call, turn, seconds) if self._purse else turn.cost_usd)
+        self._land(call, self._cost(call, turn, seconds) if self._budget else turn.cost_usd)
 
     def _cost(self, call: Call, turn: Turn, seconds: float) -> float:
         if turn.cost_usd is not None:
-            call.tariff.paid(call.size, turn.usage, seconds, turn.cost_usd)
+            call.estimator.paid(call.size, turn.usage, seconds, turn.cost_usd)
             return turn.cost_usd
         if turn.finish == "length":
             return call.reserved.usd
-        return call.tariff.unreported_usd(call.size, seconds, call.reserved.usd)
+        return call.estimator.unreported_usd(call.size, seconds, call.reserved.usd)
 
     def failed(self, call: Call, error: CallError, now: float) -> None:
         traffic = self._traffic
@@ -186,10 +186,10 @@ class Lane:
             traffic.refused += 1
             self._refused.append(now)
             self._advertised.refused()
-            if self._brake.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
+            if self._slow_start.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
                 self._wake()
-            traffic.solid += self._brake.solid
-            traffic.walled |= self._brake.walled
+            traffic.solid += self._slow_start.solid
+            traffic.walled |= self._slow_start.walled
         else:
             traffic.failed += 1
             traffic.unreachable += error.unreachable
@@ -197,8 +197,8 @@ class Lane:
 
     def interrupted(self, call: Call, billable: bool, now: float) -> None:
         cost = None
-        if self._purse:
-            cost = call.tariff.broken_usd(call.size, now - call.sent_at, call.reserved.usd) if billable else 0.0
+        if self._budget:
+            cost = call.estimator.broken_usd(call.size, now - call.sent_at, call.reserved.usd) if billable else 0.0
         self._land(call, cost)
 
     def abandoned(self, call: Call, began_at: float) -> None:
@@ -214,9 +214,9 @@ class Lane:
                 meter.busy -= 1
                 if meter.busy == meter.units:  # the slots that it was told to give up are now free
                     self._wake()
-        if self._purse:
-            self._purse.settle(call.reserved, call.sent_at, cost or 0.0)
-        if self.waiting or self.meters or self._purse:
+        if self._budget:
+            self._budget.settle(call.reserved, call.sent_at, cost or 0.0)
+        if self.waiting or self.meters or self._budget:
             self._kick()
 
     def traffic(self, now: float) -> Traffic:

@@ -18,7 +18,7 @@ _PROBE_S = 0.03
 _LONGEST_PAUSE_S = 5.0
 
 
-class Brake:
+class SlowStart:
     """Lets calls in flight double every 80 ms, so that an unknown limit meets a few calls and not a stampede."""
 
     def __init__(self) -> None:

@@ -9,10 +9,10 @@ from yarl import URL
 
 from rollmill.feed.api import Feed
 from rollmill.feed.engine.planning import for_local_agent
-from rollmill.feed.serving.access import guard, read_token
-from rollmill.feed.serving.episodes import Episodes
-from rollmill.feed.serving.feed_routes import FeedRoutes
-from rollmill.feed.serving.openenv import MAX_MESSAGE_BYTES, OpenEnvRoutes
+from rollmill.serve.access import guard, read_token
+from rollmill.serve.episodes import Episodes
+from rollmill.serve.feed_routes import FeedRoutes
+from rollmill.serve.openenv import MAX_MESSAGE_BYTES, OpenEnvRoutes
 from rollmill.simulator import serve as simulated_model
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan

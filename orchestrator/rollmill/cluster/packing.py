@@ -11,8 +11,8 @@ from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_tasks.data_home import data_home
 from rollmill_tasks.loader import BUILT_IN
+from rollmill_workers.host.bundle import Bundle, Secrets, stamp
 from rollmill_workers.job import Job
-from rollmill_workers.shipment import Packing, Secrets, stamp
 
 MAX_FILES = 50_000
 MAX_BYTES = 1 << 30
@@ -34,7 +34,7 @@ def secrets_of(job: Job) -> Secrets:
     return Secrets(job.keys, {name: os.environ[name] for name in names if name})
 
 
-def pack_list(plan: Plan, *, remote: bool) -> Packing:
+def pack_list(plan: Plan, *, remote: bool) -> Bundle:
     """What the suites say they read. For other machines, also the code and data that lie with a user's suite."""
     named = {source for selection in set(plan.selections) for source in selection.suite.info.sources}
     homes: set[Path] = set()
@@ -58,7 +58,7 @@ def pack_list(plan: Plan, *, remote: bool) -> Packing:
     for folder in homes:
         files.update(list(_beside(folder, files, secrets_of(plan.job))))
     listed = sorted(files)
-    return Packing(listed, stamp(listed), str(data_home()))
+    return Bundle(listed, stamp(listed), str(data_home()))
 
 
 def _beside(home: Path, packed: Collection[str], secrets: Secrets) -> Iterator[str]:

@@ -15,7 +15,7 @@ OVERFLOW = 0
 """The slot of whichever trial came last when no other was free. Code that hangs the event loop always came last."""
 
 
-class Breadcrumbs:
+class CrashMarkers:
     def __init__(self, path: Path | None) -> None:
         blank = _BLANK * _SLOTS + bytes(8)
         if path:
@@ -41,5 +41,5 @@ class Breadcrumbs:
             self._free.append(slot)
 
 
-def suspects(crumbs: bytes) -> set[str]:
-    return {crumbs[slot : slot + _ID].decode() for slot in range(0, _BEATS, _ID)} - {_BLANK.decode()}
+def suspects(markers: bytes) -> set[str]:
+    return {markers[slot : slot + _ID].decode() for slot in range(0, _BEATS, _ID)} - {_BLANK.decode()}

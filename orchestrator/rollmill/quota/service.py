@@ -17,7 +17,7 @@ from rollmill.quota.budget import Budget
 from rollmill.quota.outage import OutageWatch
 from rollmill_envs.digest import digest
 from rollmill_workers.job import Job
-from rollmill_workers.quota.gate import declared_limits
+from rollmill_workers.quota.client import declared_limits
 from rollmill_workers.quota.messages import Allowance, EndpointReport, Funds, Kind, QuotaGrant, QuotaReport
 
 if TYPE_CHECKING:
@@ -92,7 +92,7 @@ def _endpoints(job: Job, shared: bool) -> dict[str, _Endpoint]:
     return endpoints
 
 
-class QuotaDesk:
+class QuotaService:
     def __init__(self, job: Job, spent_usd: float, shared: bool) -> None:
         self._endpoints = _endpoints(job, shared)
         self._budget = None if job.run.budget_usd is None else Budget(job, job.run.budget_usd, spent_usd)

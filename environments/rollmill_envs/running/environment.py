@@ -44,7 +44,7 @@ class TaskEnvironment(Environment):
         return await (self._user.respond(text) if self._user else super().respond(text))
 
 
-class Episode(TaskEnvironment):
+class TableEnvironment(TaskEnvironment):
     __slots__ = ("_expected", "_shared", "db")
 
     def __init__(self, shared: PreparedTask, trial: TrialContext) -> None:
@@ -67,6 +67,6 @@ class Episode(TaskEnvironment):
         return await shared.rubric.grade(Evidence(shared.task, shared.start, self.db, ending, self._trial), expected)
 
     async def _solve(self) -> Snapshot:
-        solver = Episode(self._shared, self._trial)
+        solver = TableEnvironment(self._shared, self._trial)
         await run_solution(self._shared.task, solver.call)
         return solver.db

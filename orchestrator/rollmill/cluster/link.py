@@ -45,7 +45,7 @@ class Fleet(Protocol):
 
 class LocalLink:
     def __init__(self, job: Job) -> None:
-        from rollmill_workers.worker import Worker
+        from rollmill_workers.host.worker import Worker
 
         self._worker = Worker(job)
         self.exchange, self.wake, self.close = self._worker.exchange, self._worker.wake, self._worker.close

@@ -13,8 +13,8 @@ import structlog
 from aiohttp import WSMsgType, web
 from msgspec import Meta, Struct
 
-from rollmill.feed.serving.episodes import Episodes, RemoteEpisode
 from rollmill.feed.transcript import Transcript
+from rollmill.serve.episodes import Episodes, RemoteEpisode
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import ToolCall, Turn, Usage

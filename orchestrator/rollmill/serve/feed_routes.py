@@ -13,7 +13,7 @@ from msgspec import Meta, Struct
 from rollmill.feed.api import Feed
 from rollmill.feed.errors import FeedError, NoSignalError
 from rollmill.feed.groups import Group
-from rollmill.feed.serving.access import refusal
+from rollmill.serve.access import refusal
 from rollmill.sweep.keys import same_host
 from rollmill_envs.errors import InputError
 

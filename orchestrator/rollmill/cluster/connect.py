@@ -17,9 +17,9 @@ from functools import partial
 from typing import Any, Literal
 from unittest.mock import patch
 
-from rollmill.runtime.blocking import abandonable
-from rollmill.runtime.link import Fleet, LocalFleet
+from rollmill.cluster.link import Fleet, LocalFleet
 from rollmill.sweep.plan import Plan
+from rollmill.threads import abandonable
 from rollmill_envs.errors import InfrastructureError, InputError
 
 _CONNECT_S = 10
@@ -89,7 +89,7 @@ async def open_fleet(plan: Plan, address: str | None) -> AsyncIterator[Fleet]:
     joining = asyncio.ensure_future(asyncio.to_thread(_connection.join, address, given_up))
     try:
         kind = await asyncio.shield(joining)
-        from rollmill.runtime.ray_fleet import RayFleet
+        from rollmill.cluster.ray_fleet import RayFleet
 
         fleet = await abandonable(partial(RayFleet, plan, shared=kind != "embedded", may_grow=kind == "joined"))
         try:
@@ -166,7 +166,7 @@ def _embed(given_up: threading.Event) -> Iterator[None]:
     private = _PRIVATE | {"RAY_AUTH_TOKEN": secrets.token_hex(32)}
     with ExitStack() as stack:
         head = subprocess.Popen(
-            [sys.executable, "-P", "-m", "rollmill.runtime.head"],
+            [sys.executable, "-P", "-m", "rollmill.cluster.head"],
             env=os.environ | private,
             stdin=subprocess.PIPE,
             stdout=subprocess.PIPE,

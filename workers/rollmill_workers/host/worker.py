@@ -9,13 +9,13 @@ from pathlib import Path
 
 import msgspec
 
-from rollmill_workers.breadcrumbs import Breadcrumbs
-from rollmill_workers.capacity import Capacity, Memory, machine_memory
+from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Load, Orders, Report, Waiting
-from rollmill_workers.models.pool import ModelPool
 from rollmill_workers.models.turn import Remedy
-from rollmill_workers.quota.gate import Gate
+from rollmill_workers.pool import ModelPool
+from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.stalls import StallWatch
 from rollmill_workers.trial.actor import TrialActor
@@ -39,16 +39,16 @@ class Worker:
     def __init__(
         self,
         job: Job,
-        breadcrumbs: Path | None = None,
+        markers: Path | None = None,
         read_memory: Callable[[], Memory] = machine_memory,
         neighbours: int = 1,
     ) -> None:
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
-        self._gate = Gate(job, self.wake)
-        self._house = House(job, ModelPool(job, self._gate), Breadcrumbs(breadcrumbs))
+        self._quota = QuotaClient(job, self.wake)
+        self._house = House(job, ModelPool(job, self._quota), CrashMarkers(markers))
         self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
-        self._house.door = self._capacity.door
+        self._house.admission = self._capacity.admission
         self._stalls = StallWatch(self._house)
         self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
         self._closing = False
@@ -68,7 +68,7 @@ class Worker:
         """Take `Orders`, and give a `Report` once there is enough to tell."""
         orders = _decode(message)
         if orders.quota is not None:
-            self._gate.apply(orders.quota)
+            self._quota.apply(orders.quota)
         if orders.policy:
             self._house.set_policy(orders.policy)
         if orders.stop:
@@ -115,7 +115,7 @@ class Worker:
             cell, cause = self._house.job.cells[trial.lease.cell], self._house.scrub(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
-        self._house.door.leave(result.trial_id)
+        self._house.admission.leave(result.trial_id)
         if isinstance(result, Row):
             self._house.replies.pop(result.trial_id, None)  # its row makes them needless
             self._rows.append(result)
@@ -143,7 +143,7 @@ class Worker:
 
     def _report(self, load: Load | None = None) -> bytes:
         replies = list(chain.from_iterable(self._house.replies.values()))
-        report = Report(self._gate.report(), self._rows, self._errors, replies, self._stop_reason, load)
+        report = Report(self._quota.report(), self._rows, self._errors, replies, self._stop_reason, load)
         self._house.replies.clear()
         self._rows, self._errors = [], []
         self._due.clear()

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Callable
 
 from rollmill_workers.job import Job, ModelSpec
-from rollmill_workers.quota.lane import Lane
+from rollmill_workers.quota.budget import BudgetShare
+from rollmill_workers.quota.estimator import Charge
 from rollmill_workers.quota.messages import (
     ENDPOINT,
     KINDS,
@@ -19,8 +20,7 @@ from rollmill_workers.quota.messages import (
     QuotaReport,
 )
 from rollmill_workers.quota.meters import Meter, RequestPace, Slots, meter_for
-from rollmill_workers.quota.purse import Purse
-from rollmill_workers.quota.tariff import Charge
+from rollmill_workers.quota.queue import CallQueue
 from rollmill_workers.settings import Limits
 
 _SHORTEST_SLEEP_S = 0.001
@@ -43,7 +43,7 @@ class _Endpoint:
     """The lanes to one endpoint, and the meters that they pass."""
 
     def __init__(self) -> None:
-        self.lanes: dict[str, Lane] = {}
+        self.lanes: dict[str, CallQueue] = {}
         self.meters: dict[tuple[str, Kind], Meter] = {}
         self.expires_at = math.inf
 
@@ -89,7 +89,7 @@ class _Endpoint:
                 # But a model's own limit is no reason to take more of the endpoint's.
                 scope = lane.blocker.scope if isinstance(lane.blocker, Meter) else lane.blocker and ENDPOINT
                 for meter in lane.meters:
-                    next_charge[meter] = call.tariff.estimate(call.size)
+                    next_charge[meter] = call.estimator.estimate(call.size)
                     if scope in (ENDPOINT, meter.scope) or not meter.units:
                         queued[meter] += lane.waiting
                     if not meter.units:
@@ -98,13 +98,13 @@ class _Endpoint:
         return EndpointReport({name: lane.traffic(now) for name, lane in self.lanes.items()}, asks, lease_s)
 
 
-class Gate:
+class QuotaClient:
     def __init__(self, job: Job, wake: Callable[[], None]) -> None:
         self._wake = wake
-        self._purse = None if job.run.budget_usd is None else Purse()
+        self._budget = None if job.run.budget_usd is None else BudgetShare()
         self._reported_at = now = time.monotonic()
         self._lease_s = self._next_lease_s = LEASE_S
-        self._lanes: list[Lane] = []
+        self._lanes: list[CallQueue] = []
         self._endpoints: dict[str, _Endpoint] = {}
         for name, limits in declared_limits(job).items():
             self._endpoints[name] = _Endpoint()
@@ -118,10 +118,10 @@ class Gate:
     def _waiting(self) -> bool:
         return any(lane.waiting for lane in self._lanes)
 
-    def lane(self, spec: ModelSpec) -> Lane:
+    def lane(self, spec: ModelSpec) -> CallQueue:
         endpoint = self._endpoints[spec.endpoint_name]
         if spec.name not in endpoint.lanes:
-            lane = endpoint.lanes[spec.name] = Lane(self._purse, self._kick, self._wake)
+            lane = endpoint.lanes[spec.name] = CallQueue(self._budget, self._kick, self._wake)
             self._lanes.append(lane)
             endpoint.connect(spec.name)
         return endpoint.lanes[spec.name]
@@ -134,9 +134,9 @@ class Gate:
         for lane in self._lanes:
             if lane.spent_usd is not None:
                 report.spent_usd, lane.spent_usd = (report.spent_usd or 0.0) + lane.spent_usd, None
-        if self._purse:
-            quotes = [call.quote(self._purse) for lane in self._lanes if (call := lane.head())]
-            report.funds = self._purse.funds(sum(lane.waiting for lane in self._lanes), quotes, now)
+        if self._budget:
+            quotes = [call.quote(self._budget) for lane in self._lanes if (call := lane.head())]
+            report.funds = self._budget.funds(sum(lane.waiting for lane in self._lanes), quotes, now)
         return report
 
     def apply(self, grant: QuotaGrant) -> None:
@@ -147,8 +147,8 @@ class Gate:
             endpoint.expires_at = self._reported_at + self._lease_s
             if endpoint.apply(allowances, now):
                 self._wake()
-        if self._purse and grant.payment:
-            self._purse.apply(grant.payment)
+        if self._budget and grant.payment:
+            self._budget.apply(grant.payment)
         self._kick()
 
     def _kick(self) -> None:

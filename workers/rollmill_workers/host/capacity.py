@@ -51,7 +51,7 @@ def first_capacity() -> int:
     return min(_FIRST_TRIALS, max(_FEW, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
 
 
-class Door:
+class ToolAdmission:
     """Lets a limited number of trials have begun on their tools. Those inside never wait, so they make room."""
 
     def __init__(self) -> None:
@@ -87,7 +87,7 @@ class Door:
         self.peak = max(self.peak, len(self.inside))
 
 
-class _Appetite:
+class _MemoryEstimate:
     """How many of some set of trials fit, were they the cause of all that the worker has grown by."""
 
     def __init__(self) -> None:
@@ -108,12 +108,12 @@ class Capacity:
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
         self._peak = self._lately = self._peak_bytes = 0
-        self._starting, self._working = _Appetite(), _Appetite()
+        self._starting, self._working = _MemoryEstimate(), _MemoryEstimate()
         self._descriptors_each = self._turn_s = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
-        self.door = Door()
-        self.door.resize(self.trials)
+        self.admission = ToolAdmission()
+        self.admission.resize(self.trials)
         self.shortage: str | None = None
         """What holds trials back, if anything does."""
         self.busy = 0.0
@@ -124,7 +124,7 @@ class Capacity:
 
     def measure(self, live: int) -> bool:
         """Return whether it was time for a new measurement."""
-        now, door = time.monotonic(), self.door
+        now, admission = time.monotonic(), self.admission
         if now - self._measured_at < _MEASURE_S or not self._peak:
             return False
         cpu_s = time.process_time()
@@ -138,11 +138,13 @@ class Capacity:
         by_memory = self._starting.room(live, self._peak, *use)
         by_descriptors, inside_by_descriptors = self._by_descriptors(live)
         self.trials = _step(self.trials, self._peak, min(by_memory, by_descriptors))
-        inside_by_memory = self._working.room(len(door.inside), door.peak, *use) if door.peak else math.inf
-        door.resize(_step(door.limit, door.peak, min(inside_by_memory, inside_by_descriptors)))
+        inside_by_memory = (
+            self._working.room(len(admission.inside), admission.peak, *use) if admission.peak else math.inf
+        )
+        admission.resize(_step(admission.limit, admission.peak, min(inside_by_memory, inside_by_descriptors)))
 
         lately, self._lately = self._lately + 1, live
-        barred = door.limit + 1 if door.queue else 0
+        barred = admission.limit + 1 if admission.queue else 0
         if lately >= by_descriptors or barred >= inside_by_descriptors or self._connections.crowded:
             self.shortage = f"file descriptors (ulimit -n is {self._descriptors})"
         else:
@@ -156,8 +158,8 @@ class Capacity:
         self._turn_s = time.monotonic() - since
 
     def _by_descriptors(self, live: int) -> tuple[float, float]:
-        """How many may be live, and inside the door. Model calls queue for a connection by themselves."""
-        inside, connections = len(self.door.inside), len(self._connections.watchdog.watched)
+        """How many may be live, and inside the admission. Model calls queue for a connection by themselves."""
+        inside, connections = len(self.admission.inside), len(self._connections.watchdog.watched)
         if (holders := inside or live) >= 8:
             held = self._process.num_fds() - self._idle_descriptors - connections
             self._descriptors_each = max(self._descriptors_each * 0.98, held / holders)

@@ -14,10 +14,10 @@ from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
 from rollmill_envs.errors import InputError
-from rollmill_workers.capacity import Memory
+from rollmill_workers.host.bundle import Secrets, code_version
+from rollmill_workers.host.capacity import Memory
+from rollmill_workers.host.worker import Worker
 from rollmill_workers.job import Job
-from rollmill_workers.shipment import Secrets, code_version
-from rollmill_workers.worker import Worker
 
 
 def _scratch() -> Path:
@@ -31,25 +31,25 @@ def _container_memory() -> Memory:
     return Memory(total, total - get_used_memory())
 
 
-def _breadcrumbs(worker_id: str) -> Path:
+def _markers(worker_id: str) -> Path:
     return _scratch() / f"rollmill-{worker_id}"
 
 
-def read_breadcrumbs(worker_id: str) -> bytes:
+def read_markers(worker_id: str) -> bytes:
     """Run this on the worker's node."""
-    return _breadcrumbs(worker_id).read_bytes()
+    return _markers(worker_id).read_bytes()
 
 
 class _TidyWorker(Worker):
     """A cluster outlives its sweeps, and isolated trials have a worker each."""
 
-    def __init__(self, job: Job, breadcrumbs: Path, neighbours: int) -> None:
-        super().__init__(job, breadcrumbs, _container_memory, neighbours)
-        self._breadcrumbs = breadcrumbs
+    def __init__(self, job: Job, markers: Path, neighbours: int) -> None:
+        super().__init__(job, markers, _container_memory, neighbours)
+        self._markers = markers
 
     async def close(self) -> None:
         await super().close()
-        self._breadcrumbs.unlink(missing_ok=True)
+        self._markers.unlink(missing_ok=True)
 
 
 def make_worker(
@@ -61,17 +61,17 @@ def make_worker(
             f"node {ray.util.get_node_ip_address()} has rollmill {code_version()}, and the driver {version}: "
             "install the same build on every node"
         )
-    job, packing = pickle.loads(orders)
+    job, bundle = pickle.loads(orders)
     if archive is not None:
-        job = packing.unpack(archive, _scratch(), job)
-    elif packing.at_hand:
-        os.environ["ROLLMILL_DATA"] = packing.data_home
+        job = bundle.unpack(archive, _scratch(), job)
+    elif bundle.at_hand:
+        os.environ["ROLLMILL_DATA"] = bundle.data_home
     else:
         return None
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
     private = msgspec.msgpack.decode(secrets, type=Secrets)
     os.environ.update(private.variables)
-    worker = _TidyWorker(replace(job, keys=private.keys), _breadcrumbs(worker_id), neighbours)
+    worker = _TidyWorker(replace(job, keys=private.keys), _markers(worker_id), neighbours)
     # Trials make almost no cycles, so frequent collections would only walk live objects.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)
@@ -84,7 +84,7 @@ def actor_class() -> type:
     class RayWorker:
         async def start(self, *arguments: Any) -> bool:
             """Keys come here and not to the constructor, whose arguments Ray stores."""
-            from rollmill_workers import ray_actor
+            from rollmill_workers.host import ray_actor
 
             self._worker: Any = ray_actor.make_worker(*arguments)
             return self._worker is not None

@@ -27,7 +27,7 @@ _HELPER_PROMPT_TOKENS = 600
 
 
 @dataclass(frozen=True)
-class _Episode:
+class _TaskSize:
     """Typical values stand where a suite cannot be tried."""
 
     prompt_tokens: float = 3000
@@ -98,7 +98,7 @@ def _cost(model: ModelSpec, demand: _Demand) -> float | None:
     return None if price is None else cost_of(price, Usage(round(demand.input_tokens), round(demand.output_tokens)))
 
 
-def _trial_demands(cell: Cell, episode: _Episode) -> list[tuple[ModelSpec, _Demand]]:
+def _trial_demands(cell: Cell, episode: _TaskSize) -> list[tuple[ModelSpec, _Demand]]:
     def conversation(calls: float, start: float, growth: float) -> _Demand:
         return _Demand(calls, calls * (start + growth * (calls - 1) / 2))
 
@@ -112,23 +112,23 @@ def _trial_demands(cell: Cell, episode: _Episode) -> list[tuple[ModelSpec, _Dema
     return demands
 
 
-async def _typical_episode(selection: Selection) -> _Episode:
+async def _typical_episode(selection: Selection) -> _TaskSize:
     if not selection.suite.info.replayable:  # Its tools reach outside the trial, so a dry run must not call them.
-        return _Episode()
+        return _TaskSize()
     ids = selection.task_ids
     positions = {len(ids) * part // _SAMPLED_TASKS for part in range(_SAMPLED_TASKS)}
     played = []
     for position in sorted(positions):
         with blamed_on(f"{selection.suite.info.name}, task {ids[position]}"):
             played.append(await _play(selection.suite, ids[position]))
-    return _Episode(
+    return _TaskSize(
         fmean(episode.prompt_tokens for episode in played),
         fmean(episode.solution_calls for episode in played),
         fmean(episode.result_tokens for episode in played),
     )
 
 
-async def _play(suite: BaseSuite, task_id: str) -> _Episode:
+async def _play(suite: BaseSuite, task_id: str) -> _TaskSize:
     helper = FixedReply(suite.info.simulated_user[0])
     solution = suite.describe(task_id).solution
     environment = suite.open(task_id, TrialContext(seed=0, user=helper, judge=helper))
@@ -139,5 +139,5 @@ async def _play(suite: BaseSuite, task_id: str) -> _Episode:
         await environment.close()
     prompt_tokens = len(msgspec.json.encode([prompt.system, prompt.tools, list(opening)])) / _BYTES_A_TOKEN
     if not results:
-        return _Episode(prompt_tokens)
-    return _Episode(prompt_tokens, len(results), fmean(len(result.text or "") for result in results) / _BYTES_A_TOKEN)
+        return _TaskSize(prompt_tokens)
+    return _TaskSize(prompt_tokens, len(results), fmean(len(result.text or "") for result in results) / _BYTES_A_TOKEN)

@@ -1,0 +1,1 @@
+"""The worker that hosts trials, and its life as a Ray actor."""
