@@ -2,7 +2,10 @@
 
 import json
 import re
+import sys
 from contextlib import suppress
+
+import pytest
 
 import rollmill
 from tests.support.counter import cli, outcomes, start, wait_until, write_sweep
@@ -61,12 +64,14 @@ psutil.virtual_memory = lambda: types.SimpleNamespace(total=total, available=tot
 """
 
 
+@pytest.mark.skipif(sys.platform != "linux", reason="needs Linux's /proc")
 def test_hungry_trials_are_admitted_as_memory_allows(tmp_path, model):
     tool = "if db['totals']['all']['sum'] == amount: held = b'x' * (10 << 20); await asyncio.sleep(1)"
-    tool += "\n    import resource; return f'peak {resource.getrusage(resource.RUSAGE_SELF).ru_maxrss >> 10}'"
+    # Not ru_maxrss, which starts from the peak of the process that ran this one.
+    tool += "\n    return next(line for line in Path('/proc/self/status').read_text().split('\\n') if 'VmHWM' in line)"
     sweep = with_async_tool(write_sweep(tmp_path, model, tasks=200, tool=tool, run={"concurrency": 5000}))
     result = cli("run", sweep, "--out", tmp_path / "run", prelude=SMALL_MACHINE)
     assert result.returncode == 0, result.stderr
     assert "short of memory" in result.stderr
-    peaks = re.findall(r"peak (\d+)", " ".join(row["messages"] for row in outcomes(tmp_path / "run")))
-    assert 400 < max(map(int, peaks)) < 1000  # all at once would take 2,000 MiB
+    peaks_kib = re.findall(r"VmHWM\D+(\d+) kB", " ".join(row["messages"] for row in outcomes(tmp_path / "run")))
+    assert 400 < max(map(int, peaks_kib)) >> 10 < 1000  # all at once would take 2,000 MiB
