@@ -84,7 +84,7 @@ class Machine:
     def start(self, *words, env=None, **options):
         """Run a command of this Python's environment, as the user would."""
         command = self.command(BIN / words[0], *words[1:])
-        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.lab.desk} | options
+        options = {"stdout": subprocess.PIPE, "stderr": subprocess.PIPE, "cwd": self.lab.project} | options
         return subprocess.Popen(command, env=self.lab.env | (env or {}), text=True, **options)
 
     def run(self, *words, **options):
@@ -127,10 +127,10 @@ class Lab:
         self.undo, self.name, self.machines = undo, f"rollmill-{secrets.token_hex(3)}", []
         self.root = Path(tempfile.mkdtemp(prefix="lab-", dir="/tmp"))  # short, for Ray's sockets
         undo.callback(shutil.rmtree, self.root)
-        self.desk = self.root / "desk"
-        self.private = [self.desk, *filter(None, [os.environ.get("ROLLMILL_DATA")])]
+        self.project = self.root / "project"
+        self.private = [self.project, *filter(None, [os.environ.get("ROLLMILL_DATA")])]
         """What only the driver sees."""
-        for folder in (self.desk, self.root / "disk"):
+        for folder in (self.project, self.root / "disk"):
             folder.mkdir()
         self.home = self.root / "home"
         self.env = cluster_environment(self.home) | {

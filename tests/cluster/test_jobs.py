@@ -32,7 +32,7 @@ def slowly(read):
 def test_a_job_outlives_its_submitter_reports_metrics_and_resumes_when_resubmitted(lab, model):
     key = "sk-only-in-the-heads-environment"
     endpoint = {"base_url": from_afar(model.url), "api_key_env": "MARKER_KEY", "max_attempts": 3}
-    write_sweep(lab.desk, model, tasks=20, endpoint=endpoint, run={"workers": None})
+    write_sweep(lab.project, model, tasks=20, endpoint=endpoint, run={"workers": None})
     lab.env["MARKER_KEY"] = key
     lab.start_head("--dashboard-host=0.0.0.0", f"--metrics-export-port={METRICS_PORT}")
     del lab.env["MARKER_KEY"]
@@ -64,7 +64,7 @@ def test_a_job_outlives_its_submitter_reports_metrics_and_resumes_when_resubmitt
 
     assert laptop.run("ray", "job", "stop", address, "first").returncode == 0
     model.status, model.hold, before = (lambda task, turn: 200), (lambda task, turn: False), model.total
-    (lab.desk / "notes.txt").write_text("This makes it another upload.")
+    (lab.project / "notes.txt").write_text("This makes it another upload.")
     again = laptop.run(*submit, *sweep)
     print(again.stdout)
     assert again.returncode == 0
@@ -82,9 +82,9 @@ def test_the_autoscaler_is_asked_for_cores_only_while_they_could_be_used(lab, mo
 
     def drive(name, **options):
         options["endpoint"] = {"base_url": from_afar(model.url)} | options.get("endpoint", {})
-        sweep = write_sweep(lab.desk / name, model, tasks=100, repeats=1000, run={"workers": None}, **options)
+        sweep = write_sweep(lab.project / name, model, tasks=100, repeats=1000, run={"workers": None}, **options)
         before = model.total
-        driver = lab.head.start("rollmill", "run", sweep, "--out", lab.desk / name / "run", "--address", lab.address)
+        driver = lab.head.start("rollmill", "run", sweep, "--out", lab.project / name / "run", "--address", lab.address)
         wait_until(lambda: model.total > before + 20, 300)
         return driver
 

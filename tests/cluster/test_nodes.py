@@ -57,7 +57,7 @@ def in_memory(process, marker):
 
 
 async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_go(benchmark_data, lab):
-    replay, out = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz", lab.desk / "run"
+    replay, out = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz", lab.project / "run"
     head, (doomed, flaky, _) = lab.start_head(), lab.start_nodes(3)
     behaviour = Behaviour(replay=replay, latency=0.05, limits=Limits(rpm=CALLS_PER_S * 60), limit_headers=False)
     async with serve([SuiteRef("tau-bench", {"domain": "airline"})], behaviour) as url:
@@ -68,26 +68,34 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
             "agent": {"model": "gpt-4o"},
             "run": {"concurrency": 48},
         }
-        (lab.desk / "sweep.json").write_text(json.dumps(sweep))
+        (lab.project / "sweep.json").write_text(json.dumps(sweep))
         arguments = "rollmill", "run", "sweep.json", "--out", out, "--address", lab.address
-        with (lab.desk / "log").open("w") as log:
+        with (lab.project / "log").open("w") as log:
             driver = head.start(*arguments, stderr=log, env={"ROLLMILL_DATA": os.environ["ROLLMILL_DATA"]})
 
         def until(condition):
             wait_until(lambda: condition() or driver.poll() is not None, 240)
-            assert driver.poll() is None, (lab.desk / "log").read_text()
+            assert driver.poll() is None, (lab.project / "log").read_text()
+
+        def given_up(machine):
+            """By Ray and by the driver. The count of workers cannot tell: it is also low while a new one starts."""
+            said = (lab.project / "log").read_text()
+            dead = re.search(rf"node id: (\w{{12}})\w* and address: {re.escape(machine.ip)} .* marked dead", said)
+            return dead and re.search(rf"lost a node.* node={dead[1]}", said)
 
         until(lambda: progress(out)["workers"] == 3 and progress(out)["calls"] > 100)
         assert [len(machine.workers()) for machine in lab.machines] == [0, 1, 1, 1]
         doomed.kill()
         [late] = lab.start_nodes(1)
-        until(lambda: late.workers() and progress(out)["workers"] == 3)
+        until(lambda: given_up(doomed))
+        noticed_at = time.time()  # an older progress file may still count the dead worker, and not yet the new one
+        until(lambda: late.workers() and (now := progress(out))["updated_at"] > noticed_at and now["workers"] == 3)
         with flaky.cut_off():  # too briefly for Ray to notice
             time.sleep(5)
             back_at = stats_of(url)["per_second"][-1]["second"]
         time.sleep(5)
         with flaky.cut_off(reaching=[HUB]):  # until it is given up, though it can still call the model
-            until(lambda: progress(out)["workers"] == 2)
+            until(lambda: given_up(flaky) and progress(out)["workers"] == 2)
         wait_until(lambda: not flaky.workers(), 120)  # Ray ends a node that it has declared dead, once that is back
         lab.join([flaky])
         until(lambda: flaky.workers() and progress(out)["workers"] == 3)
@@ -100,7 +108,7 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
     assert refusing <= {0, 1, 2, 3}
     calls = {second["second"]: second["calls"] for second in stats.pop("per_second")}
     busiest = max(sum(calls.get(start + offset, 0) for offset in range(10)) for start in calls)
-    print((lab.desk / "log").read_text(), table, list(calls.values()), stats, f"{busiest} calls in the busiest 10 s")
+    print((lab.project / "log").read_text(), table, list(calls.values()), stats, f"{busiest} calls in the busiest 10 s")
     assert driver.returncode == 0
     recorded = [json.loads(line) for line in gzip.decompress(replay.read_bytes()).splitlines()]
     rows = Run(out).trials.to_table(columns=["task_id", "repeat", "reward", "steps"]).to_pylist()
@@ -113,7 +121,7 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
 
 
 def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab, model):
-    key, out, folder = f"sk-{secrets.token_hex(16)}", lab.desk / "run", lab.desk / "suite"
+    key, out, folder = f"sk-{secrets.token_hex(16)}", lab.project / "run", lab.project / "suite"
     tool = "import helpers.prices; return helpers.prices.read()"
     endpoint = {"base_url": from_afar(model.url), "api_key_env": "MARKER_KEY", "limits": {"rpm": 60_000}}
     sweep = write_sweep(folder, model, tasks=40, tool=tool, endpoint=endpoint, run={"workers": None, "concurrency": 20})
@@ -133,8 +141,8 @@ def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab
 
     assert all(in_memory(psutil.Process(pid), key) for node in nodes for pid in node.workers())
     ray = [psutil.Process(pid) for machine in lab.machines for pid in machine.pids()]
-    keepers = [process for process in ray if process.name() in ("gcs_server", "raylet")]
-    assert len(keepers) == 4 and not any(in_memory(process, key) for process in keepers)
+    daemons = [process for process in ray if process.name() in ("gcs_server", "raylet")]
+    assert len(daemons) == 4 and not any(in_memory(process, key) for process in daemons)
 
     head.kill(sparing=[driver.pid])
     lost_at = time.monotonic()
@@ -156,12 +164,12 @@ def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab
 
 
 def test_a_node_with_other_code_or_none_is_named(lab, model):
-    sweep = write_sweep(lab.desk, model, endpoint={"base_url": from_afar(model.url)}, run={"workers": None})
+    sweep = write_sweep(lab.project, model, endpoint={"base_url": from_afar(model.url)}, run={"workers": None})
     head = lab.start_head()
     arguments = "rollmill", "run", sweep, "--address", lab.address
 
     other = shutil.copytree(WORKERS_PACKAGE, lab.root / "other" / WORKERS_PACKAGE.name)
-    with (other / "worker.py").open("a") as file:
+    with (other / "__init__.py").open("a") as file:
         file.write("# another build\n")
     [node] = lab.start_nodes(1, env={"PYTHONPATH": str(other.parent)})
     result = head.run(*arguments)
