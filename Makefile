@@ -2,13 +2,17 @@ PYTHON ?= python3
 BIN := .venv/bin
 INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c constraints.txt -e
 
-.PHONY: demo test lint
+.PHONY: demo test test-nodes lint
 
 demo: .venv/.installed
 	$(BIN)/rollmill demo
 
 test: .venv/.installed-dev
 	$(BIN)/pytest -q -n 2 --dist worksteal
+
+# Needs root, iproute2 and nftables.
+test-nodes: .venv/.installed-cluster
+	ROLLMILL_TEST_NODES=1 $(BIN)/pytest -q -n 2 --dist worksteal tests/cluster/test_nodes.py tests/cluster/test_jobs.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .
@@ -29,3 +33,7 @@ $(BIN)/pip:
 .venv/.installed-dev: pyproject.toml constraints.txt | $(BIN)/pip
 	$(INSTALL) '.[dev]'
 	@touch $@ .venv/.installed
+
+.venv/.installed-cluster: .venv/.installed-dev
+	$(INSTALL) '.[dev,cluster]'
+	@touch $@

@@ -4,8 +4,15 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from tests.support.skips import SkipCheck
+
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")
+
+
+def pytest_configure(config):
+    if (expected := os.environ.get("ROLLMILL_EXPECTED_SKIPS")) is not None:
+        config.pluginmanager.register(SkipCheck(expected.splitlines()))
 
 
 @pytest.fixture(scope="session")

@@ -10,7 +10,7 @@ from tests.support.counter import Model, serving
 @pytest.fixture
 def lab():
     if not os.environ.get("ROLLMILL_TEST_NODES"):
-        pytest.skip("takes minutes; set ROLLMILL_TEST_NODES=1")
+        pytest.skip("takes minutes: run `make test-nodes`")
     if os.geteuid() or not all(map(shutil.which, ("ip", "nft", "unshare"))):
         pytest.skip("needs root, iproute2 and nftables")
     with open_lab() as opened:

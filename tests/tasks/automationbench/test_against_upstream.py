@@ -23,7 +23,7 @@ EVERY = int(os.environ.get("AUTOMATIONBENCH_EVERY", "1"))
 
 @pytest.fixture(scope="module")
 def upstream(real_checkout, tmp_path_factory):
-    verifiers = pytest.importorskip("verifiers")
+    verifiers = pytest.importorskip("verifiers", reason="needs verifiers")
     with pytest.MonkeyPatch.context() as patch:
         patch.delenv("OPENAI_API_KEY", raising=False)
         patch.syspath_prepend(find_package(real_checkout).parent)
