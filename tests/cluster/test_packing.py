@@ -16,7 +16,7 @@ def test_code_and_data_travel_but_not_keys_runs_or_bulk(tmp_path, model, monkeyp
     for name, text in (travel | stay | {"dump.jsonl": "x" * 20_000}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(text)
-    files = packing.pack_list(make_plan(load_sweep(str(sweep), {})), remote=True).files
+    files = packing.bundle_of(make_plan(load_sweep(str(sweep), {})), remote=True).files
     assert {str(Path(file).relative_to(tmp_path)) for file in files} == {"counter.py", "sweep.yaml", *travel}
 
 

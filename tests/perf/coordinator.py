@@ -1,4 +1,4 @@
-"""The real coordinator, recorder and quota desk, serving simulated workers.
+"""The real coordinator, recorder and quota service, serving simulated workers.
 
 Each simulated worker reports as often as a real one would, with the replies and rows of that much time, so a message
 holds the same on a busy machine as on an idle one. The simulation's own CPU time is taken out. Ray's cost in the driver
@@ -101,8 +101,15 @@ class SimulatedWorker:
             calls, replies=calls, tokens=calls * TOKENS, seconds=calls * fleet.call_s, in_flight=len(live)
         )
         asks = [
-            Ask("", kind, self._units.get(kind, 0), used=calls * grain, want=int(rate * grain) + 1, grain=grain)
-            for kind, grain in (("rpm", 1), ("tpm", TOKENS))
+            Ask(
+                "",
+                kind,
+                self._units.get(kind, 0),
+                used=calls * call_units,
+                want=int(rate * call_units) + 1,
+                call_units=call_units,
+            )
+            for kind, call_units in (("rpm", 1), ("tpm", TOKENS))
         ]
         quota = QuotaReport({"local": EndpointReport({"m": traffic}, asks)}, spent_usd=calls * 1e-3)
         oldest = [Waiting(lease.trial_id, 60, "the agent's model") for lease in islice(live, 10)]
@@ -142,11 +149,11 @@ class SimulatedFleet:
         pass
 
 
-def keeper_cpu_s():
+def actor_cpu_s():
     """The shared quota's actor is a process of its own."""
     for process in descendants():
         with suppress(psutil.Error):
-            if "_Keeper" in process.name():
+            if "_QuotaActor" in " ".join(process.cmdline()):
                 return sum(process.cpu_times()[:2])
     raise RuntimeError("the shared quota's actor is not running")
 
@@ -163,16 +170,16 @@ async def serve(plan, out, options):
         if not fleet.measuring and progress.live == options.live:
             print(f"filled {progress.workers:,} workers in {time.process_time() - cpu_s - fleet.own_s:.1f} CPU seconds")
             fleet.measuring, fleet.own_s, start.cpu_s, start.wall = True, 0, time.process_time(), time.monotonic()
-            start.loop_s, start.keeper_s = time.thread_time(), keeper_cpu_s()
+            start.loop_s, start.actor_s = time.thread_time(), actor_cpu_s()
         if fleet.seconds >= options.seconds and not stop.is_set():
-            fleet.wall_s, fleet.keeper_s = time.monotonic() - start.wall, keeper_cpu_s() - start.keeper_s
+            fleet.wall_s, fleet.actor_s = time.monotonic() - start.wall, actor_cpu_s() - start.actor_s
             stop.set()
 
     cpu_s = time.process_time()
     with patch.object(launch, "open_fleet", simulated):
         outcome = await launch.execute(plan, str(out), on_progress=watch, stop=stop)
     assert sum(arm.scored for arm in outcome.progress.arms) == fleet.rows > 0, outcome.reason
-    fleet.cpu_s = time.process_time() - start.cpu_s - fleet.own_s + fleet.keeper_s
+    fleet.cpu_s = time.process_time() - start.cpu_s - fleet.own_s + fleet.actor_s
     fleet.loop_s = time.thread_time() - start.loop_s - fleet.own_s
     return fleet
 
@@ -223,7 +230,7 @@ async def main(options):
         f"rows of {options.row_bytes:,} bytes\n"
         f"  each second: {rate:,.0f} messages, {fleet.rows / fleet.seconds:,.0f} rows, "
         f"{fleet.bytes / fleet.seconds / 1e6:.0f} MB ({fleet.seconds:.0f} s of traffic took {fleet.wall_s:.0f} s)\n"
-        f"  CPU a message: {own_s * 1e3:.2f} ms ({fleet.keeper_s / fleet.messages * 1e3:.2f} of it the quota's actor)"
+        f"  CPU a message: {own_s * 1e3:.2f} ms ({fleet.actor_s / fleet.messages * 1e3:.2f} of it the quota's actor)"
         f" + Ray {ray_s * 1e3:.2f} ms\n"
         f"  load: {cores:.2f} cores, {loop:.2f} of them on the event loop\n"
         f"  one core is full at {rate / cores:,.0f} such messages, or {fleet.rows / fleet.seconds / cores:,.0f} rows, "

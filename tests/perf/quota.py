@@ -1,4 +1,4 @@
-"""Whole sweeps on Ray against endpoints that police by the second: python -m tests.perf.quota [PART...]
+"""Whole sweeps on Ray against endpoints that enforce limits by the second: python -m tests.perf.quota [PART...]
 
 Use is what the endpoint accepted, from the first request until 90% are in, over what its limit allows in that time.
 """
@@ -20,17 +20,17 @@ from rollmill.cluster import connect
 from rollmill.simulator.behaviour import Behaviour, ServerFaults
 from rollmill.simulator.server import Simulator
 from rollmill_tasks.loader import SuiteRef
-from rollmill_workers.models import pool
+from rollmill_workers import pool
 from rollmill_workers.models.retries import Replicas
 from rollmill_workers.models.turn import Caller, Turn, Usage
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import Limits, Price
 from tests.perf.harness import scratch, sweep_for, verdict
-from tests.support import quota_world
+from tests.support import quota_simulation
 from tests.support.counter import STEPS, Model, family, serving, start, wait_until, write_sweep
-from tests.support.policed_endpoint import TOKENS_PER_CALL, PolicedModel
-from tests.support.policing import POLICE, SlidingWindow
-from tests.support.quota_world import Server, job_of, spec_of
+from tests.support.limited_endpoint import TOKENS_PER_CALL, LimitedModel
+from tests.support.quota_simulation import Server, job_of, spec_of
+from tests.support.rate_limiters import LIMITERS, SlidingWindow
 
 PER_S = 100
 SECONDS = 30
@@ -70,29 +70,29 @@ def judge(label, model, per_s, least_use, most_refused):
     )
 
 
-def policed(label, police, limits, least_use, most_refused, amount=1):
-    model = PolicedModel(POLICE[police](PER_S * amount), amount=amount, latency=0.05, retry_after=1)
+def limited(label, limiter, limits, least_use, most_refused, amount=1):
+    model = LimitedModel(LIMITERS[limiter](PER_S * amount), amount=amount, latency=0.05, retry_after=1)
     with scratch() as folder, serving(model):
         finish(launch(folder, model, limits=limits, calls=PER_S * SECONDS))
-    return judge(f"{label}, {police}", model, PER_S * amount, least_use, most_refused)
+    return judge(f"{label}, {limiter}", model, PER_S * amount, least_use, most_refused)
 
 
 def requests():
-    return [policed("rpm", police, {"rpm": PER_S * 60}, 0.97, 0.001) for police in ("fixed", "sliding")]
+    return [limited("rpm", limiter, {"rpm": PER_S * 60}, 0.97, 0.001) for limiter in ("fixed", "sliding")]
 
 
 def tokens():
     limits = {"tpm": PER_S * 60 * TOKENS_PER_CALL}
-    return [policed("tpm", police, limits, 0.95, 0.03, TOKENS_PER_CALL) for police in ("fixed", "sliding")]
+    return [limited("tpm", limiter, limits, 0.95, 0.03, TOKENS_PER_CALL) for limiter in ("fixed", "sliding")]
 
 
 def undeclared():
-    return [policed("undeclared", police, {}, 0.85, 0.03) for police in POLICE]
+    return [limited("undeclared", limiter, {}, 0.85, 0.03) for limiter in LIMITERS]
 
 
 def two_sweeps():
-    """Two processes on one cluster. The keeper of their quota is killed half-way."""
-    model = PolicedModel(POLICE["fixed"](PER_S), latency=0.05)
+    """Two processes on one cluster. Their shared quota actor is killed half-way."""
+    model = LimitedModel(LIMITERS["fixed"](PER_S), latency=0.05)
     with scratch() as folder, serving(model), connect._embed(threading.Event()):
         address = ray.get_runtime_context().gcs_address
         settings = {"limits": {"rpm": PER_S * 60}, "address": address, "workers": 2}
@@ -100,11 +100,11 @@ def two_sweeps():
             launch(folder / str(share), model, calls=share * PER_S * SECONDS // 2, **settings) for share in (1, 2)
         ]
         wait_until(lambda: len(model.accepted) > PER_S * SECONDS / 2)
-        (keeper,) = ray.util.list_named_actors(all_namespaces=True)
-        ray.kill(ray.get_actor(**keeper))
+        (actor,) = ray.util.list_named_actors(all_namespaces=True)
+        ray.kill(ray.get_actor(**actor))
         finish(*sweeps)
         wait_until(lambda: not ray.util.list_named_actors(all_namespaces=True), timeout=60)
-    return [judge("two sweeps, keeper killed", model, PER_S, 0.9, 0.001)]
+    return [judge("two sweeps, actor killed", model, PER_S, 0.9, 0.001)]
 
 
 def _waiting(trials, rpm, workers):
@@ -206,7 +206,7 @@ def overhead():
             return turn
 
         client = SimpleNamespace(max_output_tokens=100, send=send)
-        model = pool.Model(spec, client, QuotaClient(job, lambda: None).lane(spec), Replicas(1))
+        model = pool.Model(spec, client, QuotaClient(job, lambda: None).queue_for(spec), Replicas(1))
         began = time.process_time()
         for _ in range(200_000):
             await model.reply(chat, caller)
@@ -215,15 +215,15 @@ def overhead():
     return [verdict("no limits: CPU a call", 1e6 * asyncio.run(main()), "us", 10)]
 
 
-def desk():
-    """The desk's CPU for one report, with three limits and a budget, must not grow with the number of workers."""
+def service():
+    """The service's CPU for one report, with three limits and a budget, must not grow with the number of workers."""
 
     async def cost(workers):
         limits = {"rpm": 60 * 3 * workers, "tpm": 60 * 600 * workers, "max_in_flight": 10 * workers}
         job = job_of(spec_of(limits=limits, price=Price(input=1, output=1), max_tokens=100), budget_usd=1e6)
         server = Server(SlidingWindow(3 * workers), latency=1)
-        quota_desk = quota_world.cluster(job, server, [5 + index % 20 for index in range(workers)])[0].desk
-        exchange, seconds = quota_desk.exchange, []
+        quota = quota_simulation.cluster(job, server, [5 + index % 20 for index in range(workers)])[0].service
+        exchange, seconds = quota.exchange, []
 
         async def timed(*message):
             began = time.thread_time()
@@ -231,7 +231,7 @@ def desk():
             seconds.append(time.thread_time() - began)
             return grant
 
-        quota_desk.exchange = timed
+        quota.exchange = timed
         await asyncio.sleep(15)
         use = server.rate(start=time.monotonic() - 10) / (3 * workers)
         mean = sum(seconds) / len(seconds)
@@ -239,13 +239,13 @@ def desk():
         print(f"{use:.1%} of the request quota used, {server.refused_share:.2%} refused")
         return mean
 
-    few, many = (quota_world.simulate(partial(cost, workers)) for workers in (10, 1000))
-    return [verdict("desk: a report among 1,000 workers over 10", many / few, "x", 2)]
+    few, many = (quota_simulation.simulate(partial(cost, workers)) for workers in (10, 1000))
+    return [verdict("service: a report among 1,000 workers over 10", many / few, "x", 2)]
 
 
 PARTS = {
     part.__name__: part
-    for part in (overhead, desk, requests, tokens, undeclared, headers, two_sweeps, waiting, faults, budget)
+    for part in (overhead, service, requests, tokens, undeclared, headers, two_sweeps, waiting, faults, budget)
 }
 
 if __name__ == "__main__":

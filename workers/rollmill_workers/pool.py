@@ -35,7 +35,7 @@ class Model:
         may_lower_limit = True
         while True:
             call = Call(self._estimator, chat.size, may_lower_limit)
-            if not calls.pass_freely(call, now):
+            if not calls.try_start(call, now):
                 await calls.queue(call, caller.under_way or retries is not None)
             if caller.replica < 0:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
@@ -89,7 +89,7 @@ class ModelPool:
             capture = self._job.capture_tokens and any(spec is cell.agent for cell in self._job.cells)
             client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture)
             replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
-            self._models[id(spec)] = Model(spec, client, self._quota.lane(spec), replicas)
+            self._models[id(spec)] = Model(spec, client, self._quota.queue_for(spec), replicas)
         return self._models[id(spec)]
 
     async def close(self) -> None:

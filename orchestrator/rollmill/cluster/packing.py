@@ -34,7 +34,7 @@ def secrets_of(job: Job) -> Secrets:
     return Secrets(job.keys, {name: os.environ[name] for name in names if name})
 
 
-def pack_list(plan: Plan, *, remote: bool) -> Bundle:
+def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
     """What the suites say they read. For other machines, also the code and data that lie with a user's suite."""
     named = {source for selection in set(plan.selections) for source in selection.suite.info.sources}
     homes: set[Path] = set()

@@ -19,7 +19,7 @@ from ray.util import placement_group, remove_placement_group
 
 from rollmill.cluster.link import Link
 from rollmill.cluster.metrics import Metrics
-from rollmill.cluster.packing import pack_list, secrets_of
+from rollmill.cluster.packing import bundle_of, secrets_of
 from rollmill.cluster.ray_link import RayLink, Setup
 from rollmill.progress import Progress
 from rollmill.sweep.plan import Plan
@@ -30,7 +30,7 @@ from rollmill_workers.host.bundle import code_version
 _PROCESS_BYTES = 400 << 20
 """Allowed for each one-trial worker: about three times what an idle one holds."""
 _HEAD_S = 20.0
-_SHUN_S = 10.0
+_AVOID_S = 10.0
 """Ray lists a node as alive for a while after it is gone, and while it is being drained."""
 
 _log = structlog.get_logger()
@@ -40,10 +40,10 @@ class RayFleet:
     """Workers reserve no CPU, since a trainer or another sweep may hold every core of the cluster."""
 
     def __init__(self, plan: Plan, *, shared: bool, may_grow: bool) -> None:
-        job, bundle = plan.job, pack_list(plan, remote=shared)
+        job, bundle = plan.job, bundle_of(plan, remote=shared)
         urls = {url for cell in job.cells for model in cell.models for url in model.endpoint.replicas}
-        self._stay_here = any(_is_loopback(urlsplit(url.strip()).hostname or "") for url in urls)
-        self.shared, self._may_grow = shared, may_grow and not self._stay_here
+        self._local_only = any(_is_loopback(urlsplit(url.strip()).hostname or "") for url in urls)
+        self.shared, self._may_grow = shared, may_grow and not self._local_only
         self._fixed = job.run.workers
         self._setup = Setup(
             version=code_version() if shared else None,
@@ -54,12 +54,12 @@ class RayFleet:
         )
         self._metrics = Metrics(plan.manifest.name) if shared else None
         self._placed: Counter[str] = Counter()
-        self._shunned_until: dict[str, float] = {}
+        self._avoided_until: dict[str, float] = {}
         self._claims: list[Any] = []
         self._claiming = threading.Lock()
         self._nodes: list[dict[str, Any]] = ray.nodes()
         self._choose_nodes()
-        if self._stay_here and any(node["Alive"] and node["NodeID"] not in self._cores for node in self._nodes):
+        if self._local_only and any(node["Alive"] and node["NodeID"] not in self._cores for node in self._nodes):
             _log.warning("other nodes cannot reach a model on this machine's loopback, so all workers stay here")
 
     def link(self, worker_id: str) -> Link:
@@ -86,19 +86,19 @@ class RayFleet:
     def _vacate(self, node: str, node_lost: bool) -> None:
         self._placed[node] -= 1
         if node_lost:
-            if node not in self._shunned_until:
+            if node not in self._avoided_until:
                 _log.warning("lost a node; its trials go to other workers", node=node[:12])
-            self._shunned_until[node] = time.monotonic() + _SHUN_S
+            self._avoided_until[node] = time.monotonic() + _AVOID_S
             self._choose_nodes()
 
     def _choose_nodes(self) -> None:
         now = time.monotonic()
-        nodes = [node for node in self._nodes if node["Alive"] and self._shunned_until.get(node["NodeID"], 0) < now]
-        if self._stay_here:
+        nodes = [node for node in self._nodes if node["Alive"] and self._avoided_until.get(node["NodeID"], 0) < now]
+        if self._local_only:
             own = {address.address for addresses in psutil.net_if_addrs().values() for address in addresses}
             nodes = [node for node in nodes if (ip := node["NodeManagerAddress"]) in own or _is_loopback(ip)]
         # A head is often given no CPU, to keep work off it.
-        usable = [node for node in nodes if node["Resources"].get("CPU")] or (nodes if self._stay_here else [])
+        usable = [node for node in nodes if node["Resources"].get("CPU")] or (nodes if self._local_only else [])
         self._cores: dict[str, float] = {node["NodeID"]: node["Resources"].get("CPU", 1) for node in usable}
         self.workers = (self._fixed or math.ceil(sum(self._cores.values()))) if usable else 0
         self.processes = math.ceil(sum(node["Resources"].get("memory", 0) for node in usable) / _PROCESS_BYTES)

@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from rollmill.quota.discovery import CrowdFinder, RateFinder
+from rollmill.quota.discovery import ConcurrencyFinder, RateFinder
 from rollmill.quota.limits import Limit, limit_for
 from rollmill_workers.quota.messages import ENDPOINT, KINDS, Allowance, Ask, EndpointReport, Kind
 
@@ -22,13 +22,13 @@ class Terms(Struct, array_like=True, frozen=True):
 
     limits: list[tuple[str, Kind, float]]
     models: list[str]
-    patience_s: float
+    timeout_s: float
     """How long it waits for a reply to begin."""
 
 
 @dataclass
 class _Model:
-    crowd: CrowdFinder
+    concurrency: ConcurrencyFinder
     rate: RateFinder = field(default_factory=RateFinder)
     advertised: dict[Kind, float] = field(default_factory=dict)
     accepted: int = 0
@@ -49,7 +49,7 @@ class Authority:
         self._models: dict[str, _Model] = {}
         self._limits: dict[str, dict[Kind, Limit]] = {ENDPOINT: {}}
         self._workers: dict[str, _Worker] = {}
-        self._next_audit_at = 0.0
+        self._next_expiry_at = 0.0
         self._recount_until = 0.0
 
     @property
@@ -65,7 +65,7 @@ class Authority:
         else:
             self._terms[sweep] = terms
             for name in terms.models:
-                self._models.setdefault(name, _Model(CrowdFinder(terms.patience_s)))
+                self._models.setdefault(name, _Model(ConcurrencyFinder(terms.timeout_s)))
         self._declared = {}
         for scope, kind, value in (limit for terms in self._terms.values() for limit in terms.limits):
             self._declared[scope, kind] = min(value, self._declared.get((scope, kind), math.inf))
@@ -73,20 +73,20 @@ class Authority:
             self._set_limits(scope)
 
     def exchange(self, sweep: str, name: str, report: EndpointReport, now: float) -> list[Allowance]:
-        if now >= self._next_audit_at:
-            self._audit(now)
+        if now >= self._next_expiry_at:
+            self._expire_leases(now)
         if name not in self._workers and any(ask.units for ask in report.asks):
-            # Its shares came from an authority that has since died. Others may hold some too: hear them out first.
+            # Its shares came from an authority that has since died. Others may too: grant nothing until they report.
             self._recount_until = now + _RECOUNT_S
         self._replace(name, _Worker(report, now))
         for scope, traffic in report.models.items():
             model = self._models[scope]
-            before = (model.rate.rate, model.crowd.cap, dict(model.advertised))
+            before = (model.rate.rate, model.concurrency.cap, dict(model.advertised))
             model.advertised.update(traffic.advertised)
             known = any(limit.per_minute for where in (ENDPOINT, scope) for limit in self._limits[where].values())
             model.rate.observe(traffic, model.accepted, known, now)
-            model.crowd.observe(traffic, model.in_flight, now)
-            if before != (model.rate.rate, model.crowd.cap, model.advertised):
+            model.concurrency.observe(traffic, model.in_flight, now)
+            if before != (model.rate.rate, model.concurrency.cap, model.advertised):
                 self._set_limits(scope)
 
         asks = {(ask.scope, ask.kind): ask for ask in report.asks}
@@ -115,8 +115,8 @@ class Authority:
             else:
                 self._take_back(name, worker, KINDS, now)
 
-    def _audit(self, now: float) -> None:
-        self._next_audit_at = now + 0.5
+    def _expire_leases(self, now: float) -> None:
+        self._next_expiry_at = now + 0.5
         for name, worker in list(self._workers.items()):
             silent_s = now - worker.seen_at
             if silent_s > worker.report.lease_s:
@@ -149,7 +149,7 @@ class Authority:
             found = math.inf
             if model:
                 stated = min(stated, model.advertised.get(kind, math.inf))
-                found = {"rpm": model.rate.rate, "max_in_flight": model.crowd.cap}.get(kind) or math.inf
+                found = {"rpm": model.rate.rate, "max_in_flight": model.concurrency.cap}.get(kind) or math.inf
             if min(stated, found) == math.inf:
                 limits.pop(kind, None)
             else:

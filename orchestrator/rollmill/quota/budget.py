@@ -46,7 +46,7 @@ class Budget:
         self.total_usd = total_usd
         self.spent_usd = self._spent_before = spent_usd
         self._workers: dict[str, Funds] = {}
-        self._held = self._staked = self._want = self._dearest = 0.0
+        self._held = self._exposure = self._want = self._costliest = 0.0
         self._wanting = 0
         self._stuck: dict[str, float] = {}
         """Workers whose next call costs more than is left."""
@@ -56,7 +56,7 @@ class Budget:
 
     @property
     def committed_usd(self) -> float:
-        return self.spent_usd + max(0, self._staked)
+        return self.spent_usd + max(0, self._exposure)
 
     @property
     def shortfall(self) -> str | None:
@@ -70,7 +70,7 @@ class Budget:
 
     def pay(self, worker: str, spent_usd: float, funds: Funds) -> Payment:
         self.spent_usd += spent_usd
-        self._dearest = max(self._dearest, funds.dearest)
+        self._costliest = max(self._costliest, funds.costliest)
         self._remove(worker)
         left = self.total_usd - self.spent_usd
         need = min(funds.need, left) if funds.least <= left else funds.need
@@ -78,34 +78,34 @@ class Budget:
         held = max(funds.held, min(funds.want, share, left - self._held))
         if held < need * (1 - 1e-9):
             held = funds.held
-        self._workers[worker] = Funds(held, funds.want, stake=min(held, funds.stake))
+        self._workers[worker] = Funds(held, funds.want, exposure=min(held, funds.exposure))
         self._count(self._workers[worker], 1)
         if need > max(0, left):
             self._stuck[worker] = funds.least
         again_s = max(0.005 if held >= funds.want else 0.05, len(self._workers) / 200)
         return Payment(held - funds.held, share, left, again_s)
 
-    def forfeit(self, worker: str) -> None:
-        """What a lost worker had staked may have been spent."""
+    def charge_lost_worker(self, worker: str) -> None:
+        """A lost worker may have spent all of its exposure."""
         self.spent_usd += self._remove(worker)
 
     def _remove(self, worker: str) -> float:
         self._stuck.pop(worker, None)
-        funds = self._workers.pop(worker, Funds(stake=0))
+        funds = self._workers.pop(worker, Funds(exposure=0))
         self._count(funds, -1)
         if not self._wanting:  # sums of floats drift
             self._want = 0.0
-        return funds.stake
+        return funds.exposure
 
     def _count(self, funds: Funds, sign: int) -> None:
         self._held += sign * funds.held
-        self._staked += sign * funds.stake
+        self._exposure += sign * funds.exposure
         self._want += sign * funds.want
         self._wanting += sign * (funds.want > 0)
 
     def admit(self, index: int) -> bool:
         cell = self._cells[index]
-        room = self.total_usd - self.spent_usd - self._dearest
+        room = self.total_usd - self.spent_usd - self._costliest
         if not cell.projected_usd:
             fits = True
         elif not self._live:
@@ -135,6 +135,6 @@ class Budget:
             cell.scored += 1
             cell.scored_usd += cost_usd
             cell.squares += cost_usd**2
-            # Dear trials stay live longer, so a live trial's cost is the mean weighted by cost.
+            # Costly trials stay live longer, so a live trial's cost is the mean weighted by cost.
             cell.projected_usd = cell.squares / (cell.scored_usd or 1) * (1 + 2 / math.sqrt(cell.scored))
         self._projected_usd += cell.live * cell.projected_usd

@@ -42,7 +42,7 @@ class _Rate(Limit):
     def grant(self, worker: str, ask: Ask, may_grow: bool, now: float) -> Allowance:
         allowance = super().grant(worker, ask, may_grow, now)
         if ask.want:  # asking many times between one call and the next gains nothing
-            allowance.again_s = max(allowance.again_s, 0.4 * self.period_s * ask.grain / self.shares.capacity)
+            allowance.again_s = max(allowance.again_s, 0.4 * self.period_s * ask.call_units / self.shares.capacity)
         return allowance
 
 
@@ -78,7 +78,7 @@ class RequestRate(_Rate):
 
 
 class TokenRate(_Rate):
-    """A call may overdraw its worker's units. Whoever holds them next waits out the rest."""
+    """A call may take more tokens than its worker's units allow. Whoever holds them next waits off the excess."""
 
     pace = 0.975
 

@@ -159,7 +159,7 @@ class QuotaService:
     async def forget(self, worker_id: str) -> None:
         self._reports.pop(worker_id, None)
         if self._budget:
-            self._budget.forfeit(worker_id)
+            self._budget.charge_lost_worker(worker_id)
         for endpoint in self._endpoints.values():
             endpoint.forget(worker_id)
 

@@ -31,7 +31,7 @@ class _Batch(msgspec.Struct, array_like=True):
     last: bool
 
 
-class _Keeper:
+class _QuotaActor:
     """It belongs to no sweep, and ends itself once none has called for a while."""
 
     def __init__(self, idle_s: float) -> None:
@@ -69,7 +69,7 @@ class SharedAuthority:
 
     def __init__(self, name: str, sweep: str, terms: Terms) -> None:
         self._name, self._sweep, self._terms = name, sweep, terms
-        self._keeper: Any = None
+        self._actor: Any = None
         self._reports: dict[str, tuple[EndpointReport, asyncio.Future[list[Allowance] | None]]] = {}
         self._forgotten: list[str] = []
         self._closing = False
@@ -114,17 +114,17 @@ class SharedAuthority:
 
     async def _call(self, batch: _Batch) -> list[list[Allowance] | None]:
         try:
-            self._keeper = self._keeper or await abandonable(self._find_keeper)
-            answer = await self._keeper.exchange.remote(_encode(batch))
+            self._actor = self._actor or await abandonable(self._find_actor)
+            answer = await self._actor.exchange.remote(_encode(batch))
         except (RayError, ValueError) as error:  # ValueError: it died between Ray's look-up and its use of the name
             _log.warning("lost the shared quota; starting it again", error=str(error).partition("\n")[0])
-            self._keeper = None
+            self._actor = None
             await asyncio.sleep(0.1)
             return [None] * len(batch.reports)
         return msgspec.msgpack.decode(answer, type=list[list[Allowance] | None])
 
-    def _find_keeper(self) -> Any:
+    def _find_actor(self) -> Any:
         # On the head, it neither leaves with a pre-empted node nor keeps an idle one from being removed.
-        keeper: Any = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_Keeper)
-        named = keeper.options(name=self._name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
+        actor: Any = ray.remote(num_cpus=0, resources={"node:__internal_head__": 0.001})(_QuotaActor)
+        named = actor.options(name=self._name, namespace=NAMESPACE, lifetime="detached", get_if_exists=True)
         return named.remote(_IDLE_S)

@@ -11,7 +11,7 @@ _TURN_S = 5.0
 _TOLERANCE = 0.8
 """Moving a unit wastes a little of it, so none is moved for a worker that has this much of its due."""
 _FRONT = 3
-"""The places in the line from which it pays to ask often."""
+"""Workers this near the front of the line may soon get units, so they ask often."""
 
 
 @dataclass(slots=True)
@@ -48,12 +48,12 @@ class Shares:
         self._count(holder, -1)
         if ask.used and holder.using_since is None:
             holder.using_since = now
-        grain = min(ask.grain, self.capacity)
-        holder.want, holder.least = ask.want, grain if ask.want else 0
+        call_units = min(ask.call_units, self.capacity)
+        holder.want, holder.least = ask.want, call_units if ask.want else 0
         due = self._due(holder)
-        units = self._after_giving_up(holder, ask, due, grain, now)
+        units = self._after_giving_up(holder, ask, due, call_units, now)
         if units == ask.units and may_grow:
-            units += self._to_take(name, ask, due, grain)
+            units += self._to_take(name, ask, due, call_units)
 
         holder.units, holder.held = units, max(units, ask.units, ask.busy)
         holder.short = due - units if units < due * _TOLERANCE else 0
@@ -84,22 +84,22 @@ class Shares:
         rest = max(0, self.capacity - self._least - holder.least)
         return holder.least + rest * max(0, holder.want - holder.least) // max(1, want - self._least - holder.least)
 
-    def _after_giving_up(self, holder: _Holder, ask: Ask, due: int, grain: int, now: float) -> int:
+    def _after_giving_up(self, holder: _Holder, ask: Ask, due: int, call_units: int, now: float) -> int:
         units = ask.units
         spare = self.capacity - self._units - units  # what is free or soon will be
         unwanted = min(units - max(ask.want, due), self._unmet - spare)
         undue = min(units - due, self._short - spare)
         units -= max(0, unwanted, undue)
         spare += ask.units - units
-        if self._least + holder.least > self.capacity and spare < grain:
+        if self._least + holder.least > self.capacity and spare < call_units:
             turn_over = self._line and holder.using_since is not None and now - holder.using_since >= _TURN_S
-            if turn_over or (spare < 0 and units <= grain):
+            if turn_over or (spare < 0 and units <= call_units):
                 return 0
-        return units if units >= grain or units == ask.units else 0
+        return units if units >= call_units or units == ask.units else 0
 
-    def _to_take(self, name: str, ask: Ask, due: int, grain: int) -> int:
+    def _to_take(self, name: str, ask: Ask, due: int, call_units: int) -> int:
         free = self.free - ask.units
-        if not ask.units and self._line and free < (self._place(name) + 1) * grain:
+        if not ask.units and self._line and free < (self._place(name) + 1) * call_units:
             return 0
         unclaimed = free - self._short
         # While the limit is far off, a margin lets a worker speed up without asking first.
@@ -108,7 +108,7 @@ class Shares:
         if ask.want > ask.units:
             more = max(more, due - ask.units, min(unclaimed, max(ask.want - ask.units, ask.units)))
         more = max(0, min(free, more))
-        return more if ask.units or more >= grain else 0
+        return more if ask.units or more >= call_units else 0
 
     def _place(self, name: str) -> int:
         """At least the number of workers ahead of this one in the line."""

@@ -47,7 +47,7 @@ class Behaviour(Settings):
     token_latency: NonNegativeFloat = 0
     """Seconds between a reply's tokens."""
     limits: Limits = Limits()
-    """Policed by the second: a sixtieth of each limit passes, and further requests get a 429."""
+    """Enforced by the second: a sixtieth of each limit passes, and further requests get a 429."""
     limit_headers: bool = True
     """Whether replies say what the limits are, and refusals when to try again."""
     faults: ServerFaults = ServerFaults()

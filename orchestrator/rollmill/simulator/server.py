@@ -31,7 +31,7 @@ class Simulator:
         self.behaviour = behaviour
         self.stats = Stats()
         self._player = Player(suites, behaviour)
-        self._police = RateLimiter(behaviour.limits)
+        self._limiter = RateLimiter(behaviour.limits)
         self._fault_chances = [(kind, chance) for kind, chance in behaviour.faults if chance]
         self._failed_attempts: dict[tuple[Trial, int], int] = {}
         self._started = time.monotonic()
@@ -73,7 +73,7 @@ class Simulator:
             return _error(400, "invalid_request_error", str(error))
 
         stats, now = self.stats, time.monotonic() - self._started
-        refusal = self._police.admit(now, stats.in_flight, stream.input_tokens, stream.output_tokens)
+        refusal = self._limiter.admit(now, stats.in_flight, stream.input_tokens, stream.output_tokens)
         if refusal:
             stats.count(now, refused=True)
             return self._refuse(refusal)
@@ -133,7 +133,7 @@ class Simulator:
         return None
 
     def _limit_headers(self) -> dict[str, str]:
-        return self._police.headers() if self.behaviour.limit_headers else {}
+        return self._limiter.headers() if self.behaviour.limit_headers else {}
 
     def _refuse(self, refusal: Refusal) -> web.Response:
         headers = self._limit_headers()

@@ -1,4 +1,4 @@
-"""The budget, through the real gate and desk on a fake clock."""
+"""The budget, through the real quota client and service on a fake clock."""
 
 import asyncio
 import random
@@ -12,7 +12,7 @@ from rollmill.quota.service import QuotaService
 from rollmill_envs.errors import InputError
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.settings import Price
-from tests.support.quota_world import Server, Worker, job_of, simulate, simulated, spec_of
+from tests.support.quota_simulation import Server, Worker, job_of, simulate, simulated, spec_of
 
 PRICE = Price(input=1, output=4)
 TRIAL_USD = 0.0018
@@ -20,13 +20,13 @@ TRIAL_USD = 0.0018
 
 
 async def sweep(server, budget_usd, *, trials=300, workers=3, spent_usd=0.0, **spec):
-    """Start every trial that the desk admits, as the coordinator does. Give the desk and the scored replies."""
+    """Start every trial that the service admits, as the coordinator does. Give the service and the scored replies."""
     job = job_of(spec_of(price=PRICE, **spec), budget_usd=budget_usd)
-    desk = QuotaService(job, spent_usd, shared=False)
-    hosts = [Worker(f"w{index}", job, desk, server) for index in range(workers)]
+    service = QuotaService(job, spent_usd, shared=False)
+    hosts = [Worker(f"w{index}", job, service, server) for index in range(workers)]
     live, scored = set(), []
-    while not desk.stop_reason:
-        while trials and desk.admit(0):
+    while not service.stop_reason:
+        while trials and service.admit(0):
             trials -= 1
             live.add(asyncio.create_task(random.choice(hosts).trial(random.choice([1, 2, 3, 4, 5, 15]))))
         if not live:
@@ -36,12 +36,12 @@ async def sweep(server, budget_usd, *, trials=300, workers=3, spent_usd=0.0, **s
         for host in hosts if ended else ():  # results travel with a report
             host.wake()
         await asyncio.sleep(0.01)
-        assert spent_usd + server.billed_usd <= desk.committed_usd + 1e-9 <= max(spent_usd, budget_usd) + 2e-9
+        assert spent_usd + server.billed_usd <= service.committed_usd + 1e-9 <= max(spent_usd, budget_usd) + 2e-9
         for trial in ended:
             live.remove(trial)
             scored.append(trial.result())
-            desk.trial_ended(0, sum(turn.cost_usd for turn in scored[-1]), True)
-    return desk, scored
+            service.trial_ended(0, sum(turn.cost_usd for turn in scored[-1]), True)
+    return service, scored
 
 
 def cost(scored):
@@ -94,30 +94,30 @@ async def test_earlier_resumes_count():
 @simulated
 async def test_a_call_that_could_cost_more_than_the_budget_stops_the_run_with_the_reason():
     server = Server()
-    desk, _ = await asyncio.wait_for(sweep(server, 0.01, max_tokens=10_000), 2)
-    assert desk.out_of_money and "could cost $0.04" in desk.stop_reason and not server.calls
+    service, _ = await asyncio.wait_for(sweep(server, 0.01, max_tokens=10_000), 2)
+    assert service.out_of_money and "could cost $0.04" in service.stop_reason and not server.calls
 
 
 @simulated
 async def test_a_reply_cut_short_to_fit_the_budget_is_never_scored():
     server = Server(output=(5000, 5000))
-    desk, scored = await sweep(server, 0.01)
+    service, scored = await sweep(server, 0.01)
     assert len(server.calls) == 1 and server.billed_usd <= 0.01
-    assert desk.out_of_money and not scored
+    assert service.out_of_money and not scored
 
 
 @simulated
 async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_nothing():
     job = job_of(spec_of(price=PRICE, max_tokens=1000), budget_usd=10)
-    desk, server = QuotaService(job, 0, shared=False), Server()
-    done, doomed = Worker("done", job, desk, server), Worker("doomed", job, desk, server)
+    service, server = QuotaService(job, 0, shared=False), Server()
+    done, doomed = Worker("done", job, service, server), Worker("doomed", job, service, server)
     await done.trial(3)
     await done.stop()
-    assert desk.committed_usd == pytest.approx(server.billed_usd)
+    assert service.committed_usd == pytest.approx(server.billed_usd)
     doomed.keep_busy(5)
     await asyncio.sleep(1.2)
     await doomed.die()
-    assert server.billed_usd < desk.committed_usd < 0.3
+    assert server.billed_usd < service.committed_usd < 0.3
 
 
 @pytest.mark.parametrize("budget", [0.05, 2])
@@ -125,15 +125,15 @@ async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_not
 @simulated
 async def test_a_crash_forfeits_what_calls_could_have_cost_by_then_and_not_their_reservations(budget, output):
     job = job_of(spec_of(price=PRICE), budget_usd=budget)
-    desk, server = QuotaService(job, 0, shared=False), Server(output=output)
-    doomed = Worker("doomed", job, desk, server)
+    service, server = QuotaService(job, 0, shared=False), Server(output=output)
+    doomed = Worker("doomed", job, service, server)
     doomed.keep_busy(50)
     while doomed.replies < 3 or server.billed_usd < budget / 10:
         await asyncio.sleep(0.003)
-        assert server.billed_usd <= desk.committed_usd
+        assert server.billed_usd <= service.committed_usd
     await asyncio.sleep(0.05)
     await doomed.die()
-    assert server.billed_usd <= desk.committed_usd < 0.75 * budget
+    assert server.billed_usd <= service.committed_usd < 0.75 * budget
 
 
 @simulated

@@ -7,15 +7,15 @@ import time
 import pytest
 
 from rollmill_workers.models.turn import CallError, Remedy
-from tests.support.policing import POLICE, Bucket, FixedWindow
-from tests.support.quota_world import Server, cluster, job_of, simulated, spec_of
+from tests.support.quota_simulation import Server, cluster, job_of, simulated, spec_of
+from tests.support.rate_limiters import LIMITERS, Bucket, FixedWindow
 
 
-@pytest.mark.parametrize("police", POLICE)
+@pytest.mark.parametrize("limiter", LIMITERS)
 @pytest.mark.parametrize(("loads", "retry_after"), [([200, 40, 10, 2], None), ([16] * 4, 1)])
 @simulated
-async def test_an_undeclared_rate_is_found(police, loads, retry_after):
-    server = Server(POLICE[police](50), retry_after=retry_after)
+async def test_an_undeclared_rate_is_found(limiter, loads, retry_after):
+    server = Server(LIMITERS[limiter](50), retry_after=retry_after)
     cluster(job_of(spec_of()), server, loads)
     await asyncio.sleep(40)
     assert server.rate() >= 0.85 * 50
@@ -23,19 +23,19 @@ async def test_an_undeclared_rate_is_found(police, loads, retry_after):
 
 
 @pytest.mark.parametrize("limits", [{}, {"rpm": 3600}])
-@pytest.mark.parametrize("squeezed", [15, 0])
+@pytest.mark.parametrize("lowered", [15, 0])
 @simulated
-async def test_the_rate_follows_a_squeeze_and_recovers(limits, squeezed):
-    server = Server(police := FixedWindow(60))
+async def test_the_rate_follows_a_lowered_limit_and_recovers(limits, lowered):
+    server = Server(limiter := FixedWindow(60))
     cluster(job_of(spec_of(limits=limits)), server, [40, 40])
     await asyncio.sleep(6)
-    police.per_s = squeezed
+    limiter.per_s = lowered
     await asyncio.sleep(8)
     before = len(server.refused)
     await asyncio.sleep(8)
     assert len(server.refused) - before < 15
-    assert server.rate(time.monotonic() - 8, time.monotonic()) >= 0.7 * squeezed
-    police.per_s = 60
+    assert server.rate(time.monotonic() - 8, time.monotonic()) >= 0.7 * lowered
+    limiter.per_s = 60
     await asyncio.sleep(25)
     assert server.rate(time.monotonic() - 5, time.monotonic()) >= 0.8 * 60
 
@@ -75,12 +75,12 @@ async def test_chance_refusals_do_not_keep_pausing_a_busy_worker():
 @simulated
 async def test_a_limit_in_the_headers_is_kept_before_any_refusal():
     class Telling(Server):
-        def admit(self, police, amount, now):
-            passed = super().admit(police, amount, now)
+        def admit(self, limiter, amount, now):
+            passed = super().admit(limiter, amount, now)
             self.headers = {
                 "x-ratelimit-limit-tokens": "180000",
-                "x-ratelimit-remaining-tokens": f"{police.level:.0f}",
-                "x-ratelimit-reset-tokens": f"{60 - police.level / 3000:.1f}s",
+                "x-ratelimit-remaining-tokens": f"{limiter.level:.0f}",
+                "x-ratelimit-reset-tokens": f"{60 - limiter.level / 3000:.1f}s",
             }
             return passed
 

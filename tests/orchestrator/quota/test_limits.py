@@ -1,4 +1,4 @@
-"""Declared limits, through the real gate and desk on a fake clock."""
+"""Declared limits, through the real quota client and service on a fake clock."""
 
 import asyncio
 import time
@@ -15,16 +15,16 @@ from rollmill.quota.service import QuotaService
 from rollmill.quota.shares import Shares
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.quota.messages import Ask
-from tests.support.policing import POLICE, SlidingWindow
-from tests.support.quota_world import Server, Worker, cluster, job_of, simulate, simulated, spec_of
+from tests.support.quota_simulation import Server, Worker, cluster, job_of, simulate, simulated, spec_of
+from tests.support.rate_limiters import LIMITERS, SlidingWindow
 
 UNEVEN = [200, 40, 10, 2]
 
 
-@pytest.mark.parametrize(("police", "per_s"), [("fixed", 100), ("sliding", 100), ("sliding", 3), ("sliding", 1)])
+@pytest.mark.parametrize(("limiter", "per_s"), [("fixed", 100), ("sliding", 100), ("sliding", 3), ("sliding", 1)])
 @simulated
-async def test_uneven_workers_fill_a_request_quota_and_none_is_refused(police, per_s):
-    server = Server(POLICE[police](per_s))
+async def test_uneven_workers_fill_a_request_quota_and_none_is_refused(limiter, per_s):
+    server = Server(LIMITERS[limiter](per_s))
     workers = cluster(job_of(spec_of(limits={"rpm": 60 * per_s})), server, UNEVEN)
     await asyncio.sleep(20)
     assert server.rate() >= 0.97 * per_s
@@ -37,10 +37,10 @@ async def test_uneven_workers_fill_a_request_quota_and_none_is_refused(police, p
         assert sum(worker.exchanges for worker in workers) < len(times) / 8
 
 
-@pytest.mark.parametrize("police", ["fixed", "sliding"])
+@pytest.mark.parametrize("limiter", ["fixed", "sliding"])
 @simulated
-async def test_uneven_workers_fill_a_token_quota(police):
-    server = Server(POLICE[police](20_000), tokens=True)
+async def test_uneven_workers_fill_a_token_quota(limiter):
+    server = Server(LIMITERS[limiter](20_000), tokens=True)
     cluster(job_of(spec_of(limits={"tpm": 1_200_000})), server, UNEVEN, turns=3)
     await asyncio.sleep(15)
     assert server.rate() >= 0.95 * 20_000
@@ -103,7 +103,7 @@ def test_any_mix_of_tight_limits_holds_and_finishes(limits, model_limits, loads)
         trials = [worker.trial(2, n % 2) for worker, load in zip(workers, loads, strict=True) for n in range(load)]
         await asyncio.wait_for(asyncio.gather(*trials), 5 + 4 * len(trials))
         assert server.peak <= limits["max_in_flight"]
-        assert limits["rpm"] == 150 or not server.refused  # 2.5 a second is policed here as 2
+        assert limits["rpm"] == 150 or not server.refused  # 2.5 a second is enforced here as 2
 
     simulate(main)
 
@@ -165,7 +165,7 @@ async def test_a_new_authority_learns_what_workers_hold_before_it_grants_more():
     server = Server(SlidingWindow(50))
     workers = cluster(job_of(spec_of(limits={"rpm": 3000})), server, UNEVEN)
     await asyncio.sleep(3)
-    endpoint = workers[0].desk._endpoints["e"]
+    endpoint = workers[0].service._endpoints["e"]
     endpoint._own = Authority()
     endpoint._own.declare(endpoint._sweep, endpoint._terms)
     await asyncio.sleep(5)
@@ -186,11 +186,11 @@ async def test_sweeps_in_one_process_share_the_stricter_limit_of_one_key(other_k
 @simulated
 async def test_one_trial_workers_keep_a_rate_between_them(limits):
     job, server = job_of(spec_of(limits=limits)), Server()
-    desk = QuotaService(job, 0, shared=False)
+    service = QuotaService(job, 0, shared=False)
 
     async def seat(name):
         for number in range(8):
-            worker = Worker(f"{name} {number}", job, desk, server)
+            worker = Worker(f"{name} {number}", job, service, server)
             await worker.trial(2)
             await worker.stop()
 
@@ -205,7 +205,7 @@ async def test_cancelled_calls_leave_nothing_behind():
     for task in worker.keep_busy(50):
         asyncio.get_running_loop().call_later(hash(task) % 97 / 50, task.cancel)
     await asyncio.sleep(3)
-    traffic = worker.gate.report().endpoints["e"].models["m"]
+    traffic = worker.quota.report().endpoints["e"].models["m"]
     assert (traffic.in_flight, traffic.waiting) == (0, 0)
     await asyncio.wait_for(asyncio.gather(*(worker.trial() for _ in range(5))), 1.6)
 
@@ -227,7 +227,7 @@ async def test_progress_shows_the_use_of_each_limit():
     progress = Progress(arms=[])
     for _ in range(30):
         await asyncio.sleep(0.5)
-        worker.desk.fill(progress)
+        worker.service.fill(progress)
     assert progress.quota_use == pytest.approx({"e rpm": 0.98, "e m max_in_flight": 0.5}, abs=0.16)
     assert 35 < progress.waiting_for_quota < 45 and progress.calls > 140 and progress.tokens > 10_000
 
@@ -235,8 +235,8 @@ async def test_progress_shows_the_use_of_each_limit():
 @given(st.integers(1, 40), st.lists(st.tuples(st.integers(0, 5), st.integers(0, 60), st.integers(1, 8)), max_size=60))
 def test_shares_never_add_up_to_more_than_the_limit(capacity, asks):
     shares, units, may_use = Shares(capacity), {}, {}
-    for now, (worker, want, grain) in enumerate(asks):
+    for now, (worker, want, call_units) in enumerate(asks):
         before = units.get(worker, 0)
-        units[worker] = shares.divide(str(worker), Ask("", "tpm", before, 0, 1, want, grain), True, now)
+        units[worker] = shares.divide(str(worker), Ask("", "tpm", before, 0, 1, want, call_units), True, now)
         may_use[worker] = max(before, units[worker])
         assert units[worker] >= 0 and sum(may_use.values()) <= capacity

@@ -1,4 +1,4 @@
-"""The quota's keeper on a real Ray cluster."""
+"""The shared quota actor on a real Ray cluster."""
 
 import asyncio
 import threading
@@ -8,7 +8,7 @@ import ray
 
 from rollmill.cluster import connect
 from rollmill.quota.service import QuotaService
-from tests.support.quota_world import Server, Worker, job_of, spec_of
+from tests.support.quota_simulation import Server, Worker, job_of, spec_of
 
 KEY = "sk-marker-0123456789"
 
@@ -20,11 +20,11 @@ async def until(condition):
         await asyncio.sleep(0.1)
 
 
-async def test_sweeps_share_a_keeper_that_outlives_its_maker_survives_a_kill_and_ends_when_idle(monkeypatch):
+async def test_sweeps_share_an_actor_that_outlives_its_maker_survives_a_kill_and_ends_when_idle(monkeypatch):
     monkeypatch.setattr("rollmill.quota.shared._IDLE_S", 3.0)
     job, server = job_of(spec_of(limits={"max_in_flight": 6}), keys={"e": KEY}), Server(latency=0.1)
 
-    def keepers():
+    def actors():
         return ray.util.list_named_actors(all_namespaces=True)
 
     async def served(worker):
@@ -36,17 +36,17 @@ async def test_sweeps_share_a_keeper_that_outlives_its_maker_survives_a_kill_and
         for worker in (first, second):
             worker.keep_busy(20)
             await served(worker)
-        (keeper,) = keepers()
-        assert KEY not in keeper["name"]
+        (actor,) = actors()
+        assert KEY not in actor["name"]
 
-        ray.kill(ray.get_actor(**keeper))
-        await until(keepers)
+        ray.kill(ray.get_actor(**actor))
+        await until(actors)
         await asyncio.sleep(3)  # so that the leases from the dead one have run out
         await served(first)
         await first.stop()
-        await first.desk.close()
+        await first.service.close()
         await served(second)
         await second.stop()
-        await second.desk.close()
+        await second.service.close()
         assert server.peak == 6
-        await until(lambda: not keepers())
+        await until(lambda: not actors())

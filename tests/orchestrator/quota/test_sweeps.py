@@ -8,8 +8,8 @@ from aiohttp import web
 
 import rollmill
 from tests.support.counter import STEPS, Model, cli, outcomes, serving, write_sweep
-from tests.support.policed_endpoint import PolicedModel
-from tests.support.policing import SlidingWindow
+from tests.support.limited_endpoint import LimitedModel
+from tests.support.rate_limiters import SlidingWindow
 
 
 def run(folder, model, **sweep):
@@ -28,14 +28,14 @@ def short_waits(monkeypatch):
 
 def test_declared_limits_hold(tmp_path):
     # The endpoint allows more than is declared, since a busy machine bunches requests up.
-    with serving(PolicedModel(SlidingWindow(60), latency=0.1)) as model:
+    with serving(LimitedModel(SlidingWindow(60), latency=0.1)) as model:
         result, _ = run(tmp_path, model, tasks=20, endpoint={"limits": {"rpm": 2400, "max_in_flight": 5}})
     assert result.complete and not model.refused and model.peak <= 5
     assert sum(result.trials.to_table()["queued_s"].to_pylist()) > 10
 
 
 def test_a_rate_limit_that_speaks_of_quota_is_waited_out_on_nobodys_clock(tmp_path):
-    with serving(PolicedModel(SlidingWindow(2), retry_after=2)) as model:
+    with serving(LimitedModel(SlidingWindow(2), retry_after=2)) as model:
         result, _ = run(tmp_path, model, tasks=1, endpoint={"timeouts": {"attempt": 1.5}})
     (row,) = result.trials.to_table().to_pylist()
     assert model.refused and row["queued_s"] >= 2 > row["duration_s"]
@@ -110,7 +110,7 @@ def test_a_budget_buys_finished_trials_and_covers_resumes(tmp_path):
 
 def test_a_thousand_trials_fit_in_256_descriptors(tmp_path):
     prelude = "import resource; resource.setrlimit(resource.RLIMIT_NOFILE, (256, 256))"
-    with serving(PolicedModel(latency=0.2)) as model:
+    with serving(LimitedModel(latency=0.2)) as model:
         sweep = write_sweep(
             tmp_path, model, tasks=10, repeats=100, run={"concurrency": 1000}, agent={"model": "m", "max_steps": 1}
         )

@@ -137,11 +137,11 @@ async def test_requests_in_flight_are_capped(http):
 
 @given(per_second=st.integers(1, 3000), tokens=st.integers(1, 5000))
 def test_a_greedy_client_gets_its_token_limit_and_no_more(per_second, tokens):
-    police, now, admitted = RateLimiter(Limits(tpm=per_second * 60)), 0.0, 0
+    limiter, now, admitted = RateLimiter(Limits(tpm=per_second * 60)), 0.0, 0
     while now < 100 and admitted < 500 * tokens:
-        if refusal := police.admit(now, 0, tokens, 0):
+        if refusal := limiter.admit(now, 0, tokens, 0):
             now += refusal.retry_after
-            assert now >= 100 or police.admit(now, 0, 0, 0) is None
+            assert now >= 100 or limiter.admit(now, 0, 0, 0) is None
         else:
             admitted += tokens
     assert per_second * now <= admitted < per_second * (now + 1) + tokens

@@ -52,14 +52,14 @@ async def play(session, url, customer):
 async def main(base_url, trials, live, out_file):
     customers = iter(range(int(trials)))
 
-    async def lane(session, out):
+    async def consume(session, out):
         for customer in customers:
             out.write(orjson.dumps(await play(session, f"{base_url}/chat/completions", customer)) + b"\n")
 
     headers = {"Content-Type": "application/json"}
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session:
         with open(out_file, "wb") as out:
-            await asyncio.gather(*(lane(session, out) for _ in range(int(live))))
+            await asyncio.gather(*(consume(session, out) for _ in range(int(live))))
 
 
 if __name__ == "__main__":

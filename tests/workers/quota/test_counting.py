@@ -8,7 +8,7 @@ from rollmill_workers.models.turn import Usage
 from rollmill_workers.quota.estimator import Charge, UsageEstimator
 from rollmill_workers.quota.headers import Advertised
 from rollmill_workers.settings import Price
-from tests.support.quota_world import spec_of
+from tests.support.quota_simulation import spec_of
 
 
 @pytest.mark.parametrize(
@@ -22,18 +22,18 @@ from tests.support.quota_world import spec_of
     ],
 )
 def test_tokens_count_by_the_providers_rule_and_estimates_learn(endpoint, charge):
-    tariff = UsageEstimator(spec_of(**endpoint), 2000)
-    assert tariff.actual(4000, Usage()) is None
-    assert tariff.actual(4000, Usage(900, 50, cached=600)) == charge
-    assert tariff.estimate(4000) == charge
+    estimator = UsageEstimator(spec_of(**endpoint), 2000)
+    assert estimator.actual(4000, Usage()) is None
+    assert estimator.actual(4000, Usage(900, 50, cached=600)) == charge
+    assert estimator.estimate(4000) == charge
 
 
 def test_a_bill_above_the_reservation_raises_later_ones():
-    tariff = UsageEstimator(spec_of(price=Price(input=1, output=1), max_tokens=10), 10)
+    estimator = UsageEstimator(spec_of(price=Price(input=1, output=1), max_tokens=10), 10)
     for bill in (0.01, 0.01, 0.03):
-        reserved = tariff.quote(100, 1).usd
-        tariff.paid(100, Usage(5000, 10), 1, bill)
-        assert reserved <= tariff.quote(100, 1).usd == pytest.approx(bill)
+        reserved = estimator.quote(100, 1).usd
+        estimator.paid(100, Usage(5000, 10), 1, bill)
+        assert reserved <= estimator.quote(100, 1).usd == pytest.approx(bill)
 
 
 def openai(limit, remaining, reset):

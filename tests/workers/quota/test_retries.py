@@ -8,7 +8,7 @@ from contextlib import suppress
 import pytest
 
 from rollmill_workers.models.turn import CallError, Remedy
-from tests.support.quota_world import Server, cluster, job_of, simulated, spec_of
+from tests.support.quota_simulation import Server, cluster, job_of, simulated, spec_of
 
 URLS = ("http://a/v1", "http://b/v1", "http://c/v1")
 DOWN = CallError("cannot connect", Remedy.RETRY, unreachable=True)
@@ -29,7 +29,7 @@ def first(*errors):
 
 async def stopped_after(worker):
     began = time.monotonic()
-    while not worker.desk.stop_reason:
+    while not worker.service.stop_reason:
         assert time.monotonic() - began < 600
         await asyncio.sleep(0.25)
     return time.monotonic() - began
@@ -66,7 +66,7 @@ async def test_trials_that_always_fail_among_others_are_errors_and_stop_nothing(
     assert len(errors) == 50 and len(server.calls) == 50 * 8 + 5
     assert errors[0].remedy is Remedy.FAIL_ATTEMPT and "504" in str(errors[0])
     await asyncio.sleep(1)
-    assert worker.desk.stop_reason is None
+    assert worker.service.stop_reason is None
 
 
 @simulated
@@ -75,7 +75,7 @@ async def test_quick_rejections_before_the_first_slow_reply_stop_nothing():
     server.latency = 5
     trials = [worker.trial(task_id=task) for task in ["bad", "good"] * 100]
     await asyncio.gather(*trials, return_exceptions=True)
-    assert worker.replies == 100 and worker.desk.stop_reason is None
+    assert worker.replies == 100 and worker.service.stop_reason is None
 
 
 @pytest.mark.parametrize(
@@ -91,7 +91,7 @@ async def test_an_endpoint_that_never_answers_stops_the_run_with_the_cause(error
     _, worker = world(lambda *_: error)
     worker.tasks += [asyncio.create_task(fail_again_and_again()) for _ in range(100)]
     assert await stopped_after(worker) < within_s
-    assert str(error) in worker.desk.stop_reason and not worker.desk.out_of_money
+    assert str(error) in worker.service.stop_reason and not worker.service.out_of_money
 
 
 @simulated
@@ -114,7 +114,7 @@ async def test_a_restart_is_waited_out_but_a_shutdown_is_not():
     await asyncio.sleep(20)
     server.fault, before = lambda *_: None, worker.replies
     await asyncio.sleep(3)
-    assert worker.replies > before and not worker.desk.stop_reason
+    assert worker.replies > before and not worker.service.stop_reason
     server.fault = lambda *_: DOWN
     assert 29 < await stopped_after(worker) < 35
 
@@ -141,7 +141,7 @@ async def test_trials_spread_over_replicas_and_each_stays_on_its_own():
 async def test_trials_leave_a_failing_replica_and_return_when_it_mends(error):
     server, worker = world(lambda _, url: error if url == URLS[0] else None, load=4, base_url=URLS, max_attempts=2)
     await asyncio.sleep(10)
-    assert not any(task.done() for task in worker.tasks) and not worker.desk.stop_reason
+    assert not any(task.done() for task in worker.tasks) and not worker.service.stop_reason
     assert sum(url == URLS[0] for _, _, url, _ in server.calls) < 0.02 * len(server.calls)
     server.fault = lambda *_: None
     await asyncio.sleep(10)

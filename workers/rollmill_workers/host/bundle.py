@@ -54,7 +54,8 @@ class Bundle:
     data_home: str
 
     @property
-    def at_hand(self) -> bool:
+    def on_disk(self) -> bool:
+        """This machine has the same files at the same paths, so nothing needs unpacking."""
         return stamp(self.files) == self.stamp
 
     def pack(self) -> bytes:
@@ -79,8 +80,8 @@ class Bundle:
         def moved(value: Any) -> Any:
             if isinstance(value, list):
                 return [moved(item) for item in value]
-            shipped = isinstance(value, str) and value.startswith("/") and os.path.exists(f"{root}{value}")
-            return f"{root}{value}" if shipped and value != "/" else value
+            bundled = isinstance(value, str) and value.startswith("/") and os.path.exists(f"{root}{value}")
+            return f"{root}{value}" if bundled and value != "/" else value
 
         os.environ["ROLLMILL_DATA"] = moved(self.data_home)
         cells = []

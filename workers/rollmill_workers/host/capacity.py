@@ -1,7 +1,9 @@
 """How many live trials a worker can hold, judged from what its trials have used so far.
 
-A trial is admitted twice: when it starts, and at its first tool call. Many trials can start while a slow model has yet
-to answer any, and only their tools show what they take.
+Four times a second the worker divides the memory and file descriptors that it has gained by its number of trials, and
+works out how many such trials fit in what is left. That sets two limits: on live trials, and on those that have begun
+to call tools. The second is needed because a trial costs almost nothing until its first tool call, so thousands can
+start while a slow model has yet to answer any, and then all allocate at once.
 """
 
 import asyncio
@@ -18,21 +20,21 @@ import psutil
 from rollmill_workers.models.wire.connections import Connections
 
 _MEASURE_S = 0.25
-_FULL_TURN_S = 0.25
-"""An event loop whose turns take this long is fully busy, even if other programs leave it little of a core."""
+_SATURATED_LAG_S = 0.25
+"""An event loop that lags this much counts as fully busy, even if other programs leave it little CPU time."""
 _FIRST_TRIALS = 256
-_FEW = 16
-"""Fewer trials than this say little, beside what loading a suite takes."""
+_MIN_SAMPLE = 16
+"""Memory is divided by at least this many trials, or the cost of loading a suite would pass for a trial's."""
 _FIRST_BYTES = 32 << 20
-"""Allowed for each of the first trials."""
+"""The memory assumed for each trial before any has been measured."""
 _GROWTH = 3
 """Between two measurements live trials at most multiply by this, so that heavy ones show before they are many."""
 _TRIAL_BYTES = 256 << 10
 """The least that a new trial is assumed to need."""
-_ALWAYS_BYTES = 64 << 20
+_GUARANTEED_BYTES = 64 << 20
 """Trials may take this much however full the machine is."""
 _RESERVE = 0.12
-"""Of memory and of descriptors. Ray kills workers when 5% of memory is left."""
+"""The share of memory and of descriptors that is kept free. Ray kills workers when 5% of memory is left."""
 
 
 class Memory(NamedTuple):
@@ -48,11 +50,14 @@ def machine_memory() -> Memory:
 def first_capacity() -> int:
     """What a worker gets before anything is known of its trials."""
     by_memory = machine_memory().available // (os.cpu_count() or 1) // _FIRST_BYTES
-    return min(_FIRST_TRIALS, max(_FEW, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
+    return min(_FIRST_TRIALS, max(_MIN_SAMPLE, min(by_memory, resource.getrlimit(resource.RLIMIT_NOFILE)[0] // 8)))
 
 
 class ToolAdmission:
-    """Lets a limited number of trials have begun on their tools. Those inside never wait, so they make room."""
+    """A resizable semaphore that a trial takes at its first tool call and holds until it ends.
+
+    A trial that holds it never waits for it again, so it can always finish and make room.
+    """
 
     def __init__(self) -> None:
         self.limit = math.inf
@@ -88,16 +93,18 @@ class ToolAdmission:
 
 
 class _MemoryEstimate:
-    """How many of some set of trials fit, were they the cause of all that the worker has grown by."""
+    """How many trials of one kind fit in memory, assuming that they caused all of the worker's growth."""
 
     def __init__(self) -> None:
-        self._settled = 0
+        self._previous_peak = 0
 
     def room(self, count: int, peak: int, held: int, peak_held: int, spare: float) -> float:
-        # Trials that came since the last measurement may have taken nothing yet.
-        each, self._settled = peak_held / max(_FEW, self._settled or peak), peak
+        """`count` trials hold `held` bytes now, `peak` and `peak_held` are the most so far, and `spare` is free."""
+        # Divide by the previous peak: trials that came since then may have allocated nothing yet.
+        each, self._previous_peak = peak_held / max(_MIN_SAMPLE, self._previous_peak or peak), peak
         new = max(_TRIAL_BYTES, each)
-        return max(_ALWAYS_BYTES / new, count + (held + spare - count * each) / new)
+        # Each present trial may still grow to `each`, and new ones share what is left after that.
+        return max(_GUARANTEED_BYTES / new, count + (held + spare - count * each) / new)
 
 
 class Capacity:
@@ -107,9 +114,9 @@ class Capacity:
         self._process = psutil.Process()
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
-        self._peak = self._lately = self._peak_bytes = 0
-        self._starting, self._working = _MemoryEstimate(), _MemoryEstimate()
-        self._descriptors_each = self._turn_s = 0.0
+        self._peak = self._recent_peak = self._peak_bytes = 0
+        self._live_memory, self._tool_memory = _MemoryEstimate(), _MemoryEstimate()
+        self._descriptors_each = self._loop_lag_s = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
         self.admission = ToolAdmission()
@@ -120,55 +127,60 @@ class Capacity:
         """The share of a core that the worker uses, or would."""
 
     def hold(self, live: int) -> None:
-        self._peak, self._lately = max(self._peak, live), max(self._lately, live)
+        """Note the number of live trials, whose peak may fall between two measurements."""
+        self._peak, self._recent_peak = max(self._peak, live), max(self._recent_peak, live)
 
     def measure(self, live: int) -> bool:
-        """Return whether it was time for a new measurement."""
+        """Update both limits if a measurement is due, and say whether it was."""
         now, admission = time.monotonic(), self.admission
         if now - self._measured_at < _MEASURE_S or not self._peak:
             return False
         cpu_s = time.process_time()
-        self.busy = max((cpu_s - self._cpu_s) / (now - self._measured_at), min(1, self._turn_s / _FULL_TURN_S))
+        self.busy = max((cpu_s - self._cpu_s) / (now - self._measured_at), min(1, self._loop_lag_s / _SATURATED_LAG_S))
         self._measured_at, self._cpu_s = now, cpu_s
 
         memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
         self._peak_bytes = max(self._peak_bytes, held)
         spare = (memory.available - _RESERVE * memory.total) / self._neighbours
-        use = held, self._peak_bytes, min(spare, spare / 2)  # both admissions draw on it
-        by_memory = self._starting.room(live, self._peak, *use)
-        by_descriptors, inside_by_descriptors = self._by_descriptors(live)
-        self.trials = _step(self.trials, self._peak, min(by_memory, by_descriptors))
-        inside_by_memory = (
-            self._working.room(len(admission.inside), admission.peak, *use) if admission.peak else math.inf
+        use = held, self._peak_bytes, min(spare, spare / 2)  # half for each limit, but a deficit in full
+        by_memory = self._live_memory.room(live, self._peak, *use)
+        by_descriptors, tools_by_descriptors = self._by_descriptors(live)
+        self.trials = _next_limit(self.trials, self._peak, min(by_memory, by_descriptors))
+        tools_by_memory = (
+            self._tool_memory.room(len(admission.inside), admission.peak, *use) if admission.peak else math.inf
         )
-        admission.resize(_step(admission.limit, admission.peak, min(inside_by_memory, inside_by_descriptors)))
+        admission.resize(_next_limit(admission.limit, admission.peak, min(tools_by_memory, tools_by_descriptors)))
 
-        lately, self._lately = self._lately + 1, live
-        barred = admission.limit + 1 if admission.queue else 0
-        if lately >= by_descriptors or barred >= inside_by_descriptors or self._connections.crowded:
+        # Name a shortage only if one more trial would have met the limit that it sets.
+        recent_peak, self._recent_peak = self._recent_peak + 1, live
+        next_in_tools = admission.limit + 1 if admission.queue else 0
+        if recent_peak >= by_descriptors or next_in_tools >= tools_by_descriptors or self._connections.crowded:
             self.shortage = f"file descriptors (ulimit -n is {self._descriptors})"
         else:
-            held_back = lately >= by_memory or barred >= inside_by_memory
-            # With more than this to spare, the limit is only the caution of a ramp.
+            held_back = recent_peak >= by_memory or next_in_tools >= tools_by_memory
+            # With this much to spare, the limit comes from a cautious early estimate and will soon rise.
             self.shortage = "memory" if held_back and spare < _GROWTH * self._peak_bytes else None
-        asyncio.get_running_loop().call_soon(self._time_turn, time.monotonic())
+        asyncio.get_running_loop().call_soon(self._measure_lag, time.monotonic())
         return True
 
-    def _time_turn(self, since: float) -> None:
-        self._turn_s = time.monotonic() - since
+    def _measure_lag(self, since: float) -> None:
+        self._loop_lag_s = time.monotonic() - since
 
     def _by_descriptors(self, live: int) -> tuple[float, float]:
-        """How many may be live, and inside the admission. Model calls queue for a connection by themselves."""
+        """How many trials may be live, and how many may call tools. Model connections have a limit of their own."""
         inside, connections = len(self.admission.inside), len(self._connections.watchdog.watched)
-        if (holders := inside or live) >= 8:
+        if (holders := inside or live) >= 8:  # with fewer, the worker's own files would pass for the trials'
             held = self._process.num_fds() - self._idle_descriptors - connections
+            # A slowly decaying maximum, since tools open files in bursts.
             self._descriptors_each = max(self._descriptors_each * 0.98, held / holders)
-        if self._descriptors_each < 0.25:
+        if self._descriptors_each < 0.25:  # these trials hold no files
             return math.inf, math.inf
         room = self._descriptors * (1 - _RESERVE) - self._idle_descriptors
         connections = max(connections, min(live, self._connections.limit))
+        # A live trial also needs one descriptor for its model call.
         return room / (self._descriptors_each + 1), max(1, (room - connections) / self._descriptors_each)
 
 
-def _step(limit: float, peak: int, fits: float) -> int:
+def _next_limit(limit: float, peak: int, fits: float) -> int:
+    """Fall to what fits at once, but rise only to a multiple of the most trials that have been seen."""
     return max(1, int(min(fits, max(limit, peak * _GROWTH))))

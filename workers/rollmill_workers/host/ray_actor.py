@@ -64,7 +64,7 @@ def make_worker(
     job, bundle = pickle.loads(orders)
     if archive is not None:
         job = bundle.unpack(archive, _scratch(), job)
-    elif bundle.at_hand:
+    elif bundle.on_disk:
         os.environ["ROLLMILL_DATA"] = bundle.data_home
     else:
         return None

@@ -1,4 +1,4 @@
-"""A worker's link to the coordinator's quota desk, and the one dispatcher that all its waiting calls stand behind."""
+"""A worker's client of the coordinator's quota service, and the one dispatcher that starts all its waiting calls."""
 
 import asyncio
 import math
@@ -40,32 +40,32 @@ def declared_limits(job: Job) -> dict[str, dict[tuple[str, Kind], float]]:
 
 
 class _Endpoint:
-    """The lanes to one endpoint, and the meters that they pass."""
+    """The call queues of one endpoint, and the meters that limit them."""
 
     def __init__(self) -> None:
-        self.lanes: dict[str, CallQueue] = {}
+        self.queues: dict[str, CallQueue] = {}
         self.meters: dict[tuple[str, Kind], Meter] = {}
         self.expires_at = math.inf
 
-    def keep(self, limits: list[tuple[str, Kind]], now: float) -> None:
+    def set_limits(self, limits: list[tuple[str, Kind]], now: float) -> None:
         if self.meters.keys() != set(limits):
             self.meters = {key: self.meters.get(key) or meter_for(*key, now) for key in limits}
             for meter in self.meters.values():
                 if isinstance(meter, Slots):
                     meter.busy = 0
-            for name in self.lanes:
+            for name in self.queues:
                 self.connect(name)
 
     def connect(self, name: str) -> None:
-        lane, keys = self.lanes[name], [(scope, kind) for scope in (name, ENDPOINT) for kind in KINDS]
-        lane.meters = [self.meters[key] for key in keys if key in self.meters]
-        for meter in lane.meters:
+        queue, keys = self.queues[name], [(scope, kind) for scope in (name, ENDPOINT) for kind in KINDS]
+        queue.meters = [self.meters[key] for key in keys if key in self.meters]
+        for meter in queue.meters:
             if isinstance(meter, Slots):
-                meter.busy += lane.in_flight
+                meter.busy += queue.in_flight
 
     def apply(self, allowances: list[Allowance], now: float) -> bool:
         """Say whether some share has shrunk, which the coordinator must hear before it can pass it on."""
-        self.keep([(allowance.scope, allowance.kind) for allowance in allowances], now)
+        self.set_limits([(allowance.scope, allowance.kind) for allowance in allowances], now)
         shrunk = False
         for allowance in allowances:
             meter = self.meters[allowance.scope, allowance.kind]
@@ -83,19 +83,19 @@ class _Endpoint:
         self.expire(now)
         queued: Counter[Meter] = Counter()
         next_charge: dict[Meter, Charge] = {}
-        for lane in self.lanes.values():
-            if call := lane.head():
-                # A queue weighs on all limits alike, or shares would swing as they took turns at holding it up.
-                # But a model's own limit is no reason to take more of the endpoint's.
-                scope = lane.blocker.scope if isinstance(lane.blocker, Meter) else lane.blocker and ENDPOINT
-                for meter in lane.meters:
+        for queue in self.queues.values():
+            if call := queue.head():
+                # Waiting calls count as demand on every limit, not only on the one that blocks them now, or shares
+                # would oscillate. The exception: calls blocked by their model's limit need no more of the endpoint's.
+                scope = queue.blocker.scope if isinstance(queue.blocker, Meter) else queue.blocker and ENDPOINT
+                for meter in queue.meters:
                     next_charge[meter] = call.estimator.estimate(call.size)
                     if scope in (ENDPOINT, meter.scope) or not meter.units:
-                        queued[meter] += lane.waiting
+                        queued[meter] += queue.waiting
                     if not meter.units:
                         break
         asks = [meter.ask(queued[meter], next_charge.get(meter), now) for meter in self.meters.values()]
-        return EndpointReport({name: lane.traffic(now) for name, lane in self.lanes.items()}, asks, lease_s)
+        return EndpointReport({name: queue.traffic(now) for name, queue in self.queues.items()}, asks, lease_s)
 
 
 class QuotaClient:
@@ -104,43 +104,43 @@ class QuotaClient:
         self._budget = None if job.run.budget_usd is None else BudgetShare()
         self._reported_at = now = time.monotonic()
         self._lease_s = self._next_lease_s = LEASE_S
-        self._lanes: list[CallQueue] = []
+        self._queues: list[CallQueue] = []
         self._endpoints: dict[str, _Endpoint] = {}
         for name, limits in declared_limits(job).items():
             self._endpoints[name] = _Endpoint()
-            self._endpoints[name].keep(list(limits), now)
+            self._endpoints[name].set_limits(list(limits), now)
         self._dispatcher: asyncio.Task[None] | None = None
-        self._stirred = asyncio.Event()
+        self._changed = asyncio.Event()
         self._asked = False
         """The coordinator has been woken or is working on a report, so waking it again gains nothing."""
 
     @property
     def _waiting(self) -> bool:
-        return any(lane.waiting for lane in self._lanes)
+        return any(queue.waiting for queue in self._queues)
 
-    def lane(self, spec: ModelSpec) -> CallQueue:
+    def queue_for(self, spec: ModelSpec) -> CallQueue:
         endpoint = self._endpoints[spec.endpoint_name]
-        if spec.name not in endpoint.lanes:
-            lane = endpoint.lanes[spec.name] = CallQueue(self._budget, self._kick, self._wake)
-            self._lanes.append(lane)
+        if spec.name not in endpoint.queues:
+            queue = endpoint.queues[spec.name] = CallQueue(self._budget, self._wake_dispatcher, self._wake)
+            self._queues.append(queue)
             endpoint.connect(spec.name)
-        return endpoint.lanes[spec.name]
+        return endpoint.queues[spec.name]
 
     def report(self) -> QuotaReport:
         now = time.monotonic()
-        # A slow but living link gets leases long enough to be of use.
         self._lease_s, self._reported_at, self._asked = self._next_lease_s, now, True
         report = QuotaReport({name: endpoint.report(self._lease_s, now) for name, endpoint in self._endpoints.items()})
-        for lane in self._lanes:
-            if lane.spent_usd is not None:
-                report.spent_usd, lane.spent_usd = (report.spent_usd or 0.0) + lane.spent_usd, None
+        for queue in self._queues:
+            if queue.spent_usd is not None:
+                report.spent_usd, queue.spent_usd = (report.spent_usd or 0.0) + queue.spent_usd, None
         if self._budget:
-            quotes = [call.quote(self._budget) for lane in self._lanes if (call := lane.head())]
-            report.funds = self._budget.funds(sum(lane.waiting for lane in self._lanes), quotes, now)
+            quotes = [call.quote(self._budget) for queue in self._queues if (call := queue.head())]
+            report.funds = self._budget.funds(sum(queue.waiting for queue in self._queues), quotes, now)
         return report
 
     def apply(self, grant: QuotaGrant) -> None:
         now = time.monotonic()
+        # A lease runs from the report, so over a slow link it must be longer or it would expire on the way.
         self._next_lease_s, self._asked = max(LEASE_S, 3 * (now - self._reported_at)), False
         for name, allowances in grant.endpoints.items():
             endpoint = self._endpoints[name]
@@ -149,24 +149,24 @@ class QuotaClient:
                 self._wake()
         if self._budget and grant.payment:
             self._budget.apply(grant.payment)
-        self._kick()
+        self._wake_dispatcher()
 
-    def _kick(self) -> None:
-        self._stirred.set()
+    def _wake_dispatcher(self) -> None:
+        self._changed.set()
         if not self._dispatcher and self._waiting:
             self._dispatcher = asyncio.get_running_loop().create_task(self._dispatch())
 
     async def _dispatch(self) -> None:
         loop = asyncio.get_running_loop()
         while True:
-            self._stirred.clear()
+            self._changed.clear()
             wait = await self._release_due()
             if not self._waiting:
                 self._dispatcher = None
                 return
             wait = min(wait, self._ask_for_more(), LEASE_S)
-            timer = loop.call_later(max(wait, _SHORTEST_SLEEP_S), self._stirred.set)
-            await self._stirred.wait()
+            timer = loop.call_later(max(wait, _SHORTEST_SLEEP_S), self._changed.set)
+            await self._changed.wait()
             timer.cancel()
 
     async def _release_due(self) -> float:
@@ -175,26 +175,28 @@ class QuotaClient:
             now, soonest, ready = time.monotonic(), math.inf, []
             for endpoint in self._endpoints.values():
                 endpoint.expire(now)
-            for lane in self._lanes:
-                if call := lane.head():
-                    if wait := lane.wait(call, now):
+            for queue in self._queues:
+                if call := queue.head():
+                    if wait := queue.wait(call, now):
                         soonest = min(soonest, wait)
                     else:
-                        ready.append(lane)
+                        ready.append(queue)
             if not ready:
                 return soonest
-            lane = min(ready, key=lambda lane: (not lane.under_way, lane.served_at))
-            for meter in lane.meters:
+            queue = min(ready, key=lambda queue: (not queue.under_way, queue.served_at))
+            for meter in queue.meters:
                 if isinstance(meter, RequestPace):
                     await meter.window.acquire()
-            if lane.head():
-                lane.release(now)
+            if queue.head():
+                queue.release(now)
 
     def _ask_for_more(self) -> float:
         """Wake the coordinator if a larger grant may be had, or give the seconds until one may."""
         if self._asked:
             return math.inf
-        again_s = min((lane.blocker.again_s for lane in self._lanes if lane.waiting and lane.blocker), default=math.inf)
+        again_s = min(
+            (queue.blocker.again_s for queue in self._queues if queue.waiting and queue.blocker), default=math.inf
+        )
         wait = self._reported_at + again_s - time.monotonic()
         if wait > 0:
             return wait

@@ -11,7 +11,7 @@ _BYTES_PER_TOKEN = 4
 _FIRST_OUTPUT_GUESS = 256
 _FASTEST_TOKENS_PER_S = 1000
 """Assumed, for at least a second, until a reply has been timed."""
-_MEMORY = 0.95
+_DECAY = 0.95
 """The weight that earlier replies keep when another comes."""
 _TEMPLATE_TOKENS = 256
 """What a server may add to a prompt, beyond the slack in counting each byte as a token."""
@@ -62,11 +62,11 @@ class UsageEstimator:
     def actual(self, size: int, usage: Usage) -> Charge | None:
         if usage.input is None or usage.output is None:
             return None
-        self._replies = self._replies * _MEMORY + 1
-        self._bytes = self._bytes * _MEMORY + size
-        self._input = self._input * _MEMORY + usage.input
-        self._cached = self._cached * _MEMORY + (usage.cached or 0)
-        self._output = self._output * _MEMORY + usage.output
+        self._replies = self._replies * _DECAY + 1
+        self._bytes = self._bytes * _DECAY + size
+        self._input = self._input * _DECAY + usage.input
+        self._cached = self._cached * _DECAY + (usage.cached or 0)
+        self._output = self._output * _DECAY + usage.output
         return self._charge(size, usage.input, usage.cached or 0, usage.output)
 
     def _charge(self, size: int, prompt: float, cached: float, output: float) -> Charge:

@@ -26,7 +26,7 @@ class Ask(Struct, array_like=True, gc=False):
     """Units that cannot be given up yet."""
     used: float = 0
     want: int = 0
-    grain: int = 1
+    call_units: int = 1
     """The units that a typical call takes."""
     owing: float = 0
     """Requests or tokens that it has not yet waited out, in case this report is its last."""
@@ -55,9 +55,9 @@ class Traffic(Struct, array_like=True, gc=False):
 
     sent: int = 0
     refused: int = 0
-    solid: int = 0
-    """Refusals that prolonged a run of them."""
-    walled: bool = False
+    consecutive: int = 0
+    """Refusals that extended a streak too long to be chance."""
+    blocked: bool = False
     """Refusals went on through pauses, which chance alone rarely does."""
     replies: int = 0
     failed: int = 0
@@ -93,10 +93,10 @@ class Funds(Struct, array_like=True, gc=False):
     """The greatest cost of the next call that waits."""
     least: float = 0
     """The least with which that call could go."""
-    dearest: float = 0
+    costliest: float = 0
     """The highest such figure of any call so far."""
-    stake: float = math.inf
-    """What it would have spent if it were never heard of again, and its calls broke off."""
+    exposure: float = math.inf
+    """What it would have spent if it were lost now, and its calls broke off."""
 
 
 class QuotaReport(Struct, array_like=True):

@@ -74,7 +74,7 @@ class Pace(Meter):
         self._owed = 0.0
         self._paid_at = self._asked_at = now
         self._rate = 0.0
-        self._grain = 0.0
+        self._call_units = 0.0
 
     def wait(self, now: float) -> float:
         if not self.units:
@@ -86,16 +86,16 @@ class Pace(Meter):
         amount = getattr(charge, self.kind)
         self._owed += amount
         self._used += amount
-        self._grain += (amount - self._grain) * (0.1 if self._grain else 1)
+        self._call_units += (amount - self._call_units) * (0.1 if self._call_units else 1)
 
     def ask(self, queued: int, next_charge: Charge | None, now: float) -> Ask:
         if (elapsed := now - self._asked_at) > 0:
             self._rate += (self._used / elapsed - self._rate) * -math.expm1(-elapsed / _DEMAND_S)
             if queued:  # the average lags behind a worker that is speeding up
                 self._rate = max(self._rate, min(self._used / elapsed, self.units / self._period_s))
-        grain = max(1, math.ceil(self._grain or (getattr(next_charge, self.kind) if next_charge else 0)))
-        want = max(round(self._rate * self._period_s) + queued * grain, grain if next_charge else 0)
-        ask = Ask(self.scope, self.kind, self.units, 0, self._used, want, grain)
+        call_units = max(1, math.ceil(self._call_units or (getattr(next_charge, self.kind) if next_charge else 0)))
+        want = max(round(self._rate * self._period_s) + queued * call_units, call_units if next_charge else 0)
+        ask = Ask(self.scope, self.kind, self.units, 0, self._used, want, call_units)
         self._asked_at, self._used = now, 0
         return ask
 

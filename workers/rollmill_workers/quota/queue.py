@@ -26,7 +26,7 @@ class Call(Struct, gc=False):
     size: int
     may_lower_limit: bool
     number: int = -1
-    """Its place among the lane's calls, once it may go."""
+    """Its place among the queue's calls, once it may go."""
     sent_at: float = 0.0
     charge: Charge | None = None
     reserved: Quote = _FREE
@@ -39,7 +39,9 @@ Waiter = tuple[Call, asyncio.Future[None]]
 
 
 class CallQueue:
-    def __init__(self, budget: BudgetShare | None, kick: Callable[[], None], wake: Callable[[], None]) -> None:
+    def __init__(
+        self, budget: BudgetShare | None, wake_dispatcher: Callable[[], None], wake: Callable[[], None]
+    ) -> None:
         self.meters: list[Meter] = []
         """The model's, then the endpoint's. All workers gather shares in this order, so none blocks another."""
         self.blocker: Meter | BudgetShare | None = None
@@ -49,23 +51,23 @@ class CallQueue:
         self.under_way: deque[Waiter] = deque()
         self._new: deque[Waiter] = deque()
         self._budget = budget
-        self._kick, self._wake = kick, wake
+        self._wake_dispatcher, self._wake = wake_dispatcher, wake
         self._slow_start = SlowStart()
         self._advertised = Advertised()
         self._headers_at = -math.inf
         self._traffic = Traffic()
         self._calls = 0
-        self._flying: dict[int, None] = {}
+        self._in_flight: dict[int, None] = {}
         """The numbers of the calls in flight, oldest first."""
         self._sent: deque[float] = deque()
         self._refused: deque[float] = deque()
 
     @property
     def in_flight(self) -> int:
-        return len(self._flying)
+        return len(self._in_flight)
 
-    def pass_freely(self, call: Call, now: float) -> bool:
-        """Start a call that nothing limits."""
+    def try_start(self, call: Call, now: float) -> bool:
+        """Start the call at once if nothing limits it, and say whether it started."""
         if self.meters or self.waiting or self.in_flight >= self._slow_start.ceiling:
             return False
         if self._budget and not self._budget.covers(call.quote(self._budget)):
@@ -78,15 +80,15 @@ class CallQueue:
         (self.under_way if under_way else self._new).append((call, turn))
         self.waiting += 1
         if self.waiting == 1 or (under_way and self.blocker is self._budget):
-            self._kick()
+            self._wake_dispatcher()
         try:
             await turn
         except asyncio.CancelledError:
             if call.number >= 0:
-                self._land(call, 0.0 if self._budget else None)
+                self._finish(call, 0.0 if self._budget else None)
             elif turn.cancelled():
                 self.waiting -= 1
-                self._kick()
+                self._wake_dispatcher()
             raise
 
     def head(self) -> Call | None:
@@ -147,7 +149,7 @@ class CallQueue:
             self._budget.reserve(call.reserved, now)
         call.number, call.sent_at = self._calls, now
         self._calls += 1
-        self._flying[call.number] = None
+        self._in_flight[call.number] = None
         self._traffic.sent += 1
         self._sent.append(now)
 
@@ -168,7 +170,7 @@ class CallQueue:
             for meter in self.meters:
                 if isinstance(meter, TokenPace):
                     meter.settle(call.charge, actual, now)
-        self._land(call, self._cost(call, turn, seconds) if self._budget else turn.cost_usd)
+        self._finish(call, self._cost(call, turn, seconds) if self._budget else turn.cost_usd)
 
     def _cost(self, call: Call, turn: Turn, seconds: float) -> float:
         if turn.cost_usd is not None:
@@ -188,8 +190,8 @@ class CallQueue:
             self._advertised.refused()
             if self._slow_start.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
                 self._wake()
-            traffic.solid += self._slow_start.solid
-            traffic.walled |= self._slow_start.walled
+            traffic.consecutive += self._slow_start.in_streak
+            traffic.blocked |= self._slow_start.blocked
         else:
             traffic.failed += 1
             traffic.unreachable += error.unreachable
@@ -199,14 +201,14 @@ class CallQueue:
         cost = None
         if self._budget:
             cost = call.estimator.broken_usd(call.size, now - call.sent_at, call.reserved.usd) if billable else 0.0
-        self._land(call, cost)
+        self._finish(call, cost)
 
     def abandoned(self, call: Call, began_at: float) -> None:
         """Failures are quicker than replies, so one says nothing about the endpoint while an older call may succeed."""
-        self._traffic.abandoned += self.replied_at < began_at and next(iter(self._flying), math.inf) > call.number
+        self._traffic.abandoned += self.replied_at < began_at and next(iter(self._in_flight), math.inf) > call.number
 
-    def _land(self, call: Call, cost: float | None) -> None:
-        del self._flying[call.number]
+    def _finish(self, call: Call, cost: float | None) -> None:
+        del self._in_flight[call.number]
         if cost is not None:
             self.spent_usd = (self.spent_usd or 0.0) + cost
         for meter in self.meters:
@@ -217,7 +219,7 @@ class CallQueue:
         if self._budget:
             self._budget.settle(call.reserved, call.sent_at, cost or 0.0)
         if self.waiting or self.meters or self._budget:
-            self._kick()
+            self._wake_dispatcher()
 
     def traffic(self, now: float) -> Traffic:
         for times in (self._sent, self._refused):

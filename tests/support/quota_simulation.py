@@ -1,4 +1,4 @@
-"""The real gate, model and desk on a fake clock, against an endpoint without HTTP."""
+"""The real quota client, model and quota service on a fake clock, against an endpoint without HTTP."""
 
 import asyncio
 import math
@@ -19,7 +19,7 @@ from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.pool import Model
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import AgentSettings, Endpoint, Limits, RunSettings, Sampling
-from tests.support.policing import Record
+from tests.support.rate_limiters import Record
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -65,9 +65,9 @@ def job_of(*specs, keys=None, **run):
 
 
 class Server(Record):
-    def __init__(self, police=None, *, tokens=False, latency=0.05, slots=math.inf, retry_after=None, output=(20, 80)):
+    def __init__(self, limiter=None, *, tokens=False, latency=0.05, slots=math.inf, retry_after=None, output=(20, 80)):
         super().__init__()
-        self.police, self.tokens, self.latency, self.slots = police, tokens, latency, slots
+        self.limiter, self.tokens, self.latency, self.slots = limiter, tokens, latency, slots
         self.retry_after, self.output = retry_after, output
         self.in_flight = self.peak = 0
         self.billed_usd = 0.0
@@ -94,7 +94,7 @@ class Server(Record):
         if full:
             self.refused.append((time.monotonic(), 1))
         passed = not full and self.admit(
-            self.police, usage.input + usage.output if self.tokens else 1, time.monotonic()
+            self.limiter, usage.input + usage.output if self.tokens else 1, time.monotonic()
         )
         on_headers(self.headers)
         if not passed:
@@ -111,13 +111,13 @@ class Server(Record):
 
 
 class Worker:
-    def __init__(self, name, job, desk, server):
-        self.name, self.desk, self.server = name, desk, server
+    def __init__(self, name, job, service, server):
+        self.name, self.service, self.server = name, service, server
         self.wakes = self.exchanges = self.replies = 0
         self.connected = asyncio.Event()
         self.connected.set()
         self._due = asyncio.Event()
-        self.gate = QuotaClient(job, self.wake)
+        self.quota = QuotaClient(job, self.wake)
         self.models = [self._model(cell.agent) for cell in job.cells]
         self.tasks = [asyncio.create_task(self._poll())]
 
@@ -128,7 +128,7 @@ class Worker:
             return self.server.answer(spec, chat.size, caller, url, on_headers, max_output or limit)
 
         client = SimpleNamespace(max_output_tokens=limit, send=send)
-        return Model(spec, client, self.gate.lane(spec), retries.Replicas(len(spec.endpoint.replicas)))
+        return Model(spec, client, self.quota.queue_for(spec), retries.Replicas(len(spec.endpoint.replicas)))
 
     def wake(self):
         self.wakes += 1
@@ -140,11 +140,11 @@ class Worker:
                 await asyncio.wait_for(self._due.wait(), 0.5)
             await self.connected.wait()
             self._due.clear()
-            report = self.gate.report()
+            report = self.quota.report()
             await asyncio.sleep(0.002)
-            grant = await self.desk.exchange(self.name, report)
+            grant = await self.service.exchange(self.name, report)
             await asyncio.sleep(0.002)
-            self.gate.apply(grant)
+            self.quota.apply(grant)
             self.exchanges += 1
 
     async def trial(self, turns=1, model=0, size=400, task_id="t"):
@@ -167,20 +167,20 @@ class Worker:
     async def die(self):
         for task in self.tasks:
             task.cancel()
-        await self.desk.forget(self.name)
+        await self.service.forget(self.name)
 
     async def stop(self):
         for task in self.tasks:
             task.cancel()
         await asyncio.sleep(0)
-        await self.desk.exchange(self.name, self.gate.report())
-        await self.desk.forget(self.name)
+        await self.service.exchange(self.name, self.quota.report())
+        await self.service.forget(self.name)
 
 
 def cluster(job, server, loads, **trial):
     """One worker for each load, keeping that many trials live."""
-    desk = QuotaService(job, 0, shared=False)
-    workers = [Worker(f"w{index}", job, desk, server) for index in range(len(loads))]
+    service = QuotaService(job, 0, shared=False)
+    workers = [Worker(f"w{index}", job, service, server) for index in range(len(loads))]
     for worker, load in zip(workers, loads, strict=True):
         worker.keep_busy(load, **trial)
     return workers

@@ -5,20 +5,20 @@ import time
 from aiohttp import web
 
 from tests.support.counter import Model
-from tests.support.policing import Record
+from tests.support.rate_limiters import Record
 
 TOKENS_PER_CALL = 110
 
 
-class PolicedModel(Model, Record):
-    def __init__(self, police=None, *, amount=1, latency=0.0, retry_after=None):
+class LimitedModel(Model, Record):
+    def __init__(self, limiter=None, *, amount=1, latency=0.0, retry_after=None):
         Model.__init__(self, latency)
         Record.__init__(self)
-        self.police, self.amount, self.retry_after = police, amount, retry_after
+        self.limiter, self.amount, self.retry_after = limiter, amount, retry_after
         self.in_flight = self.peak = 0
 
     async def complete(self, request):
-        if not self.admit(self.police, self.amount, time.monotonic()):
+        if not self.admit(self.limiter, self.amount, time.monotonic()):
             error = {"message": "You exceeded your current quota of requests a minute.", "code": "rate_limit_exceeded"}
             headers = {"Retry-After": str(self.retry_after)} if self.retry_after else {}
             return web.json_response({"error": error}, status=429, headers=headers)

@@ -44,7 +44,7 @@ class Bucket:
         return True
 
 
-POLICE = {"fixed": FixedWindow, "sliding": SlidingWindow, "bucket": Bucket}
+LIMITERS = {"fixed": FixedWindow, "sliding": SlidingWindow, "bucket": Bucket}
 
 
 class Record:
@@ -53,8 +53,8 @@ class Record:
         """(time, amount) of each request that passed."""
         self.refused = []
 
-    def admit(self, police, amount, now):
-        passed = police is None or police.admit(amount, now)
+    def admit(self, limiter, amount, now):
+        passed = limiter is None or limiter.admit(amount, now)
         (self.accepted if passed else self.refused).append((now, amount))
         return passed
 
