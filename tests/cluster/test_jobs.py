@@ -48,7 +48,8 @@ def test_a_job_outlives_its_submitter_reports_metrics_and_resumes_when_resubmitt
         text = get(lab, METRICS_PORT, "/metrics")
         return {name: float(value) for name, value in re.findall(r'ray_rollmill_(\w+){.*run="counter".*} (\S+)', text)}
 
-    model.status = lambda task, turn: 429 if task == "t0" and model.total <= 20 else 400 if task == "t1" else 200
+    first_statuses = iter([429])
+    model.status = lambda task, turn: next(first_statuses, 200) if task == "t0" else 400 if task == "t1" else 200
     model.hold = lambda task, turn: int(task[1:]) >= 10 and turn == 2
     submitter = laptop.start(*submit, "--submission-id=first", *sweep)
     wait_until(lambda: model.held == 10 or submitter.poll() is not None, 400)
@@ -83,6 +84,9 @@ def test_the_autoscaler_is_asked_for_cores_only_while_they_could_be_used(lab, mo
     def drive(name, **options):
         options["endpoint"] = {"base_url": from_afar(model.url)} | options.get("endpoint", {})
         sweep = write_sweep(lab.project / name, model, tasks=100, repeats=1000, run={"workers": None}, **options)
+        # A tool on the event loop makes it lag, so the worker counts as busy even if other programs take the cores.
+        suite = sweep.with_name("counter.py")
+        suite.write_text(suite.read_text().replace("def add", "async def add"))
         before = model.total
         driver = lab.head.start("rollmill", "run", sweep, "--out", lab.project / name / "run", "--address", lab.address)
         wait_until(lambda: model.total > before + 20, 300)
@@ -96,7 +100,7 @@ def test_the_autoscaler_is_asked_for_cores_only_while_they_could_be_used(lab, mo
     wait_until(slowly(lambda: not claims()))
 
     status = "ray", "status", "--address", lab.address
-    driver = drive("busy", tool="sum(range(100_000))")
+    driver = drive("busy", tool="sum(range(1_000_000))")
     wait_until(slowly(lambda: "PENDING" in claims()), 300)
     wait_until(slowly(lambda: "pending placement groups" in lab.head.run(*status).stdout))
     [joined] = lab.start_nodes(1)
