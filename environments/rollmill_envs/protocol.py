@@ -226,3 +226,7 @@ class BaseSuite(ABC):
     @abstractmethod
     def open(self, task_id: str, trial: TrialContext) -> Environment:
         """Make a fresh environment that shares nothing writable with any other."""
+
+    async def open_async(self, task_id: str, trial: TrialContext) -> Environment:
+        """`open`, for a caller that must not block. Trials use this one."""
+        return self.open(task_id, trial)

@@ -26,6 +26,10 @@ def innermost(function: Callable[..., Any]) -> Any:
     return function
 
 
+def is_async(function: Callable[..., Any]) -> bool:
+    return inspect.iscoroutinefunction(function) or inspect.iscoroutinefunction(type(function).__call__)
+
+
 def name_of(function: Callable[..., Any]) -> str:
     inner = innermost(function)
     return getattr(inner, "__name__", type(inner).__name__)

@@ -2,12 +2,15 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import replace
-from functools import cached_property, lru_cache
+from functools import cached_property, lru_cache, partial
 from typing import Any
 from weakref import WeakValueDictionary
 
 from pydantic_core import ValidationError
 
+from rollmill_envs.blocking.calls import run_blocking
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.checks import Check
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
@@ -40,6 +43,7 @@ class Suite(BaseSuite):
         unordered: Added to each task's `unordered`.
         ignore: Added to each task's `ignore`.
         replayable: False if tools act outside the state. An interrupted trial then restarts instead of replaying.
+        parallel_tools: True if the synchronous tools are safe on several threads at once.
         version: Stands in for the digests of all code. Change it whenever the code's behaviour changes.
         defaults: Settings by role for sweeps that do not set them, such as {"agent": {"max_steps": 30}}.
         notes: Lines printed under the suite's table.
@@ -59,6 +63,7 @@ class Suite(BaseSuite):
         unordered: Sequence[StatePath] = (),
         ignore: Sequence[StatePath] = (),
         replayable: bool = True,
+        parallel_tools: bool = False,
         version: str | None = None,
         defaults: Mapping[str, Mapping[str, Any]] | None = None,
         notes: Sequence[str] = (),
@@ -69,6 +74,8 @@ class Suite(BaseSuite):
         self._system = system
         self._state = BaseState(state or {})
         self._given_tools = as_tuple(tools)
+        self._parallel_tools = parallel_tools
+        self._scope = Scope.current()
         self._grade = grade
         self._unordered, self._ignore = as_tuple(unordered), as_tuple(ignore)
         self._version = version
@@ -91,7 +98,7 @@ class Suite(BaseSuite):
 
     @cached_property
     def _tools(self) -> dict[str, Tool]:
-        return Toolbox("", [as_tool(tool) for tool in self._given_tools]).tools
+        return Toolbox("", [as_tool(tool) for tool in self._given_tools], self._scope).tools
 
     @cached_property
     def _toolbox(self) -> Callable[..., Toolbox]:
@@ -118,6 +125,12 @@ class Suite(BaseSuite):
 
     def open(self, task_id: str, trial: TrialContext) -> TableEnvironment:
         return TableEnvironment(self._prepared(task_id), trial)
+
+    async def open_async(self, task_id: str, trial: TrialContext) -> TableEnvironment:
+        if self._generated and task_id not in self._live:
+            prepared = await run_blocking("GeneratedTasks.make", partial(self._prepared, task_id), self._scope, trial)
+            return TableEnvironment(prepared, trial)
+        return self.open(task_id, trial)
 
     def identity(self) -> Mapping[str, str]:
         runs = [tool.run for tool in self._tools.values()]
@@ -171,12 +184,16 @@ class Suite(BaseSuite):
         return self._tools[tool]
 
     def _make_toolbox(self, system: str, tools: tuple[str | ToolLike, ...] | None) -> Toolbox:
-        return Toolbox(system, list(self._tools.values() if tools is None else map(self._tool, tools)))
+        chosen = list(self._tools.values() if tools is None else map(self._tool, tools))
+        return Toolbox(system, chosen, self._scope, self._parallel_tools)
 
     def _prepare(self, task_id: str) -> PreparedTask:
         prepared = self._live.get(task_id)
         if prepared is None:
-            task = self._generated.make(task_id) if self._generated else self._tasks[task_id]
+            if self._generated:
+                task = suite_thread.run(partial(self._scope.context().run, self._generated.make, task_id))
+            else:
+                task = self._tasks[task_id]
             toolbox, rubric = self._equip(task)
             start = self._state.patched(task.state) if task.state else self._state
             prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric)
@@ -191,7 +208,7 @@ class Suite(BaseSuite):
             toolbox = self._toolbox(self._system if task.system is None else task.system, task.tools)
             for step in task.solution or ():
                 _check_step(step, toolbox)
-            rubric = Rubric(task)
+            rubric = Rubric(task, self._scope)
             rubric.refuse_if_empty()
             return toolbox, rubric
         except InputError as error:

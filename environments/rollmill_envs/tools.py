@@ -10,9 +10,8 @@ from typing import Annotated, Any, get_args
 
 import orjson
 
-from rollmill_envs.blocking import Pacer, Work, pacer_for
 from rollmill_envs.errors import InputError
-from rollmill_envs.signatures import innermost, name_of, named_parameters
+from rollmill_envs.signatures import innermost, is_async, name_of, named_parameters
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.overlay import Table
 from rollmill_envs.state.snapshot import Snapshot
@@ -23,20 +22,29 @@ _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
 @dataclass(frozen=True, eq=False)
 class Tool:
-    """A tool with a ready JSON schema. `run(db, arguments)` gets the arguments unchecked, and may be async."""
+    """A tool with a ready JSON schema. `run(db, arguments)` gets the arguments unchecked, and may be async.
+
+    A synchronous tool runs one call at a time on the thread that imported the suite, unless it is `parallel`.
+    """
 
     name: str
     description: str
     parameters: Mapping[str, Any]
     run: Callable[..., Any]
     _validator: Any = field(default=None, repr=False)
+    parallel: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
         _check_name(self.name)
 
     @classmethod
     def from_function(
-        cls, function: Callable[..., Any], *, name: str | None = None, description: str | None = None
+        cls,
+        function: Callable[..., Any],
+        *,
+        name: str | None = None,
+        description: str | None = None,
+        parallel: bool = False,
     ) -> "Tool":
         """Take the schema from the signature after `db` and from the docstring, and validate arguments against it."""
         import docstring_parser
@@ -46,17 +54,17 @@ class Tool:
         parameters, validator = _arguments_model(function, notes)
         if description is None:
             description = (doc.description or "").strip()
-        return cls(name or name_of(function), description, parameters, function, validator)
+        return cls(name or name_of(function), description, parameters, function, validator, parallel=parallel)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
         return function_schema(self.name, self.description, self.parameters)
 
     @cached_property
-    def pacer(self) -> Pacer:
-        return pacer_for(self.run)
+    def is_async(self) -> bool:
+        return is_async(self.run)
 
-    def bind(self, db: Snapshot | None, arguments: dict[str, Any]) -> Work:
+    def bind(self, db: Snapshot | None, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, ready to run. Raises pydantic's ValidationError."""
         if self._validator is None:
             return partial(self.run, db, arguments)

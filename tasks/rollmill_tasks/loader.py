@@ -5,10 +5,14 @@ import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
+from functools import partial
 from importlib import import_module
 from pathlib import Path
+from types import ModuleType
 from typing import Any
 
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
@@ -97,22 +101,24 @@ def _definition(ref: SuiteRef) -> BaseSuite | Factory:
     use = ref.use
     if isinstance(use, BaseSuite):
         return use
+    definition = getattr(_module(use, ref.root), "suite", None)
+    if not isinstance(definition, BaseSuite) and not callable(definition):
+        raise InputError(f"{use} must define `suite`: either `suite = Suite(...)` or a function that returns one.")
+    return definition
+
+
+def _module(use: str, root: str | None) -> ModuleType:
     if use in BUILT_IN:
         with _needing_extra(use):
-            module = import_module(BUILT_IN[use])
-    elif use.endswith(".py") or "/" in use:
-        module = user_code.import_file(Path(use))
-    elif (found := user_code.import_dotted(use, Path(ref.root) if ref.root else None)) is not None:
-        module = found
-    else:
+            return Scope().load(partial(import_module, BUILT_IN[use]))
+    if use.endswith(".py") or "/" in use:
+        return user_code.import_file(Path(use))
+    if (module := user_code.import_dotted(use, Path(root) if root else None)) is None:
         raise InputError(
             f"There is no suite or module named {use!r}.{did_you_mean(use, BUILT_IN)} "
             f"Use one of {', '.join(BUILT_IN)}, a file such as ./suite.py, or an importable module."
         )
-    definition = getattr(module, "suite", None)
-    if not isinstance(definition, BaseSuite) and not callable(definition):
-        raise InputError(f"{use} must define `suite`: either `suite = Suite(...)` or a function that returns one.")
-    return definition
+    return module
 
 
 @contextmanager
@@ -129,8 +135,15 @@ def _needing_extra(use: str) -> Iterator[None]:
 def _build(ref: SuiteRef, definition: BaseSuite | Factory) -> BaseSuite:
     label = _label(ref)
     options = _validate(label, definition, ref.options)
-    with _needing_extra(label) if label in BUILT_IN else user_code.blamed_on(label):
-        suite = definition if isinstance(definition, BaseSuite) else definition(**options)
+    if isinstance(definition, BaseSuite):
+        suite = definition
+    elif label in BUILT_IN:  # Not on the suite thread: the benchmarks use what they load from the event loop.
+        with _needing_extra(label):
+            suite = Scope().load(partial(definition, **options))
+    else:
+        scope = user_code.scope_of(_module(label, ref.root)).copy()
+        with user_code.blamed_on(label):
+            suite = suite_thread.run(partial(scope.load, partial(definition, **options)))
     if not isinstance(suite, BaseSuite):
         raise InputError(f"{label}: suite() returned {type(suite).__name__}. It must return a Suite.")
     if not hasattr(suite, "info"):

@@ -1,4 +1,4 @@
-"""Importing a user's Python file together with the modules beside it."""
+"""Importing a user's Python file together with the modules beside it, on the suite thread."""
 
 import importlib
 import sys
@@ -6,11 +6,16 @@ import traceback
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from importlib.machinery import SourceFileLoader
 from importlib.util import module_from_spec, spec_from_file_location
 from pathlib import Path
 from types import ModuleType
+from weakref import WeakKeyDictionary
 
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.suite_thread import suite_thread
+from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.hints import did_you_mean
@@ -28,8 +33,12 @@ class _Folder:
     inherited: set[str] = field(default_factory=set)
     """Modules from the folder that the program itself had imported. We never reload those."""
     stamps: dict[Path, tuple[int, int]] = field(default_factory=dict)
+    scope: Scope = field(default_factory=Scope)
+    """What its imports have set so far. The next starts from it, since a module that they share runs only once."""
 
 
+_installed = _Folder()
+_scopes: WeakKeyDictionary[ModuleType, Scope] = WeakKeyDictionary()
 _folders: dict[Path, _Folder] = {}
 _appended: list[Path] = []
 """The folders that we added to `sys.path`, latest first."""
@@ -45,15 +54,24 @@ def import_file(path: Path) -> ModuleType:
         raise InputError(
             f"There is no Python file {path}.{did_you_mean(path.name, beside)} Paths are relative to the sweep file."
         )
+    return suite_thread.run(partial(_import_file, path))
+
+
+def _import_file(path: Path) -> ModuleType:
     # The folder stands in as a package, so that `from . import helpers` works as well as `import helpers`.
     package = _package_for(path.parent)
     name = f"{package}.{path.stem}"
     with _importing_from(path.parent) as folder, blamed_on(str(path)):
+        if path.name in folder.entries:  # Another thread asked for it first.
+            return folder.entries[path.name]
         sys.modules.setdefault(package, ModuleType(package)).__path__ = [str(path.parent)]
         spec = spec_from_file_location(name, path, loader=SourceFileLoader(name, str(path)))
         assert spec is not None
         module = sys.modules[name] = folder.modules[name] = module_from_spec(spec)
-        exec(compile(path.read_bytes(), path, "exec", dont_inherit=True), vars(module))
+        code = compile(path.read_bytes(), path, "exec", dont_inherit=True)
+        scope = folder.scope.copy()
+        scope.load(partial(exec, code, vars(module)))
+        folder.scope = _scopes[module] = scope
         folder.entries[path.name] = module
     return module
 
@@ -61,11 +79,20 @@ def import_file(path: Path) -> ModuleType:
 def import_dotted(name: str, root: Path | None) -> ModuleType | None:
     """Import a module that is installed or lies under `root`. None if there is none."""
     if root is None:
-        return _import_if_present(name)
+        return sys.modules.get(name) or suite_thread.run(partial(_import_if_present, name, _installed))
     if (known := _folders.get(root)) and name in known.entries:
         return known.entries[name]
+    return suite_thread.run(partial(_import_under, root, name))
+
+
+def scope_of(module: ModuleType) -> Scope:
+    """The decimal context and context variables that importing it left."""
+    return _scopes.get(module) or Scope()
+
+
+def _import_under(root: Path, name: str) -> ModuleType | None:
     with _importing_from(root) as folder:
-        if module := _import_if_present(name):
+        if module := _import_if_present(name, folder):
             folder.entries[name] = module
     return module
 
@@ -100,19 +127,24 @@ def blamed_on(label: str) -> Iterator[None]:
             str(error) if isinstance(error, InputError | InfrastructureError) else f"{type(error).__name__}: {error}"
         )
         fix = ". Install it, or put it beside the suite's file." if isinstance(error, ModuleNotFoundError) else ""
+        if advice := thread_advice(error):
+            cause, fix = cause.rstrip("."), f". {advice}"
         raise InputError(f"{place}: {cause}{fix}") from error
 
 
-def _import_if_present(name: str) -> ModuleType | None:
+def _import_if_present(name: str, folder: _Folder) -> ModuleType | None:
     if not all(part.isidentifier() for part in name.split(".")):
         return None
     with blamed_on(name):
+        scope = folder.scope.copy()
         try:
-            return importlib.import_module(name)
+            module = scope.load(partial(importlib.import_module, name))
         except ModuleNotFoundError as error:
             if not f"{name}.".startswith(f"{error.name}."):
                 raise
-    return None
+            return None
+    folder.scope = _scopes[module] = scope
+    return module
 
 
 @contextmanager
@@ -140,6 +172,7 @@ def _importing_from(path: Path) -> Iterator[_Folder]:
             sys.path[:] = [*(entry for entry in sys.path if entry not in ours), *ours]
         folder.modules |= {name: sys.modules[name] for name in _registered_from(path)}
         folder.stamps = _stamps(path)
+        suite_thread.keep_locals([value for module in folder.modules.values() for value in vars(module).values()])
 
 
 def _provides(folder: Path, module: str) -> bool:

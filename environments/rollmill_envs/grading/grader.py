@@ -2,7 +2,7 @@
 
 import dis
 import inspect
-from collections.abc import Callable, Coroutine
+from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
 from functools import lru_cache, partial
@@ -10,12 +10,14 @@ from itertools import pairwise
 from types import CodeType
 from typing import Any
 
-from rollmill_envs.blocking import pacer_for
+from rollmill_envs.blocking.calls import escaped, run_blocking
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import Ending, TrialContext
-from rollmill_envs.signatures import innermost, name_of
+from rollmill_envs.signatures import innermost, is_async, name_of
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task
 
@@ -62,13 +64,13 @@ class Evidence:
 
 
 class Grader:
-    __slots__ = ("_takes_state_first", "function", "pacer", "wants")
+    __slots__ = ("_is_async", "_name", "_scope", "_takes_state_first", "function", "wants")
 
-    def __init__(self, function: Callable[..., Any]) -> None:
+    def __init__(self, function: Callable[..., Any], scope: Scope) -> None:
         if not callable(function):
             raise InputError(f"{function!r} cannot grade. Give a function of the final state.")
         self.function = function
-        self.pacer = pacer_for(function)
+        self._name, self._is_async, self._scope = name_of(function), is_async(function), scope
         self._takes_state_first, self.wants = _wanted(function)
         if (code := _code_of(function)) and _drops_a_comparison(code) and _returns_nothing(code):
             raise InputError(
@@ -76,11 +78,23 @@ class Grader:
                 "Put `return` or `assert` before the comparison."
             )
 
-    def __call__(self, evidence: Evidence) -> Coroutine[Any, Any, Any]:
+    async def __call__(self, evidence: Evidence) -> Any:
         """Run on a fork of the final state, so that no grader sees what another wrote."""
         state = [evidence.db.fork()] if self._takes_state_first else []
         named = {name: evidence.db.fork() if name in _STATE else getattr(evidence, name) for name in self.wants}
-        return self.pacer.call(partial(self.function, *state, **named), evidence.trial.block_timeout)
+        work = partial(self.function, *state, **named)
+        try:
+            result = work() if self._is_async else await run_blocking(self._name, work, self._scope, evidence.trial)
+            while hasattr(result, "__await__"):
+                self._scope.apply()
+                result = await result
+        except SystemExit as error:
+            raise escaped(self._name, error) from error
+        except Exception as error:
+            if advice := thread_advice(error):
+                raise InfrastructureError(f"The grader {self._name} failed with {error!r}. {advice}") from error
+            raise
+        return result
 
     @property
     def only_asserts(self) -> bool:

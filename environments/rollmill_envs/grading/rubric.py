@@ -6,13 +6,15 @@ from collections.abc import Awaitable, Callable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
+from rollmill_envs.blocking.calls import queueing
+from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import changes_that_count, real_differences
 from rollmill_envs.grading.words import mentions
-from rollmill_envs.protocol import Ending, Observation
+from rollmill_envs.protocol import Activity, Ending, Observation
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
@@ -27,11 +29,11 @@ class Rubric:
 
     __slots__ = ("_checks", "_expected", "_grade", "_holds_at_start", "_solving", "_task")
 
-    def __init__(self, task: Task) -> None:
+    def __init__(self, task: Task, scope: Scope) -> None:
         self._task = task
         checks = [item if isinstance(item, Check) else check(item) for item in task.checks]
-        self._checks = [(item, Grader(item.test)) for item in checks]
-        self._grade = None if task.grade is None else Grader(task.grade)
+        self._checks = [(item, Grader(item.test, scope)) for item in checks]
+        self._grade = None if task.grade is None else Grader(task.grade, scope)
         self._expected: Expected | None = None
         self._solving: asyncio.Event | None = None
         self._holds_at_start: dict[int, bool] = {}
@@ -49,10 +51,11 @@ class Rubric:
         graders = [self._grade, *(grader for _, grader in self._checks)]
         return any(grader and "judge" in grader.wants for grader in graders)
 
-    async def expected(self, solve: Callable[[], Awaitable[Snapshot]]) -> Expected | None:
+    async def expected(self, solve: Callable[[], Awaitable[Snapshot]], activity: Activity) -> Expected | None:
         """Run the solution, once for all trials unless it draws from a trial's random numbers."""
         while self._solving:
-            await self._solving.wait()
+            with queueing(activity):
+                await self._solving.wait()
         if self._expected or not self._compares_state:
             return self._expected
         self._solving = solved = asyncio.Event()

@@ -1,1 +1,1 @@
-"""Running a `Suite`: tools, episodes, the simulated user and synchronous code."""
+"""Running a `Suite`: tools, episodes and the simulated user."""

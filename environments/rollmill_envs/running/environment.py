@@ -55,15 +55,15 @@ class TableEnvironment(TaskEnvironment):
 
     async def reset(self) -> tuple[Prompt, Sequence[Message]]:
         # First, so that a broken solution costs no model call.
-        self._expected = await self._shared.rubric.expected(self._solve)
+        self._expected = await self._shared.rubric.expected(self._solve, self._trial.activity)
         return self._shared.toolbox.prompt, await self._opening(self._shared.task)
 
     def call(self, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
-        return self._shared.toolbox.call(self.db, name, arguments, self._trial.block_timeout)
+        return self._shared.toolbox.call(self.db, name, arguments, self._trial)
 
     async def grade(self, ending: Ending) -> Grade:
         shared = self._shared
-        expected = self._expected or await shared.rubric.expected(self._solve)
+        expected = self._expected or await shared.rubric.expected(self._solve, self._trial.activity)
         return await shared.rubric.grade(Evidence(shared.task, shared.start, self.db, ending, self._trial), expected)
 
     async def _solve(self) -> Snapshot:

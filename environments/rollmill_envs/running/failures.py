@@ -28,8 +28,6 @@ def is_outage(error: BaseException) -> bool:
         isinstance(error, InfrastructureError)
         or bool(names & _OUTAGES)
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
-        # A sqlite3 connection that was opened without check_same_thread=False.
-        or ("ProgrammingError" in names and "same thread" in str(error))
         or (error.__cause__ not in (None, error) and is_outage(error.__cause__))
     )
 
@@ -39,6 +37,8 @@ def error_text(error: Exception) -> str:
         return str(error)
     if isinstance(error, ValidationError):
         return f"Error: invalid arguments. {validation_problems(error)}"
+    if isinstance(error, StopIteration):  # From a bare next().
+        return "Error: nothing matches"
     if isinstance(error, KeyError) and len(error.args) == 1 and " " not in str(error.args[0]):
         return f"Error: {error} was not found."
     return f"Error: {str(error) or type(error).__name__}"

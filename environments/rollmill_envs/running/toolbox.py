@@ -1,46 +1,76 @@
 """A set of tools with the prompt that offers them."""
 
 from collections.abc import Sequence
+from functools import partial
 from typing import Any
 
-from rollmill_envs.blocking import escaped
+from rollmill_envs.blocking.calls import escaped, run_blocking
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.hints import refuse_duplicates
-from rollmill_envs.protocol import Observation, Prompt
+from rollmill_envs.protocol import Observation, Prompt, TrialContext
 from rollmill_envs.running.failures import error_text, is_outage
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.tools import Tool, result_text
 
 
 class Toolbox:
-    __slots__ = ("prompt", "tools")
+    __slots__ = ("_parallel", "_scope", "prompt", "tools")
 
-    def __init__(self, system: str, tools: Sequence[Tool]) -> None:
+    def __init__(self, system: str, tools: Sequence[Tool], scope: Scope, parallel: bool = False) -> None:
         refuse_duplicates((tool.name for tool in tools), "The tool name")
         self.tools = {tool.name: tool for tool in tools}
         self.prompt = Prompt((system,) if system else (), tuple(tool.schema for tool in tools))
+        self._scope, self._parallel = scope, parallel
 
-    async def call(self, db: Snapshot, name: str, arguments: dict[str, Any], timeout: float) -> Observation:
+    async def call(self, db: Snapshot, name: str, arguments: dict[str, Any], trial: TrialContext) -> Observation:
         tool = self.tools.get(name)
         if tool is None:
             return unknown_tool(name)
+        if tool.is_async:
+            self._scope.apply()
+            result = _start(tool, db, arguments)
+        else:
+            parallel = tool.parallel or self._parallel or trial.parallel_tools
+            result = await run_blocking(name, partial(_start, tool, db, arguments), self._scope, trial, parallel)
+            if type(result) is not Observation:
+                self._scope.apply()
+        if type(result) is Observation:
+            return result
         try:
-            # Pacer.call, unrolled: a frame less for every call and for every waiting trial.
-            result = tool.pacer.start(tool.bind(db, arguments), timeout)
             while hasattr(result, "__await__"):
                 result = await result
-        except SystemExit as error:
-            raise escaped(name, error) from error
-        except InfrastructureError:
-            raise
-        except Exception as error:
-            if is_outage(error):
-                raise InfrastructureError(f"The tool {name} failed with {type(error).__name__}: {error}") from error
-            observation = Observation(error_text(error), error=True)
-        else:
-            observation = result if type(result) is Observation else Observation(result_text(result))
-        db.settle()
-        return observation
+        except (Exception, SystemExit) as error:
+            result = _failure(name, error)
+        return _observation(db, result)
+
+
+def _start(tool: Tool, db: Snapshot, arguments: dict[str, Any]) -> Any:
+    """The observation, or an awaitable for the result. Validators and lazy results run where the tool does."""
+    try:
+        result = tool.bind(db, arguments)()
+    except (Exception, SystemExit) as error:
+        result = _failure(tool.name, error)
+    return result if hasattr(result, "__await__") else _observation(db, result)
+
+
+def _observation(db: Snapshot, result: Any) -> Observation:
+    observation = result if type(result) is Observation else Observation(result_text(result))
+    db.settle()
+    return observation
+
+
+def _failure(name: str, error: Exception | SystemExit) -> Observation:
+    """What the model is told. Raises if the failure is not its doing."""
+    if isinstance(error, SystemExit):
+        raise escaped(name, error) from error
+    if isinstance(error, InfrastructureError):
+        raise error
+    if (advice := thread_advice(error)) or is_outage(error):
+        message = f"The tool {name} failed with {type(error).__name__}: {error}"
+        raise InfrastructureError(f"{message.rstrip('.')}. {advice}" if advice else message) from error
+    return Observation(error_text(error), error=True)
 
 
 def unknown_tool(name: str) -> Observation:

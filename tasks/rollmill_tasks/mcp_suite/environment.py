@@ -11,6 +11,7 @@ from typing import Any
 
 import orjson
 
+from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, Grade
@@ -20,6 +21,7 @@ from rollmill_envs.grading.rubric import Expected, require, run_solution
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.identity.fingerprint import Fingerprinter
 from rollmill_envs.protocol import (
+    Activity,
     BaseSuite,
     Ending,
     HelperRole,
@@ -153,8 +155,8 @@ class McpSuite(BaseSuite):
                     with suppress(InfrastructureError, TimeoutError):
                         await asyncio.wait_for(session.call(_TEARDOWN, {}), _TEARDOWN_S)
 
-    async def solve(self, task: McpTask) -> Snapshot:
-        async with self.slots.hold(), self.world(task) as world:
+    async def solve(self, task: McpTask, activity: Activity) -> Snapshot:
+        async with self.slots.hold(activity), self.world(task) as world:
             await run_solution(task.task, world.session.call)
             return world.as_snapshot(await world.read())
 
@@ -186,7 +188,7 @@ class McpSuite(BaseSuite):
             return changes_that_count(world.as_snapshot(state).edits(), task.task.unordered, task.task.ignore)
 
         sessions = min(2, self._server.max_sessions)
-        async with self.slots.hold(sessions):
+        async with self.slots.hold(Activity(), sessions):
             async with AsyncExitStack() as stack:
                 *bystanders, writer = [await stack.enter_async_context(self.world(task)) for _ in range(sessions)]
                 for step in task.task.solution or ():
@@ -248,10 +250,11 @@ class McpEnvironment(TaskEnvironment):
         self._expected: Expected | None = None
 
     async def reset(self) -> tuple[Prompt, Sequence[Message]]:
-        suite, task = self._suite, self._task
-        await suite.require_isolation()
-        self._expected = await task.rubric.expected(partial(suite.solve, task))
-        await self._held.enter_async_context(suite.slots.hold())
+        suite, task, activity = self._suite, self._task, self._trial.activity
+        with queueing(activity):  # One probe serves all trials, and it waits for sessions too.
+            await suite.require_isolation()
+        self._expected = await task.rubric.expected(partial(suite.solve, task, activity), activity)
+        await self._held.enter_async_context(suite.slots.hold(activity))
         self._world = await self._held.enter_async_context(suite.world(task))
         return suite.prompt(task.task.system), await self._opening(task.task)
 

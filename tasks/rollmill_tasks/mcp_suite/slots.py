@@ -9,6 +9,9 @@ from weakref import WeakKeyDictionary
 
 from platformdirs import user_cache_path
 
+from rollmill_envs.blocking.calls import queueing
+from rollmill_envs.protocol import Activity
+
 _POLL_S = 0.05
 
 
@@ -21,12 +24,13 @@ class Slots:
         self._queues: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 
     @asynccontextmanager
-    async def hold(self, wanted: int = 1) -> AsyncIterator[None]:
+    async def hold(self, activity: Activity, wanted: int = 1) -> AsyncIterator[None]:
         self._folder.mkdir(parents=True, exist_ok=True)
-        # However many trials wait, only the first in line polls.
-        async with self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
-            while (held := self._take(wanted)) is None:
-                await asyncio.sleep(_POLL_S)
+        with queueing(activity):
+            # However many trials wait, only the first in line polls.
+            async with self._queues.setdefault(asyncio.get_running_loop(), asyncio.Lock()):
+                while (held := self._take(wanted)) is None:
+                    await asyncio.sleep(_POLL_S)
         with held:
             yield
 

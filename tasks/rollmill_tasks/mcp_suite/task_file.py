@@ -10,6 +10,7 @@ from typing import Annotated, Any
 import orjson
 from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
+from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import check
 from rollmill_envs.errors import InputError
 from rollmill_envs.grading.judge import Judge
@@ -19,7 +20,7 @@ from rollmill_envs.protocol import Call
 from rollmill_envs.state.values import MISSING
 from rollmill_envs.task import Task, as_tuple
 from rollmill_tasks.origin import KeyPath, Origin
-from rollmill_tasks.user_code import import_file
+from rollmill_tasks.user_code import import_file, scope_of
 from rollmill_tasks.yaml_file import TEXT_KEYS, read_bytes, read_located
 
 _Texts = Annotated[list[str], BeforeValidator(as_tuple)]
@@ -68,7 +69,8 @@ class McpTask:
 
 
 def read_tasks(path: Path, graders: Path | None) -> dict[str, McpTask]:
-    functions = vars(import_file(graders)) if graders else {}
+    module = import_file(graders) if graders else None
+    functions, scope = (vars(module), scope_of(module)) if module else ({}, Scope())
     tasks = []
     for data, origin, at in _json_lines(path) if path.suffix.lower() == ".jsonl" else _yaml_items(path):
         entry = origin.validate(Entry, data, at)
@@ -77,7 +79,7 @@ def read_tasks(path: Path, graders: Path | None) -> dict[str, McpTask]:
             origin.validate(_Golden, golden, (*at, "init", "golden_test_case")).tool_interactions if golden else None
         )
         with origin.blame(at):
-            tasks.append(_task(entry, steps, functions))
+            tasks.append(_task(entry, steps, functions, scope))
     if not tasks:
         raise InputError(f"{path}: has no tasks.")
     refuse_duplicates((task.entry.id for task in tasks), f"{path}: the task id")
@@ -100,7 +102,7 @@ def _json_lines(path: Path) -> Iterator[tuple[Any, Origin, KeyPath]]:
                 raise InputError(f"{path}:{number}: {error.msg}. Put one JSON object on each line, in UTF-8.") from None
 
 
-def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callable[..., Any]]) -> McpTask:
+def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callable[..., Any]], scope: Scope) -> McpTask:
     if entry.grade and entry.grade not in functions:
         hint = did_you_mean(entry.grade, functions) or " Set the suite's `graders` to the Python file that has it."
         raise InputError(f"there is no grade function {entry.grade!r}.{hint}")
@@ -117,7 +119,7 @@ def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callabl
         grade=functions[entry.grade] if entry.grade else None,
     )
     task.validate()
-    rubric = Rubric(task)
+    rubric = Rubric(task, scope)
     if golden is None:
         rubric.refuse_if_empty()
     return McpTask(entry, task, rubric, golden is not None)

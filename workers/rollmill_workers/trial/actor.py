@@ -96,8 +96,9 @@ class TrialActor:
                 self._user.script = playback.user
         markers = stage.house.markers
         slot = markers.enter(lease.trial_id, waits_for_model=True)
-        context = TrialContext(lease.seed, self._user, self._judge, stage.house.job.run.block_timeout)
-        env = stage.suite.open(lease.task_id, context)
+        run = stage.house.job.run
+        context = TrialContext(lease.seed, self._user, self._judge, run.block_timeout, run.parallel_tools)
+        env = await stage.suite.open_async(lease.task_id, context)
         try:
             episode = self._episode = Episode(stage, lease.trial_id, env, self._agent)
             stop_reason = await episode.play()

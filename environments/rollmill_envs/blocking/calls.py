@@ -1,0 +1,100 @@
+"""Awaiting synchronous code from a trial."""
+
+import asyncio
+from collections import deque
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
+from functools import partial
+from typing import Any
+from weakref import WeakKeyDictionary
+
+from rollmill_envs.blocking.job import Job, Work
+from rollmill_envs.blocking.pool import pool
+from rollmill_envs.blocking.scope import Scope
+from rollmill_envs.blocking.suite_thread import suite_thread
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.protocol import Activity, TrialContext
+
+
+class _Batches:
+    """One event loop's jobs, on their way out and back. Waking a thread costs more than a quick call does."""
+
+    def __init__(self) -> None:
+        self._outgoing: list[Job] = []
+        self._ended: deque[asyncio.Future[None]] = deque()
+        self._collecting = False
+
+    def send(self, job: "_AwaitedJob") -> None:
+        if not self._outgoing:
+            job.future.get_loop().call_soon(self._flush)
+        self._outgoing.append(job)
+
+    def _flush(self) -> None:
+        jobs, self._outgoing = self._outgoing, []
+        suite_thread.submit(jobs)
+
+    def send_back(self, future: asyncio.Future[None]) -> None:
+        self._ended.append(future)
+        if not self._collecting:
+            self._collecting = True
+            with suppress(RuntimeError):  # The loop has closed.
+                future.get_loop().call_soon_threadsafe(self._collect)
+
+    def _collect(self) -> None:
+        self._collecting = False
+        while self._ended:
+            if not (future := self._ended.popleft()).done():
+                future.set_result(None)
+
+
+_batches: WeakKeyDictionary[asyncio.AbstractEventLoop, _Batches] = WeakKeyDictionary()
+
+
+class _AwaitedJob(Job):
+    __slots__ = ("batches", "future")
+
+    def __init__(self, name: str, work: Work, trial: TrialContext) -> None:
+        Job.__init__(self, name, work, trial.block_timeout, trial.activity)
+        loop = asyncio.get_running_loop()
+        self.future: asyncio.Future[None] = loop.create_future()
+        self.batches = _batches.get(loop) or _batches.setdefault(loop, _Batches())
+
+    def wanted(self) -> bool:
+        return not self.future.done() and Job.wanted(self)  # A cancelled task leaves only at its next step.
+
+    def notify(self) -> None:
+        self.batches.send_back(self.future)
+
+
+async def run_blocking(name: str, work: Work, scope: Scope, trial: TrialContext, parallel: bool = False) -> Any:
+    """Run `work` on the suite thread, or on the pool if `parallel`. Messages call it `name`."""
+    job = _AwaitedJob(name, partial(scope.context().run, work), trial)
+    try:
+        if parallel or suite_thread.is_current():  # The suite thread cannot wait for itself.
+            pool.submit(job)
+        else:
+            job.batches.send(job)
+        await job.future
+    finally:
+        job.leave()
+    if job.error is None:
+        return job.value
+    if isinstance(job.error, StopIteration):  # From a bare next(). A coroutine cannot carry it.
+        raise LookupError("nothing matches") from job.error
+    if isinstance(job.error, Exception):
+        raise job.error
+    raise escaped(name, job.error) from job.error
+
+
+def escaped(name: str, error: BaseException) -> InfrastructureError:
+    """The trial's error for an exception that would otherwise end the process."""
+    return InfrastructureError(f"{name} raised {error!r}.")
+
+
+@contextmanager
+def queueing(activity: Activity) -> Iterator[None]:
+    activity.pause()
+    try:
+        yield
+    finally:
+        activity.resume()
