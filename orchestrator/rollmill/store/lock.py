@@ -6,6 +6,8 @@ import socket
 import time
 import uuid
 from abc import ABC, abstractmethod
+from contextlib import ExitStack
+from pathlib import Path
 
 import msgspec
 
@@ -63,7 +65,7 @@ class Lock(ABC):
 
 
 class FileLock(Lock):
-    """The kernel drops it when its process dies."""
+    """The kernel drops it when its process dies. The directory is locked too, since people remove lock files."""
 
     def __init__(self, folder: LocalFolder) -> None:
         super().__init__(folder)
@@ -81,29 +83,64 @@ class FileLock(Lock):
 
     def acquire(self) -> None:
         self._path.parent.mkdir(parents=True, exist_ok=True)
-        self._file = self._path.open("ab", buffering=0)
-        for _ in range(10):  # `holder` takes the lock for an instant
-            try:
-                fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            except BlockingIOError:
-                time.sleep(0.02)
-            else:
-                try:
-                    self._file.truncate(0)
-                    self._file.write(msgspec.json.encode(self._me))
-                except OSError:
-                    self.release()
-                    raise
-                return
-        self._file.close()
-        raise self._refusal()
+        try:
+            with ExitStack() as held:
+                self._directory = _locked_directory(self._path.parent, held)
+                self._lock_file(held)
+                self._held = held.pop_all()
+        except BlockingIOError:
+            raise self._refusal() from None
 
     def confirm(self) -> None:
-        pass
+        if _is_at(self._file, self._path):
+            return
+        # A file in its place is another writer's: a lock on a directory may not reach other machines.
+        if self._directory is None or not _is_at(self._directory, self._path.parent) or self._path.exists():
+            raise OSError("its lock was removed, so another process may be on the run")
+        self._lock_file(self._held)
 
     def release(self) -> None:
-        fcntl.flock(self._file, fcntl.LOCK_UN)  # closing is not enough if a tool has forked
-        self._file.close()
+        self._held.close()
+
+    def _lock_file(self, held: ExitStack) -> None:
+        file = held.enter_context(self._path.open("ab", buffering=0))
+        _lock(file.fileno(), held)
+        file.truncate(0)
+        file.write(msgspec.json.encode(self._me))
+        self._file = file.fileno()
+
+
+def _lock(descriptor: int, held: ExitStack) -> None:
+    """Raises BlockingIOError if another process has it."""
+    for tries_left in reversed(range(10)):  # `holder` takes the lock for an instant
+        try:
+            fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            break
+        except BlockingIOError:
+            if not tries_left:
+                raise
+            time.sleep(0.02)
+    held.callback(fcntl.flock, descriptor, fcntl.LOCK_UN)  # closing is not enough if a tool has forked
+
+
+def _locked_directory(path: Path, held: ExitStack) -> int | None:
+    """None on a file system that cannot lock a directory."""
+    descriptor = os.open(path, os.O_RDONLY)
+    held.callback(os.close, descriptor)
+    try:
+        _lock(descriptor, held)
+    except BlockingIOError:
+        raise
+    except OSError:
+        return None
+    return descriptor
+
+
+def _is_at(descriptor: int, path: Path) -> bool:
+    try:
+        return os.path.samestat(os.fstat(descriptor), path.stat())
+    except FileNotFoundError:
+        return False
 
 
 class LeaseLock(Lock):
