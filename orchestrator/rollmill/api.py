@@ -56,8 +56,12 @@ def run(
     """
     import uvloop
 
+    from rollmill.threads import AbandonableExecutor
+
+    _refuse_on_the_suite_thread()
     launch = _prepare(sweep, out, simulate, overrides)
     loop, stop = uvloop.new_event_loop(), asyncio.Event()
+    loop.set_default_executor(AbandonableExecutor())
 
     def work() -> "Outcome":
         with asyncio.Runner(loop_factory=lambda: loop) as runner:
@@ -83,6 +87,7 @@ async def run_async(
     quiet: bool = False,
 ) -> "Run":
     """`run`, on the caller's event loop. Cancelling it saves the run first."""
+    _refuse_on_the_suite_thread()
     launch = await asyncio.to_thread(_prepare, sweep, out, simulate, overrides)
     stop = asyncio.Event()
     running = asyncio.ensure_future(launch.run(address, stop, quiet))
@@ -94,13 +99,24 @@ async def run_async(
         raise
 
 
+def _refuse_on_the_suite_thread() -> None:
+    """The run's tools would wait for this thread, and this thread for them."""
+    from rollmill_envs.blocking.suite_thread import suite_thread
+    from rollmill_envs.errors import InputError
+
+    if suite_thread.is_current():
+        raise InputError('a suite\'s own code cannot run a sweep. Put the call under `if __name__ == "__main__":`.')
+
+
 def _prepare(
     sweep: "SweepSource", out: Location | None, simulate: bool, overrides: Mapping[str, Any] | None
 ) -> "Launch":
     from rollmill.runtime.runner import prepare
     from rollmill.sweep.load import load_sweep
 
-    return prepare(load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})}), out)
+    started_in = os.getcwd()
+    loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
+    return prepare(loaded, out, started_in=started_in)
 
 
 def _result(launch: "Launch", outcome: "Outcome") -> "Run":
@@ -109,4 +125,4 @@ def _result(launch: "Launch", outcome: "Outcome") -> "Run":
     if not outcome.complete:
         message = f"{shortfall(outcome)} Run the sweep again with out={launch.out!r} to do the rest."
         warnings.warn(message, IncompleteRunWarning, stacklevel=3)
-    return open(launch.out)
+    return open(launch.location)

@@ -1,12 +1,19 @@
-"""Calls into Ray that wait for its head, and so never return once the head is gone."""
+"""Threads that may never return: a call into Ray once its head is gone, or one that a tool started."""
 
 import asyncio
 import threading
 from collections.abc import Callable
-from concurrent.futures import Future
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 T = TypeVar("T")
+
+
+class AbandonableExecutor(ThreadPoolExecutor):
+    """A loop's default executor that lets the loop close while a tool's `asyncio.to_thread` still blocks."""
+
+    def shutdown(self, wait: bool = True, *, cancel_futures: bool = False) -> None:
+        super().shutdown(wait=False, cancel_futures=cancel_futures)
 
 
 async def abandonable(call: Callable[[], T]) -> T:

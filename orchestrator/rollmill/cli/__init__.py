@@ -9,6 +9,8 @@ import io
 import os
 import signal
 import sys
+import threading
+from contextlib import suppress
 from importlib import import_module
 from keyword import iskeyword
 from typing import TYPE_CHECKING
@@ -22,6 +24,7 @@ if TYPE_CHECKING:
 BAD_INPUT = 2
 WORK_LEFT = 3
 _TYPER_INTERRUPTED = 130
+_SECONDS_FOR_THREADS = 2
 
 COMMANDS = {
     "demo": "Run a small sweep against the simulated model.",
@@ -45,6 +48,30 @@ COMMANDS = {
 
 
 def main() -> None:
+    code = 1
+    try:
+        _run_command()
+    except SystemExit as ending:  # Every command ends with one, unless it has a bug.
+        code = ending.code if isinstance(ending.code, int) else int(ending.code is not None)
+        raise
+    finally:
+        timer = threading.Timer(_SECONDS_FOR_THREADS, _stop_waiting_for_threads, [code])
+        timer.daemon = True
+        timer.start()
+        atexit.register(timer.cancel)  # Python gets to this once its threads have ended.
+
+
+def _stop_waiting_for_threads(code: int) -> None:
+    """Python would wait without end for a thread that a suite's code has left running."""
+    if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]  # Not if a program called `main` and went on.
+        atexit._run_exitfuncs()
+        for stream in (sys.stdout, sys.stderr):
+            with suppress(OSError, ValueError):
+                stream.flush()
+        os._exit(code)
+
+
+def _run_command() -> None:
     signal.signal(signal.SIGTERM, signal.default_int_handler)
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.

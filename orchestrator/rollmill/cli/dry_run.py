@@ -54,7 +54,7 @@ def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
 
 
 def _about_existing_run(launch: Launch) -> list[str]:
-    folder = open_folder(launch.out)
+    folder = open_folder(launch.location)
     if (stored := read_manifest(folder)) is None:
         return []
     try:

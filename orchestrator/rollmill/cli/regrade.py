@@ -1,5 +1,6 @@
 """`rollmill regrade`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -21,9 +22,10 @@ def command(
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import load_sweep, parse_assignments, stored_sweep
 
+    started_in = os.getcwd()
     original, overrides = StoredRun(run), parse_assignments(assignments or [])
     if sweep:
         loaded = load_sweep(sweep, {"simulate": original.manifest.sweep.get("simulate", False)} | overrides)
     else:
         loaded = stored_sweep(original.manifest, overrides)
-    run_to_the_end(prepare(loaded, out, regrades=original), address)
+    run_to_the_end(prepare(loaded, out, regrades=original, started_in=started_in), address)

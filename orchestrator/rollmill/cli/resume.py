@@ -1,5 +1,6 @@
 """`rollmill resume`."""
 
+import os
 from typing import Annotated
 
 import typer
@@ -17,7 +18,8 @@ def command(
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import parse_assignments, stored_sweep
 
+    started_in = os.getcwd()
     manifest = StoredRun(run).manifest
     sweep = stored_sweep(manifest, parse_assignments(assignments or []))
     original = StoredRun(manifest.regraded_from) if manifest.regraded_from else None
-    run_to_the_end(prepare(sweep, run, regrades=original), address)
+    run_to_the_end(prepare(sweep, run, regrades=original, started_in=started_in), address)

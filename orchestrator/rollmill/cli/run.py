@@ -1,5 +1,6 @@
 """`rollmill run`."""
 
+import os
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -57,7 +58,8 @@ def command(
     if is_file and endpoint:
         raise InputError("a sweep file names its own endpoints. Change one with --set endpoints.NAME.base_url=URL.")
     source = sweep if is_file else {"suites": [sweep], "endpoints": _endpoints(endpoint, model)}
-    launch = prepare(load_sweep(source, overrides), out, with_keys=not dry_run)
+    started_in = os.getcwd()
+    launch = prepare(load_sweep(source, overrides), out, with_keys=not dry_run, started_in=started_in)
     if dry_run:
         from rollmill.cli.dry_run import describe
 

@@ -15,6 +15,7 @@ import typer
 
 from rollmill.cli import WORK_LEFT, report
 from rollmill.terminal import plain
+from rollmill.threads import AbandonableExecutor
 
 if TYPE_CHECKING:
     from rollmill.runtime.runner import Launch
@@ -40,10 +41,11 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
     resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
     command = plain(shlex.join(resume))
     runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
+    runner.get_loop().set_default_executor(AbandonableExecutor())
     with runner, _stopping_on_signals(runner.get_loop(), command) as stop:
         outcome = runner.run(launch.run(address, stop))
     if outcome.complete or (not stop.is_set() and any(arm.scored for arm in outcome.progress.arms)):
-        report.command([launch.out])
+        report.command([launch.location])
     if not outcome.complete:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
         print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)

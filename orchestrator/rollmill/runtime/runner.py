@@ -3,7 +3,7 @@
 import asyncio
 import os
 import re
-from contextlib import AsyncExitStack
+from contextlib import AsyncExitStack, chdir
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -32,12 +32,22 @@ class Launch:
     sweep: Sweep
     plan: Plan
     out: str
+    """As the user wrote it, for messages and for commands that they may type."""
+    started_in: str
     regrades: StoredRun | None = None
+
+    @property
+    def location(self) -> str:
+        """Where to open the run, even if a suite's code has changed the working directory."""
+        if "://" in self.out or os.path.samefile(os.curdir, self.started_in):
+            return self.out
+        return os.path.join(self.started_in, os.path.expanduser(self.out))
 
     async def run(self, address: str | None, stop: asyncio.Event, quiet: bool = False) -> "Outcome":
         from rollmill.runtime.launch import execute
 
         async with AsyncExitStack() as stack:
+            stack.enter_context(chdir(os.curdir))  # Undoes a tool's chdir, for whatever the program does next.
             plan = self.plan
             display = stack.enter_context(Display(plan, self.out, quiet))
             if self.sweep.simulate:
@@ -46,20 +56,27 @@ class Launch:
                 plan = _plan(self.sweep, self.regrades, await stack.enter_async_context(serve(plan.job.cells)))
             source = partial(Regrade, self.regrades) if self.regrades else Schedule
             outcome = await execute(
-                plan, self.out, address=address, on_progress=display.update, stop=stop, make_source=source
+                plan, self.location, address=address, on_progress=display.update, stop=stop, make_source=source
             )
             display.update(outcome.progress)
         return outcome
 
 
 def prepare(
-    sweep: Sweep, out: str | os.PathLike[str] | None, *, with_keys: bool = True, regrades: StoredRun | None = None
+    sweep: Sweep,
+    out: str | os.PathLike[str] | None,
+    *,
+    with_keys: bool = True,
+    regrades: StoredRun | None = None,
+    started_in: str | None = None,
 ) -> Launch:
+    """`started_in` is the working directory from before any suite was imported, if loading the sweep did that."""
+    started_in = started_in or os.getcwd()
     plan = _plan(sweep, regrades, with_keys=with_keys)
     if plan.size > MAX_TRIALS:
         message = f"the sweep has {plan.size:,} trials, and the limit is {MAX_TRIALS:,}. Set `limit` on its suites."
         raise sweep.origin.error(("suites",), message)
-    return Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), regrades)
+    return Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades)
 
 
 def _plan(sweep: Sweep, regrades: StoredRun | None, simulated_url: str | None = None, with_keys: bool = True) -> Plan:

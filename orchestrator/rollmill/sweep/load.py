@@ -14,7 +14,7 @@ from rollmill.sweep.spec import ModelEntry, Sweep
 from rollmill.sweep.suites import ENTRY_KEYS, SUITE_OBJECT, options_of
 from rollmill_envs.errors import InputError
 from rollmill_tasks.origin import KeyPath, Origin, suggest
-from rollmill_tasks.yaml_file import TEXT_KEYS, parse_yaml, read_located
+from rollmill_tasks.yaml_file import MAX_DEPTH, TEXT_KEYS, parse_yaml, read_located
 from rollmill_workers.settings import Endpoint
 
 SweepSource = str | os.PathLike[str] | Mapping[str, Any] | Sweep
@@ -68,6 +68,9 @@ def _read(path: Path) -> tuple[dict[str, Any], Origin]:
 
 
 def _validated(data: dict[str, Any], origin: Origin, overrides: Mapping[str, Any]) -> Sweep:
+    for key in overrides:
+        if key.count(".") >= MAX_DEPTH:
+            raise InputError(f"{key[:40]}...: is nested more than {MAX_DEPTH} levels deep.")
     # Axes and options for every suite go in last, when labels and each suite's options are known.
     axes = dotted(data["matrix"]) if isinstance(data.get("matrix"), Mapping) else {}
     late = {key for key in overrides if key.startswith("suite.") or key in axes}
