@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import MutableMapping
-from typing import TYPE_CHECKING, Any, Self
+from typing import TYPE_CHECKING, Any, Self, TextIO
 
 import structlog
 
@@ -18,6 +18,9 @@ if TYPE_CHECKING:
 _SECONDS_BETWEEN_LINES = 10
 _ARMS_IN_A_LINE = 16
 _LINES_AROUND_THE_ARMS = 9
+
+_streams: list[TextIO] = []
+"""Stderr as each run under way found it. A tool may have redirected `sys.stderr`, and must not capture our lines."""
 
 
 def log_to_stderr() -> None:
@@ -36,7 +39,7 @@ def log_to_stderr() -> None:
         ],
         wrapper_class=structlog.make_filtering_bound_logger("info"),
         # Looked up at each line, since the live panel takes stderr over while it shows.
-        logger_factory=lambda *_: structlog.PrintLogger(sys.stderr),
+        logger_factory=lambda *_: structlog.PrintLogger(_streams[-1] if _streams else sys.stderr),
     )
 
 
@@ -63,11 +66,11 @@ class Display:
                 print(plain(notice), file=sys.stderr)
             else:
                 self._log.info(notice)
-        if self._quiet:
-            return self
-        if sys.stderr.isatty():
+        if sys.stderr.isatty() and not self._quiet:
             self._live = self._start_panel()
-        if self._live is None:
+        self._stream = sys.stderr
+        _streams.append(self._stream)
+        if not (self._live or self._quiet):
             arms = len(self._plan.job.cells)
             self._log.info("starting", out=self._out, trials=self._plan.size, arms=arms, **self._marks)
         return self
@@ -77,6 +80,7 @@ class Display:
             self._live.stop()
         elif self._latest and not self._quiet:
             self._log_line("ended", self._latest)
+        _streams.remove(self._stream)
 
     def update(self, progress: Progress) -> None:
         self._latest = progress

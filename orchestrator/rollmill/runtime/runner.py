@@ -3,7 +3,8 @@
 import asyncio
 import os
 import re
-from contextlib import AsyncExitStack, chdir
+import sys
+from contextlib import AsyncExitStack, chdir, redirect_stderr, redirect_stdout
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
@@ -47,7 +48,9 @@ class Launch:
         from rollmill.runtime.launch import execute
 
         async with AsyncExitStack() as stack:
-            stack.enter_context(chdir(os.curdir))  # Undoes a tool's chdir, for whatever the program does next.
+            # Tools may run in this process. What they leave changed must not redirect the report or a later run.
+            for restore in (chdir(os.curdir), redirect_stdout(sys.stdout), redirect_stderr(sys.stderr)):
+                stack.enter_context(restore)
             plan = self.plan
             display = stack.enter_context(Display(plan, self.out, quiet))
             if self.sweep.simulate:

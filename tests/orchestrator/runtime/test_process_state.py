@@ -29,6 +29,14 @@ def test_what_the_import_made_serves_tools_in_every_process(tmp_path, model, wor
     assert [row["messages"].count("9 digits, 7") for row in outcomes(tmp_path / "run")] == [3] * 10
 
 
+@pytest.mark.parametrize("workers", [0, 1])
+def test_the_warning_about_a_slow_tool_is_not_captured_by_that_tool(tmp_path, model, workers):
+    tool = "with redirect_stdout(io.StringIO()), redirect_stderr(sys.stdout): time.sleep(0.1)"
+    sweep = write_sweep(tmp_path, model, tasks=8, tool=tool, run={"workers": workers})
+    prepend(tmp_path, "import io, sys\nfrom contextlib import redirect_stderr, redirect_stdout")
+    assert cli("run", sweep, "--out", tmp_path / "run").stderr.count("add holds up other trials") == 1
+
+
 def test_a_sweep_can_declare_its_tools_parallel(tmp_path, model):
     sweep = write_sweep(tmp_path, model, tasks=2, tool="both.wait()", run={"parallel_tools": True})
     prepend(tmp_path, "import threading\nboth = threading.Barrier(2, timeout=30)")

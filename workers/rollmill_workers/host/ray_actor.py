@@ -10,6 +10,7 @@ from typing import Any
 
 import msgspec
 import ray
+import structlog
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
@@ -69,6 +70,8 @@ def make_worker(
     else:
         return None
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
+    # Not whatever stream a tool has redirected its output to.
+    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     private = msgspec.msgpack.decode(secrets, type=Secrets)
     os.environ.update(private.variables)
     worker = _TidyWorker(replace(job, keys=private.keys), _markers(worker_id), neighbours)
