@@ -1,6 +1,7 @@
 """What a suite's file makes or sets at import holds for its calls."""
 
 import asyncio
+import decimal
 import signal
 import subprocess
 import sys
@@ -90,6 +91,13 @@ mode.set("strict")
     suite = load(tmp_path, text)
     for seen, grade in await asyncio.gather(*(play(suite, [call("tool")] * 2) for _ in range(3))):
         assert [observation.text for observation in seen] == ["9 strict"] * 2 and grade.passed
+
+
+@pytest.mark.parametrize("kind", ["def", "async def"])
+async def test_a_suite_that_sets_no_decimal_context_gets_the_default_not_its_callers(tmp_path, kind):
+    with decimal.localcontext(prec=5):
+        text = f"{kind} digits(db): return decimal.getcontext().prec\nsuite = Suite('s', tools=[digits], tasks=TASKS)"
+        assert await results(load(tmp_path, text), "digits") == ["28"]
 
 
 async def test_a_context_comes_from_shared_modules_but_not_from_later_files_or_other_folders(tmp_path):

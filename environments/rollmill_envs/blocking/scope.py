@@ -10,11 +10,22 @@ T = TypeVar("T")
 _loading: ContextVar["Scope"] = ContextVar("loading")
 
 
+def _decimal_variable() -> ContextVar[decimal.Context]:
+    """Where `decimal` keeps its context, which it makes at first use."""
+    probe = Context()
+    probe.run(decimal.getcontext)
+    return next(iter(probe))
+
+
+_DECIMAL = _decimal_variable()
+
+
 class Scope:
     __slots__ = ("_decimal", "_variables")
 
     def __init__(self, decimal_context: decimal.Context | None = None) -> None:
         self._decimal = decimal_context
+        """None for the default."""
         self._variables: tuple[tuple[ContextVar[Any], Any], ...] = ()
 
     def __reduce__(self) -> tuple[Any, ...]:
@@ -38,9 +49,8 @@ class Scope:
             token = _loading.set(self)
             result = work()
             _loading.reset(token)
-            # Before `getcontext`, which would add a variable that every call then has to set.
-            self._variables = tuple(copy_context().items())
-            self._decimal = decimal.getcontext().copy()
+            self._variables = tuple(item for item in copy_context().items() if item[0] is not _DECIMAL)
+            self._decimal = _DECIMAL.get(None)
             return result
 
         return Context().run(run)
@@ -51,6 +61,8 @@ class Scope:
             variable.set(value)
         if self._decimal:
             decimal.setcontext(self._decimal.copy())  # A copy, since code changes it in place.
+        elif _DECIMAL.get(None):  # Otherwise a live trial holds none until it needs one.
+            decimal.setcontext(decimal.Context())
 
     def context(self) -> Context:
         """The caller's context with this scope on top, for one call."""
