@@ -1,7 +1,13 @@
 """Runs with chosen results, stored for real without running anything."""
 
+import msgspec
+from msgspec.structs import replace
+
 from rollmill.results import Run
-from rollmill.store.manifest import CellRecord, Manifest
+from rollmill.store.labels import TaskLabels, write_labels
+from rollmill.store.log import Segment
+from rollmill.store.manifest import CellRecord, Manifest, write_manifest
+from rollmill.store.results import Results
 from rollmill.store.writer import write_run
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -36,3 +42,20 @@ def stored_run(path, rows, errors=(), kind="sweep", factors=None, **plan):
         cells.append(CellRecord(suite=suite, arm=arm, factors=levels, baseline=arm == own[0].arm, **size | plan))
     write_run(path, Manifest(name="synthetic", kind=kind, cells=cells), rows, errors)
     return Run(path)
+
+
+def journal(run, rows=(), errors=()):
+    """Add results that have no shard yet."""
+    run.folder.publish("journal/results-00000099-000000", b"")
+    Segment(run.folder, "results", 99).append([msgspec.msgpack.encode(Results(list(rows), list(errors)))])
+
+
+def relabelled(run, arms=None, tasks=None, **manifest):
+    """As a resume leaves it. `arms` has changes to each arm that stays, and `tasks` each task's labels."""
+    cells = run.manifest.cells
+    kept = cells if arms is None else [replace(cell, **arms[cell.arm]) for cell in cells if cell.arm in arms]
+    dropped = [cell for cell in cells if arms is not None and cell.arm not in arms]
+    write_manifest(run.folder, replace(run.manifest, cells=kept, dropped_cells=dropped, **manifest))
+    labels = [TaskLabels(c.suite, c.stored_arm, task, **own) for c in kept for task, own in (tasks or {}).items()]
+    write_labels(run.folder, labels)
+    return Run(run.location)

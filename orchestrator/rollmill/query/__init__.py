@@ -1,0 +1,1 @@
+"""The one reader of stored runs: SQL views of their rows."""

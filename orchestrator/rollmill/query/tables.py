@@ -1,0 +1,96 @@
+"""SQL on a run at one moment. `views.sql` defines what can be queried."""
+
+from collections.abc import Iterator, Sequence
+from contextlib import closing, contextmanager
+from importlib.resources import files
+from tempfile import TemporaryDirectory
+from typing import Any
+
+import duckdb
+import msgspec
+import pyarrow as pa
+
+from rollmill.query.source import Source
+from rollmill.store.labels import read_labels
+from rollmill.store.manifest import Manifest
+from rollmill.store.reader import StoredRun
+from rollmill.store.results import TABLES
+
+_BATCH_ROWS = 256
+"""Few enough to hold with their transcripts."""
+_NO_RESULT = pa.table({})
+"""Of a statement such as COPY."""
+_SETTINGS: dict[str, Any] = {
+    "autoinstall_known_extensions": False,
+    "python_enable_replacements": False,
+    # With one thread, a query's rows and sums come in the same order every time. Another thread decodes the shards.
+    "threads": 1,
+    # DuckDB does not know the tables' sizes, so joins run as they are written.
+    "disabled_optimizers": "join_order,build_side_probe_side,join_filter_pushdown",
+}
+_LABELS = pa.schema(
+    dict.fromkeys(("suite", "stored_arm", "task_id", "domain", "group", "task_hash"), pa.string())
+    | {"dropped": pa.bool_()}
+)
+_CELLS = pa.schema(
+    dict.fromkeys(("suite", "stored_arm", "arm"), pa.string())
+    | {"factors": pa.map_(pa.string(), pa.string()), "repeats": pa.int64(), "cell": pa.int32()}
+)
+
+
+class Tables:
+    """Every query sees the rows that the run had when this was made. Any thread may query."""
+
+    def __init__(self, run: StoredRun) -> None:
+        self.run = run
+        self._failures: list[BaseException] = []
+        self.sources = {table: Source(run, table, self._failures) for table in TABLES}
+        labels = pa.Table.from_pylist(msgspec.to_builtins(read_labels(run.folder)), _LABELS)
+        self._spill = TemporaryDirectory()
+        self._database = duckdb.connect(config=_SETTINGS | {"temp_directory": self._spill.name})
+        self._database.execute("SET GLOBAL TimeZone = 'UTC'; CREATE SCHEMA source; CREATE SCHEMA numbered; USE source")
+        for name, rows in (*self.sources.items(), ("cells", _cells(run.manifest)), ("labels", labels)):
+            self._database.from_arrow(rows).create_view(name)
+        self._database.execute("USE main")
+        self._database.execute((files("rollmill.query") / "views.sql").read_text("utf-8"))
+
+    def rows(self, sql: str, parameters: Sequence[Any] = ()) -> Iterator[dict[str, Any]]:
+        for batch in self.batches(sql, parameters):
+            yield from batch.to_pylist(maps_as_pydicts="strict")
+
+    def batches(self, sql: str, parameters: Sequence[Any] = (), *, size: int = _BATCH_ROWS) -> Iterator[Any]:
+        """Arrow batches of at most `size` rows."""
+        with self.reader(sql, parameters, size=size) as reader:
+            yield from reader
+
+    @contextmanager
+    def reader(self, sql: str, parameters: Sequence[Any] = (), *, size: int = _BATCH_ROWS) -> Iterator[Any]:
+        """An Arrow reader, which has the result's schema even if there are no rows."""
+        with self._database.cursor() as cursor:
+            try:
+                cursor.execute("SET enable_progress_bar = false")
+                result = cursor.sql(sql, params=parameters)  # `execute` would hold the whole result.
+                with _NO_RESULT.to_reader() if result is None else result.to_arrow_reader(size) as reader:
+                    yield reader
+            except (duckdb.Error, OSError, pa.ArrowException):
+                if self._failures:
+                    raise self._failures.pop() from None
+                raise
+
+    def close(self) -> None:
+        self._database.close()
+        self._spill.cleanup()
+
+
+def open_tables(run: StoredRun) -> closing[Tables]:
+    return closing(Tables(run))
+
+
+def _cells(manifest: Manifest) -> Any:
+    # Feeds and imports number their repeats without a limit.
+    limited = manifest.kind not in ("feed", "import")
+    cells = [
+        msgspec.structs.asdict(cell) | {"cell": index, "repeats": cell.repeats if limited else None}
+        for index, cell in enumerate(manifest.cells)
+    ]
+    return pa.Table.from_pylist(cells, _CELLS)
