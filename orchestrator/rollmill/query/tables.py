@@ -25,8 +25,8 @@ _SETTINGS: dict[str, Any] = {
     "python_enable_replacements": False,
     # With one thread, a query's rows and sums come in the same order every time. Another thread decodes the shards.
     "threads": 1,
-    # DuckDB does not know the tables' sizes, so joins run as they are written.
-    "disabled_optimizers": "join_order,build_side_probe_side,join_filter_pushdown",
+    # DuckDB does not know the tables' sizes, so joins run as they are written and no subquery is held in memory.
+    "disabled_optimizers": "join_order,build_side_probe_side,join_filter_pushdown,common_subplan",
 }
 _LABELS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "task_id", "domain", "group", "task_hash"), pa.string())
