@@ -1,15 +1,19 @@
 """A run, opened for reading."""
 
+from contextlib import ExitStack
+
+from rollmill.query.tables import open_tables
 from rollmill.reducer.report import Report
 from rollmill.store.reader import StoredRun
 
 
 class Run(StoredRun):
-    """A run's `trials` and `errors` as pyarrow datasets, and its `report`."""
+    """A run's `trials` and `errors` as pyarrow datasets of the rows as stored, and its `report`."""
 
     def report(self, *others: StoredRun, baseline: str | None = None, by: str | None = None) -> Report:
         """Reduce the trials, with those of any other runs, to scores and paired comparisons."""
-        return Report([self, *others], baseline=baseline, by=by)
+        with ExitStack() as stack:
+            return Report([stack.enter_context(open_tables(run)) for run in (self, *others)], baseline=baseline, by=by)
 
     @property
     def complete(self) -> bool:

@@ -13,8 +13,8 @@ from urllib.request import urlopen
 
 import psutil
 
+from rollmill.reducer.html.rendering import link
 from rollmill.store.reader import StoredRun
-from rollmill.viewer.pages.query import link
 from tests.perf.report import write_large_run
 from tests.support.browser import CHROMIUM, launch
 

@@ -10,7 +10,7 @@ import typer
 from rollmill.terminal import columns, plain
 
 if TYPE_CHECKING:
-    from rollmill.store.status import Status
+    from rollmill.query.status import Status
 
 
 def command(
@@ -21,8 +21,8 @@ def command(
     """Say what is done, failed and left in a run, and whether a process is working on it."""
     import msgspec
 
+    from rollmill.query.status import read_status
     from rollmill.store.reader import StoredRun
-    from rollmill.store.status import read_status
 
     status = read_status(StoredRun(run))
     print(msgspec.json.encode(status).decode() if format == "json" else plain("\n".join(_lines(status, run, live))))

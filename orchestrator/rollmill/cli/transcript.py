@@ -17,12 +17,14 @@ _ROLE_COLOURS = {"system": "blue", "user": "cyan", "assistant": "magenta", "tool
 
 def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any]]) -> Iterator[Line]:
     """A scored trial, or else its last attempt, and then each attempt that ended in an error."""
-    errors = sorted(errors, key=lambda error: error["started_at"].timestamp() if error["started_at"] else 0)
     shown = row or errors[-1]
     yield _heading(f"Trial {shown['trial_id']}{' (simulated)' * bool(shown['simulated'])}")
     yield from _body(f"suite {shown['suite']}, task {shown['task_id']}, arm {shown['arm']}, repeat {shown['repeat']}")
     for message in json.loads(shown["messages"]):
         yield from _message(message)
+    if row and row["traceback"]:
+        yield _heading("Traceback", "red", gap=True)
+        yield from _body(row["traceback"])
     if row:
         yield from _verdict(row)
     for number, error in enumerate(errors, 1):

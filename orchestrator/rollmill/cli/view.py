@@ -7,7 +7,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from rollmill.viewer.data.snapshot import Library
+    from rollmill.viewer.data.snapshot import SnapshotCache
 
 
 def command(
@@ -21,9 +21,9 @@ def command(
     """Browse runs, finished or not, until Ctrl-C."""
     import asyncio
 
-    from rollmill.viewer.data.snapshot import Library
+    from rollmill.viewer.data.snapshot import SnapshotCache
 
-    asyncio.run(_serve(Library(runs, baseline), port, browser and _on_a_desktop()))
+    asyncio.run(_serve(SnapshotCache(runs, baseline), port, browser and _on_a_desktop()))
 
 
 def _on_a_desktop() -> bool:
@@ -32,7 +32,7 @@ def _on_a_desktop() -> bool:
     return has_screen and sys.stdout.isatty()
 
 
-async def _serve(library: "Library", port: int | None, browser: bool) -> None:
+async def _serve(snapshots: "SnapshotCache", port: int | None, browser: bool) -> None:
     import threading
     import webbrowser
 
@@ -40,7 +40,7 @@ async def _serve(library: "Library", port: int | None, browser: bool) -> None:
     from rollmill.viewer.server import serve
 
     stop = stop_on_a_signal()
-    async with serve(library, port) as url:
+    async with serve(snapshots, port) as url:
         print(url, flush=True)
         print("Serving the viewer; Ctrl-C stops it.", file=sys.stderr, flush=True)
         if browser:

@@ -6,19 +6,15 @@ from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
-from typing import IO, Any, NamedTuple
-
-import pyarrow as pa
-import pyarrow.compute as pc
+from typing import IO, NamedTuple
 
 from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
 from rollmill.interchange.common import Trial
 from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
-from rollmill.reducer.batches import batches
-from rollmill.reducer.scan import read_errors, unresolved
+from rollmill.query.tables import open_tables, select_list
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
-from rollmill.store.schema import BULKY
+from rollmill.store.results import Table
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 
@@ -101,29 +97,20 @@ class Export:
         return list(files)
 
     def _trials(self) -> Iterator[Trial]:
-        """The scored ones, then the last failed attempt of each that has no score."""
-        errors, trials = self._run.errors, self._run.trials
+        """The scored ones, then the latest error of each that has no score."""
         self.missing += sum(cell.planned for cell in self._cells if self._run.manifest.kind != "feed")
-        for trial in self._rows(trials):
-            self.missing -= 1
-            yield trial
-        attempts = read_errors(errors, [])
-        if len(attempts) and not self.training:
-            last = unresolved(attempts, trials.to_table(columns=["trial_id"])["trial_id"])
-            wanted = set(zip(last["trial_id"].to_pylist(), last["started_at"].to_pylist(), strict=True))
-            for trial in self._rows(errors):
-                if (trial["trial_id"], trial["started_at"]) in wanted:
-                    wanted.remove((trial["trial_id"], trial["started_at"]))
+        chosen = [index for index, cell in enumerate(self._run.manifest.cells) if cell in self._cells]
+        with open_tables(self._run) as tables:
+            for trial in tables.rows(self._query("trials", "trials"), [chosen]):
+                self.missing -= 1
+                yield trial
+            if not self.training:
+                for trial in tables.rows(self._query("errors", "latest_errors"), [chosen]):
                     self.errors += 1
                     yield trial
 
-    def _rows(self, dataset: Any) -> Iterator[Trial]:
-        columns = [name for name in dataset.schema.names if name not in BULKY or name in self._format.evidence]
-        chosen = {(cell.suite, cell.arm) for cell in self._cells}
-        arms = pa.array([cell.arm for cell in self._cells], pa.string())
-        for batch in batches(dataset, columns, 256):
-            rows = batch.filter(pc.is_in(batch["arm"], arms)).to_pylist(maps_as_pydicts="strict")
-            yield from (row for row in rows if (row["suite"], row["arm"]) in chosen)
+    def _query(self, table: Table, view: str) -> str:
+        return f"SELECT {select_list(table, self._format.evidence)} FROM numbered.{view} WHERE cell IN ?"
 
 
 class _ByCell:

@@ -77,9 +77,10 @@ class Source(ds.InMemoryDataset):  # type: ignore[misc]
         super().__init__([], dataset.schema.append(pa.field("position", pa.int64())))
         self._failures = failures
         self._fragments: list[_Fragment] = []
+        self.row_count = 0
         for fragment in dataset.get_fragments():
-            start = self._fragments[-1].bounds[-1] if self._fragments else 0
-            self._fragments.append(_Fragment(run, table, fragment, start))
+            self._fragments.append(_Fragment(run, table, fragment, self.row_count))
+            self.row_count = self._fragments[-1].bounds[-1]
 
     @property
     def row_groups(self) -> list[range]:

@@ -1,6 +1,6 @@
 """SQL on a run at one moment. `views.sql` defines what can be queried."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from contextlib import closing, contextmanager
 from importlib.resources import files
 from tempfile import TemporaryDirectory
@@ -14,7 +14,9 @@ from rollmill.query.source import Source
 from rollmill.store.labels import read_labels
 from rollmill.store.manifest import Manifest
 from rollmill.store.reader import StoredRun
-from rollmill.store.results import TABLES
+from rollmill.store.results import TABLES, Table
+from rollmill.store.schema import BULKY
+from rollmill.store.shards import SCHEMAS
 
 _BATCH_ROWS = 256
 """Few enough to hold with their transcripts."""
@@ -84,6 +86,11 @@ class Tables:
 
 def open_tables(run: StoredRun) -> closing[Tables]:
     return closing(Tables(run))
+
+
+def select_list(table: Table, evidence: Collection[str]) -> str:
+    """A table's small columns, and those of its bulky ones that are named."""
+    return ", ".join(f'"{name}"' for name in SCHEMAS[table].names if name not in BULKY or name in evidence)
 
 
 def _cells(manifest: Manifest) -> Any:

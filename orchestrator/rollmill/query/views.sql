@@ -30,20 +30,18 @@ CREATE VIEW numbered.trials AS FROM source.relabelled('source.trials');
 
 -- An error row of format 1 has no domain or group, so takes them from any row of its task.
 CREATE VIEW numbered.errors AS
-WITH
-    attempts AS NOT MATERIALIZED (FROM source.relabelled('source.errors')),
-    known AS (
-        SELECT suite, task_id, any_value(domain) AS domain, any_value("group") AS "group"
-        FROM (
-            SELECT suite, task_id, domain, "group" FROM numbered.trials
-            UNION ALL
-            SELECT suite, task_id, domain, "group" FROM attempts
-        )
-        SEMI JOIN (FROM source.errors WHERE domain IS NULL AND "group" IS NULL) USING (suite, task_id)
-        GROUP BY suite, task_id
+SELECT e.* REPLACE (coalesce(e.domain, known.domain) AS domain, coalesce(e."group", known."group") AS "group")
+FROM source.relabelled('source.errors') e
+LEFT JOIN (
+    SELECT suite, task_id, any_value(domain) AS domain, any_value("group") AS "group"
+    FROM (
+        SELECT suite, task_id, domain, "group" FROM numbered.trials
+        UNION ALL
+        SELECT suite, task_id, domain, "group" FROM source.relabelled('source.errors')
     )
-SELECT e.* REPLACE (coalesce(e.domain, k.domain) AS domain, coalesce(e."group", k."group") AS "group")
-FROM attempts e LEFT JOIN known k USING (suite, task_id);
+    SEMI JOIN (FROM source.errors WHERE domain IS NULL AND "group" IS NULL) USING (suite, task_id)
+    GROUP BY suite, task_id
+) known USING (suite, task_id);
 
 CREATE VIEW numbered.latest_errors AS FROM numbered.errors SEMI JOIN source.latest USING (position);
 

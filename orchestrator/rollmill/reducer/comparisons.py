@@ -8,7 +8,7 @@ import numpy as np
 from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import Comparison
-from rollmill.reducer.scan import Codes
+from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally, TaskScores, families
 from rollmill_envs.protocol import CONDITIONS
 
@@ -30,7 +30,7 @@ class Comparer:
     """Compares lines that have the same suite and slice."""
 
     def __init__(
-        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, Codes], sources: Mapping[str, str]
+        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
     ) -> None:
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self._sources = sources
@@ -60,7 +60,7 @@ class Comparer:
     ) -> Comparison | None:
         shared = _averaged([self._shared(*pair) for pair in pairs])
         if len(shared.refused):
-            examples = ", ".join(self._task_ids.text(shared.refused[:3]))
+            examples = ", ".join(self._task_ids.decode(shared.refused[:3]))
             self.warnings.append(
                 f"Refused to compare {arm} with {baseline} on {len(shared.refused):,} of "
                 f"{len(shared.refused) + len(shared.task_id):,} shared tasks, such as {examples}: "
@@ -104,7 +104,7 @@ class Comparer:
             yield f"{arm.arm} and {baseline.arm} also differ in the suite's {', '.join(changed)}."
 
     def _largest(self, task_id: Array, moves: Array) -> list[str]:
-        return self._task_ids.text(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
+        return self._task_ids.decode(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
 
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
         ours, theirs = _completed_by_both(arm, baseline)
@@ -116,7 +116,7 @@ class Comparer:
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
             hashes = (ours.task_hash[here[unmatched]], theirs.task_hash[there[unmatched]])
             same[unmatched] = [
-                not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].text, hashes), strict=True)
+                not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].decode, hashes), strict=True)
             ]
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])

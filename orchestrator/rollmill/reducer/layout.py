@@ -85,6 +85,7 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
                 _plan(own, tasks_seen, by, feed=run.manifest.kind == "feed")
                 for tally in own:
                     tally.arm = names[label, cell.arm]
+                    tally.reused_from = run.manifest.reused_from
                 lines += own
     place = {suite: index for index, suite in enumerate(dict.fromkeys(line.cell.suite for line in lines))}
     return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, _natural(line.slice or "")))

@@ -27,16 +27,19 @@ class ArmSummary(Struct, kw_only=True):
     baseline: bool
     simulated: bool
     provisional: bool
+    reused_from: str | None
     tasks: int
     samples: int
     repeats: int
     planned: int
     scored: int
     errors: int
+    restarted: int
     passes: int
     pass_rate: float | None
     ci95: tuple[float, float] | None
     pass_rate_floor: float | None
+    pass_rate_if_restarts_failed: float | None
     mean_reward: float | None
     pass_at_k: dict[int, float | None]
     pass_hat_k: dict[int, float | None]

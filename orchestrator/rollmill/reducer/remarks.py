@@ -1,17 +1,44 @@
 """What a reader must know about one suite's numbers, in words."""
 
+import shlex
 from collections import Counter
 from collections.abc import Iterator, Sequence
 
+import numpy as np
+
+from rollmill.reducer.formats.tables import counted
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
-from rollmill.reducer.tally import Tally
+from rollmill.reducer.tally import Tally, restart_bounds
+from rollmill.store.reader import StoredRun
 
 
 def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRemarks:
     notes = dict.fromkeys(note for line in lines for note in line.cell.notes)
     warnings = dict.fromkeys([*_warnings(lines), *more_warnings])
     return SuiteRemarks(suite=lines[0].suite, notes=list(notes), warnings=list(warnings))
+
+
+def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: int) -> Iterator[str]:
+    """About one run, whose `lines` of a suite these are."""
+    location = run.location.rstrip("/")
+    if crashed := _labels(lines, "stop_reason")["agent_error"]:
+        yield (
+            f"The agent function crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
+            f"To list them and read a traceback: `{shlex.join(['rollmill', 'show', location])}`"
+        )
+    if source := run.manifest.reused_from:
+        fresh = shlex.join(["rollmill", "run", location, "--out", f"{location}-fresh"])
+        yield (
+            f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
+            f"the score. For a fresh run: `{fresh}`"
+        )
+    yield from run.manifest.unchecked_changes
+    if left_out:
+        yield (
+            f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
+            "longer has. They count again if the sweep takes them back."
+        )
 
 
 def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
@@ -30,6 +57,12 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
     if errors:
         yield f"Errors have no score, and count as failures only in the floor: {_listed(errors)}."
     for arm, parts in arms.items():
+        if restarted := sum(int(part.trials["restarted"].sum()) for part in parts):
+            low, high = restart_bounds(np.concatenate([part.trials for part in parts]))
+            yield (
+                f"{arm} has {counted(restarted, 'restarted trial')}: an interruption forced a fresh draw. With them "
+                f"all failed, pass@1 is {low:.3f}. The true rate may also be higher: {high:.3f} with them all passed."
+            )
         models = _labels(parts, "model")
         if len(models) > 1:
             yield f"{arm} was answered by several models: {_listed(models)}."

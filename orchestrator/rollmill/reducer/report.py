@@ -6,17 +6,17 @@ from typing import TYPE_CHECKING, Any
 import msgspec
 import numpy as np
 
+from rollmill.query.tables import Tables
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
 from rollmill.reducer.formats.documents import FORMATS
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
-from rollmill.reducer.remarks import remarks_on
+from rollmill.reducer.remarks import remarks_on, run_warnings
 from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
-from rollmill.store.reader import StoredRun
 from rollmill_envs.hints import check_choice
 
 if TYPE_CHECKING:
@@ -29,7 +29,8 @@ class Report:
     `by` is a factor, or one of domain, group, policy_version, model and repeat.
     """
 
-    def __init__(self, runs: Sequence[StoredRun], *, baseline: str | None = None, by: str | None = None) -> None:
+    def __init__(self, tables: Sequence[Tables], *, baseline: str | None = None, by: str | None = None) -> None:
+        runs = [one.run for one in tables]
         labelled = layout.label_runs(runs)
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
         if by is not None and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors):
@@ -38,7 +39,7 @@ class Report:
         if baseline is not None:
             check_choice("baseline", baseline, layout.arm_names(labelled).values())
         factor, column = (by, None) if by in factors else (None, by)
-        scan = Scan(labelled, column)
+        scan = Scan(dict(zip(labelled, tables, strict=True)), column)
 
         self.by = by
         self.arms: list[ArmSummary] = []
@@ -48,13 +49,11 @@ class Report:
         self._codes = scan.codes
         self._sources = layout.sources_of(labelled)
         self._lines: list[Tally] = []
-        left_out = [
-            f"{count:,} trials in {run} belong to arms that its sweep no longer has, and are left out."
-            for run, count in scan.unplanned.items()
-        ]
         for lines in grouped(layout.lay_out(labelled, scan, column), lambda line: line.suite).values():
             warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
-            self.suites.append(remarks_on(lines, [*warnings, *left_out]))
+            for label, own in grouped(lines, lambda line: line.run).items():
+                warnings += run_warnings(label, labelled[label], own, scan.left_out[label])
+            self.suites.append(remarks_on(lines, warnings))
 
     def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:
         comparisons, effects, warnings = [], [], []
@@ -93,8 +92,8 @@ class Report:
             passes[row[line.scores.task_id], column] = line.scores.passes
             scored[row[line.scores.task_id], column] = line.scores.scored
             np.add.at(errors[:, column], row[line.errors["task_id"]], 1)
-        domains = [name or None for name in self._codes["domain"].text(domain[tasks])]
-        return Grid(self._codes["task_id"].text(tasks), domains, [arm for arm, _ in columns], passes, scored, errors)
+        domains = [name or None for name in self._codes["domain"].decode(domain[tasks])]
+        return Grid(self._codes["task_id"].decode(tasks), domains, [arm for arm, _ in columns], passes, scored, errors)
 
     def to_dict(self) -> dict[str, Any]:
         """What `report --format json` prints."""

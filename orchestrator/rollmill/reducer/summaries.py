@@ -7,7 +7,7 @@ import numpy as np
 
 from rollmill.reducer.estimates import curves, rate_interval, spread
 from rollmill.reducer.records import ArmSummary, Failures
-from rollmill.reducer.tally import Tally, families
+from rollmill.reducer.tally import Tally, families, restart_bounds
 
 MOST_COMMON = 10
 
@@ -21,6 +21,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
     durations = tally.trials["duration_s"][np.isfinite(tally.trials["duration_s"])]
     median, p95 = np.quantile(durations, [0.5, 0.95]).round(6).tolist() if len(durations) else (None, None)
     cost = tally.total("cost_usd")
+    pass_rate, restarted = rates.mean if rates else None, int(tally.trials["restarted"].sum())
     return ArmSummary(
         suite=tally.suite,
         arm=tally.arm,
@@ -30,16 +31,19 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         baseline=baseline,
         simulated=tally.cell.simulated,
         provisional=tally.provisional,
+        reused_from=tally.reused_from,
         tasks=len(scores.task_id),
         samples=rates.samples if rates else 0,
         repeats=repeats,
         planned=tally.planned,
         scored=scored,
         errors=len(tally.errors),
+        restarted=restarted,
         passes=passes,
-        pass_rate=rates.mean if rates else None,
+        pass_rate=pass_rate,
         ci95=rate_interval(rates, scored) if rates else None,
-        pass_rate_floor=_floor(tally, passes),
+        pass_rate_floor=_floor(tally),
+        pass_rate_if_restarts_failed=restart_bounds(tally.trials)[0] if restarted else pass_rate,
         mean_reward=scores.mean_reward,
         **curves(scores.scored, scores.passes, repeats)._asdict(),
         all_pass_tasks=all_pass,
@@ -86,11 +90,12 @@ def mark_frontier(arms: Sequence[ArmSummary]) -> None:
         arm.pareto = (cost, loss) == best
 
 
-def _floor(tally: Tally, passes: int) -> float | None:
+def _floor(tally: Tally) -> float | None:
+    passed = tally.trials["passed"] & ~tally.trials["restarted"]
     if not tally.open_ended:
-        return _ratio(passes, tally.planned)
+        return _ratio(int(passed.sum()), tally.planned)
     _, task = np.unique(np.concatenate([tally.trials["task_id"], tally.errors["task_id"]]), return_inverse=True)
-    passed = np.concatenate([tally.trials["passed"], tally.errors["passed"]])
+    passed = np.concatenate([passed, tally.errors["passed"]])
     return float(np.mean(np.bincount(task, passed) / np.bincount(task))) if len(task) else None
 
 

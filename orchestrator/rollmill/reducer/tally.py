@@ -21,6 +21,7 @@ TRIAL = np.dtype(
         ("duration_s", "f4"),
         ("reward", "f8"),
         ("passed", "?"),
+        ("restarted", "?"),
     ]
 )
 
@@ -53,6 +54,14 @@ class TaskScores:
         return rates
 
 
+def restart_bounds(trials: Array) -> tuple[float, float]:
+    """The pass rate if every restarted trial had failed, and if every one had passed."""
+    _, task, scored = np.unique(trials["task_id"], return_inverse=True, return_counts=True)
+    passed, restarted = trials["passed"], trials["restarted"]
+    low, high = (np.mean(np.bincount(task, passes) / scored) for passes in (passed & ~restarted, passed | restarted))
+    return float(low), float(high)
+
+
 def families(task_id: Array, group: Array) -> Array | None:
     """A code for each task's sample, or None if every task is its own."""
     return np.where(group > 0, -group, task_id) if group.any() else None
@@ -71,6 +80,7 @@ class Tally:
     provisional: bool = False
     open_ended: bool = False
     """There is no set number of repeats."""
+    reused_from: str | None = None
     trials: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     errors: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     """Trials with a failed attempt and no row."""
@@ -99,6 +109,7 @@ def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
         arm=cell.arm,
         planned=sum(part.planned for part in parts),
         provisional=any(part.provisional for part in parts),
+        reused_from=next((part.reused_from for part in parts if part.reused_from), None),
         trials=np.concatenate([part.trials for part in parts]),
         errors=np.concatenate([part.errors for part in parts]),
         sums=defaultdict(float),

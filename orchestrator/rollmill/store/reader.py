@@ -72,8 +72,9 @@ class StoredRun:
         try:
             yield
         except UNREADABLE as error:
+            cause = str(error).partition("\n")[0]
             raise InputError(
-                f"{what} of {self.location} is damaged or out of reach ({error}): "
+                f"{what} of {self.location} is damaged or out of reach ({cause}): "
                 "`rollmill resume` sets a damaged shard aside and runs its trials again"
             ) from error
 

@@ -1,18 +1,17 @@
-"""The templates, and what they may call. Whatever they show is escaped."""
+"""The viewer's templates, and what they may call. Whatever they show is escaped."""
 
 import json
 import re
 import shlex
-from importlib.resources import files
 from typing import Any
 
 import msgspec
-from jinja2 import Environment, PackageLoader, StrictUndefined
 from markupsafe import Markup, escape
 
-from rollmill.reducer.formats.tables import SIGNATURES, UNKNOWN, counted, money, number
+from rollmill.reducer.formats.tables import SIGNATURES, counted, money
+from rollmill.reducer.html.rendering import template_environment
 from rollmill.terminal import duration, plain
-from rollmill.viewer.pages.query import LONGEST_SEARCH, link
+from rollmill.viewer.pages.query import LONGEST_SEARCH
 from rollmill_envs.state.values import MISSING
 
 _LONGEST_TEXT = 50_000
@@ -20,14 +19,6 @@ _LONGEST_TEXT = 50_000
 
 def render(template: str, **values: Any) -> str:
     return _templates.get_template(template).render(values)
-
-
-def asset(name: str) -> str:
-    return (files("rollmill.viewer") / "static" / name).read_text("utf-8")
-
-
-def _visible(value: Any) -> Any:
-    return plain(value) if type(value) is str else value
 
 
 def _marked(text: str, search: str = "") -> Markup:
@@ -50,23 +41,12 @@ def _indented(text: str) -> str:
         return text
 
 
-_templates = Environment(
-    loader=PackageLoader("rollmill.viewer"),
-    autoescape=True,
-    undefined=StrictUndefined,
-    finalize=_visible,
-    trim_blocks=True,
-    lstrip_blocks=True,
-    auto_reload=False,
-)
+_templates = template_environment("rollmill.viewer")
 _templates.globals |= {
-    "link": link,
     "counted": counted,
     "zip": zip,
     "MISSING": MISSING,
-    "UNKNOWN": UNKNOWN,
     "SIGNATURES": SIGNATURES,
-    "SIGNATURE_OF": {heading: signature for signature, heading in SIGNATURES.items()},
     "LONGEST_SEARCH": LONGEST_SEARCH,
 }
 _templates.filters |= {
@@ -76,6 +56,4 @@ _templates.filters |= {
     "money": money,
     "duration": duration,
     "shell": shlex.quote,
-    "number": number,
-    "words": lambda label: SIGNATURES.get(label) or label.replace("_", " "),
 }

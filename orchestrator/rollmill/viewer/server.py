@@ -11,10 +11,11 @@ from typing import Any
 
 from aiohttp import web
 
-from rollmill.viewer.data.snapshot import Library
+from rollmill.reducer.html.rendering import asset
+from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.pages import overview, progress, tasks, trials
 from rollmill.viewer.pages.query import Query
-from rollmill.viewer.rendering import asset, render
+from rollmill.viewer.rendering import render
 from rollmill_envs.errors import InputError
 
 DEFAULT_PORT = 7878
@@ -44,14 +45,16 @@ _LONGEST_ADDRESS = 1 << 16
 
 
 @asynccontextmanager
-async def serve(library: Library, port: int | None = None) -> AsyncIterator[str]:
+async def serve(snapshots: SnapshotCache, port: int | None = None) -> AsyncIterator[str]:
     """Serve, and give the URL. Without a port: the usual one, or any if that is taken."""
-    with ThreadPoolExecutor(1) as pages:  # Neither matplotlib nor the library may be used by two threads.
+    with ThreadPoolExecutor(1) as pages:  # Neither matplotlib nor the snapshot cache may be used by two threads.
 
         async def handle(request: web.BaseRequest) -> web.Response:
             response = _refusal(request)
             if response is None:
-                response = await asyncio.wrap_future(pages.submit(respond, library, Query(request.path, request.query)))
+                response = await asyncio.wrap_future(
+                    pages.submit(respond, snapshots, Query(request.path, request.query))
+                )
             response.headers.update(_HEADERS)
             return response
 
@@ -82,11 +85,11 @@ def _refusal(request: web.BaseRequest) -> web.Response | None:
     return None
 
 
-def respond(library: Library, query: Query) -> web.Response:
+def respond(snapshots: SnapshotCache, query: Query) -> web.Response:
     if query.path in _ASSETS:
         return web.Response(text=asset(query.path[1:]), content_type=_ASSETS[query.path])
     try:
-        snapshot = library.current()
+        snapshot = snapshots.current()
         if query.path == "/trial.json":
             return web.json_response(text=json.dumps(trials.stored_record(snapshot, query), indent=2, default=str))
         if query.path == "/trial" and not query.text("id"):
@@ -98,7 +101,7 @@ def respond(library: Library, query: Query) -> web.Response:
         template, page = _PAGES[query.path]
         values = page(snapshot, query)
         running = any(run.holder() for run in snapshot.runs.values())
-        return _html(template, query=query, snapshot=snapshot, running=running, behind=library.behind, **values)
+        return _html(template, query=query, snapshot=snapshot, running=running, behind=snapshots.behind, **values)
     except InputError as error:
         return _html("problem.html", 404, problem=str(error))
 

@@ -10,7 +10,7 @@ from markdown_it import MarkdownIt
 from rich.console import Console
 
 from rollmill import InputError
-from rollmill.reducer.query import answer
+from rollmill.reducer.sql import answer
 from tests.support.synthetic_runs import error, rows_of, stored_run
 
 NAMES = ["=1+1", "a|b", "50%_x", "[red]*b*[/red]", "<script>&amp;", r"\input{x}$#~^", '@a,"b"', "`-x`"]
@@ -34,7 +34,7 @@ def test_json_from_the_command_has_the_promised_keys_and_loads_nothing_heavy(run
     assert set(ARM_KEYS.split()) <= data["arms"][0].keys()
     assert {"suite", "arm", "delta", "ci95", "p_value", "p_adjusted"} <= data["comparisons"][0].keys()
     assert data["comparisons"][0]["baseline"] == "a|b"
-    assert not {"scipy", "duckdb", "ray"} & set(done.stderr.split())
+    assert not {"scipy", "matplotlib", "jinja2", "ray"} & set(done.stderr.split())
 
 
 def test_names_stay_text_in_a_terminal(run):

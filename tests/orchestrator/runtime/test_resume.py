@@ -7,7 +7,7 @@ import time
 import pytest
 
 import rollmill
-from rollmill.store.status import read_status
+from rollmill.query.status import read_status
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, cli, outcomes, start, wait_until, write_sweep
 

@@ -10,10 +10,10 @@ import pyarrow.parquet as pq
 import pytest
 
 import rollmill
+from rollmill.query.status import read_status
 from rollmill.store import recorder, shards
 from rollmill.store.folder import LocalFolder, open_folder
 from rollmill.store.recovery import recover
-from rollmill.store.status import read_status
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, outcomes, write_sweep
 

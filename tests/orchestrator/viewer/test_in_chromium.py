@@ -3,9 +3,9 @@ from contextlib import asynccontextmanager
 import pytest
 import pytest_asyncio
 
+from rollmill.reducer.html.rendering import link
 from rollmill.store.shards import publish_shard, row_groups
-from rollmill.viewer.data.snapshot import Library
-from rollmill.viewer.pages.query import link
+from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from tests.support.browser import CHROMIUM, launch
 from tests.support.synthetic_runs import row, stored_run
@@ -40,7 +40,7 @@ async def watched(browser, url, **options):
 
 @asynccontextmanager
 async def viewing(browser, run, **options):
-    async with serve(Library([run.location]), 0) as url, watched(browser, url, **options) as page:
+    async with serve(SnapshotCache([run.location]), 0) as url, watched(browser, url, **options) as page:
         yield page, url
 
 

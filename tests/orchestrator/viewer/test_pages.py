@@ -12,7 +12,7 @@ from rollmill.store.manifest import CellRecord, Manifest
 from rollmill.store.shards import publish_shard, row_groups
 from rollmill.store.writer import claim, write_run
 from rollmill.viewer.data import search, snapshot
-from rollmill.viewer.data.snapshot import Library
+from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.server import respond
 from tests.support.synthetic_runs import error, row, rows_of, stored_run
@@ -23,11 +23,11 @@ LISTS = ["/", "/tasks", "/trials", "/progress"]
 
 class Site:
     def __init__(self, *locations):
-        self.library = Library([str(location) for location in locations])
+        self.snapshots = SnapshotCache([str(location) for location in locations])
 
     def get(self, address, status=200):
         url = URL(address, encoded=True)
-        response = respond(self.library, Query(url.path, url.query))
+        response = respond(self.snapshots, Query(url.path, url.query))
         if response.status == 302:
             return self.get(response.headers["Location"], status)
         assert response.status == status, response.text
@@ -49,7 +49,7 @@ def site(tmp_path_factory):
 
 
 def test_the_overview_has_the_reducers_numbers_and_every_chart(site):
-    report, text, page = site.library.current().report, site.text("/"), site.get("/")
+    report, text, page = site.snapshots.current().report, site.text("/"), site.get("/")
     for arm in report.arms:
         assert f"{arm.pass_rate:.3f} {arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" in text
     assert f"{report.comparisons[0].delta:+.3f}" in text and "▼ worse" in text
@@ -175,7 +175,7 @@ def test_an_empty_run_says_how_to_go_on_and_then_shows_new_results(tmp_path, mon
     site = Site(tmp_path)
     assert all(map(site.get, LISTS))
     assert re.search(f"No trial has ended yet 6 trials planned.*rollmill resume {tmp_path}", site.text("/"))
-    (run,) = site.library.current().runs.values()
+    (run,) = site.snapshots.current().runs.values()
     publish_shard(run.folder, "trials", 1, row_groups([row("a", 0, 0, True)], "trials"))
     assert "Provisional: 1 of 6 planned trials" in site.text("/")
 

@@ -8,7 +8,7 @@ import psutil
 import pytest
 from yarl import URL
 
-from rollmill.viewer.data.snapshot import Library
+from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from rollmill_envs.errors import InputError
 from tests.support.viewed_runs import two_arms
@@ -71,12 +71,12 @@ def test_no_address_names_a_file(viewer, path):
 
 
 async def test_a_taken_port_is_avoided_unless_it_was_asked_for(tmp_path, monkeypatch):
-    library = Library([two_arms(tmp_path).location])
+    snapshots = SnapshotCache([two_arms(tmp_path).location])
     with socket.create_server(("127.0.0.1", 0)) as taken:
         port = taken.getsockname()[1]
         monkeypatch.setattr("rollmill.viewer.server.DEFAULT_PORT", port)
-        async with serve(library) as url:
+        async with serve(snapshots) as url:
             assert URL(url).port != port
         with pytest.raises(InputError, match="choose another --port"):
-            async with serve(library, port):
+            async with serve(snapshots, port):
                 pass

@@ -117,7 +117,7 @@ def _latex_table(table: Table, caption: str) -> Iterator[str]:
 
 
 def as_html(report: "Report") -> str:
-    from rollmill.viewer.standalone import html_report
+    from rollmill.reducer.html.standalone import html_report
 
     return html_report(report)
 

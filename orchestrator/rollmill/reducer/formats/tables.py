@@ -76,6 +76,7 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
+    marks += ["REUSED"] * any(arm.reused_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
     return Section(one_line(remarks.suite), marks, warnings, tables, notes)
 
@@ -96,6 +97,7 @@ def _names(lines: Sequence[ArmSummary | Comparison], by: str | None) -> list[Col
 def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
     repeats = max(arm.repeats for arm in arms)
     missing = any(arm.scored < arm.planned for arm in arms)
+    restarted = any(arm.restarted for arm in arms)
 
     def at(curve: str, k: int) -> Callable[[ArmSummary], str]:
         def cell(arm: ArmSummary) -> str:
@@ -109,15 +111,16 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
         "errors": lambda arm: str(arm.errors or UNKNOWN),
         "pass@1": lambda arm: number(arm.pass_rate, ".3f"),
         "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
-        "floor": lambda arm: number(arm.pass_rate_floor if missing else None, ".3f"),
+        "floor": lambda arm: number(arm.pass_rate_floor if missing or restarted else None, ".3f"),
         **{f"pass^{k}": at("pass_hat_k", k) for k in _shown_sizes(repeats)},
         **({f"pass@{repeats}": at("pass_at_k", repeats)} if repeats > 1 else {}),
     }
     if any(arm.mean_reward != arm.pass_rate for arm in arms):
         cells["reward"] = lambda arm: number(arm.mean_reward, ".3f")
     columns, footnotes = _columns(arms, cells), []
-    if missing:
-        footnotes.append("floor: pass@1 if every trial without a score had failed.")
+    if missing or restarted:
+        also = ", and every restarted one," * restarted
+        footnotes.append(f"floor: pass@1 if every trial without a score{also} had failed.")
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* Only over the tasks that have that many results.")
     title = "Scores"

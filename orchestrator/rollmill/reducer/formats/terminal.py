@@ -1,5 +1,6 @@
 """A report for a terminal. Names are never cut or folded, so they can be copied into a command."""
 
+import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
@@ -22,7 +23,7 @@ def styled_lines(report: "Report", width: int = WIDTH) -> Iterator[tuple[str, st
 
     def wrapped(paragraphs: Sequence[str], style: str) -> Iterator[tuple[str, str]]:
         for paragraph in paragraphs:
-            yield from ((line, style) for line in textwrap.wrap(paragraph, width, break_on_hyphens=False))
+            yield from ((line, style) for line in _wrap(paragraph, width))
 
     for index, section in enumerate(sections(report)):
         yield from [("", "")] * bool(index)
@@ -35,6 +36,12 @@ def styled_lines(report: "Report", width: int = WIDTH) -> Iterator[tuple[str, st
             yield from wrapped(table.footnotes, "dim")
         yield from [("", "")] * bool(section.notes)
         yield from wrapped([f"Note: {note}" for note in section.notes], "dim")
+
+
+def _wrap(paragraph: str, width: int) -> list[str]:
+    """A command at the end stays on one line, to be copied."""
+    text, *command = re.split(r" (?=`rollmill .*`$)", paragraph, maxsplit=1)
+    return textwrap.wrap(text, width, break_on_hyphens=False) + command
 
 
 def padded(text: str, width: int, left: bool = True) -> str:

@@ -3,25 +3,28 @@
 import json
 import re
 import time
-from collections.abc import Sequence
-from typing import Any
 
 import numpy as np
-import pyarrow.compute as pc
 
-from rollmill.reducer.estimates import Array
-from rollmill.viewer.data.index import Piece, mask
+from rollmill.viewer.data.index import Index
 
 SECONDS_A_PAGE = 0.3
 _SYSTEM_PROMPT = r'^\[\{"role": ?"system", ?"content": ?"(?:[^"\\]|\\.)*"'
 """Left out, because every trial of an arm has it."""
+_MATCHES = """
+    SELECT position FROM source.{table}
+    WHERE position >= $1 AND position < $2
+    AND if(regexp_matches(messages, $3, 'i'), regexp_matches(regexp_replace(messages, $4, ''), $3, 'i'), false)
+"""
 
 
 class Search:
-    def __init__(self, pieces: Sequence[Piece], text: str) -> None:
-        self._pieces = iter(pieces)
+    def __init__(self, index: Index, text: str) -> None:
+        self._row_groups = (
+            (table, rows) for table in index.stored_tables for rows in table.tables.sources[table.name].row_groups
+        )
         self._pattern = "|".join(map(re.escape, _spellings(text)))
-        self.hits = np.zeros(sum(piece.rows for piece in pieces), bool)
+        self.hits = np.zeros(len(index.table), bool)
         self.searched = 0
 
     @property
@@ -30,17 +33,13 @@ class Search:
 
     def advance(self) -> None:
         deadline = time.monotonic() + SECONDS_A_PAGE
-        for piece in self._pieces:
-            self.searched += piece.rows
-            transcripts = piece.read(["messages"])["messages"]
-            found = np.flatnonzero(self._matches(transcripts))
-            spoken = pc.replace_substring_regex(transcripts.take(found), _SYSTEM_PROMPT, "", max_replacements=1)
-            self.hits[piece.start + found] = self._matches(spoken)
+        for (tables, name, start, stored), rows in self._row_groups:
+            own = np.flatnonzero((stored >= rows.start) & (stored < rows.stop))
+            self.searched += len(own)
+            found = tables.rows(_MATCHES.format(table=name), [rows.start, rows.stop, self._pattern, _SYSTEM_PROMPT])
+            self.hits[start + own] = np.isin(stored[own], [row["position"] for row in found])
             if time.monotonic() > deadline:
                 return
-
-    def _matches(self, transcripts: Any) -> Array:
-        return mask(pc.match_substring_regex(transcripts, self._pattern, ignore_case=True))
 
 
 def _spellings(text: str) -> set[str]:

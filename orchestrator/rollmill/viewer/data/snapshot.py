@@ -1,16 +1,19 @@
 """The viewed runs at one moment, and the keeping of that up to date."""
 
 import time
+import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
-from functools import cached_property, lru_cache
-from typing import Any, TypeVar, cast
+from functools import lru_cache
+from typing import TypeVar, cast
 
+from rollmill.query.status import status_of
+from rollmill.query.tables import Tables
 from rollmill.reducer.layout import label_runs
 from rollmill.reducer.report import Report
+from rollmill.store import labels
 from rollmill.store.log import segments
 from rollmill.store.reader import StoredRun
-from rollmill.store.status import read_status
 from rollmill.viewer.data.index import Index
 from rollmill.viewer.data.search import Search
 
@@ -23,33 +26,25 @@ _SEARCHES_KEPT = 8
 _Value = TypeVar("_Value")
 
 
-class FrozenRun(StoredRun):
-    """A run whose rows stay as first read, so that all the numbers on a page agree."""
-
-    @cached_property
-    def trials(self) -> Any:
-        return super().trials
-
-    @cached_property
-    def errors(self) -> Any:
-        return super().errors
-
-
 class Snapshot:
     def __init__(self, locations: Sequence[str], baseline: str | None) -> None:
         started = time.monotonic()
-        runs = [FrozenRun(location) for location in locations]
+        runs = [StoredRun(location) for location in locations]
         self.runs = label_runs(runs)
         self.fingerprint = _fingerprint(runs)
-        self.report = Report(runs, baseline=baseline)
-        self.index = Index(self.runs, self.report.arms)
-        self.statuses = {label: read_status(run) for label, run in self.runs.items()}
+        tables = {label: Tables(run) for label, run in self.runs.items()}
+        for opened in tables.values():
+            weakref.finalize(self, opened.close)
+        self.report = Report(list(tables.values()), baseline=baseline)
+        self.index = index = Index(tables, self.report.arms)
+        self.statuses = {label: status_of(tables[label], run.holder()) for label, run in self.runs.items()}
         self.by_version = {
-            label: Report([run], by="policy_version") for label, run in self.runs.items() if run.manifest.kind == "feed"
+            label: Report([tables[label]], by="policy_version")
+            for label, run in self.runs.items()
+            if run.manifest.kind == "feed"
         }
         self._remembered: dict[Hashable, object] = {}
-        pieces = self.index.pieces
-        self._search = lru_cache(_SEARCHES_KEPT)(lambda text: Search(pieces, text))
+        self._search = lru_cache(_SEARCHES_KEPT)(lambda text: Search(index, text))
         self.searching_until = 0.0
         self.fresh_until = time.monotonic() + _REST * max(0, time.monotonic() - started - _WAIT_S)
 
@@ -67,8 +62,8 @@ class Snapshot:
         return search
 
 
-class Library:
-    """For use from one thread."""
+class SnapshotCache:
+    """Holds the latest snapshot, and reads a new one when the runs change. For use from one thread."""
 
     def __init__(self, locations: Sequence[str], baseline: str | None = None) -> None:
         self._locations, self._baseline = locations, baseline
@@ -103,7 +98,7 @@ def _fingerprint(runs: Sequence[StoredRun]) -> list[object]:
     for run in runs:
         folder = run.folder
         files, root = folder.arrow("")
-        changing = ["run.json", *(names[-1] for names in segments(folder, "results").values())]
+        changing = ["run.json", labels.NAME, *(names[-1] for names in segments(folder, "results").values())]
         stats = files.get_file_info([f"{root.rstrip('/')}/{name}" for name in changing])
         marks += [folder.names("trials"), folder.names("errors"), [(s.path, s.size, s.mtime_ns) for s in stats]]
     return marks

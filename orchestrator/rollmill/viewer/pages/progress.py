@@ -6,11 +6,11 @@ import numpy as np
 import pyarrow as pa
 from markupsafe import Markup
 
+from rollmill.reducer.html.charts import plots
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary
 from rollmill.reducer.scan import NO_VALUE
 from rollmill.store.reader import read_spend
-from rollmill.viewer.charts import plots
 from rollmill.viewer.data.index import ERROR
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query

@@ -2,21 +2,16 @@
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
-from urllib.parse import urlencode
 
 from multidict import MultiMapping
 
+from rollmill.reducer.html.rendering import link
 from rollmill.reducer.report import Report
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 
 PAGE_ROWS = 100
 LONGEST_SEARCH = 200
-
-
-def link(path: str, **values: Any) -> str:
-    query = urlencode({name: value for name, value in values.items() if value not in (None, "", [])}, doseq=True)
-    return f"{path}?{query}" if query else path
 
 
 class Paging(NamedTuple):

@@ -8,11 +8,12 @@ import msgspec
 import numpy as np
 
 from rollmill.reducer.estimates import Array
+from rollmill.reducer.html.rendering import link
 from rollmill.viewer.data.index import ERROR, FAILED, PASSED
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.evidence.conversation import line_up, turns_of
 from rollmill.viewer.evidence.state import Value, compare
-from rollmill.viewer.pages.query import Query, link
+from rollmill.viewer.pages.query import Query
 from rollmill.viewer.pages.selection import FILTERS, MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, trials_of
 from rollmill_envs.errors import InputError
 from rollmill_envs.grade import Grade
@@ -89,7 +90,7 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "reference": reference,
         "state": state,
         "repeats": _repeats(snapshot, arm, positions),
-        "attempts": [index.record(position) for position in attempts[-_MOST_ATTEMPTS:]],
+        "attempts": [index.row(position) for position in attempts[-_MOST_ATTEMPTS:]],
         "attempt_count": len(attempts),
         "arm_count": len(arms),
     }
@@ -109,7 +110,7 @@ def _state(grades: list[Grade]) -> tuple[str | None, list[Value]]:
 
 def stored_record(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     stored = _stored_rows(snapshot, query)
-    record = snapshot.index.record(stored[snapshot.index.current[stored]][0])
+    record = snapshot.index.row(stored[snapshot.index.current[stored]][0])
     return record | {name: json.loads(record[name]) for name in ("messages", "grade", "timeline") if record.get(name)}
 
 
@@ -191,7 +192,7 @@ def _summaries(snapshot: Snapshot, positions: Array) -> list[dict[str, Any]]:
 def _load(snapshot: Snapshot, arms: list[Arm], positions: Array) -> list[Trial]:
     by_line, loaded = {arm.line: arm for arm in arms}, []
     for summary in _summaries(snapshot, positions):
-        record, grade = snapshot.index.record(summary["position"]), None
+        record, grade = snapshot.index.row(summary["position"]), None
         if summary["outcome"] != "error":
             verdict = {"reward": record["reward"], "passed": record["passed"]}
             grade = msgspec.convert(verdict | json.loads(record["grade"] or "{}"), Grade)

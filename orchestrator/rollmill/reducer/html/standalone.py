@@ -2,18 +2,22 @@
 
 import base64
 import hashlib
+from typing import TYPE_CHECKING
 
 from markupsafe import Markup
 
-from rollmill.reducer.report import Report
-from rollmill.viewer.pages.overview import overviews
-from rollmill.viewer.rendering import asset, render
+from rollmill.reducer.html.overview import overviews
+from rollmill.reducer.html.rendering import asset, template_environment
+
+if TYPE_CHECKING:
+    from rollmill.reducer.report import Report
 
 
-def html_report(report: Report) -> str:
+def html_report(report: "Report") -> str:
     style, script = asset("viewer.css"), asset("viewer.js")
     policy = f"default-src 'none'; img-src data:; style-src '{_digest(style)}'; script-src '{_digest(script)}'"
-    page = render("report.html", overviews=overviews(report), policy=policy, style=Markup(style), script=Markup(script))
+    template = template_environment().get_template("report.html")
+    page = template.render(overviews=overviews(report), policy=policy, style=Markup(style), script=Markup(script))
     # As ASCII, it is right whatever encoding the shell that redirects it uses.
     return page.encode("ascii", "xmlcharrefreplace").decode()
 

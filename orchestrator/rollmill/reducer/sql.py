@@ -1,15 +1,14 @@
-"""SQL on a run, through DuckDB. Answers are streamed, so they may be larger than memory."""
+"""A user's SQL on a run. Answers are streamed, so they may be larger than memory."""
 
 from collections.abc import Callable, Iterator
-from tempfile import TemporaryDirectory
 from typing import Any
 
 import duckdb
 import msgspec
 import pyarrow as pa
-import pyarrow.dataset as ds
 from rich.cells import cell_len
 
+from rollmill.query.tables import open_tables
 from rollmill.reducer.formats.documents import csv_text
 from rollmill.reducer.formats.tables import one_line
 from rollmill.reducer.formats.terminal import padded
@@ -18,39 +17,18 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 
 TABLE_ROWS = 1000
-_BATCH_ROWS = 2048
 _encode = msgspec.json.Encoder(decimal_format="number").encode
 
 
-class _Paced(ds.UnionDataset):  # type: ignore[misc]
-    """DuckDB calls `scanner`. By default that reads two million rows ahead, transcripts and all."""
-
-    def __init__(self, dataset: Any) -> None:
-        super().__init__(dataset.schema, [dataset])
-
-    def scanner(self, **options: Any) -> Any:
-        return super().scanner(**options, batch_size=512, batch_readahead=1, fragment_readahead=1, use_threads=False)
-
-
 def answer(run: StoredRun, query: str, format: str) -> Iterator[str]:
-    """The result of a query on the tables `trials` and `errors`, as pieces of text."""
+    """The result of a query on the run's views, as pieces of text."""
     check_choice("format", format, _WRITERS)
-    with (
-        TemporaryDirectory() as spill,
-        duckdb.connect(config={"temp_directory": spill, "autoinstall_known_extensions": False}) as database,
-    ):
-        database.register("trials", _Paced(run.trials))
-        database.register("errors", _Paced(run.errors))
-        try:
-            database.execute("SET python_enable_replacements = false; SET enable_progress_bar = false")
-            result = database.sql(query)
-            if result is not None:
-                reader = result.to_arrow_reader(_BATCH_ROWS)
+    try:
+        with open_tables(run) as tables, tables.reader(query) as reader:
+            if reader.schema.names:
                 yield from _WRITERS[format](reader.schema.names, _rows(reader))
-        except (duckdb.Error, OSError, pa.ArrowInvalid) as error:
-            raise InputError(
-                f"{error}\nThe tables are trials and errors; `DESCRIBE trials` lists the columns."
-            ) from error
+    except (duckdb.Error, OSError, pa.ArrowInvalid) as error:
+        raise InputError(f"{error}\n`SHOW TABLES` lists the tables, and `DESCRIBE trials` the columns.") from error
 
 
 def _rows(reader: Any) -> Iterator[tuple[Any, ...]]:

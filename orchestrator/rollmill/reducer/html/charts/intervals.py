@@ -7,8 +7,8 @@ from xml.etree.ElementTree import Element
 from markupsafe import Markup
 from matplotlib.ticker import MaxNLocator
 
+from rollmill.reducer.html.charts.svg import ACCENT, BAD, GOOD, MUTED, PAPER, RULE, canvas, drawing, inline
 from rollmill.reducer.records import ArmSummary, Comparison
-from rollmill.viewer.charts.svg import ACCENT, BAD, GOOD, MUTED, PAPER, RULE, canvas, drawing, inline
 
 _VERDICTS = {"better": ("^", GOOD, GOOD), "worse": ("v", BAD, BAD), "indistinguishable": ("o", MUTED, PAPER)}
 

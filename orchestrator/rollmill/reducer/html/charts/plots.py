@@ -9,8 +9,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullLocato
 
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.formats.tables import money
+from rollmill.reducer.html.charts.svg import ACCENT, INK, MUTED, PAPER, RULE, canvas, drawing, inline
 from rollmill.reducer.records import ArmSummary
-from rollmill.viewer.charts.svg import ACCENT, INK, MUTED, PAPER, RULE, canvas, drawing, inline
 
 _SIZE = (384, 290)
 _WIDE = (600, 240)

@@ -1,0 +1,73 @@
+"""What is done, failed and left in a run, from its files alone."""
+
+from collections import Counter
+
+from msgspec import Struct
+
+from rollmill.progress import Progress
+from rollmill.query.tables import Tables, open_tables
+from rollmill.store.lock import Holder
+from rollmill.store.reader import StoredRun, read_spend
+
+
+class ArmStatus(Struct):
+    suite: str
+    arm: str
+    simulated: bool
+    planned: int
+    done: int
+    failed: int
+    """Trials with a failed attempt and no result."""
+    left: int
+    """Trials with neither."""
+
+
+class Cause(Struct):
+    kind: str
+    trials: int
+    trial_id: str
+    error: str
+    """The latest of this kind."""
+
+
+class Status(Struct):
+    arms: list[ArmStatus]
+    causes: list[Cause]
+    spent_usd: float
+    holder: Holder | None
+    progress: Progress | None
+    """Only while a process is on the run."""
+    open_ended: bool
+    """A feed has no plan, so `planned` and `left` mean nothing."""
+
+
+_DONE = "SELECT cell, count(*) AS trials FROM numbered.trials GROUP BY cell"
+_FAILED = """
+    SELECT cell, kind, count(*) AS trials, arg_max(trial_id, position) AS trial_id, arg_max(error, position) AS error
+    FROM numbered.latest_errors GROUP BY cell, kind ORDER BY max(position)
+"""
+
+
+def read_status(run: StoredRun) -> Status:
+    # Asked first, so that a run that ends meanwhile is not said to have stopped with work left.
+    holder = run.holder()
+    with open_tables(run) as tables:
+        return status_of(tables, holder)
+
+
+def status_of(tables: Tables, holder: Holder | None) -> Status:
+    run = tables.run
+    done = Counter({row["cell"]: row["trials"] for row in tables.rows(_DONE)})
+    failed, kinds, latest = Counter[int](), Counter[str](), {}
+    for row in tables.rows(_FAILED):
+        failed[row["cell"]] += row["trials"]
+        kinds[row["kind"]] += row["trials"]
+        latest[row["kind"]] = row["trial_id"], row["error"]
+    arms = []
+    for index, cell in enumerate(run.manifest.cells):
+        left = max(0, cell.planned - done[index] - failed[index])
+        arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, cell.planned, done[index], failed[index], left))
+    causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
+    return Status(
+        arms, causes, read_spend(run.folder), holder, run.progress() if holder else None, run.manifest.kind == "feed"
+    )
