@@ -1,6 +1,7 @@
 """Runs with chosen results, stored for real without running anything."""
 
 import msgspec
+import pyarrow.parquet as pq
 from msgspec.structs import replace
 
 from rollmill.results import Run
@@ -59,3 +60,12 @@ def relabelled(run, arms=None, tasks=None, **manifest):
     labels = [TaskLabels(c.suite, c.stored_arm, task, **own) for c in kept for task, own in (tasks or {}).items()]
     write_labels(run.folder, labels)
     return Run(run.location)
+
+
+def damage(shard, column, row_group=0):
+    """Flip one bit in a column's data."""
+    chunks = pq.read_metadata(shard).row_group(row_group).to_dict()["columns"]
+    chunk = next(chunk for chunk in chunks if chunk["path_in_schema"] == column)
+    data = bytearray(shard.read_bytes())
+    data[(chunk["dictionary_page_offset"] or chunk["data_page_offset"]) + chunk["total_compressed_size"] - 2] ^= 1
+    shard.write_bytes(data)

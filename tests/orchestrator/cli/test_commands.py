@@ -16,7 +16,7 @@ import rollmill
 from rollmill.cli import COMMANDS, demo, main
 from tests.perf.harness import ROLLMILL, ROOT
 from tests.support.sweeps import write_sweep
-from tests.support.synthetic_runs import rows_of, stored_run
+from tests.support.synthetic_runs import damage, error, relabelled, row, rows_of, stored_run
 
 IN_PROCESS = ("--set", "run.workers=0")
 
@@ -217,3 +217,35 @@ def test_show_finds_a_trial_in_any_row_group(cli, tmp_path, monkeypatch):
     stored_run(tmp_path / "run", rows_of("a", [1] * 9, 1))
     for task in (0, 5, 8):
         assert f"task {task}, arm a" in cli("show", "run", f"shop/a/{task}").out
+
+
+def test_show_lists_a_crash_of_the_agent_first_and_prints_its_traceback(cli, tmp_path):
+    crashed = row("a", "last", 0, False, stop_reason="agent_error", traceback="KeyError: 'plan'")
+    stored_run(tmp_path / "run", [*rows_of("a", [0] * 30, 1), crashed])
+    assert "failed: agent_error" in cli("show", "run").out.splitlines()[1]
+    assert "Traceback\n  KeyError: 'plan'" in cli("show", "run", "shop/a/last").out
+
+
+def test_show_and_sql_follow_the_current_sweep(cli, tmp_path):
+    attempts = [error("a", 1, 0, started_at=5.0), error("a", 1, 0, kind="crash")]
+    relabelled(stored_run(tmp_path / "run", [row("a", 0, 0, 1), row("b", 0, 0, 0)], attempts), {"a": {"arm": "big"}})
+    assert cli("show", "run").out.split()[5:] == ["shop/a/1/0", "shop", "big", "1", "error:", "crash"]
+    shown = cli("show", "run", "shop/a/1").out
+    assert "arm big" in shown and "Attempt 2 ended in an error: crash" in shown
+    assert "counts in no score" in cli("show", "run", "shop/b").out
+    views = sorted(prefix + name for prefix in ("", "stored_") for name in ("trials", "errors", "latest_errors"))
+    assert cli("sql", "run", "SHOW TABLES", "-f", "csv").out.split() == ["name", *views]
+    assert cli("sql", "run", "SELECT arm FROM trials", "-f", "csv").out.split() == ["arm", "big"]
+    assert cli("sql", "run", "COPY trials TO 'all.csv'").code == 0 and (tmp_path / "all.csv").exists()
+
+
+def test_only_sql_reads_the_record(cli, tmp_path):
+    stored_run(tmp_path / "run", [row("a", 0, 0, False, record=b"events")], [error("a", 1, 0, record=b"events")])
+    for shard in (tmp_path / "run").glob("*/*.parquet"):
+        damage(shard, "record")
+    for command, *rest in (["report"], ["status"], ["show"], ["show", "shop/a/0"], ["show", "shop/a/1"]):
+        assert cli(command, "run", *rest).code == 0
+    for format in ("tau-bench", "thinkingbox", "automationbench", "jsonl"):
+        assert cli("export", "run", "--to", format).code == 0
+    code, _, err = cli("sql", "run", "SELECT record FROM trials")
+    assert (code, "is damaged" in err) == (2, True)

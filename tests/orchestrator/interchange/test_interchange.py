@@ -10,7 +10,7 @@ from rollmill.interchange.exporting import Export
 from rollmill.interchange.importing import import_files
 from rollmill.results import Run
 from rollmill.store.reader import StoredRun
-from tests.support.synthetic_runs import error, row, rows_of, stored_run
+from tests.support.synthetic_runs import error, relabelled, row, rows_of, stored_run
 
 CALL = {"id": "c1", "type": "function", "function": {"name": "refund", "arguments": '{"order": "o1"}'}}
 CHAT = [
@@ -193,3 +193,12 @@ def test_interleaved_arms_get_their_own_ascii_files(tmp_path, to):
         assert json.loads(trials[-1]["messages"]) == said
         assert back.errors.count_rows() == (arm == "c")
     assert sorted((tmp_path / "files").iterdir()) == files
+
+
+def test_an_export_follows_the_current_sweep_and_has_each_trials_latest_error(tmp_path):
+    attempts = [error("a", 2, 0, started_at=5.0), error("a", 2, 0, kind="crash", error="killed")]
+    run = stored_run(tmp_path, rows_of("a", [1, 1], 1) + rows_of("b", [1], 1), attempts)
+    run = relabelled(run, {"a": {"arm": "big"}}, {"0": {"dropped": True}, "1": {"domain": "new"}})
+    lines = map(json.loads, Export(run, "jsonl", arm="big").text())
+    found = [(line["arm"], line["task_id"], line["domain"], line["error"]) for line in lines]
+    assert found == [("big", "1", "new", None), ("big", "2", None, "killed")]

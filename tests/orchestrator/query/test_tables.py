@@ -10,20 +10,12 @@ import pytest
 from rollmill.query.tables import open_tables
 from rollmill.store import shards
 from rollmill_envs.errors import InputError
-from tests.support.synthetic_runs import error, journal, relabelled, row, rows_of, stored_run
+from tests.support.synthetic_runs import damage, error, journal, relabelled, row, rows_of, stored_run
 
 
 def ask(run, sql, *parameters):
     with open_tables(run) as tables:
         return [tuple(found.values()) for found in tables.rows(sql, parameters)]
-
-
-def damage(shard, column, row_group=0):
-    chunks = pq.read_metadata(shard).row_group(row_group).to_dict()["columns"]
-    chunk = next(chunk for chunk in chunks if chunk["path_in_schema"] == column)
-    data = bytearray(shard.read_bytes())
-    data[(chunk["dictionary_page_offset"] or chunk["data_page_offset"]) + chunk["total_compressed_size"] - 2] ^= 1
-    shard.write_bytes(data)
 
 
 def test_the_latest_error_is_the_last_stored_attempt_of_a_trial_with_no_row(tmp_path):

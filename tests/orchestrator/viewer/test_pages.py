@@ -15,7 +15,7 @@ from rollmill.viewer.data import search, snapshot
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.server import respond
-from tests.support.synthetic_runs import error, row, rows_of, stored_run
+from tests.support.synthetic_runs import damage, error, relabelled, row, rows_of, stored_run
 from tests.support.viewed_runs import calling, refund_trial, two_arms
 
 LISTS = ["/", "/tasks", "/trials", "/progress"]
@@ -242,3 +242,27 @@ def test_whatever_a_model_or_tool_wrote_can_be_shown(tmp_path, text):
     rows = [row("a", 0, repeat, repeat, messages=json.dumps([call, result]).encode()) for repeat in (0, 1)]
     page = Site(stored_run(tmp_path, rows).location).get("/trial?task=0&q=%ff%ed%a0%80")
     assert "The conversations are the same" in page and len(page) < 200_000 and "\u202e" not in page
+
+
+def test_pages_follow_the_current_sweep(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "_WAIT_S", 60)
+    said = [json.dumps([{"role": "user", "content": f"word{task}"}]).encode() for task in range(4)]
+    rows = [row(arm, task, 0, False, messages=said[task]) for task in range(3) for arm in "ba"]
+    attempts = [error("a", 3, 0, started_at=5.0), error("a", 3, 0, kind="crash", messages=said[3])]
+    run = stored_run(tmp_path, rows, attempts)
+    site = Site(tmp_path)
+    assert site.count("") == 7
+    relabelled(run, {"a": {"arm": "big"}}, {"0": {"dropped": True}, "2": {"domain": "new"}})
+    assert site.count("") == site.count("arm=big") == 3 and "Left out: 4 trials" in site.text("/")
+    assert [site.tasks(f"q=word{task}") for task in range(4)] == [[], ["1"], ["2"], ["3"]]
+    assert site.tasks("domain=new") == ["2"] and site.count("failure=crash") == 1
+    shown = json.loads(site.get("/trial.json?id=shop/a/2/0"))
+    assert (shown["arm"], shown["domain"], shown["messages"][0]["content"]) == ("big", "new", "word2")
+
+
+def test_a_scored_trial_shows_its_traceback_and_its_record_is_not_read(tmp_path):
+    stored_run(tmp_path, [row("a", 0, 0, False, stop_reason="agent_error", traceback="<KeyError>", record=b"events")])
+    damage(*(tmp_path / "trials").iterdir(), "record")
+    site = Site(tmp_path)
+    assert "&lt;KeyError&gt;" in site.get("/trial?id=shop/a/0/0")
+    assert "record" not in json.loads(site.get("/trial.json?id=shop/a/0/0"))
