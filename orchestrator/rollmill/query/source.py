@@ -4,7 +4,7 @@ DuckDB's own Parquet reader does not verify page checksums, and would download a
 """
 
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
 from itertools import accumulate
@@ -53,9 +53,9 @@ class _Fragment:
             shard = pq.ParquetFile(file, metadata=fragment.metadata, page_checksum_verification=True)
             return shard.read_row_groups(row_groups, columns, use_threads=False)
 
-    def row_groups_matching(self, filter: Any, tested: Any) -> Sequence[int]:
-        positions = self.read(self.row_groups, tested).filter(filter)["position"].to_numpy()
-        return list(np.unique(np.searchsorted(self.bounds, positions, "right") - 1).tolist())
+    def row_groups_holding(self, positions: Any) -> list[int]:
+        """Those with any of these sorted positions."""
+        return list(np.flatnonzero(np.diff(np.searchsorted(positions, self.bounds))).tolist())
 
     def spans(self) -> Iterator[range]:
         """Consecutive row groups of about `_READ_ROWS` rows."""
@@ -106,18 +106,29 @@ class Source(ds.InMemoryDataset):  # type: ignore[misc]
 
     def _tables(self, schema: Any, filter: Any) -> Iterator[Any]:
         # An expression does not list its fields, but its text names them all.
-        tested = set() if filter is None else {"position", *re.findall(r"\w+", str(filter))}
-        needed = self._columns({*schema.names, *tested})
+        tested = self._columns(set() if filter is None else {"position", *re.findall(r"\w+", str(filter))})
+        needed = self._columns({*schema.names, *tested.names})
+        if BULKY.isdisjoint(needed.names):
+            reads = ((fragment, span) for fragment in self._fragments for span in fragment.spans())
+        else:
+            reads = ((fragment, range(group, group + 1)) for fragment, group in self._candidates(filter, tested))
+        for fragment, span in reads:
+            table = fragment.read(span, needed)
+            yield (table if filter is None else table.filter(filter)).select(schema.names)
+
+    def _candidates(self, filter: Any, tested: Any) -> Iterator[tuple[_Fragment, int]]:
+        """The row groups that may match, so that fetching one trial reads no other row group's transcripts."""
+        by_position = tested.names == ["position"]  # Needs no shard, so is tested once for them all.
+        matches = _matching(pa.table({"position": np.arange(self.row_count)}), filter) if by_position else None
         for fragment in self._fragments:
-            spans = fragment.spans()
-            if not BULKY.isdisjoint(needed.names):
-                groups: Sequence[int] = fragment.row_groups
-                if tested and BULKY.isdisjoint(tested):  # Fetching one trial reads no other row group's transcripts.
-                    groups = fragment.row_groups_matching(filter, self._columns(tested))
-                spans = (range(group, group + 1) for group in groups)
-            for span in spans:
-                table = fragment.read(span, needed)
-                yield (table if filter is None else table.filter(filter)).select(schema.names)
+            if tested.names and not by_position and BULKY.isdisjoint(tested.names):
+                matches = _matching(fragment.read(fragment.row_groups, tested), filter)
+            groups = fragment.row_groups if matches is None else fragment.row_groups_holding(matches)
+            yield from ((fragment, group) for group in groups)
 
     def _columns(self, names: set[str]) -> Any:
         return pa.schema(field for field in self.schema if field.name in names)
+
+
+def _matching(table: Any, filter: Any) -> Any:
+    return np.sort(table.filter(filter)["position"].to_numpy())

@@ -74,9 +74,11 @@ class Tables:
                 result = cursor.sql(sql, params=parameters)  # `execute` would hold the whole result.
                 with _NO_RESULT.to_reader() if result is None else result.to_arrow_reader(size) as reader:
                     yield reader
-            except (duckdb.Error, OSError, pa.ArrowException):
+            except (duckdb.Error, OSError, RuntimeError, pa.ArrowException) as error:
                 if self._failures:
                     raise self._failures.pop() from None
+                if str(error) == "Query interrupted":  # All that DuckDB leaves of a Ctrl-C.
+                    raise KeyboardInterrupt from None
                 raise
 
     def close(self) -> None:

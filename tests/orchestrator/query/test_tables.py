@@ -1,6 +1,8 @@
 """The views of a run, through real Parquet."""
 
 import random
+import signal
+import threading
 from concurrent.futures import ThreadPoolExecutor
 
 import pyarrow as pa
@@ -105,3 +107,9 @@ def test_transcripts_are_streamed(tmp_path, monkeypatch, view):
             seen += len(batch)
             assert sum(read) - seen < 4000 and pa.total_allocated_bytes() < 60 << 20
     assert seen == 8000
+
+
+def test_ctrl_c_during_a_query_is_a_keyboard_interrupt(tmp_path):
+    with open_tables(stored_run(tmp_path, [row("a", 0, 0, True)])) as tables, pytest.raises(KeyboardInterrupt):
+        threading.Timer(0.3, signal.raise_signal, [signal.SIGINT]).start()
+        list(tables.rows("SELECT sum(hash(range)) FROM range(100000000000)"))
