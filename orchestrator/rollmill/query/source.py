@@ -20,7 +20,7 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.results import Table
 from rollmill.store.schema import BULKY
 
-_READ_ROWS = 1 << 17
+_READ_ROWS = 1 << 15
 """Small columns are read about this many rows at a time. Bulky ones are read one row group at a time."""
 
 
@@ -93,13 +93,9 @@ class Source(ds.InMemoryDataset):  # type: ignore[misc]
         return SimpleNamespace(to_reader=partial(pa.RecordBatchReader.from_batches, schema, self._scan(schema, filter)))
 
     def _scan(self, schema: Any, filter: Any) -> Iterator[Any]:
-        tables = self._tables(schema, filter)
         try:
-            with ThreadPoolExecutor(1) as reader:
-                upcoming = reader.submit(next, tables, None)
-                while (table := upcoming.result()) is not None:
-                    upcoming = reader.submit(next, tables, None)
-                    yield from table.to_batches()
+            for table in read_ahead(self._tables(schema, filter)):
+                yield from table.to_batches()
         except (Exception, KeyboardInterrupt) as failure:
             self._failures.append(failure)  # DuckDB passes on only its text.
             raise
@@ -128,6 +124,15 @@ class Source(ds.InMemoryDataset):  # type: ignore[misc]
 
     def _columns(self, names: set[str]) -> Any:
         return pa.schema(field for field in self.schema if field.name in names)
+
+
+def read_ahead(batches: Iterator[Any]) -> Iterator[Any]:
+    """A thread makes the next batch while the caller works on this one."""
+    with ThreadPoolExecutor(1) as reader:
+        upcoming = reader.submit(next, batches, None)
+        while (batch := upcoming.result()) is not None:
+            upcoming = reader.submit(next, batches, None)
+            yield batch
 
 
 def _matching(table: Any, filter: Any) -> Any:

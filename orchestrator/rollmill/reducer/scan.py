@@ -8,6 +8,7 @@ import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollmill.query.source import read_ahead
 from rollmill.query.tables import Tables
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.tally import TRIAL, Tally
@@ -80,7 +81,7 @@ class Scan:
     def _batches(self, tables: Tables, view: str, columns: list[str]) -> Iterator[Any]:
         """With the `by` column too, if the view has it."""
         query = f"SELECT COLUMNS(lambda name: name IN ?) FROM numbered.{view}"
-        return tables.batches(query, [[*columns, self._by or ""]], size=BATCH_ROWS)
+        return read_ahead(tables.batches(query, [[*columns, self._by or ""]], size=BATCH_ROWS))
 
     def _add_errors(self, batch: Any) -> None:
         tallies, line = self._group(batch)
@@ -146,6 +147,7 @@ class Scan:
 
     def _join_pieces(self) -> None:
         final = {name: codes.unify() for name, codes in self.codes.items()}
+        pa.default_memory_pool().release_unused()  # Joining the pieces is the report's peak of memory.
         while self._pieces:
             (tally, kind), pieces = self._pieces.popitem()
             trials = np.concatenate(pieces)
