@@ -11,3 +11,11 @@ class InfrastructureError(Exception):
 
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
+
+
+class UnusableReply(InfrastructureError):
+    """Raise this for a judge's or simulated user's reply that cannot be read. The trial's next attempt asks again."""
+
+    def __init__(self, message: str, reply: str) -> None:
+        super().__init__(message)
+        self.reply = reply

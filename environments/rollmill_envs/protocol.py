@@ -18,8 +18,13 @@ Message = dict[str, Any]
 HelperRole = Literal["user", "judge"]
 Training = Literal["allowed", "test_split", "evaluation_only"]
 
-CONDITIONS = frozenset({"system", "tool_schemas", "toolset", "user_strategy", "search", "clock"})
+CONDITIONS = frozenset({"system", "tool_schemas", "toolset", "user_strategy", "search", "clock", "options", "agent"})
 """Keys of a suite's identity that say how its tasks are posed, not what they are. Runs that differ in them compare."""
+
+
+def changed_parts(old: Mapping[str, Any], new: Mapping[str, Any]) -> list[str]:
+    """The keys in which two identities, or two arms' settings, differ."""
+    return sorted(name for name in {*old, *new} if old.get(name) != new.get(name))
 
 
 @dataclass(frozen=True, slots=True)
@@ -87,16 +92,6 @@ class HelperModel(Protocol):
     """The simulated user's or the judge's model. Calls are limited, retried, priced and journaled."""
 
     async def complete(self, messages: Sequence[Message]) -> str: ...
-
-
-@dataclass
-class FixedReply:
-    """Stands in for a `HelperModel` where a task is played without any model."""
-
-    text: str
-
-    async def complete(self, messages: Sequence[Message]) -> str:
-        return self.text
 
 
 class Activity:

@@ -1,6 +1,6 @@
 """A suite made of tables, plain functions and tasks."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -14,9 +14,9 @@ from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.checks import Check
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
+from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
-from rollmill_envs.identity.fingerprint import Fingerprinter
 from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
 from rollmill_envs.running.environment import PreparedTask, TableEnvironment
 from rollmill_envs.running.failures import validation_problems
@@ -27,8 +27,9 @@ from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
 from rollmill_envs.tools import Tool, as_tool
 
 _RECENT_GENERATED = 128
+_COMPARED_GENERATED = 8
 _RECENT_TOOLBOXES = 1024
-_CACHES = frozenset({"_tools", "_toolbox", "_prepared", "_live", "_fingerprinter"})
+_CACHES = frozenset({"_tools", "_toolbox", "_prepared", "_live"})
 
 ToolLike = Tool | Callable[..., Any]
 
@@ -44,12 +45,10 @@ class Suite(BaseSuite):
         ignore: Added to each task's `ignore`.
         replayable: False if tools act outside the state. An interrupted trial then restarts instead of replaying.
         parallel_tools: True if the synchronous tools are safe on several threads at once.
-        version: Stands in for the digests of all code. Change it whenever the code's behaviour changes.
+        version: Stands in for the digest of the source code. Change it whenever the code's behaviour changes.
         defaults: Settings by role for sweeps that do not set them, such as {"agent": {"max_steps": 30}}.
         notes: Lines printed under the suite's table.
     """
-
-    _fingerprinter: Fingerprinter | None = None
 
     def __init__(
         self,
@@ -133,48 +132,47 @@ class Suite(BaseSuite):
         return self.open(task_id, trial)
 
     def identity(self) -> Mapping[str, str]:
-        runs = [tool.run for tool in self._tools.values()]
-        make = self._generated.make if self._generated else None
-        self._fingerprinter = fingerprint = Fingerprinter([*runs, make, self._grade])
         identity = {
             "system": digest(self._system),
             "state": fingerprint(self._state.tables),
             "tool_schemas": digest([as_data(tool.schema) for tool in self._tools.values()]),
-            "grader": fingerprint([None if self._version else self._grade, self._unordered, self._ignore]),
+            "grader": fingerprint([None, self._unordered, self._ignore]),
         }
-        if self._version:
-            return identity | {"version": self._version}
-        return identity | {"tools": fingerprint(runs)} | ({"generator": fingerprint(make)} if make else {})
+        return identity | ({"version": self._version} if self._version else {})
 
     def task_identity(self, task_id: str) -> Mapping[str, str]:
-        if self._generated:
-            return {}
-        if self._fingerprinter is None:
-            self.identity()
-        fingerprint = self._fingerprinter
-        assert fingerprint is not None
-        task = self._tasks[task_id]
-        tools = [tool if isinstance(tool, str) else self._tool(tool) for tool in task.tools or ()]
-        checks = [item if isinstance(item, Check) else Check("", item, None) for item in task.checks]
-        tool_code = [tool.run for tool in tools if isinstance(tool, Tool)]
-        grader_code = [task.grade, *(item.test for item in checks)]
-        if self._version:
-            tool_code, grader_code = [], []
-        fingerprint.own([*tool_code, *grader_code])
+        return {} if self._generated else self.parts(self._tasks[task_id])
+
+    def parts(self, task: Task) -> dict[str, str]:
+        """Digests of a task's data."""
         solution = task.solution if task.match_solution else None
+        tools = (tool if isinstance(tool, str) else self._tool(tool).schema for tool in task.tools or ())
         parts = {
             "prompt": task.prompt,
             "system": task.system,
             "user": task.user,
             "state": task.state,
-            "tools": None if task.tools is None else [[getattr(tool, "schema", tool) for tool in tools], tool_code],
+            "tool_schemas": None if task.tools is None else list(tools),
             "grader": [
                 None if solution is None else [[step.name, as_data(dict(step.arguments))] for step in solution],
-                [[item.name, item.guardrail] for item in checks],
-                *(task.unordered, task.ignore, task.says, task.metadata, grader_code),
+                [[item.name, item.guardrail] if isinstance(item, Check) else None for item in task.checks],
+                *(task.unordered, task.ignore, task.says, task.answer, without_folders(task.metadata)),
             ],
         }
         return {name: fingerprint(part) for name, part in parts.items() if part is not None}
+
+    def functions(self) -> Iterator[Callable[..., Any]]:
+        """The tools, graders and generator that the suite was given."""
+        tasks = self._tasks.values()
+        tools = [
+            *self._given_tools,
+            *(tool for task in tasks for tool in task.tools or () if not isinstance(tool, str)),
+        ]
+        yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools)
+        yield from (item.test if isinstance(item, Check) else item for task in tasks for item in task.checks)
+        yield from filter(
+            None, [self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)]
+        )
 
     def _tool(self, tool: str | ToolLike) -> Tool:
         if not isinstance(tool, str):
@@ -223,6 +221,15 @@ class Suite(BaseSuite):
             if task.user is not None:
                 needs.add("user")
         return needs
+
+
+def portable_identity(suite: BaseSuite, declared: Mapping[str, str]) -> dict[str, str]:
+    """What every process that loads the suite must agree on. Of generated tasks, the first few stand for all."""
+    identity = dict(declared)
+    if isinstance(suite, Suite) and suite.info.generated:
+        first = (suite.task(suite.task_ids[at]) for at in range(min(_COMPARED_GENERATED, len(suite.task_ids))))
+        identity["generated tasks"] = digest(list(map(suite.parts, first)))
+    return identity
 
 
 def _by_id(suite: str, tasks: Sequence[Task]) -> dict[str, Task]:

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.errors import ToolError as ToolError
+    from rollmill_envs.errors import UnusableReply as UnusableReply
     from rollmill_envs.grade import CheckResult as CheckResult
     from rollmill_envs.grade import Grade as Grade
     from rollmill_envs.protocol import BaseSuite as BaseSuite
@@ -41,6 +42,8 @@ if TYPE_CHECKING:
     from rollmill_envs.task import GeneratedTasks as GeneratedTasks
     from rollmill_envs.task import Task as Task
     from rollmill_envs.tools import Tool as Tool
+    from rollmill_workers.trial.api import Trial as Trial
+    from rollmill_workers.trial.episode import ContextOverflow as ContextOverflow
 
 _EXPORTS = {
     "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
@@ -51,7 +54,7 @@ _EXPORTS = {
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
-    "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError"],
+    "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError", "UnusableReply"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
     "rollmill_envs.protocol": [
         "BaseSuite",
@@ -68,6 +71,8 @@ _EXPORTS = {
     "rollmill_envs.suite": ["Suite"],
     "rollmill_envs.task": ["GeneratedTasks", "Task"],
     "rollmill_envs.tools": ["Tool"],
+    "rollmill_workers.trial.api": ["Trial"],
+    "rollmill_workers.trial.episode": ["ContextOverflow"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

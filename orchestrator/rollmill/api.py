@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
+from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
@@ -36,6 +37,8 @@ def run(
     simulate: bool = False,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    reuse: Location | None = None,
+    accept_changes: bool = False,
 ) -> "Run":
     """Run a sweep, or what is left of it in `out`. Works where an event loop is already running, as in a notebook.
 
@@ -46,6 +49,8 @@ def run(
         simulate: Send every call to the simulated model.
         overrides: Values by dotted key, such as `{"agent.temperature": 0.7}`.
         quiet: Show no progress.
+        reuse: An earlier run, whose replies are kept wherever the request is the same.
+        accept_changes: Go on with `out` after changes that no replay can check. The report notes it.
 
     Raises:
         InputError: The sweep is wrong, or is not the one that `out` holds.
@@ -59,7 +64,7 @@ def run(
     from rollmill.threads import AbandonableExecutor
 
     _refuse_on_the_suite_thread()
-    launch = _prepare(sweep, out, simulate, overrides)
+    launch = _prepare(sweep, out, simulate, overrides, reuse, accept_changes)
     loop, stop = uvloop.new_event_loop(), asyncio.Event()
     loop.set_default_executor(AbandonableExecutor())
 
@@ -85,10 +90,12 @@ async def run_async(
     simulate: bool = False,
     overrides: Mapping[str, Any] | None = None,
     quiet: bool = False,
+    reuse: Location | None = None,
+    accept_changes: bool = False,
 ) -> "Run":
     """`run`, on the caller's event loop. Cancelling it saves the run first."""
     _refuse_on_the_suite_thread()
-    launch = await asyncio.to_thread(_prepare, sweep, out, simulate, overrides)
+    launch = await asyncio.to_thread(_prepare, sweep, out, simulate, overrides, reuse, accept_changes)
     stop = asyncio.Event()
     running = asyncio.ensure_future(launch.run(address, stop, quiet))
     try:
@@ -109,14 +116,20 @@ def _refuse_on_the_suite_thread() -> None:
 
 
 def _prepare(
-    sweep: "SweepSource", out: Location | None, simulate: bool, overrides: Mapping[str, Any] | None
+    sweep: "SweepSource",
+    out: Location | None,
+    simulate: bool,
+    overrides: Mapping[str, Any] | None,
+    reuse: Location | None,
+    accept_changes: bool,
 ) -> "Launch":
     from rollmill.runtime.runner import prepare
     from rollmill.sweep.load import load_sweep
 
     started_in = os.getcwd()
+    old = None if reuse is None else open(reuse)
     loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
-    return prepare(loaded, out, started_in=started_in)
+    return replace(prepare(loaded, out, reuses=old, started_in=started_in), accept_changes=accept_changes)
 
 
 def _result(launch: "Launch", outcome: "Outcome") -> "Run":

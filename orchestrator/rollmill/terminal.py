@@ -12,6 +12,11 @@ def plain(text: str) -> str:
     return _UNSAFE.sub(lambda found: ascii(found[0])[1:-1], text.replace("\r\n", "\n"))
 
 
+def as_argument(location: str) -> str:
+    """A path that a command will not take for an option."""
+    return f"./{location}" if location.startswith("-") else location
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(min(seconds, 1e12))))
 

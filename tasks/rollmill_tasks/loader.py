@@ -1,7 +1,6 @@
 """From a sweep's `use:` and options to a loaded suite."""
 
 import inspect
-import os
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass, field, replace
@@ -18,6 +17,7 @@ from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
 from rollmill_envs.signatures import named_parameters
 from rollmill_tasks import user_code
+from rollmill_tasks.options import anchored, validated
 
 BUILT_IN = {
     "tau-bench": "rollmill_tasks.tau_bench",
@@ -55,12 +55,9 @@ def suite_options(use: str | BaseSuite, base_dir: Path | str = ".") -> frozenset
 
 def resolve_ref(use: str | BaseSuite, options: Mapping[str, Any], base_dir: Path | str = ".") -> SuiteRef:
     """Validate a suite's options and make its paths absolute. Defaults are not filled in."""
-    from pydantic_core import to_jsonable_python
-
     ref = _locate(use, Path(base_dir))
     values = _validate(_label(ref), _definition(ref), options)
-    anchored = {name: _anchor(value, Path(base_dir)) for name, value in values.items()}
-    return replace(ref, options=to_jsonable_python(anchored, fallback=str))
+    return replace(ref, options=anchored(values, Path(base_dir)))
 
 
 def load_suite(ref: SuiteRef) -> BaseSuite:
@@ -72,6 +69,11 @@ def load_suite(ref: SuiteRef) -> BaseSuite:
     return _loaded[key][1]
 
 
+def defining_file(ref: SuiteRef) -> str | None:
+    """The file of the module that `ref` names."""
+    return _module(ref.use, ref.root).__file__ if isinstance(ref.use, str) else None
+
+
 def _label(ref: SuiteRef) -> str:
     return ref.use if isinstance(ref.use, str) else ref.use.info.name
 
@@ -79,22 +81,8 @@ def _label(ref: SuiteRef) -> str:
 def _locate(use: str | BaseSuite, base_dir: Path) -> SuiteRef:
     if isinstance(use, BaseSuite) or use in BUILT_IN:
         return SuiteRef(use)
-    if use.endswith(".py") or "/" in use or "\\" in use:
-        path = _anchor(Path(use.replace("\\", "/")), base_dir)
-        user_code.forget_if_edited(path.parent)
-        return SuiteRef(str(path))
-    root = base_dir.absolute()
-    top = use.partition(".")[0]
-    if top and ((root / top).is_dir() or (root / f"{top}.py").is_file()):
-        user_code.forget_if_edited(root)
-        return SuiteRef(use, root=str(root))
-    return SuiteRef(use)
-
-
-def _anchor(value: Any, base_dir: Path) -> Any:
-    if isinstance(value, Path):
-        return Path(os.path.abspath(base_dir / value.expanduser()))
-    return [_anchor(item, base_dir) for item in value] if isinstance(value, list | tuple) else value
+    place, root = user_code.locate(use, base_dir)
+    return SuiteRef(place, root=root)
 
 
 def _definition(ref: SuiteRef) -> BaseSuite | Factory:
@@ -111,9 +99,7 @@ def _module(use: str, root: str | None) -> ModuleType:
     if use in BUILT_IN:
         with _needing_extra(use):
             return Scope().load(partial(import_module, BUILT_IN[use]))
-    if use.endswith(".py") or "/" in use:
-        return user_code.import_file(Path(use))
-    if (module := user_code.import_dotted(use, Path(root) if root else None)) is None:
+    if (module := user_code.import_located(use, root)) is None:
         raise InputError(
             f"There is no suite or module named {use!r}.{did_you_mean(use, BUILT_IN)} "
             f"Use one of {', '.join(BUILT_IN)}, a file such as ./suite.py, or an importable module."
@@ -168,27 +154,4 @@ def _parameters(definition: BaseSuite | Factory) -> dict[str, inspect.Parameter]
 
 
 def _validate(label: str, definition: BaseSuite | Factory, options: Mapping[str, Any]) -> dict[str, Any]:
-    parameters = _parameters(definition)
-    for name in options:
-        if name not in parameters:
-            known = f"Its options are {', '.join(parameters)}." if parameters else "It takes none."
-            raise InputError(f"The suite {label} has no option {name!r}.{did_you_mean(name, parameters)} {known}")
-    for name, parameter in parameters.items():
-        if parameter.default is parameter.empty and name not in options:
-            raise InputError(f"The suite {label} needs the option {name!r}. Add it beside `use:`.")
-    return {name: _convert(label, parameters[name], value) for name, value in options.items()}
-
-
-def _convert(label: str, option: inspect.Parameter, value: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
-
-    config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
-    try:
-        return TypeAdapter(tuple[option.annotation], config=config).validate_python((value,))[0]  # type: ignore[name-defined]
-    except ValidationError as error:
-        problems = "; ".join(
-            # A part with a bracket is the name of a union's alternative.
-            " ".join([*(str(part) for part in problem["loc"][1:] if "[" not in str(part)), problem["msg"]])
-            for problem in error.errors(include_url=False)
-        )
-        raise InputError(f"The suite {label} cannot take {option.name}: {value!r}. {problems}.") from None
+    return validated(f"The suite {label}", _parameters(definition), options, "beside `use:`")

@@ -20,6 +20,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.signatures import is_library_file
+from rollmill_tasks.options import absolute
 
 _WATCHED = frozenset({".py", ".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".txt", ".md"})
 
@@ -42,6 +43,24 @@ _scopes: WeakKeyDictionary[ModuleType, Scope] = WeakKeyDictionary()
 _folders: dict[Path, _Folder] = {}
 _appended: list[Path] = []
 """The folders that we added to `sys.path`, latest first."""
+
+
+def locate(use: str, base_dir: Path) -> tuple[str, str | None]:
+    """A file's absolute path; or a module's name, and the folder that holds it unless it is installed."""
+    if use.endswith(".py") or "/" in use or "\\" in use:
+        path = absolute(Path(use.replace("\\", "/")), base_dir)
+        forget_if_edited(path.parent)
+        return str(path), None
+    root, top = base_dir.absolute(), use.partition(".")[0]
+    if top and ((root / top).is_dir() or (root / f"{top}.py").is_file()):
+        forget_if_edited(root)
+        return use, str(root)
+    return use, None
+
+
+def import_located(use: str, root: str | None) -> ModuleType | None:
+    """Import what `locate` gave. None if there is no such module."""
+    return import_file(Path(use)) if "/" in use else import_dotted(use, Path(root) if root else None)
 
 
 def import_file(path: Path) -> ModuleType:

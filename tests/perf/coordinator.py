@@ -27,7 +27,7 @@ from rollmill.runtime import launch
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_workers.host.worker import POLL_S
-from rollmill_workers.messages import Load, Orders, Reply, Report, Waiting
+from rollmill_workers.messages import JournalEntry, Load, Orders, Report, Waiting
 from rollmill_workers.quota.messages import Ask, EndpointReport, QuotaReport, Traffic
 from rollmill_workers.rows import Row
 from tests.perf.harness import descendants, scratch, verdict
@@ -94,7 +94,7 @@ class SimulatedWorker:
         ended, self._rows_due = divmod(self._rows_due + rate * seconds / CALLS, 1)
         calls, rows = int(calls), [self._row(live.popleft()) for _ in range(int(ended))]
         speaking = islice(live, self._position, self._position + calls)
-        replies = [Reply(lease.trial_id, 0, fleet.text.take(REPLY_BYTES)) for lease in speaking]
+        replies = [JournalEntry(lease.trial_id, 0, fleet.text.take(REPLY_BYTES)) for lease in speaking]
         self._position = (self._position + calls) % max(1, len(live) - calls)
         fleet.rows += len(rows)
         traffic = Traffic(

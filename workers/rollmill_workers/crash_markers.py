@@ -1,4 +1,4 @@
-"""Which trials are inside environment code, kept in a mapped file that outlives a crash.
+"""Which trials are running their suite's or their agent's code, kept in a mapped file that outlives a crash.
 
 When a worker dies or hangs, the coordinator reads the file to tell likely culprits from their neighbours.
 """
@@ -6,7 +6,7 @@ When a worker dies or hangs, the coordinator reads the file to tell likely culpr
 import mmap
 from pathlib import Path
 
-_SLOTS = 16
+_SLOTS = 64
 _ID = 32
 _BLANK = b" " * _ID
 _BEATS = _SLOTS * _ID
@@ -16,7 +16,7 @@ OVERFLOW = 0
 
 
 class CrashMarkers:
-    def __init__(self, path: Path | None) -> None:
+    def __init__(self, path: Path | None = None) -> None:
         blank = _BLANK * _SLOTS + bytes(8)
         if path:
             path.write_bytes(blank)
@@ -28,8 +28,11 @@ class CrashMarkers:
         """Counts every change, which shows that a worker too busy to answer is not hung."""
         self._free = list(range(_ID, _BEATS, _ID))
 
-    def enter(self, trial_id: str, *, waits_for_model: bool = False) -> int:
-        slot = self._free.pop() if self._free and not waits_for_model else OVERFLOW
+    def enter(self, trial_id: str, *, own_slot: bool) -> int:
+        try:
+            slot = self._free.pop() if own_slot else OVERFLOW
+        except IndexError:
+            slot = OVERFLOW
         self._memory[slot : slot + _ID] = trial_id.encode()
         self._beats[0] += 1
         return slot

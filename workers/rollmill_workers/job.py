@@ -1,6 +1,9 @@
 """What a worker is told once, at its start."""
 
-from dataclasses import dataclass, field
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Any, Self
 
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.settings import AgentSettings, Endpoint, Faults, Limits, Price, RunSettings, Sampling
@@ -21,6 +24,29 @@ class ModelSpec:
     """The model's own, on top of the endpoint's."""
     price: Price | None
     """From the sweep; None leaves it to the provider's reported cost or the price library."""
+    revision: str | None = None
+    chosen: frozenset[str] = frozenset()
+    """The sampling settings that the arm itself sets or omits, which an agent's keywords cannot change."""
+
+
+@dataclass(frozen=True)
+class AgentRef:
+    """All that another process needs in order to load an agent."""
+
+    use: str | Callable[..., Any] = "tool-calling"
+    """A built-in name, an absolute file, a module, or the function itself."""
+    function: str = "agent"
+    root: str | None = None
+    """The folder that holds a module which is not installed."""
+    options: dict[str, Any] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Expected:
+    """What the driver got when it loaded a suite, for a worker to compare with its own."""
+
+    identity: dict[str, str]
+    suite_hash: str
 
 
 @dataclass(frozen=True)
@@ -38,12 +64,22 @@ class Cell:
     user: ModelSpec | None = None
     judge: ModelSpec | None = None
     faults: Faults | None = None
+    strategy: AgentRef = field(default_factory=AgentRef)
+    others: dict[str, ModelSpec] = field(default_factory=dict)
+    """The agent's further models, by name."""
+    expected: Expected | None = None
+
+    @property
+    def roles(self) -> dict[str, ModelSpec]:
+        roles = {"agent": self.agent, "user": self.user, "judge": self.judge}
+        others = {f"agent.{name}": model for name, model in self.others.items()}
+        return {role: model for role, model in roles.items() if model} | others
 
     @property
     def models(self) -> list[ModelSpec]:
-        return [model for model in (self.agent, self.user, self.judge) if model]
+        return list(self.roles.values())
 
-    @property
+    @cached_property
     def simulated(self) -> bool:
         return any(model.endpoint.simulated for model in self.models)
 
@@ -54,5 +90,11 @@ class Job:
     run: RunSettings
     keys: dict[str, str] = field(repr=False)
     """API keys by endpoint name. They live in memory only."""
+    journaled: bool = True
+    """Trials' records are handed in as they grow."""
     capture_tokens: bool = False
     """Ask the agent's server for token ids and logprobs."""
+
+    def for_checking(self) -> Self:
+        """For replays that call no model and leave nothing behind."""
+        return replace(self, run=self.run.model_copy(update={"budget_usd": None}), journaled=False)

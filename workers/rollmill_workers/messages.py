@@ -1,18 +1,28 @@
 """What a coordinator and a worker say to each other. One exchange carries everything, in batches."""
 
+from typing import Any, Literal
+
 from msgspec import Struct
 
 from rollmill_workers.job import Cell
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
+ReplayMode = Literal["resume", "reuse", "regrade", "check", "check grading"]
+"""A check calls no model and gives no row. `check grading` also leaves the agent out, as `regrade` does."""
 
-class Script(Struct, array_like=True, gc=False):
-    """A stored trial, whose agent and user are played back instead of called."""
 
-    messages: str
-    user_turns: str | None
-    stop_reason: str | None
+class Stored(Struct, array_like=True, gc=False):
+    """What there is of an earlier play of a trial, and what it is replayed for."""
+
+    mode: ReplayMode
+    entries: list[bytes]
+    """The record's events. Format 1 has its replies here, or only the next three fields."""
+    messages: str | None = None
+    user_turns: str | None = None
+    stop_reason: str | None = None
+    verdict: tuple[float, bool] | None = None
+    restarts: int = 0
 
 
 class Policy(Struct):
@@ -36,28 +46,30 @@ class Lease(Struct, array_like=True, gc=False):
     task_hash: str
     repeat: int
     seed: int
-    replay: tuple[bytes, ...] = ()
-    """Journal entries of an earlier attempt."""
-    script: Script | None = None
+    stored: Stored | None = None
+    restarts: int = 0
+    """Fresh draws that no record counts."""
+
+    def columns(self, cell: Cell) -> dict[str, Any]:
+        """Those that say which trial a row is of."""
+        return {
+            "trial_id": self.trial_id,
+            "suite": cell.suite,
+            "task_id": self.task_id,
+            "arm": cell.arm,
+            "factors": cell.factors,
+            "repeat": self.repeat,
+            "simulated": cell.simulated,
+            "task_hash": self.task_hash,
+        }
 
     def failed(self, cell: Cell, kind: str, error: str) -> ErrorRow:
-        """The record of an attempt that could not give its own."""
-        return ErrorRow(
-            trial_id=self.trial_id,
-            suite=cell.suite,
-            task_id=self.task_id,
-            arm=cell.arm,
-            factors=cell.factors,
-            repeat=self.repeat,
-            simulated=cell.simulated,
-            task_hash=self.task_hash,
-            kind=kind,
-            error=error,
-        )
+        """The error row of an attempt that could not give its own."""
+        return ErrorRow(**self.columns(cell), kind=kind, error=error)
 
 
-class Reply(Struct, array_like=True, gc=False):
-    """A journal entry. It replaces any that its trial has at this position or later."""
+class JournalEntry(Struct, array_like=True, gc=False):
+    """An event of a trial's record. It replaces any that the trial has at this position or later."""
 
     trial_id: str
     position: int
@@ -96,8 +108,9 @@ class Report(Struct):
     quota: QuotaReport
     rows: list[Row] = []
     errors: list[ErrorRow] = []
-    replies: list[Reply] = []
+    entries: list[JournalEntry] = []
     stop_reason: str | None = None
     """Why no trial can succeed until someone steps in."""
     load: Load | None = None
     """Sent at most a few times a second."""
+    log: list[str] = []

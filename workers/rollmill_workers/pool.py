@@ -5,6 +5,7 @@ import time
 
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
+from rollmill_workers.logs import log
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.client import Client
 from rollmill_workers.models.retries import Replicas, Retries
@@ -36,7 +37,9 @@ class Model:
         while True:
             call = Call(self._estimator, chat.size, may_lower_limit)
             if not calls.try_start(call, now):
+                caller.waiting = "the {}'s quota"
                 await calls.queue(call, caller.under_way or retries is not None)
+            caller.waiting = "the {}'s model"
             if caller.replica < 0:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
             replica = caller.replica
@@ -60,6 +63,7 @@ class Model:
                 may_lower_limit, delay = False, 0
             finally:
                 replicas.in_flight[replica] -= 1
+            caller.waiting = "a retry of the {}'s call"
             await asyncio.sleep(delay)
             now = time.monotonic()
 
@@ -70,10 +74,13 @@ class Model:
             self._replicas.failed(caller.replica, now)
             caller.replica = -1
         try:
-            return retries.delay(error, now - call.sent_at)
+            delay = retries.delay(error, now - call.sent_at)
         except CallError:
             self._calls.abandoned(call, began_at)
             raise
+        if error.remedy is Remedy.RETRY and not error.unreachable:  # refusals and outages are counted, and can be many
+            log.info("a call is tried again", role=caller.role, error=str(error))
+        return delay
 
 
 class ModelPool:
@@ -81,16 +88,12 @@ class ModelPool:
         self._job = job
         self._quota = quota
         self.connections = Connections()
-        self._models: dict[int, Model] = {}
         self._replicas: dict[str, Replicas] = {}
 
-    def model(self, spec: ModelSpec) -> Model:
-        if id(spec) not in self._models:
-            capture = self._job.capture_tokens and any(spec is cell.agent for cell in self._job.cells)
-            client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture)
-            replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
-            self._models[id(spec)] = Model(spec, client, self._quota.queue_for(spec), replicas)
-        return self._models[id(spec)]
+    def model(self, spec: ModelSpec, *, capture_tokens: bool = False) -> Model:
+        client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
+        replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
+        return Model(spec, client, self._quota.queue_for(spec), replicas)
 
     async def close(self) -> None:
         await self.connections.close()

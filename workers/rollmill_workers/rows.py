@@ -11,6 +11,10 @@ Instant = Annotated[float, Meta(title="instant")]
 """Seconds since the epoch, stored as a UTC timestamp."""
 
 
+UNCHANGED = "unchanged"
+"""The kind of error row, never stored, by which a check says that a trial replayed as it was."""
+
+
 class Attempt(Struct, kw_only=True, gc=False):
     """What every try at a trial records, however it ends."""
 
@@ -91,7 +95,7 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     """One attempt that ended without a score. A retry replays its replies, and counts their usage again."""
 
     kind: str
-    """agent_endpoint, user_endpoint, judge_endpoint, environment, grader, crash, cancelled or diverged."""
+    """agent_endpoint, user_endpoint, judge_endpoint, agent, environment, grader, crash, cancelled or diverged."""
     error: str
     stop_reason: str | None = None
     """Set when the conversation had ended and only grading was left."""

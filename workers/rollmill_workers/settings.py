@@ -83,7 +83,6 @@ class Sampling(Settings):
 
 
 class AgentSettings(Settings):
-    strategy: Literal["tool-calling", "act", "react"] = "tool-calling"
     system: str | None = None
     """Replaces the suite's first system message; `{system}` in it stands for that message."""
     max_steps: PositiveInt = 50

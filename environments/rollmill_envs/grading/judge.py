@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import UnusableReply
 from rollmill_envs.protocol import HelperModel, Message
 
 _INSTRUCTIONS = (
@@ -42,5 +42,5 @@ class Judge:
         if len(verdicts) > 1 and found[0].re is _VERDICTS[0]:  # The judge was told to end with its verdict.
             verdicts = {found[-1][1].lower()}
         if len(verdicts) != 1:
-            raise InfrastructureError(f"The judge answered neither yes nor no, or both: {reply[-200:]!r}")
+            raise UnusableReply(f"The judge answered neither yes nor no, or both: {reply[-200:]!r}", reply)
         return verdicts == {"yes"}

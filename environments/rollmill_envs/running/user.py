@@ -1,6 +1,6 @@
 """The simulated user of a task that has one."""
 
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import InfrastructureError, UnusableReply
 from rollmill_envs.protocol import HelperModel, Message, Observation
 
 STOP = "###STOP###"
@@ -30,9 +30,10 @@ class SimulatedUser:
         if prompt is not None:
             self._messages += [{"role": "user", "content": _GREETING}, {"role": "assistant", "content": prompt}]
             return prompt
-        opening = (await self._say(_GREETING)).replace(STOP, "").strip()
+        reply = await self._say(_GREETING)
+        opening = reply.replace(STOP, "").strip()
         if not opening:
-            raise InfrastructureError("The simulated user left before asking for anything.")
+            raise UnusableReply("The simulated user left before asking for anything.", reply)
         return opening
 
     async def respond(self, text: str) -> Observation:

@@ -86,7 +86,9 @@ class View(FlatView):
 
 
 def _refuse(self: Any, *args: Any, **kwargs: Any) -> NoReturn:
-    raise InfrastructureError("This value is shared between trials and read-only. Change db[table][key] instead.")
+    raise InfrastructureError(
+        "This value is shared between trials and read-only. Change db[table][key], or a deepcopy."
+    )
 
 
 def _touching(method: Callable[..., Any]) -> Callable[..., Any]:

@@ -6,8 +6,8 @@ from typing import Annotated, Any
 
 import typer
 
-from rollmill.cli.running import as_argument, run_to_the_end
-from rollmill.terminal import columns
+from rollmill.cli.running import run_to_the_end
+from rollmill.terminal import as_argument, columns
 
 _SWEEP: dict[str, Any] = {
     "name": "demo",

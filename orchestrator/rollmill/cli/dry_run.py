@@ -3,11 +3,14 @@
 import asyncio
 import sys
 
+from rollmill.query.tables import open_tables
+from rollmill.runtime.changes import ChangedSweep
+from rollmill.runtime.continuation import continue_run
 from rollmill.runtime.estimate import OUTPUT_TOKENS_A_CALL, SECONDS_A_CALL, Estimate, estimate
-from rollmill.runtime.growth import ChangedSweep, grow
 from rollmill.runtime.runner import Launch
 from rollmill.store.folder import open_folder
 from rollmill.store.manifest import read_manifest
+from rollmill.store.reader import StoredRun
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.planner import keys_for
 from rollmill.terminal import columns, duration, plain
@@ -45,6 +48,8 @@ def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
         lines.append(f"Cost: about {_dollars(sum(known))} with no prompt cached{cap}.")
     else:
         lines.append("Cost: unknown, since a model has no price. Set models.NAME.price.")
+    if plan.agent_sources:
+        lines.append("Your own agent is taken to call its model as the built-in one does, and no other.")
     return [
         *lines,
         f"Duration: about {duration(guess.seconds)}, set by {guess.bottleneck}.",
@@ -55,13 +60,20 @@ def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
 
 def _about_existing_run(launch: Launch) -> list[str]:
     folder = open_folder(launch.location)
-    if (stored := read_manifest(folder)) is None:
-        return []
+    reusing = [f"What {launch.reuses.location} already holds will not be paid for again."] if launch.reuses else []
+    if read_manifest(folder) is None:
+        return reusing
     try:
-        grow(folder, stored, launch.plan)
+        with open_tables(StoredRun(folder.address)) as tables:
+            changes = continue_run(tables, launch.plan).changes.values()
     except ChangedSweep as changed:
         return [str(changed)]
-    return [f"{launch.out} exists: only what it lacks will run, and the figures are for the whole sweep."]
+    said = dict.fromkeys(filter(None, (change.describe(next(iter(change.tasks), "")) for change in changes)))
+    return [
+        *reusing,
+        f"{launch.out} exists: only what it lacks will run, and the figures are for the whole sweep.",
+        *(f"Its trials will first be replayed, since {change}." for change in said),
+    ]
 
 
 def _dollars(amount: float | None) -> str:

@@ -8,8 +8,7 @@ from typing import Annotated
 
 import typer
 
-from rollmill.cli.running import as_argument
-from rollmill.terminal import plain
+from rollmill.terminal import as_argument, plain
 from rollmill_envs.errors import InputError
 
 _FILES = ("sweep.yaml", "suite.py")

@@ -1,12 +1,15 @@
 """`rollmill run`."""
 
 import os
+import sys
+from collections.abc import Iterator
+from dataclasses import replace
 from pathlib import Path
 from typing import Annotated, Any
 
 import typer
 
-from rollmill.cli.running import Address, Assignments, run_to_the_end
+from rollmill.cli.running import AcceptChanges, Address, Assignments, run_to_the_end
 from rollmill_envs.errors import InputError
 
 SWEEP_SUFFIXES = (".yaml", ".yml", ".json")
@@ -15,7 +18,8 @@ _ENDPOINT = "default"
 
 def command(
     sweep: Annotated[
-        str, typer.Argument(metavar="SWEEP", help="A sweep file, or a suite: tau-bench:airline, ./suite.py.")
+        str,
+        typer.Argument(metavar="SWEEP", help="A sweep file, a run whose sweep to take, or a suite such as ./suite.py."),
     ],
     out: Annotated[
         str | None,
@@ -23,6 +27,10 @@ def command(
     ] = None,
     assignments: Assignments = None,
     address: Address = None,
+    reuse: Annotated[
+        str | None, typer.Option(metavar="OLD", help="Keep this run's replies wherever the request is the same.")
+    ] = None,
+    accept_changes: AcceptChanges = False,
     dry_run: Annotated[bool, typer.Option("--dry-run", help="Check the sweep and estimate its cost and time.")] = False,
     simulate: Annotated[bool, typer.Option("--simulate", help="Use the simulated model: no key, no cost.")] = False,
     model: Annotated[str | None, typer.Option(metavar="NAME", help="The agent's model.")] = None,
@@ -40,9 +48,13 @@ def command(
 ) -> None:
     """Run a sweep file, or one suite on one model."""
     from rollmill.runtime.runner import prepare
-    from rollmill.sweep.load import load_sweep, parse_assignments
+    from rollmill.store.reader import StoredRun
+    from rollmill.sweep.load import load_sweep, parse_assignments, stored_sweep
 
-    is_file = sweep.lower().endswith(SWEEP_SUFFIXES) or (not sweep.endswith(".py") and _is_data_file(sweep))
+    stored = StoredRun(sweep) if "://" in sweep or Path(sweep, "run.json").expanduser().is_file() else None
+    is_file = (
+        bool(stored) or sweep.lower().endswith(SWEEP_SUFFIXES) or (not sweep.endswith(".py") and _is_data_file(sweep))
+    )
     if simulate and not is_file:
         model = model or "simulated"
     flags = {
@@ -59,13 +71,26 @@ def command(
         raise InputError("a sweep file names its own endpoints. Change one with --set endpoints.NAME.base_url=URL.")
     source = sweep if is_file else {"suites": [sweep], "endpoints": _endpoints(endpoint, model)}
     started_in = os.getcwd()
-    launch = prepare(load_sweep(source, overrides), out, with_keys=not dry_run, started_in=started_in)
+    old = None if reuse is None else StoredRun(reuse)
+    loaded = stored_sweep(stored.manifest, overrides) if stored else load_sweep(source, overrides)
+    launch = prepare(loaded, out, with_keys=not dry_run, reuses=old, started_in=started_in)
+    launch = replace(launch, accept_changes=accept_changes, sweep_arguments=list(_sweep_arguments(sys.argv[2:])))
     if dry_run:
         from rollmill.cli.dry_run import describe
 
         describe(launch)
     else:
         run_to_the_end(launch, address)
+
+
+def _sweep_arguments(arguments: list[str]) -> Iterator[str]:
+    """The command's own arguments, without those that name runs."""
+    words = iter(arguments)
+    for word in words:
+        if word in ("--out", "--reuse"):
+            next(words, None)
+        elif not word.startswith(("--out=", "--reuse=", "--accept-changes")):
+            yield word
 
 
 def _is_data_file(name: str) -> bool:

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from rollmill.cli import WORK_LEFT, report
-from rollmill.terminal import plain
+from rollmill.terminal import as_argument, plain
 from rollmill.threads import AbandonableExecutor
 
 if TYPE_CHECKING:
@@ -25,6 +25,10 @@ Assignments = Annotated[
     typer.Option("--set", metavar="KEY=VALUE", help="Override a setting, such as run.concurrency=64. Repeatable."),
 ]
 Address = Annotated[str | None, typer.Option(metavar="RAY", help="Join this Ray cluster instead of starting one.")]
+
+AcceptChanges = Annotated[
+    bool, typer.Option("--accept-changes", help="Go on after changes that no replay can check. The report notes it.")
+]
 
 _SECONDS_TO_STOP = 20
 _SECONDS_OF_ECHO = 2
@@ -50,11 +54,6 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
         print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)
         raise typer.Exit(WORK_LEFT)
-
-
-def as_argument(location: str) -> str:
-    """A path that a command will not take for an option."""
-    return f"./{location}" if location.startswith("-") else location
 
 
 @contextmanager

@@ -9,8 +9,8 @@ from typing import TYPE_CHECKING, Annotated
 
 import typer
 
-from rollmill.cli.running import Assignments, as_argument, stop_on_a_signal
-from rollmill.terminal import plain
+from rollmill.cli.running import Assignments, stop_on_a_signal
+from rollmill.terminal import as_argument, plain
 from rollmill_envs.errors import InputError
 
 if TYPE_CHECKING:

@@ -14,6 +14,7 @@ import time
 from collections.abc import AsyncIterator, Iterator
 from contextlib import AbstractContextManager, ExitStack, asynccontextmanager, contextmanager, suppress
 from functools import partial
+from pathlib import Path
 from typing import Any, Literal
 from unittest.mock import patch
 
@@ -77,13 +78,14 @@ def _await_leaving() -> None:
 
 
 @asynccontextmanager
-async def open_fleet(plan: Plan, address: str | None) -> AsyncIterator[Fleet]:
+async def open_fleet(plan: Plan, address: str | None, scratch: Path | None = None) -> AsyncIterator[Fleet]:
+    """A worker in this process keeps in `scratch` what must outlive its crash."""
     run = plan.job.run
     if run.workers == 0:
         if address or run.isolation == "process":
             needs = "--address" if address else "run.isolation: process"
             raise InputError(f"run.workers: 0 runs every trial in this process, which rules out {needs}")
-        yield LocalFleet(plan.job)
+        yield LocalFleet(scratch)
         return
     address, given_up = address or os.environ.get("RAY_ADDRESS"), threading.Event()
     joining = asyncio.ensure_future(asyncio.to_thread(_connection.join, address, given_up))

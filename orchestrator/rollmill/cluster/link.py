@@ -1,9 +1,12 @@
 """The coordinator's line to one worker, and the worker that runs in the coordinator's own process."""
 
+from collections.abc import Iterable
+from pathlib import Path
 from typing import Literal, Protocol
 
 from rollmill.progress import Progress
 from rollmill_workers.job import Job
+from rollmill_workers.messages import JournalEntry
 
 
 class WorkerLost(Exception):
@@ -27,6 +30,9 @@ class Link(Protocol):
     async def suspects(self) -> set[str]:
         """The trials that were inside environment code when the worker was lost."""
 
+    def recent(self) -> Iterable[JournalEntry]:
+        """The last entries that the lost worker wrote ahead, which it may not have handed in."""
+
 
 class Fleet(Protocol):
     """Where workers come from."""
@@ -37,17 +43,17 @@ class Fleet(Protocol):
     processes: int
     """How many one-trial workers fit at once."""
 
-    def link(self, worker_id: str) -> Link: ...
+    def link(self, worker_id: str, job: Job) -> Link: ...
 
     async def refresh(self, progress: Progress, cores: int) -> None:
         """Look for nodes that joined or left, and say how many cores the run could keep busy."""
 
 
 class LocalLink:
-    def __init__(self, job: Job) -> None:
+    def __init__(self, job: Job, scratch: Path | None) -> None:
         from rollmill_workers.host.worker import Worker
 
-        self._worker = Worker(job)
+        self._worker = Worker(job, scratch)
         self.exchange, self.wake, self.close = self._worker.exchange, self._worker.wake, self._worker.close
 
     async def start(self) -> None:
@@ -56,17 +62,20 @@ class LocalLink:
     async def suspects(self) -> set[str]:
         return set()
 
+    def recent(self) -> Iterable[JournalEntry]:
+        return ()
+
 
 class LocalFleet:
     shared = False
     workers = 1
     processes = 0
 
-    def __init__(self, job: Job) -> None:
-        self._job = job
+    def __init__(self, scratch: Path | None = None) -> None:
+        self._scratch = scratch
 
-    def link(self, worker_id: str) -> Link:
-        return LocalLink(self._job)
+    def link(self, worker_id: str, job: Job) -> Link:
+        return LocalLink(job, self._scratch)
 
     async def refresh(self, progress: Progress, cores: int) -> None:
         pass

@@ -9,10 +9,11 @@ import structlog
 
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
+from rollmill_envs.signatures import is_library_file
 from rollmill_tasks.data_home import data_home
-from rollmill_tasks.loader import BUILT_IN
+from rollmill_tasks.loader import BUILT_IN, SuiteRef
 from rollmill_workers.host.bundle import Bundle, Secrets, stamp
-from rollmill_workers.job import Job
+from rollmill_workers.job import AgentRef, Job
 
 MAX_FILES = 50_000
 MAX_BYTES = 1 << 30
@@ -37,8 +38,10 @@ def secrets_of(job: Job) -> Secrets:
 def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
     """What the suites say they read. For other machines, also the code and data that lie with a user's suite."""
     named = {source for selection in set(plan.selections) for source in selection.suite.info.sources}
+    named.update(Path(file) for file in plan.agent_sources if not is_library_file(file))
     homes: set[Path] = set()
-    for source in {cell.source for cell in plan.job.cells} if remote else ():
+    sources: list[SuiteRef | AgentRef] = [ref for cell in plan.job.cells for ref in (cell.source, cell.strategy)]
+    for source in sources if remote else ():
         if isinstance(source.use, str) and source.use not in BUILT_IN:
             if home := source.root or (source.use.endswith(".py") and os.path.dirname(source.use)):
                 homes.add(Path(home))

@@ -26,6 +26,7 @@ from rollmill.sweep.plan import Plan
 from rollmill.threads import abandonable
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.host.bundle import code_version
+from rollmill_workers.job import Job
 
 _PROCESS_BYTES = 400 << 20
 """Allowed for each one-trial worker: about three times what an idle one holds."""
@@ -47,11 +48,12 @@ class RayFleet:
         self._fixed = job.run.workers
         self._setup = Setup(
             version=code_version() if shared else None,
-            orders=cloudpickle.dumps((replace(job, keys={}), bundle)),
             secrets=secrets_of(job),
             archive=ray.put(bundle.pack()) if shared else None,
             block_timeout=job.run.block_timeout,
         )
+        self._bundle = bundle
+        self._orders: tuple[Job, bytes] = job, self._pickled(job)
         self._metrics = Metrics(plan.manifest.name) if shared else None
         self._placed: Counter[str] = Counter()
         self._avoided_until: dict[str, float] = {}
@@ -62,11 +64,16 @@ class RayFleet:
         if self._local_only and any(node["Alive"] and node["NodeID"] not in self._cores for node in self._nodes):
             _log.warning("other nodes cannot reach a model on this machine's loopback, so all workers stay here")
 
-    def link(self, worker_id: str) -> Link:
+    def _pickled(self, job: Job) -> bytes:
+        return bytes(cloudpickle.dumps((replace(job, keys={}), self._bundle)))
+
+    def link(self, worker_id: str, job: Job) -> Link:
+        if self._orders[0] is not job:
+            self._orders = job, self._pickled(job)
         node = min(self._cores, key=lambda node: (self._placed[node] + 1) / self._cores[node])
         self._placed[node] += 1
         neighbours = math.ceil(self.workers * self._cores[node] / sum(self._cores.values()))
-        return RayLink(self._setup, worker_id, node, neighbours, self._vacate)
+        return RayLink(self._setup, self._orders[1], worker_id, node, neighbours, self._vacate)
 
     async def refresh(self, progress: Progress, cores: int) -> None:
         if self._metrics:

@@ -1,7 +1,7 @@
 """One worker as a Ray actor."""
 
 import asyncio
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -15,7 +15,9 @@ from rollmill.threads import abandonable
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_workers.crash_markers import suspects
 from rollmill_workers.host.bundle import Secrets
-from rollmill_workers.host.ray_actor import actor_class, read_markers
+from rollmill_workers.host.ray_actor import actor_class, read_remains
+from rollmill_workers.messages import JournalEntry
+from rollmill_workers.trial.journal import read_recent
 
 _READ_S = 30.0
 _KILL_S = 2.0
@@ -26,9 +28,8 @@ class Setup:
     """What every worker of a run starts with."""
 
     version: str | None
-    orders: bytes
     secrets: Secrets
-    """Apart from the orders, since Ray passes a large argument through its object store, which spills to disk."""
+    """Apart from the pickled job, since Ray passes a large argument through its object store, which spills to disk."""
     archive: Any
     """A reference to the suites' files, where workers may be on other machines."""
     block_timeout: float
@@ -36,16 +37,23 @@ class Setup:
     def __post_init__(self) -> None:
         options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
         self.actor: Any = ray.remote(**options)(actor_class())
-        self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_markers)
+        self.reader: Any = ray.remote(num_cpus=0, max_retries=0)(read_remains)
 
 
 class RayLink:
     def __init__(
-        self, setup: Setup, worker_id: str, node: str, neighbours: int, on_close: Callable[[str, bool], None]
+        self,
+        setup: Setup,
+        orders: bytes,
+        worker_id: str,
+        node: str,
+        neighbours: int,
+        on_close: Callable[[str, bool], None],
     ) -> None:
         """`on_close` gets the node, and whether it was lost."""
         self._setup, self._id, self._node, self._neighbours = setup, worker_id, node, neighbours
-        self._on_close = on_close
+        self._orders, self._on_close = orders, on_close
+        self._recent: list[bytes] = []
         self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
         self._actor: Any = None
         self._markers: bytes | None = b""
@@ -54,7 +62,7 @@ class RayLink:
     async def start(self) -> None:
         setup = self._setup
         self._actor = await abandonable(setup.actor.options(scheduling_strategy=self._placement).remote)
-        arguments = self._id, setup.version, setup.orders, setup.secrets.encode(), self._neighbours
+        arguments = self._id, setup.version, self._orders, setup.secrets.encode(), self._neighbours
         if not await self._result(self._actor.start.remote(*arguments, None)):
             if setup.archive is None:
                 raise InfrastructureError("a suite's files changed during the run, so a new worker cannot load them")
@@ -87,11 +95,14 @@ class RayLink:
     async def suspects(self) -> set[str]:
         return suspects(self._markers) if self._markers else set()
 
+    def recent(self) -> Iterable[JournalEntry]:
+        return read_recent(self._recent)
+
     async def _read_markers(self) -> bytes | None:
         reader = self._setup.reader.options(scheduling_strategy=self._placement)
         try:
             async with asyncio.timeout(_READ_S):
-                self._markers = await (await abandonable(lambda: reader.remote(self._id)))
+                self._markers, self._recent = await (await abandonable(lambda: reader.remote(self._id)))
         except (RayTaskError, OutOfMemoryError):  # the node is there, but the worker never started or memory is short
             self._markers = b""
         except (RayError, TimeoutError):

@@ -18,7 +18,7 @@ from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.engine.thread import Host
 from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import Group, make_group
-from rollmill.feed.token_policy import Asker, PolicyVoice, TokenPolicy
+from rollmill.feed.token_policy import Asker, LocalPolicy, TokenPolicy
 from rollmill.runtime.display import log_to_stderr
 from rollmill.runtime.runner import default_out
 from rollmill.simulator import serve
@@ -45,13 +45,14 @@ class Feed:
         drop_flat: Drop groups whose rewards are all equal.
         patience: Groups in a row without a signal, after which iterating raises `NoSignalError`.
             Default: two passes over the tasks, but from 100 to 1,000.
-        retries: Further tries for a trial that ends in an error.
+        retries: Further tries for a trial that ends in an error. Each replays what the policy had done.
         policy: A token-in, token-out function in this process, to sample in place of the agent's endpoint.
         state: What `state_dict` gave when the trainer's checkpoint was saved.
         allow_test_split: Train on a benchmark's test tasks.
         address: A Ray cluster to join. Default: the one that this process is on, or else a private one.
         simulate: Sample the simulated model.
         overrides: Values by dotted key, such as `{"run.concurrency": 512}`.
+        accept_changes: Go on with `out` after changes to the suite that no replay can check.
     """
 
     def __init__(
@@ -72,6 +73,7 @@ class Feed:
         address: str | None = None,
         simulate: bool = False,
         overrides: Mapping[str, Any] | None = None,
+        accept_changes: bool = False,
     ) -> None:
         given = locals()
         self._options = Origin("Feed").validate(Options, {name: given[name] for name in Options.model_fields})
@@ -243,19 +245,19 @@ class Feed:
     @asynccontextmanager
     async def _open(self, caller_loop: asyncio.AbstractEventLoop | None) -> AsyncIterator[Engine]:
         async with AsyncExitStack() as stack:
-            plan, voice = self.plan, None
+            plan, local = self.plan, None
             if self._sweep.simulate:
                 plan = self._make_plan(await stack.enter_async_context(serve(plan.job.cells)))
             if self._policy:
-                voice = PolicyVoice(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
-                plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, voice))
+                local = LocalPolicy(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
+                plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, local))
             else:
                 await planning.require_token_ids(plan)
             for notice in plan.notices:
                 structlog.get_logger().info(notice)
             engine = await stack.enter_async_context(open_engine(plan, self.out, self._options, self._state))
-            if voice:
-                voice.steering, voice.asker_of = engine.local_steering, engine.scheduler.context_of
+            if local:
+                local.steering, local.asker_of = engine.local_steering, engine.scheduler.context_of
             await stack.enter_async_context(engine.running(self._address))
             yield engine
 

@@ -12,16 +12,15 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
-from rollmill.feed.transcript import Transcript
 from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.apis.dialect import DEFAULT_OUTPUT_TOKENS, as_turn, request_seed
 from rollmill_workers.models.apis.reply import aborted, name_calls
-from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.chat import Chat, MessageChat
 from rollmill_workers.models.retries import Retries
 from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
+from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.policy.steering import Steering
 from rollmill_workers.settings import Sampling
-from rollmill_workers.trial.strategies import parse_arguments
 
 _CALL = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
 _MAX_ABORTS = 8
@@ -75,15 +74,25 @@ class Asker(NamedTuple):
     context: Any = None
 
 
-class _TokenChat(Transcript):
+class _TokenChat(MessageChat):
     def __init__(self, prompt: Prompt) -> None:
         super().__init__(prompt)
         self.ids: list[int] = []
         """The last prompt and its sample."""
-        self.first_prompt_length = 0
+        self._sampled: tuple[int, Turn] | None = None
+        self.since = 0
+        """Messages from here on came after that sample. 0 unless the agent kept it, right after its prompt."""
+
+    def sampled(self, turn: Turn, ids: list[int]) -> None:
+        self.ids, self._sampled, self.since = ids, (len(self.messages), turn), 0
+
+    def add_turn(self, turn: Turn) -> None:
+        if self._sampled and self._sampled[0] == len(self.messages) and self._sampled[1] is turn:
+            self.since = len(self.messages) + 1
+        super().add_turn(turn)
 
 
-class PolicyVoice:
+class LocalPolicy:
     """Plays the agent's part in trials."""
 
     steering: Steering
@@ -113,17 +122,17 @@ class PolicyVoice:
                 await asyncio.sleep(retries.delay(error, 0))
         name_calls(turn.calls, caller.calls)
         if turn.tokens:
-            chat.ids = turn.tokens.prompt_ids + turn.tokens.output_ids
+            chat.sampled(turn, turn.tokens.prompt_ids + turn.tokens.output_ids)
         turn.latency_s = time.monotonic() - started
         return turn
 
     def _request(self, chat: _TokenChat, caller: Caller, context: Any) -> TokenRequest:
         sampling, budget = self._sampling, self._policy.max_response_tokens
         ids = self._continued(chat) or self._encode(self._render(chat.system + chat.messages, chat.prompt.tools))
-        chat.first_prompt_length, chat.rewritten = chat.first_prompt_length or len(ids), False
+        caller.first_prompt = caller.first_prompt or len(ids)
         limit = sampling.max_tokens or DEFAULT_OUTPUT_TOKENS
         if budget is not None:
-            limit = min(limit, chat.first_prompt_length + budget - len(ids))
+            limit = min(limit, caller.first_prompt + budget - len(ids))
         session = f"{caller.seed:x}-{caller.repeat}"
         return TokenRequest(
             ids, limit, sampling.temperature or 1, sampling.top_p or 1, request_seed(caller), session, context
@@ -131,7 +140,7 @@ class PolicyVoice:
 
     def _continued(self, chat: _TokenChat) -> list[int] | None:
         """The last ids, and what the template writes after the end token. None if the whole must be rendered."""
-        if not chat.ids or chat.rewritten:
+        if not chat.since:
             return None
         end = end_text(self._policy.tokenizer, chat.ids)
         # A blank stand-in for the history: templates rewrite old turns, and a model may write an end token's text.

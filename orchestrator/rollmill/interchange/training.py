@@ -17,12 +17,16 @@ from rollmill.sweep.planner import UNSERVED_URL, make_plan
 from rollmill.sweep.suites import SUITE_OBJECT
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
-from rollmill_envs.protocol import BaseSuite, FixedReply, Message, TrialContext
+from rollmill_envs.protocol import BaseSuite, Message
 from rollmill_tasks.loader import BUILT_IN
+from rollmill_workers.trial.api import Trial as AgentTrial
+from rollmill_workers.trial.offline import FixedReply, play_offline
 
 TRAINING_FORMATS = ("sft", "preference")
 _ALLOW = "--allow-test-split"
 _CACHED_TASKS = 1024
+_BESIDE_THE_TOOLS = ("grader", "code", "options", "agent", "tools", "generator")
+"""Parts of a suite's identity that may change while the schemas stay. The last two are format 1's digests of code."""
 
 
 class TrainingData:
@@ -77,15 +81,13 @@ class TrainingData:
         if (suite, arm) in self._tools_in_text:
             return []
 
-        async def read() -> list[dict[str, Any]]:
-            helper = FixedReply("Hello.")
-            environment = self._suites[suite, arm].open(task_id, TrialContext(0, helper, helper))
-            try:
-                return [dict(tool) for tool in (await environment.reset())[0].tools]
-            finally:
-                await environment.close()
+        tools: list[dict[str, Any]] = []
 
-        return asyncio.run(read())
+        async def look(trial: AgentTrial) -> None:
+            tools.extend(map(dict, trial.tools))
+
+        asyncio.run(play_offline(self._suites[suite, arm], task_id, 0, look, FixedReply("Hello."), None))
+        return tools
 
 
 def _planned_suites(manifest: Manifest, cells: Sequence[CellRecord]) -> dict[tuple[str, str], BaseSuite]:
@@ -97,7 +99,7 @@ def _planned_suites(manifest: Manifest, cells: Sequence[CellRecord]) -> dict[tup
         alike = [
             selection.suite
             for now, selection in zip(plan.manifest.cells, plan.selections, strict=True)
-            if now.suite == cell.suite and _but_grader(now) == _but_grader(cell)
+            if now.suite == cell.suite and _posing(now) == _posing(cell)
         ]
         if not alike:
             raise InputError(f"{cell.suite} has changed since this run, so its tools may not be those that were used.")
@@ -119,8 +121,8 @@ def _named_suites(cells: Sequence[CellRecord]) -> dict[tuple[str, str], BaseSuit
     return suites
 
 
-def _but_grader(cell: CellRecord) -> dict[str, str]:
-    return {part: value for part, value in cell.suite_identity.items() if part != "grader"}
+def _posing(cell: CellRecord) -> dict[str, str]:
+    return {part: value for part, value in cell.suite_identity.items() if part not in _BESIDE_THE_TOOLS}
 
 
 def _conversation(trial: Trial) -> list[Message]:

@@ -1,16 +1,16 @@
 """Playing each task's solution and a do-nothing agent, to find tasks that are unsolvable or pass for free."""
 
 import asyncio
-import json
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from copy import deepcopy
 
 from msgspec import Struct
 
 from rollmill.sweep.plan import trial_seed
 from rollmill_envs.grade import Grade
-from rollmill_envs.protocol import BaseSuite, Call, Ending, FixedReply, Message, TrialContext
+from rollmill_envs.protocol import BaseSuite, Call
+from rollmill_workers.trial.api import Trial
+from rollmill_workers.trial.offline import FixedReply, make_call, play_offline
 
 _IDLE_REPLY = "I am sorry, I cannot help with that."
 _MOST_REPLIES = 50
@@ -52,36 +52,18 @@ def _noting_errors(audit: TaskAudit) -> Iterator[None]:
 async def _play(suite: BaseSuite, task_id: str, calls: Sequence[Call], answer: str, verdict: str) -> Grade:
     go_on, goodbye = suite.info.simulated_user
     user = FixedReply(go_on)
-    env = suite.open(task_id, TrialContext(trial_seed(0, suite.info.name, task_id, 0), user, FixedReply(verdict)))
+
+    async def agent(trial: Trial) -> None:
+        for call in calls:
+            await make_call(trial, call)
+        user.text = goodbye
+        for _ in range(_MOST_REPLIES):
+            if await trial.respond(answer) is None:
+                return
+
+    seed = trial_seed(0, suite.info.name, task_id, 0)
     try:
         async with asyncio.timeout(_PLAY_S):
-            messages, stop = list((await env.reset())[1]), None
-            for position, step in enumerate(calls):
-                result = await env.call(step.name, deepcopy(dict(step.arguments)))
-                messages += _exchange(f"call_{position}", step, result.text or "")
-                if stop := result.stop:
-                    break
-            user.text = goodbye
-            for _ in range(_MOST_REPLIES):
-                if stop:
-                    break
-                messages.append({"role": "assistant", "content": answer})
-                stop = (await env.respond(answer)).stop
-            return await env.grade(Ending(stop or "max_steps", messages))
+            return await play_offline(suite, task_id, seed, agent, user, FixedReply(verdict))
     except TimeoutError as error:
         raise TimeoutError(str(error) or f"it did not end within {_PLAY_S:g} s") from error
-    finally:
-        await env.close()
-
-
-def _exchange(call_id: str, step: Call, result: str) -> list[Message]:
-    """A call as a trial's transcript has it, for graders that look at what was called."""
-    function = {"name": step.name, "arguments": json.dumps(dict(step.arguments), default=str)}
-    return [
-        {
-            "role": "assistant",
-            "content": None,
-            "tool_calls": [{"id": call_id, "type": "function", "function": function}],
-        },
-        {"role": "tool", "tool_call_id": call_id, "content": result},
-    ]

@@ -8,7 +8,7 @@ import msgspec
 from rollmill.cluster.link import WorkerLost
 from rollmill.runtime.schedule import Source
 from rollmill_workers.job import Cell
-from rollmill_workers.messages import Lease
+from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import ErrorRow
 
 _UNEXPLAINED_DEATHS = 5
@@ -16,10 +16,10 @@ _UNEXPLAINED_DEATHS = 5
 
 
 class Backlog:
-    def __init__(self, source: Source, replies: dict[str, list[bytes]], admit: Callable[[int], bool]) -> None:
+    def __init__(self, source: Source, records: dict[str, Stored], admit: Callable[[int], bool]) -> None:
         self._source, self._admit = source, admit
-        self.replies = replies
-        """The journal entries of waiting trials."""
+        self._records = records
+        """What earlier attempts left of trials that have not ended in this process."""
         self.suspects: deque[Lease] = deque()
         """Each runs next in a process of its own."""
         self._requeued: deque[Lease] = deque()
@@ -37,8 +37,17 @@ class Backlog:
         return self._retake(self.suspects)
 
     def with_replay(self, lease: Lease) -> Lease:
-        entries = self.replies.pop(lease.trial_id, None)
-        return msgspec.structs.replace(lease, replay=tuple(entries)) if entries else lease
+        """The run's own record of a trial comes before one that its source brought from another run."""
+        if (own := self._records.get(lease.trial_id)) is None:
+            return lease
+        if lease.stored and lease.stored.mode == "regrade":
+            own = msgspec.structs.replace(lease.stored, entries=own.entries or lease.stored.entries)
+        return msgspec.structs.replace(lease, stored=own)
+
+    def add_records(self, records: dict[str, list[bytes]]) -> None:
+        for trial_id, entries in records.items():
+            if entries:
+                self._records.setdefault(trial_id, Stored("resume", entries)).entries = entries
 
     def put_back(self, lease: Lease, lost: WorkerLost, suspects: set[str], *, alone: bool) -> bool:
         """Return False instead if the trial is to blame: it has now taken down a process of its own."""
@@ -58,7 +67,7 @@ class Backlog:
     def forget(self, trial_id: str) -> None:
         self._accused.discard(trial_id)
         self._witnessed.pop(trial_id, None)
-        self.replies.pop(trial_id, None)
+        self._records.pop(trial_id, None)
 
     def _retake(self, queue: deque[Lease]) -> Lease | None:
         return queue.popleft() if queue and self._admit(queue[0].cell) else None

@@ -6,8 +6,10 @@ wrongly presumed dead cannot add a second row.
 
 import asyncio
 import heapq
+import json
 import math
 import uuid
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from itertools import islice
 
@@ -24,7 +26,7 @@ from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.host.capacity import first_capacity
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Load, Orders, Policy, Report
+from rollmill_workers.messages import JournalEntry, Lease, Load, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -64,14 +66,42 @@ class _Worker:
     cancel: list[str] = field(default_factory=list)
 
 
+class NoRecorder:
+    """For trials that leave nothing behind."""
+
+    spent_usd, durable_usd = 0.0, math.inf
+    failure = None
+
+    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
+        pass
+
+    def log(self, lines: list[str]) -> None:
+        pass
+
+    async def flush(self) -> None:
+        pass
+
+    async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
+        return {}
+
+
 class Coordinator:
     def __init__(
-        self, job: Job, source: Source, replies: dict[str, list[bytes]], recorder: Recorder, tally: Tally, fleet: Fleet
+        self,
+        job: Job,
+        source: Source,
+        records: dict[str, Stored],
+        recorder: Recorder | NoRecorder,
+        tally: Tally,
+        fleet: Fleet,
+        gather_s: float = 0.1,
     ) -> None:
+        """`records` are those of unfinished trials, and `gather_s` how long a result may wait for others."""
+        self._gather_s = gather_s
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
         self._quota = QuotaService(job, recorder.spent_usd, fleet.shared)
         self._workers: dict[_Worker, asyncio.Task[None]] = {}
-        self._backlog = Backlog(source, replies, self._quota.admit)
+        self._backlog = Backlog(source, records, self._quota.admit)
         self._live = 0
         self._concurrency = job.run.concurrency
         self._warnings: set[str] = set()
@@ -98,6 +128,10 @@ class Coordinator:
 
     def cancel(self, prefix: str) -> list[str]:
         """Return some live trials whose ids start so, and end the trial if there is only one."""
+        for worker in self._workers:
+            if prefix in worker.live:
+                worker.cancel.append(prefix)
+                return [prefix]
         found = (
             (trial_id, worker) for worker in self._workers for trial_id in worker.live if trial_id.startswith(prefix)
         )
@@ -175,6 +209,12 @@ class Coordinator:
             self._warnings.add(message)
             structlog.get_logger().warning(message)
 
+    def _pass_on_warnings(self, lines: list[str]) -> None:
+        """Those about a whole worker. A trial's own lines are only stored."""
+        for line in map(json.loads, lines):
+            if line["level"] != "info" and "trial_id" not in line:
+                self._warn_once(str(line.get("event")))
+
     def _check_end(self) -> None:
         if not (self._live or self._backlog.size or self._source.open_ended):
             self.stop(None)
@@ -202,7 +242,7 @@ class Coordinator:
 
     def _add_worker(self, *, alone: bool) -> _Worker:
         worker_id = uuid.uuid4().hex
-        worker = _Worker(worker_id, self._fleet.link(worker_id), alone)
+        worker = _Worker(worker_id, self._fleet.link(worker_id, self._job), alone)
         self._workers[worker] = task = asyncio.create_task(self._serve(worker))
         task.add_done_callback(lambda _: self._changed.set())
         return worker
@@ -234,7 +274,7 @@ class Coordinator:
                     orders.leases = self._lease(worker)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
                 orders.cancel, worker.cancel, worker.poked = worker.cancel, [], False
-                orders.gather_s = min(max(orders.gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
+                orders.gather_s = min(max(self._gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
                 if worker.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
                 report = _decode(await worker.link.exchange(_encode(orders)))
@@ -286,9 +326,12 @@ class Coordinator:
         worker.load = report.load or worker.load
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
-        if report.rows or report.errors or report.replies:
+        if report.rows or report.errors or report.entries:
             self._fruitless_deaths = 0
-            await recorder.add(rows, errors, report.replies)
+            await recorder.add(rows, errors, report.entries)
+        if report.log:
+            recorder.log(report.log)
+            self._pass_on_warnings(report.log)
         grant = await quota.exchange(worker.id, report.quota)
         recorder.spent_usd = quota.committed_usd
         if self._job.run.budget_usd and recorder.spent_usd > recorder.durable_usd:
@@ -315,8 +358,10 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        self._backlog.replies.update(await self._recorder.replies_of(worker.live))
+        await self._recorder.add([], [], [entry for entry in worker.link.recent() if entry.trial_id in worker.live])
+        self._backlog.add_records(await self._recorder.replies_of(worker.live))
         for lease in list(worker.live.values()):
+            lease.restarts += not self._job.journaled
             if self._backlog.put_back(lease, lost, suspects, alone=worker.alone):
                 del worker.live[lease.trial_id]
                 self._live -= 1

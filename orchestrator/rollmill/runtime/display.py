@@ -10,6 +10,7 @@ import structlog
 from rollmill.progress import ArmProgress, Progress
 from rollmill.sweep.plan import Plan
 from rollmill.terminal import duration, plain
+from rollmill_workers.logs import divert_trial_lines
 
 if TYPE_CHECKING:
     from rich.console import RenderableType
@@ -29,6 +30,7 @@ def log_to_stderr() -> None:
         return
     structlog.configure(
         processors=[
+            divert_trial_lines,
             structlog.processors.add_log_level,
             structlog.processors.TimeStamper(fmt="%Y-%m-%d %H:%M:%S", utc=False),
             # The default formatter would print each frame's locals, keys among them.

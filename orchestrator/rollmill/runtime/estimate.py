@@ -1,19 +1,19 @@
 """A rough cost and duration, from playing a few tasks' solutions without any model."""
 
 from collections import defaultdict
-from copy import deepcopy
 from dataclasses import dataclass, field
 from statistics import fmean
 
-import msgspec
-
 from rollmill.sweep.plan import Plan, Selection
-from rollmill_envs.protocol import BaseSuite, FixedReply, TrialContext
+from rollmill_envs.protocol import BaseSuite
 from rollmill_tasks.user_code import blamed_on
 from rollmill_workers.job import Cell, ModelSpec
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.turn import Usage
+from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.settings import Limits
+from rollmill_workers.trial.api import Trial
+from rollmill_workers.trial.offline import FixedReply, make_call, play_offline
 
 SECONDS_A_CALL = 3
 OUTPUT_TOKENS_A_CALL = 100
@@ -129,15 +129,17 @@ async def _typical_episode(selection: Selection) -> _TaskSize:
 
 
 async def _play(suite: BaseSuite, task_id: str) -> _TaskSize:
-    helper = FixedReply(suite.info.simulated_user[0])
-    solution = suite.describe(task_id).solution
-    environment = suite.open(task_id, TrialContext(seed=0, user=helper, judge=helper))
-    try:
-        prompt, opening = await environment.reset()
-        results = [await environment.call(call.name, deepcopy(dict(call.arguments))) for call in solution or ()]
-    finally:
-        await environment.close()
-    prompt_tokens = len(msgspec.json.encode([prompt.system, prompt.tools, list(opening)])) / _BYTES_A_TOKEN
+    prompts: list[bytes] = []
+    results: list[str] = []
+
+    async def agent(trial: Trial) -> None:
+        prompts.append(encode([trial.messages, trial.tools]))
+        for call in suite.describe(task_id).solution or ():
+            results.append("")  # a call that ends the episode does not return
+            results[-1] = await make_call(trial, call)
+
+    await play_offline(suite, task_id, 0, agent, FixedReply(suite.info.simulated_user[0]), None)
+    prompt_tokens = len(prompts[0]) / _BYTES_A_TOKEN
     if not results:
         return _TaskSize(prompt_tokens)
-    return _TaskSize(prompt_tokens, len(results), fmean(len(result.text or "") for result in results) / _BYTES_A_TOKEN)
+    return _TaskSize(prompt_tokens, len(results), fmean(map(len, results)) / _BYTES_A_TOKEN)

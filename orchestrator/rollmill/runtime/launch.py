@@ -1,6 +1,7 @@
 """From a plan to a finished or resumable run directory."""
 
 import asyncio
+import math
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -11,22 +12,28 @@ import structlog
 
 from rollmill.cluster.connect import open_fleet
 from rollmill.progress import Progress
+from rollmill.runtime.changes import ChangedSweep
+from rollmill.runtime.check import Checking, ReplayCheck
+from rollmill.runtime.continuation import Continuation, continue_run
 from rollmill.runtime.coordinator import Coordinator
-from rollmill.runtime.growth import ChangedSweep, grow, store_plan
 from rollmill.runtime.schedule import Schedule, Source
+from rollmill.runtime.stored import unfinished_records
 from rollmill.runtime.tally import Tally
-from rollmill.store.folder import Folder, open_folder
+from rollmill.store.folder import Folder, LocalFolder, open_folder
 from rollmill.store.lock import Lock
 from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import Done, Recovered, recover
+from rollmill.store.replies import RECENT_FOLDER
 from rollmill.store.requests import answer_requests
 from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
+from rollmill_workers.messages import Stored
+from rollmill_workers.trial.format1 import is_format_1
 
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
@@ -40,6 +47,8 @@ class Outcome:
     reason: str | None
     """Why work is left; None when every planned trial is scored."""
     progress: Progress
+    untried: bool = False
+    """The source ran out, and some planned trials were never offered."""
 
     @property
     def complete(self) -> bool:
@@ -49,22 +58,60 @@ class Outcome:
 class Session:
     """One process's turn at a run directory."""
 
-    def __init__(self, folder: Folder, lock: Lock, plan: Plan) -> None:
+    def __init__(self, folder: Folder, lock: Lock, plan: Plan, checking: Checking, stack: ExitStack) -> None:
         self._folder = folder
+        self._check: ReplayCheck | None = None
+        self._records: dict[str, Stored] = {}
         with _using(folder):
-            self.plan, self.recovered = _prepare(folder, plan)
-            self.recorder = Recorder(folder, lock, self.recovered.replies, _warn)
-        self.tally = Tally(self.plan.manifest, self.recovered.done)
+            has_run, recovered = read_manifest(folder) is not None, recover(folder, plan.size, _warn)
+            manifest = msgspec.structs.replace(plan.manifest, id=uuid.uuid4().hex)
+            self._continuation = Continuation(replace(plan, manifest=manifest))
+            if has_run:
+                self._continue(plan, recovered, checking, stack)
+            self.recorder = Recorder(folder, lock, recovered.replies, _warn)
+        self.plan = plan = self._continuation.plan
+        self.stored_repeats = [done.repeats for done in recovered.done.values()] if plan.is_feed else []
+        self.done: dict[int, Done] = {}
+        """The scored trials that the plan has, by cell."""
+        for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
+            if done := recovered.done.get((cell.suite, cell.arm)):
+                self.done[position] = done.within(selection.has, math.inf if plan.is_feed else plan.repeats)
+        self.tally = Tally(plan.manifest, self.done)
         self.coordinator: Coordinator | None = None
         """There is one from when the cluster is up."""
+
+    def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
+        from rollmill.query.tables import open_tables
+
+        tables = stack.enter_context(open_tables(StoredRun(self._folder.address)))
+        self._records = unfinished_records(tables, recovered.replies)
+        try:
+            continuation = continue_run(tables, plan)
+        except ChangedSweep:
+            if recovered.done or self._records:
+                raise
+            # Nothing was scored or paid for, as after a mistyped model name: the corrected sweep starts afresh.
+            failures = [name for names in segments(self._folder, "results").values() for name in names]
+            for name in [*failures, *shard_names(self._folder, "errors").values()]:
+                self._folder.remove(name)
+            return
+        self._continuation = continuation
+        self._check = ReplayCheck(tables, continuation, checking, any(map(is_format_1, self._records.values())))
+
+    def _store_plan(self) -> None:
+        manifest = self.plan.manifest
+        if self._check:
+            manifest.unchecked_changes = list(dict.fromkeys([*manifest.unchecked_changes, *self._check.notes]))
+        with _using(self._folder):
+            self._continuation.store(self._folder)
 
     async def run(
         self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
     ) -> str | None:
         """Run the source's trials. Return why the run stopped early, if it did."""
         recorder = self.recorder
-        with _using(self._folder):  # only now: making the source is the last check of the plan
-            store_plan(self._folder, self.plan)
+        if not self._has_to_replay:
+            self._store_plan()  # only now: making the source is the last check of the plan
 
         def publish() -> None:
             progress = self.coordinator.progress() if self.coordinator else self.tally.update(source.remaining)
@@ -97,23 +144,31 @@ class Session:
             publish()
         return _INTERRUPTED if working.cancelled() else working.result()
 
+    @property
+    def _has_to_replay(self) -> bool:
+        return self._check is not None and self._check.remaining > 0
+
     async def _work(self, source: Source, address: str | None) -> str | None:
-        if not (source.remaining or source.open_ended):
+        if not (source.remaining or source.open_ended or self._has_to_replay):
             return None
-        job = self.plan.job
-        async with open_fleet(self.plan, address) as fleet:
-            self.coordinator = Coordinator(job, source, self.recovered.replies, self.recorder, self.tally, fleet)
+        job, folder = self.plan.job, self._folder
+        scratch = folder.root / RECENT_FOLDER if isinstance(folder, LocalFolder) else None
+        async with open_fleet(self.plan, address, scratch) as fleet:
+            if self._check and self._has_to_replay:
+                await self._check.run(fleet)
+                self._store_plan()
+            self.coordinator = Coordinator(job, source, self._records, self.recorder, self.tally, fleet)
             await self.coordinator.run()
             await self.recorder.flush()  # before the cluster's shutdown, which takes a while
             return self.coordinator.stop_reason
 
 
 @asynccontextmanager
-async def open_session(plan: Plan, out: str) -> AsyncIterator[Session]:
+async def open_session(plan: Plan, out: str, checking: Checking) -> AsyncIterator[Session]:
     """Lock `out`, check the plan against what it holds, and at the end commit what was recorded."""
     folder = open_folder(out)
     with ExitStack() as stack:
-        session = Session(folder, await asyncio.to_thread(stack.enter_context, claim(folder)), plan)
+        session = Session(folder, await asyncio.to_thread(stack.enter_context, claim(folder)), plan, checking, stack)
         try:
             yield session
         finally:
@@ -127,40 +182,29 @@ async def execute(
     address: str | None = None,
     on_progress: OnProgress | None = None,
     stop: asyncio.Event | None = None,
-    make_source: Callable[[Plan, Mapping[tuple[str, str], Done]], Source] = Schedule,
+    make_source: Callable[[Plan, Mapping[int, Done]], Source] = Schedule,
+    checking: Checking | None = None,
 ) -> Outcome:
     """Run whatever of the plan is missing from `out`. Setting `stop`, or cancelling, saves what there is."""
-    async with open_session(plan, out) as session:
-        source = make_source(session.plan, session.recovered.done)
-        session.recovered.done.clear()
+    async with open_session(plan, out, checking or Checking()) as session:
+        source = make_source(session.plan, session.done)
+        session.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
     progress, errors = session.tally.progress, session.tally.errors
     if session.recorder.failure:
         with suppress(OSError, InputError):
             session.tally.keep_only(StoredRun(out))
-    if all(arm.scored == arm.planned for arm in progress.arms):
+    left = sum(arm.planned - arm.scored for arm in progress.arms)
+    untried = not (reason or session.recorder.failure) and left > errors
+    if not left:
         reason = None
     elif not reason:
-        reason = f"{errors:,} ended in an error" if errors else "the others have no stored attempt"
-    return Outcome(session.recorder.failure or reason, progress)
-
-
-def _prepare(folder: Folder, plan: Plan) -> tuple[Plan, Recovered]:
-    stored = read_manifest(folder)
-    recovered = recover(folder, plan.size, _warn)
-    if stored:
-        try:
-            plan = grow(folder, stored, plan)
-        except ChangedSweep:
-            if recovered.done or recovered.replies:
-                raise
-            # Nothing was scored or paid for, as after a mistyped model name: the corrected sweep starts afresh.
-            failures = [name for names in segments(folder, "results").values() for name in names]
-            for name in [*failures, *shard_names(folder, "errors").values()]:
-                folder.remove(name)
-            stored = None
-    manifest = msgspec.structs.replace(plan.manifest, id=stored.id if stored else uuid.uuid4().hex)
-    return replace(plan, manifest=manifest), recovered
+        reason = (
+            f"{errors:,} ended in an error"
+            if errors
+            else "the others have no stored episode, so a resume will call the models for them"
+        )
+    return Outcome(session.recorder.failure or reason, progress, untried)
 
 
 @contextmanager

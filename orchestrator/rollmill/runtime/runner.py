@@ -3,23 +3,32 @@
 import asyncio
 import os
 import re
+import shlex
 import sys
-from contextlib import AsyncExitStack, chdir, redirect_stderr, redirect_stdout
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import TYPE_CHECKING
 
+from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.display import Display
-from rollmill.runtime.regrade import Regrade, regrade_plan
-from rollmill.runtime.schedule import Schedule
+from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
+from rollmill.runtime.reuse import Reuse, changes_since, reuse_plan, reused_cells
+from rollmill.runtime.schedule import Schedule, Source
+from rollmill.store.folder import open_folder
+from rollmill.store.manifest import Manifest, read_manifest
 from rollmill.store.reader import StoredRun
+from rollmill.store.recovery import Done
 from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
-from rollmill.sweep.planner import make_plan
+from rollmill.sweep.planner import keys_for, make_plan
 from rollmill.sweep.spec import Sweep
-from rollmill.terminal import plain
+from rollmill.terminal import as_argument, plain
+from rollmill_envs.errors import InputError
 
 if TYPE_CHECKING:
+    from rollmill.query.tables import Tables
     from rollmill.runtime.launch import Outcome
 
 MAX_TRIALS = 10**11
@@ -36,6 +45,12 @@ class Launch:
     """As the user wrote it, for messages and for commands that they may type."""
     started_in: str
     regrades: StoredRun | None = None
+    reuses: StoredRun | None = None
+    accept_changes: bool = False
+    resuming: bool = False
+    """A regrade then also plays the trials of which its original has no whole episode."""
+    sweep_arguments: Sequence[str] = ()
+    """What gives `rollmill run` this sweep, if that is not the run's stored one."""
 
     @property
     def location(self) -> str:
@@ -45,6 +60,7 @@ class Launch:
         return os.path.join(self.started_in, os.path.expanduser(self.out))
 
     async def run(self, address: str | None, stop: asyncio.Event, quiet: bool = False) -> "Outcome":
+        from rollmill.runtime.check import Checking
         from rollmill.runtime.launch import execute
 
         async with AsyncExitStack() as stack:
@@ -56,13 +72,56 @@ class Launch:
             if self.sweep.simulate:
                 from rollmill.simulator import serve
 
-                plan = _plan(self.sweep, self.regrades, await stack.enter_async_context(serve(plan.job.cells)))
-            source = partial(Regrade, self.regrades) if self.regrades else Schedule
-            outcome = await execute(
-                plan, self.location, address=address, on_progress=display.update, stop=stop, make_source=source
-            )
+                url = await stack.enter_async_context(serve(plan.job.cells))
+                plan = _derived(make_plan(self.sweep, url), self.sweep, self.regrades, self.reuses, plan.manifest)
+            start = partial(execute, out=self.location, address=address, on_progress=display.update, stop=stop)
+            checking = Checking(self.accept_changes, grading_only=self.regrades is not None)
+            try:
+                outcome = await start(plan, make_source=self._source(plan, stack), checking=checking)
+                if self.regrades and self.resuming and outcome.untried:
+                    cells = dict(enumerate(original_cells(plan, self.regrades)))
+                    checking = Checking(self.accept_changes, since_original=changes_since(self.regrades, plan, cells))
+                    plan = replace(plan, job=replace(plan.job, keys=keys_for(self.sweep, plan.job.cells)))
+                    source = partial(Reuse, _tables(self.regrades, stack), cells=cells)
+                    outcome = await start(plan, make_source=source, checking=checking)
+            except ChangedSweep as refusal:
+                raise InputError(f"{refusal}{self._how_to_reuse()}") from None
             display.update(outcome.progress)
         return outcome
+
+    def _source(self, plan: Plan, stack: AsyncExitStack) -> Callable[[Plan, Mapping[int, Done]], Source]:
+        if self.regrades:
+            return partial(Regrade, _tables(self.regrades, stack))
+        if self.reuses:
+            return partial(Reuse, _tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
+        return Schedule
+
+    def _how_to_reuse(self) -> str:
+        stored = read_manifest(open_folder(self.location))
+        replayable = any(selection.suite.info.replayable for selection in self.plan.selections)
+        if not (stored and replayable and stored.sweep.get("seed", 0) == self.plan.seed):
+            return ""
+        place, mark, query = as_argument(self.out).partition("?")
+        new = f"{place.rstrip('/')}-2{mark}{query}"
+        command = [
+            "rollmill",
+            "run",
+            *(self.sweep_arguments or ["SWEEP"]),
+            "--reuse",
+            as_argument(self.out),
+            "--out",
+            new,
+        ]
+        advice = f"\nTo start a new run that pays only for what differs:\n  {shlex.join(command)}"
+        return advice + f"\nFrom Python: rollmill.run(sweep, reuse={self.out!r}, out={new!r})" * (
+            not self.sweep_arguments
+        )
+
+
+def _tables(run: StoredRun, stack: AsyncExitStack) -> "Tables":
+    from rollmill.query.tables import open_tables
+
+    return stack.enter_context(open_tables(run))
 
 
 def prepare(
@@ -71,23 +130,42 @@ def prepare(
     *,
     with_keys: bool = True,
     regrades: StoredRun | None = None,
+    reuses: StoredRun | None = None,
     started_in: str | None = None,
 ) -> Launch:
     """`started_in` is the working directory from before any suite was imported, if loading the sweep did that."""
     started_in = started_in or os.getcwd()
-    plan = _plan(sweep, regrades, with_keys=with_keys)
+    plan = make_plan(sweep, with_keys=with_keys and regrades is None)
     if plan.size > MAX_TRIALS:
         message = f"the sweep has {plan.size:,} trials, and the limit is {MAX_TRIALS:,}. Set `limit` on its suites."
         raise sweep.origin.error(("suites",), message)
-    return Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades)
+    launch = Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades)
+    folder = open_folder(launch.location)
+    if reuses and reuses.folder.address == folder.address:
+        raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
+    stored = None if regrades or reuses else read_manifest(folder)
+    if stored and stored.reused_from:
+        with suppress(InputError):
+            reuses = StoredRun(stored.reused_from)
+        if reuses is None or reuses.manifest.id != stored.reused_id or not reused_cells(plan, reuses):
+            notice = f"{stored.reused_from} can no longer be reused, so the trials that are left call the models."
+            plan, reuses = replace(plan, notices=(*plan.notices, notice)), None
+    return replace(launch, plan=_derived(plan, sweep, regrades, reuses, stored), reuses=reuses)
 
 
-def _plan(sweep: Sweep, regrades: StoredRun | None, simulated_url: str | None = None, with_keys: bool = True) -> Plan:
-    if regrades is None:
-        return make_plan(sweep, simulated_url, with_keys=with_keys)
-    plan = regrade_plan(make_plan(sweep, simulated_url, with_keys=False), regrades)
-    keys = read_keys((cell.judge for cell in plan.job.cells if cell.judge), sweep.endpoints, sweep.origin)
-    return replace(plan, job=replace(plan.job, keys=keys))
+def _derived(
+    plan: Plan, sweep: Sweep, regrades: StoredRun | None, reuses: StoredRun | None, before: Manifest | None
+) -> Plan:
+    """The plan, with what it says of the run that it comes from. `before` is what was said of that so far."""
+    if regrades:
+        plan = regrade_plan(plan, regrades)
+        keys = read_keys((cell.judge for cell in plan.job.cells if cell.judge), sweep.endpoints, sweep.origin)
+        return replace(plan, job=replace(plan.job, keys=keys))
+    if reuses:
+        return reuse_plan(plan, reuses)
+    if before:
+        plan.manifest.reused_from, plan.manifest.reused_id = before.reused_from, before.reused_id
+    return plan
 
 
 def default_out(plan: Plan) -> str:

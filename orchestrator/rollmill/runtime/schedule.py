@@ -12,9 +12,9 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Protocol
 
+from rollmill.store.identities import trial_id
 from rollmill.store.recovery import Done
-from rollmill.sweep.plan import Plan, Selection, trial_id, trial_seed
-from rollmill_envs.errors import InputError
+from rollmill.sweep.plan import Plan, Selection, trial_seed
 from rollmill_workers.messages import Lease
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -51,14 +51,14 @@ class _ModelGroup:
 class Schedule:
     open_ended = False
 
-    def __init__(self, plan: Plan, done: Mapping[tuple[str, str], Done]) -> None:
+    def __init__(self, plan: Plan, done: Mapping[int, Done]) -> None:
         self._plan = plan
         self._missing: list[Iterator[int]] = []
         self._left: list[int] = []
         self._group_of: list[_ModelGroup] = []
         groups: dict[tuple[str, ...], _ModelGroup] = {}
         for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
-            size, scored = len(selection.task_ids) * plan.repeats, done.get((cell.suite, cell.arm))
+            size, scored = len(selection.task_ids) * plan.repeats, done.get(position)
             self._missing.append(_missing(selection, size, scored) if scored else iter(range(size)))
             self._left.append(size - len(scored.repeats) if scored else size)
             # A model can be slow, or limited, apart from its endpoint.
@@ -109,7 +109,9 @@ class Schedule:
 def lease_for(plan: Plan, position: int, task_id: str, repeat: int) -> Lease:
     cell, task_hash = plan.job.cells[position], plan.selections[position].task_hash(task_id)
     seed = trial_seed(plan.seed, cell.suite, task_id, repeat)
-    return Lease(trial_id(cell.id, task_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
+    first = plan.first_hashes[position] if plan.first_hashes else None
+    first_hash = first.of(task_id, plan.selections[position].identity(task_id)) if first else task_hash
+    return Lease(trial_id(cell.id, first_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
 
 
 def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:
@@ -118,13 +120,7 @@ def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:
 
     task_ids = selection.task_ids
     find = task_ids.index if selection.suite.info.generated else {id: at for at, id in enumerate(task_ids)}.__getitem__
-    try:
-        tasks = np.array([find(task_id) for task_id in done.task_ids])
-    except (KeyError, ValueError) as error:
-        raise InputError(
-            f"the run has results for a task that the sweep no longer selects ({error}). "
-            "Undo the change, or use another run directory."
-        ) from None
+    tasks = np.array([find(task_id) for task_id in done.task_ids], int)
     edges = np.concatenate([[-1], np.sort(done.repeats * len(task_ids) + tasks[done.tasks]), [size]])
     gaps = np.flatnonzero(np.diff(edges) > 1)
     return chain.from_iterable(map(range, edges[gaps] + 1, edges[gaps + 1]))

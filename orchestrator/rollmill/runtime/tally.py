@@ -14,11 +14,10 @@ _RATE_WINDOW_S = 60.0
 
 
 class Tally:
-    def __init__(self, manifest: Manifest, done: Mapping[tuple[str, str], Done]) -> None:
+    def __init__(self, manifest: Manifest, done: Mapping[int, Done]) -> None:
         arms = [ArmProgress(cell.suite, cell.arm, cell.planned, cell.simulated) for cell in manifest.cells]
-        for arm in arms:
-            if scored := done.get((arm.suite, arm.arm)):
-                arm.scored, arm.passed = len(scored.repeats), scored.passed
+        for position, scored in done.items():
+            arms[position].scored, arms[position].passed = len(scored.repeats), int(scored.passed.sum())
         self.progress = Progress(arms=arms)
         self.errors = 0
         self._ended = 0
@@ -38,9 +37,13 @@ class Tally:
 
     def keep_only(self, run: StoredRun) -> None:
         """After a failed write, only what became durable counts as scored."""
-        stored = run.trials.to_table(columns=["suite", "arm", "passed"]).group_by(["suite", "arm"])
-        counts = stored.aggregate([("passed", "count"), ("passed", "sum")]).to_pylist()
-        kept = {(row["suite"], row["arm"]): (row["passed_count"], row["passed_sum"]) for row in counts}
+        from rollmill.query.tables import open_tables
+
+        with open_tables(run) as tables:
+            counts = tables.rows(
+                "SELECT suite, arm, count(*) AS scored, count(*) FILTER (passed) AS passed FROM trials GROUP BY ALL"
+            )
+            kept = {(row["suite"], row["arm"]): (row["scored"], row["passed"]) for row in counts}
         for arm in self.progress.arms:
             arm.scored, arm.passed = kept.get((arm.suite, arm.arm), (0, 0))
 

@@ -13,10 +13,10 @@ import structlog
 from aiohttp import WSMsgType, web
 from msgspec import Meta, Struct
 
-from rollmill.feed.transcript import Transcript
-from rollmill.serve.episodes import Episodes, RemoteEpisode
+from rollmill.serve.episodes import Episodes, RemoteTrial
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.protocol import Message
+from rollmill_workers.models.chat import MessageChat
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.rows import ErrorRow, Row
@@ -88,8 +88,9 @@ class _Session:
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
         self.held = AsyncExitStack()
-        self._episode: RemoteEpisode | None = None
+        self._episode: RemoteTrial | None = None
         self._state = State()
+        self._chat: object = None
 
     async def answer(self, envelope: _Envelope) -> dict[str, Any]:
         match envelope.type:
@@ -120,8 +121,8 @@ class _Session:
         self._state.step_count += 1
         return await self._observe(await self._episode.advance(Turn(action.content or "", made, "stop", Usage())))
 
-    async def _observe(self, event: Transcript | Row | ErrorRow) -> dict[str, Any]:
-        if not isinstance(event, Transcript):
+    async def _observe(self, event: MessageChat | Row | ErrorRow) -> dict[str, Any]:
+        if not isinstance(event, MessageChat):
             await self._end()
         if isinstance(event, ErrorRow):
             structlog.get_logger().warning("an episode has no score", task=event.task_id, error=event.error)
@@ -139,8 +140,9 @@ class _Session:
             observation.stop_reason, observation.passed = event.stop_reason, event.passed
         elif not self._state.step_count:
             observation.tools = [dict(tool) for tool in event.prompt.tools]
-        elif event.rewritten:
-            observation.history, event.rewritten = messages, False
+        elif event is not self._chat:
+            observation.history = messages
+        self._chat = event
         reward = event.reward if isinstance(event, Row) else None
         return {"type": "observation", "data": {"observation": observation, "reward": reward, "done": self._state.done}}
 

@@ -11,8 +11,9 @@ from rollmill.simulator.catalogue import Catalogue, Suites
 from rollmill.simulator.mistakes import mistake_chance, with_mistake
 from rollmill.simulator.recordings import Recordings
 from rollmill.simulator.request import Function, Reply, Request, Trial
+from rollmill_workers.agents.text_actions import RESPOND
 from rollmill_workers.trial.faults import FAULTS
-from rollmill_workers.trial.strategies import RESPOND, RESULT_PREFIX
+from rollmill_workers.trial.transcript import RESULT_PREFIX
 
 _GIVING_UP = "I am sorry, I cannot help with that."
 _INJECTED_FAULTS = {prefix + (fault.text or "") for fault in FAULTS.values() for prefix in ("", RESULT_PREFIX)}
@@ -34,7 +35,9 @@ class Player:
         if request.has_tools:
             return reply
         instructions = "".join(message.text for message in request.body.messages if message.role == "system")
-        return _as_action(reply, think="Thought:" in instructions) if "Action:" in instructions else reply
+        if "Action:" in instructions:
+            return _as_action(reply, think="Thought:" in instructions)
+        return Reply("Yes") if reply.calls else reply  # an agent's side call, such as for a plan or a second opinion
 
     def _as_agent(self, request: Request) -> Reply:
         trial, body = request.trial, request.body

@@ -1,5 +1,6 @@
 """A chat request as the simulated model reads it, and what it answers."""
 
+import re
 from dataclasses import dataclass
 from typing import Any, Literal, NamedTuple
 
@@ -7,6 +8,7 @@ import msgspec
 from msgspec import Raw, Struct
 
 TRIAL_HEADER = "X-Rollmill-Trial"
+TURN_HEADER = "X-Rollmill-Turn"
 
 
 class BadRequest(Exception):
@@ -71,6 +73,7 @@ class Request:
     trial: Trial
     body: Body
     content: bytes
+    declared_turn: int | None = None
 
     @property
     def size(self) -> int:
@@ -78,7 +81,9 @@ class Request:
 
     @property
     def turn(self) -> int:
-        """How many replies the conversation holds."""
+        """How many replies the conversation has had. An agent may add to its history, or cut it, so its trial says."""
+        if self.declared_turn is not None and self.trial.role == "agent":
+            return self.declared_turn
         return sum(message.role == "assistant" for message in self.body.messages)
 
     @property
@@ -90,7 +95,7 @@ _decode_trial = msgspec.json.Decoder(Trial).decode
 _decode_body = msgspec.json.Decoder(Body).decode
 
 
-def read_request(header: str | None, content: bytes) -> Request:
+def read_request(header: str | None, content: bytes, turn: str = "") -> Request:
     try:
         trial = _decode_trial(header or "")
     except (msgspec.DecodeError, UnicodeError):
@@ -107,4 +112,4 @@ def read_request(header: str | None, content: bytes) -> Request:
         raise BadRequest("The request has no messages.")
     if not body.stream:
         raise BadRequest('The simulated model only streams. Send "stream": true.')
-    return Request(trial, body, content)
+    return Request(trial, body, content, int(turn) if re.fullmatch(r"[0-9]{1,9}", turn) else None)

@@ -15,7 +15,7 @@ from rollmill.simulator.behaviour import Behaviour
 from rollmill.simulator.catalogue import Suites
 from rollmill.simulator.player import Player
 from rollmill.simulator.rate_limits import RateLimiter, Refusal
-from rollmill.simulator.request import TRIAL_HEADER, BadRequest, Request, Trial, read_request
+from rollmill.simulator.request import TRIAL_HEADER, TURN_HEADER, BadRequest, Request, Trial, read_request
 from rollmill.simulator.stats import Stats
 from rollmill.simulator.stream import event, stream_of
 from rollmill_envs.errors import InputError
@@ -67,7 +67,7 @@ class Simulator:
 
     async def _complete(self, http: web.Request) -> web.StreamResponse:
         try:
-            request = read_request(http.headers.get(TRIAL_HEADER), await http.read())
+            request = read_request(http.headers.get(TRIAL_HEADER), await http.read(), http.headers.get(TURN_HEADER, ""))
             stream = stream_of(request, self._player.reply(request))
         except BadRequest as error:
             return _error(400, "invalid_request_error", str(error))

@@ -81,6 +81,7 @@ class LocalFolder(Folder):
     def append(self, name: str, data: bytes) -> None:
         path = self.root / name
         new = not path.exists()
+        path.parent.mkdir(exist_ok=True)
         _write(path, "ab", data, durable=True)
         if new:
             _sync_directory(path.parent)

@@ -9,7 +9,7 @@ from rollmill.store.folder import Folder
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Training
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 class CellRecord(Struct, kw_only=True):
@@ -32,6 +32,10 @@ class CellRecord(Struct, kw_only=True):
     settings: dict[str, Any] = {}
     """All that the arm means, by dotted name."""
     suite_identity: dict[str, str] = {}
+    first_suite_hash: str = ""
+    """Part of its trial ids, which stay when a change is accepted. Empty in format 1."""
+    tasks_key: str = ""
+    """Where `tasks.json` has its tasks."""
 
     def __post_init__(self) -> None:
         self.stored_arm = self.stored_arm or self.arm

@@ -20,7 +20,7 @@ from rollmill.store.log import Segment, segments
 from rollmill.store.reader import read_spend
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
 from rollmill.store.results import TABLES, Results, read_results, shard_names
-from rollmill_workers.messages import Reply
+from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import ErrorRow, Row
 
 SHARD_BYTES = 128 << 20
@@ -41,6 +41,7 @@ class _Batch:
     replies: list[bytes] = field(default_factory=list)
     size: int = 0
     progress: bytes | None = None
+    log: list[str] = field(default_factory=list)
 
 
 class Recorder:
@@ -62,12 +63,13 @@ class Recorder:
         last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
         self._results, self._results_since = Segment(folder, "results", last + 1), time.monotonic()
         self._replies = Segment(folder, "replies", max(segments(folder, "replies"), default=0) + 1)
-        self._compacted_bytes = 0
+        self._compacted_bytes = self._log_parts = 0
+        self._started = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
         self._ages_s = list(SHARD_AGES_S)
         for number, names in left.items():
             self._pending.append(self._committer.submit(self._commit, number, names))
 
-    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[Reply]) -> None:
+    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
         """Queue a worker's report. This waits only while storage is behind."""
         batch = self._batch
         frames = [_encode(Results(rows[start : start + _FRAME_ROWS])) for start in range(0, len(rows), _FRAME_ROWS)]
@@ -82,6 +84,9 @@ class Recorder:
         self._unfinished.difference_update(row.trial_id for row in rows)
         if batch.size > _BACKLOG_BYTES:
             await self.flush()
+
+    def log(self, lines: list[str]) -> None:
+        self._batch.log += lines
 
     def announce(self, progress: Progress) -> None:
         self._batch.progress = msgspec.json.encode(progress)
@@ -139,6 +144,10 @@ class Recorder:
             self._results.append(batch.results)
         if batch.replies:
             self._replies.append(batch.replies)
+        if batch.log:
+            self._log_parts += not folder.appendable
+            part = f"-{self._log_parts:06}" * (not folder.appendable)
+            folder.append(f"logs/{self._started}{part}.jsonl", "\n".join([*batch.log, ""]).encode())
         if batch.progress:
             folder.publish("progress.json", batch.progress, durable=False)
 

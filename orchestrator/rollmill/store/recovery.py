@@ -1,12 +1,13 @@
 """What an earlier process left: which trials are done, and the replies of those that are not."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
+from itertools import compress
 from typing import Any
 
 from rollmill.store.folder import Folder
 from rollmill.store.log import segments
-from rollmill.store.replies import read_replies, reply_files
+from rollmill.store.replies import adopt_recent, read_replies, reply_files
 from rollmill.store.results import SALVAGED, TABLES, Table, read_results, shard_names
 
 _COLUMNS = ["trial_id", "suite", "arm", "task_id", "repeat", "passed"]
@@ -20,9 +21,29 @@ class Done:
 
     task_ids: Sequence[str]
     tasks: Any
-    """For each trial, a position in `task_ids`; a numpy array, as is `repeats`."""
+    """For each trial, a position in `task_ids`; a numpy array, as are the next two."""
     repeats: Any
-    passed: int
+    passed: Any
+
+    @classmethod
+    def of(cls, trials: Collection[tuple[str, int]]) -> "Done":
+        import numpy as np
+
+        codes: dict[str, int] = {}
+        tasks = np.array([codes.setdefault(task_id, len(codes)) for task_id, _ in trials])
+        return cls(list(codes), tasks, np.array([repeat for _, repeat in trials]), np.zeros(len(trials), bool))
+
+    def trials(self) -> Iterator[tuple[str, int]]:
+        return zip(map(self.task_ids.__getitem__, self.tasks.tolist()), self.repeats.tolist(), strict=True)
+
+    def within(self, has_task: Callable[[str], bool], repeats: float) -> "Done":
+        """Those that a sweep still has."""
+        import numpy as np
+
+        kept = np.array(list(map(has_task, self.task_ids)))
+        trials = kept[self.tasks] & (self.repeats < repeats)
+        task_ids = list(compress(self.task_ids, kept))
+        return Done(task_ids, (np.cumsum(kept) - 1)[self.tasks[trials]], self.repeats[trials], self.passed[trials])
 
 
 @dataclass
@@ -34,6 +55,7 @@ class Recovered:
 
 def recover(folder: Folder, planned: int, warn: Callable[[str], None]) -> Recovered:
     """Call this with the run's lock: it moves damaged shards aside."""
+    adopt_recent(folder)
     recovered = Recovered(replies=read_replies(folder, reply_files(folder), on_damage=warn))
     if not (segments(folder, "results") or any(map(folder.names, (SALVAGED, *TABLES)))):
         return recovered
@@ -53,7 +75,7 @@ def recover(folder: Folder, planned: int, warn: Callable[[str], None]) -> Recove
     finished = pc.is_in(scored["trial_id"], pa.array(list(recovered.replies), pa.string()))
     for trial_id in scored["trial_id"].filter(finished).to_pylist():
         del recovered.replies[trial_id]
-    columns = [("task_id", "list"), ("repeat", "list"), ("passed", "sum")]
+    columns = [("task_id", "list"), ("repeat", "list"), ("passed", "list")]
     cells = scored.group_by(["suite", "arm"], use_threads=False).aggregate(columns)
     for index in range(len(cells)):
         cell = {name: cells[name][index] for name in cells.column_names}
@@ -62,7 +84,7 @@ def recover(folder: Folder, planned: int, warn: Callable[[str], None]) -> Recove
             tasks.dictionary.to_pylist(),
             tasks.indices.to_numpy(),
             cell["repeat_list"].values.to_numpy(),
-            cell["passed_sum"].as_py(),
+            cell["passed_list"].values.to_numpy(zero_copy_only=False),
         )
     return recovered
 

@@ -1,16 +1,18 @@
-"""The journal of model replies, from which unfinished trials are rebuilt."""
+"""The journal of unfinished trials' records, model replies among them, from which those trials are rebuilt."""
 
 from collections.abc import Callable, Container, Iterable
-from itertools import islice
+from itertools import chain, islice
 
 import msgspec
 
 from rollmill.store.folder import Folder
 from rollmill.store.log import file_name, frames, read_files, segments
-from rollmill_workers.messages import Reply
+from rollmill_workers.messages import JournalEntry
+from rollmill_workers.trial.journal import read_recent
 
 encode_replies = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(list[Reply]).decode
+_decode = msgspec.msgpack.Decoder(list[JournalEntry]).decode
+RECENT_FOLDER = "journal/recent"
 _FRAME_REPLIES = 1000
 
 
@@ -26,14 +28,34 @@ def read_replies(
     on_damage: Callable[[str], None] | None = None,
 ) -> dict[str, list[bytes]]:
     """Each trial's entries in order, up to any that were lost."""
-    trials: dict[str, list[bytes]] = {}
-    for payload in read_files(folder, names, on_damage):
-        for reply in _decode(payload):
-            if only is None or reply.trial_id in only:
-                entries = trials.setdefault(reply.trial_id, [])
-                if reply.position <= len(entries):
-                    entries[reply.position :] = [reply.entry]
-    return trials
+    entries = (entry for payload in read_files(folder, names, on_damage) for entry in _decode(payload))
+    return _records(entry for entry in entries if only is None or entry.trial_id in only)
+
+
+def journaled_records(folder: Folder) -> dict[str, list[bytes]]:
+    """The same for a run that is only being read."""
+    entries = (entry for payload in read_files(folder, reply_files(folder)) for entry in _decode(payload))
+    return _records(chain(entries, read_recent(map(folder.read, folder.names(RECENT_FOLDER)))))
+
+
+def adopt_recent(folder: Folder) -> None:
+    """Move into the journal what a worker in the run's own process had written ahead when that died."""
+    names = folder.names(RECENT_FOLDER)
+    if entries := list(read_recent(map(folder.read, names))):
+        number = max(segments(folder, "replies"), default=0) + 1
+        folder.publish(file_name("replies", number, 0), frames([encode_replies(entries)]))
+    for name in names:
+        folder.remove(name)
+
+
+def _records(entries: Iterable[JournalEntry]) -> dict[str, list[bytes]]:
+    records: dict[str, list[bytes]] = {}
+    for entry in entries:
+        events = records.setdefault(entry.trial_id, [])
+        # An entry may come twice, from a worker's report and from its file.
+        if entry.position <= len(events) and events[entry.position : entry.position + 1] != [entry.entry]:
+            events[entry.position :] = [entry.entry]
+    return records
 
 
 def compact_replies(folder: Folder, number: int, unfinished: Container[str]) -> int:

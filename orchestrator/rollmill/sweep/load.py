@@ -39,6 +39,8 @@ def stored_sweep(manifest: Manifest, overrides: Mapping[str, Any] | None = None)
         raise InputError(f"this run was made by `{manifest.kind}`, so it has no sweep to plan from.")
     if any(entry["use"] == SUITE_OBJECT for entry in manifest.sweep["suites"]):
         raise InputError("this run's suite was a Python object. Call rollmill.run with it again, and the same `out`.")
+    if SUITE_OBJECT in repr([manifest.sweep.get(section) for section in ("agent", "arms", "matrix")]):
+        raise InputError("this run's agent was a Python object. Call rollmill.run with it again, and the same `out`.")
     return _validated(dict(manifest.sweep), Origin("run.json"), overrides or {})
 
 

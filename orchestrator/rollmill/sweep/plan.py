@@ -1,10 +1,10 @@
 """A resolved sweep. Trials are never listed: each is a cell, a task and a repeat."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 
-from msgspec import structs
-
+from rollmill.store.identities import FirstHashes, task_hash
 from rollmill.store.manifest import Manifest
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import BaseSuite
@@ -20,15 +20,40 @@ class Selection:
     """Lazy for a generated suite."""
     suite_hash: str
     """Of what the tasks share, apart from the conditions under which they are posed. A cell's id covers those."""
+    _identities: dict[str, Mapping[str, str]] = field(default_factory=dict)
     _hashes: dict[str, str] = field(default_factory=dict)
+    _labels: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+
+    def has(self, task_id: str) -> bool:
+        return task_id in self._selected
+
+    @cached_property
+    def _selected(self) -> Container[str]:
+        ids = self.task_ids
+        return ids if self.suite.info.generated and not isinstance(ids, list | tuple) else frozenset(ids)
+
+    def identity(self, task_id: str) -> Mapping[str, str]:
+        known = self._identities.get(task_id)
+        if known is None:
+            known = self.suite.task_identity(task_id)
+            if not self.suite.info.generated:
+                self._identities[task_id] = known
+        return known
 
     def task_hash(self, task_id: str) -> str:
         known = self._hashes.get(task_id)
         if known is None:
-            known = digest([self.suite_hash, task_id, self.suite.task_identity(task_id)])
+            known = task_hash(self.suite_hash, task_id, self.identity(task_id))
             if not self.suite.info.generated:
                 self._hashes[task_id] = known
         return known
+
+    def labels(self, task_id: str) -> tuple[str | None, str | None]:
+        """The task's domain and group."""
+        if task_id not in self._labels:
+            task = self.suite.describe(task_id)
+            self._labels[task_id] = task.domain, task.group
+        return self._labels[task_id]
 
 
 @dataclass(frozen=True)
@@ -41,22 +66,24 @@ class Plan:
     manifest: Manifest
     notices: tuple[str, ...] = ()
     """Choices made for the user, to be said before the run."""
+    agent_sources: tuple[str, ...] = ()
+    """The files of the user's agents."""
+    first_hashes: tuple[FirstHashes | None, ...] = ()
+    """For each cell of a run that has accepted a change, what its trial ids rest on."""
 
     @property
     def size(self) -> int:
         return sum(len(selection.task_ids) for selection in self.selections) * self.repeats
 
-    def renamed(self, arms: Sequence[str]) -> "Plan":
-        """The same plan, with these names for its cells' arms."""
-        cells = tuple(replace(cell, arm=arm) for cell, arm in zip(self.job.cells, arms, strict=True))
-        records = [
-            structs.replace(cell, arm=arm, stored_arm=arm) for cell, arm in zip(self.manifest.cells, arms, strict=True)
-        ]
-        return replace(self, job=replace(self.job, cells=cells), manifest=structs.replace(self.manifest, cells=records))
+    @property
+    def is_feed(self) -> bool:
+        return self.manifest.kind == "feed"
 
-
-def trial_id(cell_id: str, task_hash: str, seed: int, repeat: int) -> str:
-    return digest(f"{cell_id} {task_hash} {seed} {repeat}".encode())
+    def with_manifest(self, manifest: Manifest) -> "Plan":
+        """The same plan, with cells that write their rows under the manifest's ids and stored names."""
+        pairs = zip(self.job.cells, manifest.cells, strict=True)
+        cells = tuple(replace(cell, id=record.id, arm=record.stored_arm) for cell, record in pairs)
+        return replace(self, job=replace(self.job, cells=cells), manifest=manifest)
 
 
 def trial_seed(seed: int, suite: str, task_id: str, repeat: int) -> int:

@@ -11,7 +11,9 @@ from pydantic_core import to_jsonable_python
 
 from rollmill.quota.budget import require_prices
 from rollmill.store.manifest import CellRecord, Manifest
+from rollmill.sweep.agents import AgentLoader, Strategy
 from rollmill.sweep.arms import Combination, Pattern, arm_name, baselines, check_key, combinations
+from rollmill.sweep.code import with_imports
 from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.roles import ModelFinder, role_settings
@@ -19,8 +21,9 @@ from rollmill.sweep.shorthand import canonical
 from rollmill.sweep.spec import AgentEntry, RoleEntry, Sweep
 from rollmill.sweep.suites import SUITE_OBJECT, LoadedSuite, SuiteLoader
 from rollmill_envs.digest import digest
+from rollmill_envs.fingerprint import fingerprint
 from rollmill_tasks.origin import KeyPath
-from rollmill_workers.job import Cell, Job, ModelSpec
+from rollmill_workers.job import AgentRef, Cell, Job, ModelSpec
 from rollmill_workers.settings import AgentSettings
 
 UNSERVED_URL = "http://127.0.0.1:1/rollmill-simulated/v1"
@@ -37,6 +40,13 @@ class _Arm:
     suite: LoadedSuite
     combination: Combination
     agent: AgentEntry
+    strategy: Strategy
+    agent_ref: AgentRef
+    agent_meaning: dict[str, Any]
+
+    @property
+    def identity(self) -> dict[str, str]:
+        return self.suite.identity | self.strategy.identity
 
 
 def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool = True) -> Plan:
@@ -49,7 +59,7 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
     cells, settings = builder.cells()
     chosen = baselines(sweep, [(cell.suite, cell.arm, cell.factors) for cell in cells])
     records = [
-        _record(cell, arm.suite, meaning, sweep.repeats, position in chosen)
+        _record(cell, arm, meaning, sweep.repeats, position in chosen)
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
     keys = keys_for(sweep, cells) if with_keys else {}
@@ -63,7 +73,8 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         versions={"python": platform.python_version()} | {package: version(package) for package in _VERSIONED},
     )
     selections = tuple(arm.suite.selection for arm in arms)
-    return Plan(job, selections, sweep.repeats, sweep.seed, manifest, tuple(builder.notices))
+    sources = with_imports(file for arm in arms for file in arm.strategy.sources)
+    return Plan(job, selections, sweep.repeats, sweep.seed, manifest, tuple(builder.notices), tuple(sorted(sources)))
 
 
 def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
@@ -71,7 +82,7 @@ def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
 
 
 def _arms(sweep: Sweep) -> Iterator[_Arm]:
-    loader = SuiteLoader(sweep)
+    loader, agents = SuiteLoader(sweep), AgentLoader(sweep)
     entries = range(len(sweep.suites))
     every = list(combinations(sweep))
     written = {choice.place: choice for combination in every for choice in combination.choices}
@@ -90,13 +101,17 @@ def _arms(sweep: Sweep) -> Iterator[_Arm]:
             info = suite.selection.suite.info
             idle_roles -= info.needs
             own = own.only([choice.section in ("agent", "suite", *info.needs) for choice in own.choices])
+            defaults = info.defaults.get("agent", {})
+            agent = role_settings(sweep, "agent", AgentEntry, own.within("agent"), defaults)
+            strategy = agents.load(agent, own.choices)
+            own = own.only(list(map(strategy.takes, own.choices)))
             used = repr([(c.key, c.value, c.label if c.factor == c.key else "") for c in own.choices])
             unused = repr([(c.key, c.label) for c in whole.choices if c not in own.choices])
             if passed_over.setdefault(used, unused) == unused:
-                agent = role_settings(sweep, "agent", AgentEntry, own.within("agent"), info.defaults.get("agent", {}))
-                yield _Arm(entry, suite, own, agent)
+                yield _Arm(entry, suite, own, agent, strategy, *agents.configure(strategy, agent, own.choices))
         if not passed_over and len(entries) > 1:
             raise sweep.origin.error(("exclude",), f"leaves no arm to run on suites[{entry}].")
+    agents.refuse_unused()
     for choice in written.values():
         if choice.section in idle_roles and passed_over:
             raise sweep.origin.error(choice.place, f"would change nothing: no suite here has a {choice.section}.")
@@ -112,10 +127,10 @@ class _CellBuilder:
 
     def cells(self) -> tuple[list[Cell], list[dict[str, Any]]]:
         cells = [self._cell(arm) for arm in self._arms]
-        settings = [self._meaning(cell) for cell in cells]
+        settings = [self._meaning(cell, arm) for cell, arm in zip(cells, self._arms, strict=True)]
         self._tell_apart_by_options(cells, settings)
         cells = [
-            replace(cell, id=_cell_id(cell.suite, meaning, arm.suite.identity))
+            replace(cell, id=_cell_id(cell.suite, meaning, arm.identity))
             for cell, arm, meaning in zip(cells, self._arms, settings, strict=True)
         ]
         self._refuse_twins(cells)
@@ -136,11 +151,26 @@ class _CellBuilder:
             factors=factors,
             source=arm.suite.source,
             behaviour=AgentSettings(**{field: getattr(arm.agent, field) for field in AgentSettings.model_fields}),
-            agent=self._finder.spec(alias, arm.agent, _model_place(arm, "agent")),
+            agent=self._finder.spec(alias, arm.agent, self._written(arm, "agent"), _model_place(arm, "agent")),
             user=self._helper(arm, "user") if "user" in needs else None,
             judge=self._helper(arm, "judge") if "judge" in needs else None,
             faults=arm.suite.faults,
+            strategy=arm.agent_ref,
+            others={} if arm.strategy.built_in else self._other_models(arm),
+            expected=arm.suite.expected,
         )
+
+    def _written(self, arm: _Arm, role: str) -> RoleEntry:
+        kind = AgentEntry if role == "agent" else RoleEntry
+        return role_settings(self._sweep, role, kind, arm.combination.within(role), {})
+
+    def _other_models(self, arm: _Arm) -> dict[str, ModelSpec]:
+        specs = {}
+        for name, entry in arm.agent.models.items():
+            if entry.model is None:
+                raise self._sweep.origin.error(("agent", "models", name), "needs a model, as in `{critic: small}`.")
+            specs[name] = self._finder.spec(entry.model, entry, entry, ("agent", "models", name))
+        return specs
 
     def _helper(self, arm: _Arm, role: str) -> ModelSpec:
         defaults = arm.suite.selection.suite.info.defaults.get(role, {})
@@ -155,23 +185,23 @@ class _CellBuilder:
                 raise self._sweep.origin.error((role, "model"), message)
             alias = self._agent_models[0]
             self.notices[f"{role}.model is not set, so the agent's model, {alias}, also plays the {role}."] = None
-        return self._finder.spec(alias, settings, _model_place(arm, role))
+        return self._finder.spec(alias, settings, self._written(arm, role), _model_place(arm, role))
 
-    def _meaning(self, cell: Cell) -> dict[str, Any]:
+    def _meaning(self, cell: Cell, arm: _Arm) -> dict[str, Any]:
         """All that can change a trial's result, but for the suite's own content."""
         meaning: dict[str, Any] = {"simulated": cell.simulated} | _flat("agent", cell.behaviour.model_dump())
-        for role, model in (("agent", cell.agent), ("user", cell.user), ("judge", cell.judge)):
-            if model:
-                entry = self._sweep.models.get(model.alias)
-                meaning |= _flat(role, {"model": model.name, "revision": entry and entry.revision})
-                meaning |= _flat(role, model.sampling.model_dump(exclude_defaults=True))
+        meaning |= _flat("agent", arm.agent_meaning)
+        for role, model in cell.roles.items():
+            section = role.replace("agent.", "agent.models.", 1)
+            meaning |= _flat(section, {"model": model.name, "revision": model.revision})
+            meaning |= _flat(section, model.sampling.model_dump(exclude_defaults=True))
         return meaning | _flat("suite.faults", cell.faults.model_dump(exclude_defaults=True) if cell.faults else {})
 
     def _tell_apart_by_options(self, cells: list[Cell], settings: list[dict[str, Any]]) -> None:
         """An axis that only selects tasks leaves the suite's identity alone, so its arms need the option to differ."""
         groups: dict[tuple[int, str], list[int]] = {}
         for position, (cell, arm) in enumerate(zip(cells, self._arms, strict=True)):
-            key = arm.entry, _cell_id(cell.suite, settings[position], arm.suite.identity)
+            key = arm.entry, _cell_id(cell.suite, settings[position], arm.identity)
             groups.setdefault(key, []).append(position)
         for first, *others in groups.values():
             for position in others:
@@ -212,14 +242,19 @@ def _cell_id(suite: str, settings: Mapping[str, Any], identity: Mapping[str, str
 
 
 def _flat(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {f"{prefix}.{k}": canonical(to_jsonable_python(value)) for k, value in values.items() if value is not None}
+    return {
+        f"{prefix}.{k}": canonical(to_jsonable_python(value, fallback=fingerprint))
+        for k, value in values.items()
+        if value is not None
+    }
 
 
 def _model_place(arm: _Arm, role: str) -> KeyPath:
     return next((choice.place for choice in arm.combination.choices if choice.key == f"{role}.model"), (role, "model"))
 
 
-def _record(cell: Cell, suite: LoadedSuite, settings: dict[str, Any], repeats: int, baseline: bool) -> CellRecord:
+def _record(cell: Cell, arm: _Arm, settings: dict[str, Any], repeats: int, baseline: bool) -> CellRecord:
+    suite = arm.suite
     info = suite.selection.suite.info
     return CellRecord(
         suite=cell.suite,
@@ -234,7 +269,8 @@ def _record(cell: Cell, suite: LoadedSuite, settings: dict[str, Any], repeats: i
         training=info.training,
         id=cell.id,
         settings=settings,
-        suite_identity=suite.identity,
+        suite_identity=arm.identity,
+        first_suite_hash=suite.selection.suite_hash,
     )
 
 

@@ -1,6 +1,7 @@
 """Resolves an arm's agent, user and judge: their settings over the suite's defaults, and where their models are."""
 
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
@@ -50,8 +51,13 @@ class ModelFinder:
                 hint = suggest(entry.endpoint, sweep.endpoints)
                 raise sweep.origin.error(("models", alias, "endpoint"), f"is not among `endpoints`.{hint}")
 
-    def spec(self, alias: str, settings: RoleEntry, place: KeyPath) -> ModelSpec:
+    def spec(self, alias: str, settings: RoleEntry, written: RoleEntry, place: KeyPath) -> ModelSpec:
+        """`written` is `settings` without the suite's defaults."""
         entry = self._sweep.models.get(alias) or self._unlisted(alias, place)
+        chosen = frozenset({*written.model_fields_set, *written.omit})
+        return replace(self._find(alias, entry, settings, place), revision=entry.revision, chosen=chosen)
+
+    def _find(self, alias: str, entry: ModelEntry, settings: RoleEntry, place: KeyPath) -> ModelSpec:
         name = entry.name or alias
         sampling = Sampling(**{field: getattr(settings, field) for field in Sampling.model_fields})
         found = self._endpoint(entry, name)

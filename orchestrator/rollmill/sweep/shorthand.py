@@ -9,6 +9,7 @@ import msgspec
 from pydantic import BaseModel
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.signatures import name_of
 from rollmill_tasks.origin import KeyPath, Origin
 from rollmill_tasks.yaml_file import read_bytes
 
@@ -87,6 +88,8 @@ def label_of(value: Any) -> str:
         return "+".join(map(label_of, value)) or "none"
     if isinstance(value, Mapping):
         return "+".join(f"{key}:{label_of(inner)}" for key, inner in value.items()) or "none"
+    if callable(value):
+        return name_of(value)
     if isinstance(value, bool | int | float):
         return msgspec.json.encode(canonical(value)).decode()
     return "default" if value is None else " ".join(str(value).split()) or "empty"

@@ -1,5 +1,6 @@
 """The sweep file's schema. A validated `Sweep` holds the text of the files that it names, and no key."""
 
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self, get_origin
 
@@ -77,6 +78,25 @@ class RoleEntry(Sampling):
 
 class AgentEntry(RoleEntry, AgentSettings):
     """The `agent` section."""
+
+    strategy: str | Callable[..., Any] = "tool-calling"
+    """A built-in agent's name, a file or a module that has a function `agent`, or from Python the function itself."""
+    options: dict[str, Any] = Field(default_factory=dict)
+    """The function's further parameters."""
+    models: dict[str, RoleEntry] = Field(default_factory=dict)
+    """Further models for the function to call, by the names that it uses."""
+
+    @field_validator("models", mode="before")
+    @classmethod
+    def _names_or_sections(cls, models: Any) -> Any:
+        if not isinstance(models, dict):
+            return models
+        return {name: {"model": entry} if isinstance(entry, str) else entry for name, entry in models.items()}
+
+    @field_validator("strategy", mode="before")
+    @classmethod
+    def _path_as_text(cls, strategy: Any) -> Any:
+        return str(strategy) if isinstance(strategy, Path) else strategy
 
 
 class Sweep(Settings):

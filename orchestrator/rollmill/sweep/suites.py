@@ -2,20 +2,24 @@
 
 from collections import Counter
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from fnmatch import filter as matching
 from typing import Any, overload
 
+from rollmill.store.identities import suite_hash
 from rollmill.sweep.arms import Choice
+from rollmill.sweep.code import code_digest, source_of
 from rollmill.sweep.plan import Selection
-from rollmill.sweep.shorthand import with_value
+from rollmill.sweep.shorthand import canonical, with_value
 from rollmill.sweep.spec import SuiteEntry, Sweep
-from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
+from rollmill_envs.fingerprint import fingerprint
 from rollmill_envs.hints import refuse_duplicates
-from rollmill_envs.protocol import CONDITIONS, BaseSuite
-from rollmill_tasks.loader import SuiteRef, load_suite, resolve_ref, suite_options
+from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.suite import Suite, portable_identity
+from rollmill_tasks.loader import BUILT_IN, SuiteRef, defining_file, load_suite, resolve_ref, suite_options
 from rollmill_tasks.origin import Origin, suggest
+from rollmill_workers.job import Expected
 from rollmill_workers.settings import Faults
 
 ENTRY_KEYS = frozenset(SuiteEntry.model_fields) - {"use"}
@@ -34,7 +38,8 @@ class LoadedSuite:
     source: SuiteRef
     selection: Selection
     identity: dict[str, str]
-    faults: Faults | None
+    expected: Expected | None
+    faults: Faults | None = None
 
 
 def options_of(sweep: Sweep, index: int) -> frozenset[str]:
@@ -57,7 +62,7 @@ class SuiteLoader:
     def __init__(self, sweep: Sweep) -> None:
         self._sweep = sweep
         self._options = [options_of(sweep, index) for index in range(len(sweep.suites))]
-        self._loaded: dict[tuple[int, str], tuple[SuiteRef, Selection, dict[str, str]]] = {}
+        self._loaded: dict[tuple[int, str], LoadedSuite] = {}
 
     def axes(self, index: int) -> frozenset[str]:
         """The `suite.*` settings that an arm may vary on this entry."""
@@ -82,12 +87,13 @@ class SuiteLoader:
                 parts = suite.identity()
                 if not isinstance(parts, Mapping):
                     raise InputError('identity() must return a dict of digests or versions, as in {"version": "1"}.')
-            identity = dict(parts)
-            content = digest({name: part for name, part in identity.items() if name not in CONDITIONS})
-            self._loaded[variant] = source, Selection(suite, self._select(index, suite), content), identity
-        source, selection, identity = self._loaded[variant]
-        name = entry.name or selection.suite.info.name
-        return LoadedSuite(name, source, selection, identity, None if faults == Faults() else faults)
+                identity = dict(parts) | ({} if "version" in parts else _code_identity(source, suite, options))
+                # A worker imports a user's suite again. An object is sent to it whole.
+                imported = isinstance(use, str) and use not in BUILT_IN and self._sweep.run.workers != 0
+                expected = Expected(portable_identity(suite, parts), suite_hash(identity)) if imported else None
+            selection = Selection(suite, self._select(index, suite), suite_hash(identity))
+            self._loaded[variant] = LoadedSuite(entry.name or suite.info.name, source, selection, identity, expected)
+        return replace(self._loaded[variant], faults=None if faults == Faults() else faults)
 
     def _written(self, index: int) -> tuple[str | BaseSuite, dict[str, Any]]:
         entry, known, origin = self._sweep.suites[index], self._options[index], self._sweep.origin
@@ -117,6 +123,18 @@ class SuiteLoader:
         if entry.limit is None or entry.limit >= len(ids):
             return ids
         return _FirstIds(ids, entry.limit) if suite.info.generated else list(ids)[: entry.limit]
+
+
+def _code_identity(source: SuiteRef, suite: BaseSuite, options: Mapping[str, Any]) -> dict[str, str]:
+    """Digests of the user's source, and of the options that it was run with. Benchmarks carry versions instead."""
+    if source.use == "mcp":
+        return {"code": code_digest(str(file) for file in suite.info.sources if file.suffix == ".py")}
+    if isinstance(source.use, str) and source.use in BUILT_IN and not isinstance(suite, Suite):
+        return {}
+    functions = suite.functions() if isinstance(suite, Suite) else ()
+    sources = {defining_file(source), *map(source_of, [type(suite).open, *functions])}
+    given = {name: canonical(value) for name, value in options.items() if name != "limit"}
+    return {"code": code_digest(filter(None, sources))} | ({"options": fingerprint(given)} if given else {})
 
 
 def _named_tasks(suite: BaseSuite, patterns: Sequence[str]) -> list[str]:

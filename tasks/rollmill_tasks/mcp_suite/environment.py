@@ -4,7 +4,7 @@ import asyncio
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
-from functools import cached_property, lru_cache, partial
+from functools import lru_cache, partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
@@ -19,7 +19,6 @@ from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.leeway import changes_that_count
 from rollmill_envs.grading.rubric import Expected, require, run_solution
 from rollmill_envs.hints import did_you_mean
-from rollmill_envs.identity.fingerprint import Fingerprinter
 from rollmill_envs.protocol import (
     Activity,
     BaseSuite,
@@ -122,15 +121,11 @@ class McpSuite(BaseSuite):
             "grader": digest(self._state_tool),
         }
 
-    @cached_property
-    def _fingerprint(self) -> Fingerprinter:
-        return Fingerprinter([])
-
     def task_identity(self, task_id: str) -> Mapping[str, str]:
         task = self._tasks[task_id]
         fields = task.entry.model_dump(exclude={"id", "answer", "domain", "group"})
         identity = {name: digest(fields.pop(name)) for name in ("prompt", "user", "system", "init")}
-        return identity | {"grader": digest([fields, self._fingerprint(task.task.grade)])}
+        return identity | {"grader": digest(fields)}
 
     def describe(self, task_id: str) -> TaskInfo:
         return self._tasks[task_id].task.info

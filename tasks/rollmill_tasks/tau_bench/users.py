@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 from msgspec import Struct
 
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import UnusableReply
 from rollmill_envs.protocol import HelperModel, Message
 
 STOP = "###STOP###"
@@ -114,7 +114,7 @@ class ReflectionUser(VerifyUser):
 def _after(marker: str, text: str) -> str:
     parts = text.split(marker)
     if len(parts) != 2:
-        raise InfrastructureError(f"The simulated user's reply must hold {marker!r} once, but was {text[:200]!r}.")
+        raise UnusableReply(f"The simulated user's reply must hold {marker!r} once, but was {text[:200]!r}.", text)
     return parts[1].strip()
 
 

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 
 from rollmill import read_sequences
 from rollmill_workers.models.turn import Tokens, Turn, Usage
-from rollmill_workers.policy.tokens import TokenLog, read_records
+from rollmill_workers.policy.tokens import TokenLog, join_records, read_records
 
 ids = st.lists(st.integers(0, 3) | st.integers(0, 2**32 - 1), min_size=1, max_size=6)
 FAULTS = ("no_tokens", "no_prompt", "no_output", "nan", "infinite", "null", "short_logprobs", "miscounted")
@@ -43,9 +43,7 @@ def episodes(draw, rewriting=True, faults=True):
 
 def stored(turns):
     log = TokenLog()
-    for turn, _ in turns:
-        log.add(turn)
-    return log.encoded()
+    return join_records(filter(None, [log.add(turn) for turn, _ in turns]))
 
 
 @given(episodes())

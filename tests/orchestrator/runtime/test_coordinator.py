@@ -14,7 +14,7 @@ from rollmill.runtime import launch
 from rollmill.store import recorder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
-from rollmill_workers.messages import Orders, Reply, Report
+from rollmill_workers.messages import JournalEntry, Orders, Report
 from rollmill_workers.quota.messages import QuotaReport
 from rollmill_workers.rows import Row
 from tests.support.counter import outcomes, write_sweep
@@ -48,7 +48,7 @@ class Link:
             fleet.leased[lease.task_id] += 1
             if lease.task_id == fleet.deadly:
                 self.doomed = True
-                report.replies.append(Reply(lease.trial_id, 0, b""))
+                report.entries.append(JournalEntry(lease.trial_id, 0, b""))
             else:
                 cell = fleet.job.cells[lease.cell]
                 trial = {"trial_id": lease.trial_id, "task_id": lease.task_id, "repeat": lease.repeat}

@@ -95,11 +95,12 @@ def test_growing_a_moved_run_does_only_the_new_trials(tmp_path, model):
     [
         ({"agent": {"model": "other"}}, "agent.model was 'm' and is now 'other'"),
         ({"agent": {"model": "m", "temperature": 1}}, "agent.temperature was unset"),
-        ({"tool": "db['totals']['all']['touched'] = True"}, "the tools of suite counter changed"),
-        ({"options": "ignore=['totals.*.note']"}, "rollmill regrade"),
+        (
+            {"tool": "db['totals']['all']['touched'] = True"},
+            "the code of suite counter changed, and trial .* the result of add",
+        ),
+        ({"options": "grade=lambda db: 0.5"}, "rollmill regrade"),
         ({"seed": 1}, "seed was 0 and is now 1"),
-        ({"tasks": 1}, "tasks of counter fell from 2 to 1"),
-        ({"tasks": 3, "suites": [{"use": "./counter.py", "tasks": ["t1", "t2"]}]}, "task 't0'"),
     ],
 )
 def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, change, named):

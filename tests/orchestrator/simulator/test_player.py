@@ -10,8 +10,8 @@ from rollmill.simulator.player import Player
 from rollmill.simulator.request import BadRequest, read_request
 from rollmill_envs.errors import InputError
 from rollmill_tasks.loader import SuiteRef
+from rollmill_workers.agents.text_actions import parse_action
 from rollmill_workers.trial.faults import FAULTS
-from rollmill_workers.trial.strategies import parse_action
 from tests.orchestrator.simulator.shop import OPENING, SHOP, body, header
 
 FLAWLESS = Behaviour(mistakes=0)

@@ -14,7 +14,7 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import recover
 from rollmill.store.writer import claim
-from rollmill_workers.messages import Reply
+from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import ErrorRow, Row
 
 TRIAL = {"suite": "s", "arm": "a", "factors": {}, "repeat": 0}
@@ -82,7 +82,7 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
                     rows.append(row(trial))
                     del replies[trial]
                 else:
-                    new.append(Reply(trial, position, str(position).encode()))
+                    new.append(JournalEntry(trial, position, str(position).encode()))
                     replies[trial].append(new[0].entry)
                 await recorder.add(rows, errors, new)
                 await recorder.flush()
@@ -101,7 +101,7 @@ async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_pa
     with claim(folder) as lock:
         recorder = Recorder(folder, lock, (), pytest.fail)
         for number in range(150):
-            await recorder.add([], [], [Reply(str(number), 0, bytes(20_000))])
+            await recorder.add([], [], [JournalEntry(str(number), 0, bytes(20_000))])
             await recorder.add(
                 [row(number, grade=grades[number % 3], messages=b"1" * 10_000, input_tokens=1 << number % 64)], [], []
             )

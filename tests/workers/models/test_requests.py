@@ -91,31 +91,6 @@ async def test_lone_surrogates_never_leave_or_arrive(api):
     assert "a\ufffd" in sent and "b\ufffd" in sent
 
 
-@every_api
-@pytest.mark.parametrize("prompt", [PROMPT, Prompt(())])
-async def test_replacing_messages_equals_having_added_them(api, prompt):
-    def conversation(word):
-        call = {"id": "a", "type": "function", "function": {"name": "f", "arguments": "{}"}}
-        return [
-            {"role": "user", "content": word},
-            {"role": "assistant", "content": "First"},
-            {"role": "assistant", "content": None, "tool_calls": [call, call | {"id": "b"}]},
-            *({"role": "tool", "tool_call_id": name, "content": word} for name in "ab"),
-        ]
-
-    async with talking(stream(body_of(api)), api=api, prompt=prompt) as talk:
-        revised, direct = talk.client.chat(prompt), talk.client.chat(prompt)
-        for old, new in zip(conversation("old"), conversation("newer"), strict=True):
-            revised.add(old)
-            direct.add(new)
-        for index in (0, 3, 4):
-            revised.replace(index, conversation("newer")[index])
-        for chat in (revised, direct, talk.client.chat(prompt)):
-            talk.chat = chat
-            await talk.send()
-    assert talk.requests[0].body == talk.requests[1].body and revised.size == direct.size
-
-
 async def test_prompts_are_encoded_once_and_not_kept():
     async with talking(FINE) as talk:
         prompt = Prompt(("For one task.",), PROMPT.tools)

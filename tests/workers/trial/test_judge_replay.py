@@ -1,7 +1,7 @@
 import pytest
 
 import rollmill
-from rollmill import BaseSuite, Environment, Grade, Prompt, SuiteInfo, TaskInfo
+from rollmill import BaseSuite, Environment, Grade, Prompt, SuiteInfo, TaskInfo, UnusableReply
 from tests.support.counter import serving
 from tests.support.token_server import TokenServer
 
@@ -17,7 +17,10 @@ class Judged(Environment):
         raise NotImplementedError
 
     async def grade(self, ending):
-        verdict = {"yes": True, "no": False}[await self.judge.complete([{"role": "user", "content": "judge"}])]
+        reply = await self.judge.complete([{"role": "user", "content": "judge"}])
+        if reply not in ("yes", "no"):
+            raise UnusableReply("It is no verdict.", reply)
+        verdict = reply == "yes"
         return Grade(float(verdict), verdict)
 
 

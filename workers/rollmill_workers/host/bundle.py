@@ -84,9 +84,10 @@ class Bundle:
             return f"{root}{value}" if bundled and value != "/" else value
 
         os.environ["ROLLMILL_DATA"] = moved(self.data_home)
-        cells = []
-        for cell in job.cells:
-            options = {name: moved(value) for name, value in cell.source.options.items()}
-            source = replace(cell.source, use=moved(cell.source.use), root=moved(cell.source.root), options=options)
-            cells.append(replace(cell, source=source))
+
+        def relocated(ref: Any) -> Any:
+            options = {name: moved(value) for name, value in ref.options.items()}
+            return replace(ref, use=moved(ref.use), root=moved(ref.root), options=options)
+
+        cells = (replace(cell, source=relocated(cell.source), strategy=relocated(cell.strategy)) for cell in job.cells)
         return replace(job, cells=tuple(cells))

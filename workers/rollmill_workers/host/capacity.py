@@ -65,15 +65,13 @@ class ToolAdmission:
         self.peak = 0
         self.queue: deque[tuple[str, asyncio.Future[None]]] = deque()
 
-    async def enter(self, trial_id: str) -> None:
-        if trial_id in self.inside:
-            return
-        if len(self.inside) < self.limit:
+    def enter(self, trial_id: str) -> asyncio.Future[None] | None:
+        if trial_id in self.inside or len(self.inside) < self.limit:
             self._admit(trial_id)
-        else:
-            turn = asyncio.get_running_loop().create_future()
-            self.queue.append((trial_id, turn))
-            await turn
+            return None
+        turn = asyncio.get_running_loop().create_future()
+        self.queue.append((trial_id, turn))
+        return turn
 
     def leave(self, trial_id: str) -> None:
         self.inside.discard(trial_id)

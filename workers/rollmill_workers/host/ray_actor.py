@@ -3,22 +3,28 @@
 import gc
 import os
 import pickle
+import shutil
 import sys
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import msgspec
 import ray
-import structlog
 from ray._common.utils import get_system_memory
 from ray._private.utils import get_used_memory
 
 from rollmill_envs.errors import InputError
+from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.bundle import Secrets, code_version
 from rollmill_workers.host.capacity import Memory
 from rollmill_workers.host.worker import Worker
 from rollmill_workers.job import Job
+from rollmill_workers.logs import log_everything_to
+from rollmill_workers.trial.journal import RECENT
+
+_MARKERS = "markers"
 
 
 def _scratch() -> Path:
@@ -32,25 +38,30 @@ def _container_memory() -> Memory:
     return Memory(total, total - get_used_memory())
 
 
-def _markers(worker_id: str) -> Path:
+def _folder(worker_id: str) -> Path:
     return _scratch() / f"rollmill-{worker_id}"
 
 
-def read_markers(worker_id: str) -> bytes:
-    """Run this on the worker's node."""
-    return _markers(worker_id).read_bytes()
+def read_remains(worker_id: str) -> tuple[bytes, list[bytes]]:
+    """A worker's crash markers, and its files of recent journal entries. Run this on the worker's node."""
+    folder, recent = _folder(worker_id), []
+    for file in sorted(folder.glob(f"{RECENT}*")):
+        with suppress(FileNotFoundError):  # a worker that is only slow goes on replacing them
+            recent.append(file.read_bytes())
+    return (folder / _MARKERS).read_bytes(), recent
 
 
 class _TidyWorker(Worker):
     """A cluster outlives its sweeps, and isolated trials have a worker each."""
 
-    def __init__(self, job: Job, markers: Path, neighbours: int) -> None:
-        super().__init__(job, markers, _container_memory, neighbours)
-        self._markers = markers
+    def __init__(self, job: Job, folder: Path, neighbours: int) -> None:
+        folder.mkdir(mode=0o700, exist_ok=True)
+        super().__init__(job, folder, _container_memory, neighbours, CrashMarkers(folder / _MARKERS))
+        self._folder = folder
 
     async def close(self) -> None:
         await super().close()
-        self._markers.unlink(missing_ok=True)
+        shutil.rmtree(self._folder, ignore_errors=True)
 
 
 def make_worker(
@@ -70,11 +81,10 @@ def make_worker(
     else:
         return None
     os.dup2(sys.stderr.fileno(), sys.stdout.fileno())  # a tool's prints must not mix with results
-    # Not whatever stream a tool has redirected its output to.
-    structlog.configure(logger_factory=structlog.PrintLoggerFactory(sys.stderr))
     private = msgspec.msgpack.decode(secrets, type=Secrets)
     os.environ.update(private.variables)
-    worker = _TidyWorker(replace(job, keys=private.keys), _markers(worker_id), neighbours)
+    worker = _TidyWorker(replace(job, keys=private.keys), _folder(worker_id), neighbours)
+    log_everything_to(worker.log)
     # Trials make almost no cycles, so frequent collections would only walk live objects.
     gc.freeze()
     gc.set_threshold(50_000, 20, 20)

@@ -4,23 +4,24 @@ import asyncio
 import sys
 import time
 from collections.abc import Callable
-from itertools import chain, islice
+from itertools import islice
 from pathlib import Path
 
 import msgspec
 
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
+from rollmill_workers.host.setups import Setups
 from rollmill_workers.job import Job
+from rollmill_workers.logs import LogBuffer, current_trial
 from rollmill_workers.messages import Lease, Load, Orders, Report, Waiting
 from rollmill_workers.models.turn import Remedy
 from rollmill_workers.pool import ModelPool
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.rows import ErrorRow, Row
-from rollmill_workers.stalls import StallWatch
 from rollmill_workers.trial.actor import TrialActor
-from rollmill_workers.trial.stage import House, Stage
-from rollmill_workers.waiting import waiting_for
+from rollmill_workers.trial.journal import Journal
+from rollmill_workers.trial.watch import LOOKS
 
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
@@ -39,26 +40,31 @@ class Worker:
     def __init__(
         self,
         job: Job,
-        markers: Path | None = None,
+        scratch: Path | None = None,
         read_memory: Callable[[], Memory] = machine_memory,
         neighbours: int = 1,
+        markers: CrashMarkers | None = None,
     ) -> None:
+        """`scratch` is a folder for what must outlive a crash of this process."""
+        self._job = job
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
         self._quota = QuotaClient(job, self.wake)
-        self._house = House(job, ModelPool(job, self._quota), CrashMarkers(markers))
-        self._capacity = Capacity(self._house.models.connections, read_memory, neighbours)
-        self._house.admission = self._capacity.admission
-        self._stalls = StallWatch(self._house)
         self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
+        self._models = ModelPool(job, self._quota)
+        self._capacity = Capacity(self._models.connections, read_memory, neighbours)
+        self._journal = Journal(scratch, self._mask)
+        journal = self._journal if job.journaled else None
+        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, self._capacity.admission)
+        self.log = LogBuffer(self._scrub)
         self._closing = False
         self._gather_s = 0.0
-        self._stages: dict[int, Stage] = {}
         self._trials: dict[str, TrialActor] = {}
         self._rows: list[Row] = []
         self._errors: list[ErrorRow] = []
         self._stop_reason: str | None = None
         self._gathering: asyncio.TimerHandle | None = None
+        self._look_for_stalls()
 
     def wake(self) -> None:
         """End the wait of the exchange under way, or of the next."""
@@ -70,7 +76,7 @@ class Worker:
         if orders.quota is not None:
             self._quota.apply(orders.quota)
         if orders.policy:
-            self._house.set_policy(orders.policy)
+            self._setups.steering.follow(orders.policy)
         if orders.stop:
             await self.close()
             return self._report()
@@ -80,7 +86,6 @@ class Worker:
         for trial_id in self._trials.keys() & orders.cancel:
             # Not at once: a task that is cancelled before its first step never runs, and so never reports.
             self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
-        self._stalls.expire(self._trials)
         self._gather_s = orders.gather_s
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
@@ -91,37 +96,44 @@ class Worker:
 
     async def close(self) -> None:
         self._closing = True
+        self._looking.cancel()
         tasks = [trial.task for trial in self._trials.values()]
         for task in tasks:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=_CLOSE_S)
-        await self._house.models.close()
+        await self._models.close()
+        self._journal.close()
+
+    def _look_for_stalls(self) -> None:
+        for trial in self._trials.values():
+            trial.look()
+        self._looking = self._loop.call_later(self._job.run.tool_timeout / LOOKS, self._look_for_stalls)
 
     def _start(self, lease: Lease) -> None:
-        if lease.cell not in self._stages:
-            self._stages[lease.cell] = Stage(self._house, self._house.job.cells[lease.cell])
         lease.task_id, lease.task_hash = sys.intern(lease.task_id), sys.intern(lease.task_hash)  # repeats share them
-        trial = self._trials[lease.trial_id] = TrialActor(self._stages[lease.cell], lease)
+        cell, setup = self._job.cells[lease.cell], self._setups.for_lease(lease)
+        trial = self._trials[lease.trial_id] = TrialActor(cell, setup, lease, self._scrub)
         trial.task = self._loop.create_task(self._host(trial), name=lease.trial_id)
 
     async def _host(self, trial: TrialActor) -> None:
+        current_trial.set((self.log, trial.lease.trial_id))
         try:
             result = await trial.run()
             _DECODERS[type(result)](_encode(result))  # a value that fits no column must not cost a whole report
         except BaseException as error:
             if self._closing or isinstance(error, GeneratorExit):
                 raise
-            cell, cause = self._house.job.cells[trial.lease.cell], self._house.scrub(ascii(error))[:1000]
+            cell, cause = self._job.cells[trial.lease.cell], self._scrub(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
-        self._house.admission.leave(result.trial_id)
+        self._capacity.admission.leave(result.trial_id)
         if isinstance(result, Row):
-            self._house.replies.pop(result.trial_id, None)  # its row makes them needless
+            self._journal.forget(result.trial_id)
             self._rows.append(result)
         else:
             self._errors.append(result)
-            failed = trial.failed_call
+            failed = trial.episode.failed_call
             if failed and failed[1].remedy is Remedy.STOP_RUN:
                 self._stop_reason = result.error
         # Each finished trial is an idle slot until the coordinator hears of it.
@@ -136,21 +148,29 @@ class Worker:
         if not capacity.measure(len(self._trials)):
             return None
         oldest = [
-            Waiting(trial_id, time.time() - trial.started_at, waiting_for(trial.task))
+            Waiting(trial_id, time.time() - trial.started_at, trial.episode.watch.waiting_for())
             for trial_id, trial in islice(self._trials.items(), _OLDEST)
         ]
         return Load(capacity.trials, capacity.shortage, capacity.busy, loop_lag_s, oldest)
 
     def _report(self, load: Load | None = None) -> bytes:
-        replies = list(chain.from_iterable(self._house.replies.values()))
-        report = Report(self._quota.report(), self._rows, self._errors, replies, self._stop_reason, load)
-        self._house.replies.clear()
+        entries = self._journal.take()
+        report = Report(
+            self._quota.report(), self._rows, self._errors, entries, self._stop_reason, load, self.log.take()
+        )
         self._rows, self._errors = [], []
         self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        data = _encode(report)
+        return self._mask(_encode(report))
+
+    def _scrub(self, text: str) -> str:
+        for key in filter(None, self._job.keys.values()):
+            text = text.replace(key, "[key]")
+        return text
+
+    def _mask(self, data: bytes) -> bytes:
         for secret in self._secrets:  # a tool or a model may repeat one; stars of its length keep the encoding whole
             data = data.replace(secret, b"*" * len(secret))
         return data

@@ -1,9 +1,9 @@
 """A conversation, kept as the bytes that will be sent."""
 
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Protocol
 
-from rollmill_envs.protocol import Message
-from rollmill_workers.models.turn import Turn
+from rollmill_envs.protocol import Message, Prompt
+from rollmill_workers.models.turn import Caller, Turn, assistant_message
 
 if TYPE_CHECKING:
     from rollmill_workers.models.apis.dialect import Dialect, Opening
@@ -30,12 +30,31 @@ class Chat:
         """Append a reply, with the calls that it has now."""
         self._append(self._dialect.turn(turn, self, len(self.pieces)))
 
-    def replace(self, index: int, message: Message) -> None:
-        """Rewrite a message that is not the assistant's, keeping its role. `index` counts messages as added."""
-        piece = self._dialect.message(message, self, index)
-        self.size += len(piece) - len(self.pieces[index])
-        self.pieces[index] = piece
-
     def _append(self, piece: bytes) -> None:
         self.pieces.append(piece)
         self.size += len(piece)
+
+
+class MessageChat(Chat):
+    """For a model in this process, which needs messages and not the bytes of a request."""
+
+    def __init__(self, prompt: Prompt) -> None:
+        self.prompt = prompt
+        self.system: list[Message] = (
+            [{"role": "system", "content": "\n\n".join(prompt.system)}] if prompt.system else []
+        )
+        self.messages: list[Message] = []
+
+    def add(self, message: Message) -> None:
+        self.messages.append(message)
+
+    def add_turn(self, turn: Turn) -> None:
+        self.messages.append(assistant_message(turn))
+
+
+class ChatModel(Protocol):
+    """Whatever gives a role's replies: a model at an endpoint, a policy in this process, or a client of `serve`."""
+
+    def chat(self, prompt: Prompt) -> Chat: ...
+
+    async def reply(self, chat: Chat, caller: Caller) -> Turn: ...

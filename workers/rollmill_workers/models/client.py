@@ -135,5 +135,6 @@ class Client:
 
 
 def _trial_header(caller: Caller) -> bytes:
-    trial = [caller.suite, caller.task_id, caller.arm, caller.repeat, caller.role, caller.seed]
-    return b"X-Rollmill-Trial: %b\r\n" % json.dumps(trial).replace("\x7f", "\\u007f").encode()
+    trial = [caller.suite, caller.task_id, caller.arm, caller.repeat, caller.role.partition(".")[0], caller.seed]
+    header = json.dumps(trial).replace("\x7f", "\\u007f").encode()
+    return b"X-Rollmill-Trial: %b\r\nX-Rollmill-Turn: %d\r\n" % (header, caller.turns)

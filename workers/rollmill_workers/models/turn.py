@@ -6,6 +6,7 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.protocol import Message
 
 Finish = Literal["stop", "length", "refusal", "overflow"]
 
@@ -60,6 +61,20 @@ class Turn(Struct, array_like=True):
     """Feeds only: the policy under which the request was sent."""
 
 
+def call_as_dict(call_id: str, name: str, arguments: str) -> Message:
+    return {"id": call_id, "type": "function", "function": {"name": name, "arguments": arguments}}
+
+
+def assistant_message(turn: Turn) -> Message:
+    message: Message = {"role": "assistant", "content": turn.text}
+    if turn.calls:
+        message["content"] = turn.text or None
+        message["tool_calls"] = [call_as_dict(call.id, call.name, call.arguments) for call in turn.calls]
+    if turn.reasoning:
+        message["reasoning"] = turn.reasoning
+    return message
+
+
 class Remedy(Enum):
     """What to do about a failed call. The fifth outcome, ending the trial, is a `Turn`."""
 
@@ -92,7 +107,7 @@ class CallError(InfrastructureError):
 
 
 class Caller(Struct, gc=False):
-    """Who is calling: one per trial and role."""
+    """Who is making a call, and what it is waiting for."""
 
     suite: str
     task_id: str
@@ -102,8 +117,14 @@ class Caller(Struct, gc=False):
     seed: int
     """The trial's seed; each request's own derives from it and `calls`."""
     calls: int = 0
-    """Replies that this role has had so far in the trial."""
+    """The call's number among its role's in the trial."""
     under_way: bool = False
     """The trial has had a reply, so it goes before new trials."""
     replica: int = -1
     """The replica that this trial stays on; -1 before its first call."""
+    turns: int = 0
+    """Assistant messages in the trial's main conversation so far."""
+    first_prompt: int = 0
+    """For a policy in this process: the tokens in the trial's first prompt."""
+    waiting: str = "the {}'s model"
+    """With a place for the role."""

@@ -8,18 +8,17 @@ from dataclasses import dataclass, field
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
-from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.chat import Chat, ChatModel
 from rollmill_workers.models.turn import Caller, CallError, Turn
 from rollmill_workers.models.wire.http import OnHeaders
 from rollmill_workers.pool import Model
-from rollmill_workers.trial.speaker import Voice
 
 
 @dataclass(frozen=True)
 class LocalAgentJob(Job):
     """A job whose agent is an object in this process, and not a model at an endpoint."""
 
-    agent: Voice = field(kw_only=True)
+    agent: ChatModel = field(kw_only=True)
 
 
 class _Overtaken(Exception):

@@ -2,6 +2,7 @@
 
 import math
 from array import array
+from collections.abc import Iterable
 
 import msgspec
 
@@ -38,21 +39,20 @@ read_records = msgspec.msgpack.Decoder(list[TurnRecord]).decode
 
 
 class TokenLog:
-    """Live trials are many, so ids are held packed."""
+    """Writes each turn as a change to the one before. Live trials are many, so ids are held packed."""
 
-    __slots__ = ("_held", "_records", "oldest_version")
+    __slots__ = ("_held",)
 
-    def __init__(self) -> None:
+    def __init__(self, earlier: Iterable[bytes] = ()) -> None:
         self._held = array("I")
-        self._records: list[msgspec.Raw] = []
-        self.oldest_version: int | None = None
+        for record in read_records(join_records(earlier)):
+            self._held[record.shared :] = array("I", record.new_ids + record.output_ids)
 
-    def add(self, turn: Turn) -> None:
+    def add(self, turn: Turn) -> bytes | None:
+        """Return the turn's encoded record."""
         version = turn.policy_version
-        if version is not None and (self.oldest_version is None or version < self.oldest_version):
-            self.oldest_version = version
         if turn.finish == "overflow":
-            return  # nothing was sampled
+            return None  # nothing was sampled
         held, tokens = self._held, turn.tokens
         whole = _packed(tokens.prompt_ids + tokens.output_ids) if tokens and tokens.prompt_ids else None
         if tokens is None or whole is None:
@@ -64,10 +64,11 @@ class TokenLog:
             new_ids, forks = tokens.prompt_ids[shared:], shared < len(held)
             record = TurnRecord(problem, forks, version, turn.finish, shared, new_ids, tokens.output_ids, logprobs)
             self._held = whole
-        self._records.append(msgspec.Raw(_encode(record)))
+        return _encode(record)
 
-    def encoded(self) -> bytes:
-        return _encode(self._records)
+
+def join_records(records: Iterable[bytes]) -> bytes:
+    return _encode(list(map(msgspec.Raw, records)))
 
 
 def problem_with(tokens: Tokens | None, counted: int | None) -> str | None:

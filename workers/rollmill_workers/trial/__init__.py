@@ -1,1 +1,1 @@
-"""One trial: the agent loop, its journal and the row it leaves."""
+"""One trial: what its agent is handed, the episode, its record, replays of that, and the row it leaves."""

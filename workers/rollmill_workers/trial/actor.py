@@ -1,217 +1,147 @@
-"""The trial actor: it owns one trial's environment and life, and always ends in a row or an error."""
+"""A trial's life on a worker. It decides what becomes of a stored record, and always ends in a row or an error."""
 
 import asyncio
+import math
 import time
 import traceback
-from typing import Any
+from collections.abc import Callable
 
-import msgspec
-
-from rollmill_envs.grade import Grade
-from rollmill_envs.protocol import Ending, TrialContext
+from rollmill_workers.job import Cell
+from rollmill_workers.logs import log
 from rollmill_workers.messages import Lease
-from rollmill_workers.models.turn import Caller, CallError
-from rollmill_workers.models.wire.codec import encode, mend
-from rollmill_workers.rows import ErrorRow, Row
-from rollmill_workers.trial.anatomy import anatomy
-from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.journal import Diverged
-from rollmill_workers.trial.playback import Playback
-from rollmill_workers.trial.speaker import Helper, Learner, Speaker
-from rollmill_workers.trial.stage import Stage
+from rollmill_workers.models.wire.codec import mend
+from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
+from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
+from rollmill_workers.trial.events import End, join_record, pack
+from rollmill_workers.trial.format1 import Format1Replay, is_format_1
+from rollmill_workers.trial.play import play
+from rollmill_workers.trial.replay import Checked, Diverged, RecordReplay, Replay
+from rollmill_workers.trial.row import attempt_columns, scored_row
+from rollmill_workers.trial.setup import Setup
+from rollmill_workers.trial.watch import AGENT_CODE
 
 _MAX_ERROR_CHARS = 8000
+_NO_SECOND_DRAW = "Its episode had ended, and is never played again"
 
 
 class TrialActor:
-    __slots__ = (
-        "_agent",
-        "_episode",
-        "_interruption",
-        "_journal",
-        "_judge",
-        "_playback",
-        "_stage",
-        "_stop_reason",
-        "_user",
-        "lease",
-        "started_at",
-        "task",
-    )
+    __slots__ = ("_cell", "_interruption", "_scrub", "episode", "lease", "started_at", "task")
     task: asyncio.Task[None]
 
-    def __init__(self, stage: Stage, lease: Lease) -> None:
-        self._stage, self.lease = stage, lease
-        self._journal = stage.journal_type(lease.trial_id, lease.replay, stage.house.replies)
+    def __init__(self, cell: Cell, setup: Setup, lease: Lease, scrub: Callable[[str], str]) -> None:
+        self._cell, self.lease, self._scrub = cell, lease, scrub
         self._interruption: tuple[str, str] | None = None
-
-    @property
-    def replayable(self) -> bool:
-        return self._stage.suite.info.replayable
+        self.started_at = time.time()
+        replay: Replay | None = None
+        if stored := lease.stored:
+            replay = Format1Replay(stored) if is_format_1(stored) else RecordReplay(stored)
+        self.episode = Episode(setup, lease, replay, lease.restarts + (replay.restarts if replay else 0))
 
     def interrupt(self, kind: str, reason: str) -> None:
         """End the trial as an error."""
         self._interruption = kind, reason
         self.task.cancel()
 
+    def look(self) -> None:
+        """End the trial if one step has taken all of `run.tool_timeout`."""
+        setup, watch = self.episode.setup, self.episode.watch
+        # Where tools act outside the trial, a reset may be queueing for something there.
+        if watch.overdue() and (watch.step != RESET or setup.suite.info.replayable):
+            kind = "grader" if watch.step == GRADE else "agent" if watch.step is AGENT_CODE else "environment"
+            self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
+
     async def run(self) -> Row | ErrorRow:
-        if self._journal.replaying and not self.replayable:
-            self._journal.restart()
+        if (replay := self.episode.replay) and not self.episode.setup.suite.info.replayable:
+            if replay.grading_failed:
+                return self._error(
+                    "grader", f"Grading failed earlier, and the suite is not replayable. {_NO_SECOND_DRAW}."
+                )
+            self._restart("the suite is not replayable")
         while True:
+            episode = self.episode
             try:
-                return await self._attempt()
-            except Diverged:
-                if self._playback and not self._stop_reason:
-                    difference = self._playback.difference(self._episode.messages if self._episode else [])
-                    return self._error("diverged", difference or "the replay goes on after the stored trial's end")
-                self._journal.restart()
+                result = scored_row(self._cell, episode, *await play(episode), self.started_at)
             except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
-                if self._interruption:
-                    return self._error(*self._interruption)
-                if self.task.cancelling() or isinstance(error, GeneratorExit):
+                if not self._interruption and (self.task.cancelling() or self._is_being_destroyed(error)):
                     raise
-                if self.failed_call or not self._journal.forget_helper_reply():
-                    return self._failure(error)
+                if failure := self._outcome(episode.error if isinstance(episode.error, Diverged | Checked) else error):
+                    return failure
+            else:
+                return self._checked(result) if replay and replay.mode.startswith("check") else self._scrubbed(result)
 
-    @property
-    def failed_call(self) -> tuple[str, CallError] | None:
-        """The role whose endpoint failed the trial, and how."""
-        for speaker in self._speakers():
-            if speaker.failed:
-                return speaker.caller.role, speaker.failed
-        return None
+    def _is_being_destroyed(self, error: BaseException) -> bool:
+        return isinstance(error, GeneratorExit) and asyncio.current_task(self.task.get_loop()) is not self.task
 
-    async def _attempt(self) -> Row:
-        stage, lease, journal = self._stage, self.lease, self._journal
+    def _outcome(self, error: BaseException) -> ErrorRow | None:
+        """The error row, or None if the trial has begun again."""
+        episode, replay = self.episode, self.episode.replay
+        if self._interruption:
+            return self._error(*self._interruption)
+        if isinstance(error, Checked):
+            return self._error(UNCHANGED, "")
+        if isinstance(error, Diverged):
+            assert replay
+            if replay.mode == "resume" and not replay.ended:
+                self._restart(str(error))
+                return None
+            advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
+            return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
+        if episode.failed_call:
+            return self._error(f"{episode.failed_call[0]}_endpoint", str(episode.failed_call[1]))
+        kind = "agent" if isinstance(error, AgentFailed) else "grader" if episode.ended else "environment"
+        summary = str(error) if kind == "agent" else traceback.format_exception_only(error)[-1].strip()
+        return self._error(kind, summary, "".join(traceback.format_exception(error)))
+
+    def _restart(self, reason: str) -> None:
+        old = self.episode
+        assert old.replay
+        if old.replay.paid:
+            log.warning("the trial begins again, with a fresh draw", reason=reason)
+        self.episode = Episode(old.setup, self.lease, None, old.record.restarts + old.replay.paid)
         self.started_at = time.time()
-        self._stop_reason: str | None = None
-        self._episode: Episode | None = None
-        self._agent = stage.agent_type(stage.agent, self._caller("agent"), journal)
-        self._user = Helper(stage.user, self._caller("user"), journal) if stage.user else None
-        self._judge = Helper(stage.judge, self._caller("judge"), journal) if stage.judge else None
-        playback = self._playback = Playback(lease.script) if lease.script else None
-        if playback:
-            self._agent.script = playback.agent
-            if self._user:
-                self._user.script = playback.user
-        markers = stage.house.markers
-        slot = markers.enter(lease.trial_id, waits_for_model=True)
-        run = stage.house.job.run
-        context = TrialContext(lease.seed, self._user, self._judge, run.block_timeout, run.parallel_tools)
-        env = await stage.suite.open_async(lease.task_id, context)
-        try:
-            episode = self._episode = Episode(stage, lease.trial_id, env, self._agent)
-            stop_reason = await episode.play()
-            if playback and playback.difference(episode.messages):
-                raise Diverged
-            self._stop_reason = stop_reason
-            slot = markers.enter(lease.trial_id, waits_for_model=self._judge is not None)
-            grade = await env.grade(Ending(stop_reason, episode.messages))
-        finally:
-            markers.leave(slot)
-            slot = markers.enter(lease.trial_id)
-            try:
-                await env.close()
-            finally:
-                markers.leave(slot)
-        if journal.replaying:
-            raise Diverged
-        if failed := self.failed_call:  # the environment's code caught an outage and went on
-            raise failed[1]
-        return self._row(episode, stop_reason, grade)
 
-    def _caller(self, role: str) -> Caller:
-        cell, lease = self._stage.cell, self.lease
-        return Caller(cell.suite, lease.task_id, cell.arm, lease.repeat, role, lease.seed)
+    def _checked(self, row: Row) -> ErrorRow:
+        assert self.lease.stored
+        stored = self.lease.stored.verdict
+        if stored and not (math.isclose(stored[0], row.reward, abs_tol=1e-9) and stored[1] == row.passed):
+            was, now = (
+                f"{reward:g} ({'passed' if ok else 'failed'})" for reward, ok in (stored, (row.reward, row.passed))
+            )
+            return self._error("diverged", f"the verdict: it was {was} and is now {now}")
+        return self._error(UNCHANGED, "")
 
-    def _speakers(self) -> list[Speaker]:
-        return [speaker for speaker in (self._agent, self._user, self._judge) if speaker]
-
-    def _common(self) -> dict[str, Any]:
-        stage, lease, episode = self._stage, self.lease, self._episode
-        agent, user, judge = self._agent, self._user, self._judge
-        system = [{"role": "system", "content": text} for text in episode.system] if episode else []
-        return {
-            "trial_id": lease.trial_id,
-            "suite": stage.cell.suite,
-            "task_id": lease.task_id,
-            "arm": stage.cell.arm,
-            "factors": stage.cell.factors,
-            "repeat": lease.repeat,
-            "simulated": stage.simulated,
-            "task_hash": lease.task_hash,
-            "started_at": self.started_at,
-            "model": episode and episode.model,
-            "input_tokens": agent.input,
-            "cached_tokens": agent.cached,
-            "output_tokens": agent.output,
-            "reasoning_tokens": agent.reasoning,
-            "cost_usd": agent.cost,
-            "user_input_tokens": user and user.input,
-            "user_output_tokens": user and user.output,
-            "user_cost_usd": user and user.cost,
-            "judge_input_tokens": judge and judge.input,
-            "judge_output_tokens": judge and judge.output,
-            "judge_cost_usd": judge and judge.cost,
-            "messages": _json(system + episode.messages if episode else []),
-            "user_turns": _json(self._user.texts) if self._user else None,
-        }
-
-    def _row(self, episode: Episode, stop_reason: str, grade: Grade) -> Row:
-        if not 0 <= grade.reward <= 1:
-            raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
-        task = self._stage.suite.describe(self.lease.task_id)
-        error_tools = list(episode.error_tools)
-        failure, kinds, fields = anatomy(grade, stop_reason, episode.last_text, error_tools)
-        queued_s = sum(speaker.queued_s for speaker in self._speakers())
-        system = len(episode.system)
-        for step in episode.timeline:
-            step.message += system
-        row = Row(
-            **self._common(),
-            domain=task.domain,
-            group=task.group,
-            reward=float(grade.reward),
-            passed=bool(grade.passed),
-            stop_reason=stop_reason,
-            steps=self._agent.caller.calls,
-            tool_calls=episode.tool_calls,
-            tool_errors=episode.tool_errors,
-            tool_faults=episode.tool_faults,
-            duration_s=max(0.0, time.time() - self.started_at + self._journal.replayed_s - queued_s),
-            queued_s=queued_s,
-            restarts=self._journal.restarts,
-            failure=failure,
-            difference_kinds=kinds,
-            difference_fields=fields,
-            error_tools=error_tools,
-            grade=_json(grade),
-            timeline=_json(episode.timeline),
-        )
-        if isinstance(self._agent, Learner):
-            row.policy_version, row.tokens = self._agent.tokens.oldest_version, self._agent.tokens.encoded()
+    def _scrubbed(self, row: Row) -> Row:
+        if row.traceback:
+            row.traceback = mend(self._scrub(row.traceback)[-_MAX_ERROR_CHARS:])
+            log.warning("the agent crashed", traceback=row.traceback)
         return row
 
-    def _failure(self, error: BaseException) -> ErrorRow:
-        if failed := self.failed_call:
-            return self._error(f"{failed[0]}_endpoint", str(failed[1]))
-        summary = traceback.format_exception_only(error)[-1].strip()
-        trace = "".join(traceback.format_exception(error))
-        return self._error("grader" if self._stop_reason else "environment", summary, trace)
-
     def _error(self, kind: str, summary: str, trace: str | None = None) -> ErrorRow:
-        scrub = self._stage.house.scrub
-        return ErrorRow(
-            **self._common(),
+        episode, record, stored = self.episode, self.episode.record, self.lease.stored
+        if kind == UNCHANGED:
+            return self.lease.failed(self._cell, kind, summary)
+        row = ErrorRow(
+            **attempt_columns(self._cell, episode, episode.transcript(), self.started_at),
             kind=kind,
-            stop_reason=self._stop_reason,
-            error=mend(scrub(summary)[:_MAX_ERROR_CHARS]),
-            traceback=trace and mend(scrub(trace)[-_MAX_ERROR_CHARS:]),
+            error=mend(self._scrub(summary)[:_MAX_ERROR_CHARS]),
+            traceback=trace and mend(self._scrub(trace)[-_MAX_ERROR_CHARS:]),
         )
-
-
-def _json(value: Any) -> bytes:
-    try:
-        return encode(value)
-    except (TypeError, ValueError):  # a state or a check's detail holds an object that JSON has no form for
-        return encode(msgspec.to_builtins(value, enc_hook=repr))
+        for position, event in enumerate(record.events):
+            if type(event) is End:
+                row.stop_reason = event.stop_reason
+                if kind != "cancelled" and record.saved:
+                    event.grading_failed = True
+                    record.save(position)
+        if record.saved or episode.ended:
+            row.record = pack(record.events if episode.ended else record.events[: record.saved])
+        elif stored and stored.mode == "resume":  # nothing new has happened, so the earlier attempt's record stands
+            row.record = None if is_format_1(stored) else join_record(stored.entries)
+            row.stop_reason = episode.replay.stop_reason if episode.replay else None
+            if stored.messages:
+                row.messages, row.user_turns = stored.messages.encode(), (stored.user_turns or "[]").encode()
+        if hasattr(episode, "env") or not episode.setup.suite.info.generated:  # making the task may be what failed
+            task = episode.setup.suite.describe(self.lease.task_id)
+            row.domain, row.group = task.domain, task.group
+        if not (stored and stored.mode.startswith("check")):
+            log.error("the trial ended in an error", kind=kind, error=row.error)
+        return row

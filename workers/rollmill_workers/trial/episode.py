@@ -1,191 +1,358 @@
-"""The agent loop: one conversation between a model and an environment."""
+"""One play of a task: the environment's side of a trial, under the benchmark's rules.
 
+The agent runs in a task of its own and hands in actions. They are carried out here, one at a time, so an agent can
+neither interleave two tools nor cut one short, and stopping the agent never disturbs the environment.
+"""
+
+import asyncio
 import time
-from typing import Any
+import traceback
+from collections.abc import Awaitable, Callable, Sequence
+from typing import Any, NoReturn
 
-from rollmill_envs.protocol import Environment, Message, Observation
-from rollmill_workers.models.turn import ToolCall, Turn
-from rollmill_workers.rows import Step
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.grade import CheckResult, Grade
+from rollmill_envs.protocol import Ending, Environment, Message, Observation
+from rollmill_envs.running.failures import is_outage
+from rollmill_workers.messages import Lease
+from rollmill_workers.models.turn import CallError, Turn
+from rollmill_workers.models.wire.codec import parse_arguments
+from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall, Opening, digest_of
 from rollmill_workers.trial.faults import FAULTS, draw_fault
-from rollmill_workers.trial.journal import checksum
-from rollmill_workers.trial.speaker import Speaker
-from rollmill_workers.trial.stage import Stage
-from rollmill_workers.trial.strategies import RESPOND, RESULT_PREFIX, parse_action, parse_arguments
+from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
+from rollmill_workers.trial.record import Record
+from rollmill_workers.trial.replay import Replay
+from rollmill_workers.trial.setup import Setup
+from rollmill_workers.trial.transcript import Transcript, result_message
+from rollmill_workers.trial.watch import AGENT_CODE, Watch
 
-_ENDINGS = {"overflow": "context_overflow", "length": "output_limit", "refusal": "refusal"}
+AGENT_ERROR = "agent_error"
+RESET, RESPOND, GRADE, CLOSE = (f"the environment's {step}" for step in ("reset", "respond", "grade", "close"))
+_CUT = {"length": "output_limit", "refusal": "refusal"}
+_GRACE_S = 5.0
+"""For an agent's own clean-up, once it has been told that the episode is over."""
+_MOST_EVENTS = 100_000
 
 
-def assistant_message(turn: Turn) -> Message:
-    message: Message = {"role": "assistant", "content": turn.text}
-    if turn.calls:
-        message["content"] = turn.text or None
-        message["tool_calls"] = [
-            {"id": call.id, "type": "function", "function": {"name": call.name, "arguments": call.arguments}}
-            for call in turn.calls
-        ]
-    if turn.reasoning:
-        message["reasoning"] = turn.reasoning
-    return message
+class ContextOverflow(Exception):
+    """The messages do not fit the model's context window. Uncaught, it ends the episode as `context_overflow`."""
+
+
+class AgentFailed(InfrastructureError):
+    """The agent met something that is not its own doing."""
 
 
 class Episode:
     __slots__ = (
-        "_agent",
-        "_chat",
-        "_env",
-        "_revised",
-        "_seen",
-        "_stage",
-        "_trial_id",
-        "error_tools",
-        "last_text",
-        "messages",
-        "model",
+        "_actions",
+        "_overheard",
+        "_tasks",
+        "_told",
+        "_wakeup",
+        "agent_task",
+        "end",
+        "env",
+        "error",
+        "failed_call",
+        "lease",
+        "opening",
+        "pending",
+        "record",
+        "replay",
+        "setup",
+        "steps",
         "system",
-        "timeline",
         "tool_calls",
-        "tool_errors",
-        "tool_faults",
+        "tools",
+        "turns",
+        "watch",
     )
+    env: Environment
 
-    def __init__(self, stage: Stage, trial_id: str, env: Environment, agent: Speaker) -> None:
-        self._stage, self._trial_id, self._env, self._agent = stage, trial_id, env, agent
-        self._seen = 0
-        self._revised: list[Message] | None = None
+    def __init__(self, setup: Setup, lease: Lease, replay: Replay | None = None, restarts: int = 0) -> None:
+        self.setup, self.lease, self.replay = setup, lease, replay
+        self.record = Record(lease.trial_id, setup.journal, restarts)
+        self.watch = Watch(lease.trial_id, setup.markers)
         self.system: tuple[str, ...] = ()
-        self.messages: list[Message] = []
-        self.timeline: list[Step] = []
-        self.error_tools: tuple[str, ...] = ()
-        self.tool_calls = self.tool_errors = self.tool_faults = 0
-        self.last_text = ""
-        self.model: str | None = None
+        self.tools = NO_TOOLS
+        self.opening: Sequence[Message] = ()
+        self.steps = self.tool_calls = 0
+        self.turns = 0
+        """Assistant messages in the main conversation."""
+        self.pending = 0
+        """The agent's calls and actions that are under way."""
+        self.end: End | None = None
+        self.error: BaseException | None = None
+        self.failed_call: tuple[str, CallError] | None = None
+        """The role whose endpoint failed the trial, and how."""
+        self.agent_task: asyncio.Task[None] | None = None
+        self._tasks: set[asyncio.Task[Any]] | None = None
+        self._actions: list[tuple[Action, asyncio.Future[Message | None]]] = []
+        self._wakeup: asyncio.Future[None] | None = None
+        self._overheard, self._told = NONE, False
+        if replay:
+            replay.start(self.record, self.abort)
 
-    async def play(self) -> str:
-        """Run to the end, and return the reason for it."""
-        stage, markers = self._stage, self._stage.house.markers
-        slot = markers.enter(self._trial_id, waits_for_model=True)
-        prompt, opening = await self._env.reset()
-        markers.leave(slot)
-        prompt = stage.prompter.adapt(prompt)
-        self.system, self._chat = prompt.system, self._agent.model.chat(prompt)
-        for message in opening:
-            self._show(message)
+    # The environment's side
 
-        behaviour = stage.cell.behaviour
-        for steps_left in range(behaviour.max_steps - 1, -1, -1):
-            turn = await self._agent.ask(self._chat, self._seen)
-            if turn.finish == "overflow":
-                return _ENDINGS[turn.finish]
-            self._record(turn)
-            if turn.calls:
-                if not (steps_left or stage.rules.run_last_calls):
-                    break
-                if turn.text:
-                    self._env.overhear(turn.text)
-                stop = await self._run_calls(turn.calls)
-            elif turn.finish != "stop" and not stage.rules.answer_cut_replies:
-                stop = _ENDINGS[turn.finish]
-            elif behaviour.strategy == "tool-calling":
-                stop = await self._respond(turn.text)
-            else:
-                stop = await self._run_action(turn.text)
-            if stop:
-                return stop
-            self._revise()
-        return "max_steps"
-
-    def _record(self, turn: Turn) -> None:
-        if self._stage.rules.first_call_only:
-            del turn.calls[1:]
-        self.timeline.append(Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output))
-        self.messages.append(assistant_message(turn))
-        self._chat.add_turn(turn)
-        self._seen, self.last_text, self.model = 0, turn.text, turn.model or self.model
-
-    def _show(self, message: Message) -> None:
-        self.messages.append(message)
-        self._chat.add(message)
-        self._seen = checksum(message, self._seen)
-
-    async def _respond(self, text: str) -> str | None:
-        markers = self._stage.house.markers
-        slot = markers.enter(self._trial_id, waits_for_model=True)
-        answer = await self._env.respond(text)
-        markers.leave(slot)
-        if answer.text is not None:
-            self._show({"role": "user", "content": answer.text})
-        return answer.stop
-
-    async def _run_calls(self, calls: list[ToolCall]) -> str | None:
-        rules = self._stage.rules
-        if rules.preempting_tools:
-            calls = [call for call in calls if call.name in rules.preempting_tools][:1] or calls
-        for call in calls:
-            arguments = parse_arguments(call.arguments)
-            if arguments is not None:
-                result = await self._call(call.name, arguments)
-            elif rules.bad_arguments_end_trial:
-                return "bad_arguments"
-            else:
-                result = self._count(call.name, self._env.reject(call.name, call.arguments))
-            message = {"role": "tool", "tool_call_id": call.id, "content": result.text or ""}
-            if rules.name_tool_messages:
-                message["name"] = call.name
-            self._show(message)
-            if result.stop:
-                return result.stop
-        return None
-
-    async def _run_action(self, reply: str) -> str | None:
-        action = parse_action(reply)
-        if action and action[0] == RESPOND:
-            self.last_text = action[1]["content"]
-            return await self._respond(self.last_text)
-        if action:
-            result = await self._call(*action)
-        elif self._stage.rules.bad_arguments_end_trial:
-            return "bad_arguments"
-        else:
-            result = self._count("action", self._env.reject("the action", reply))
-        self._show({"role": "user", "content": f"{RESULT_PREFIX}{result.text or ''}"})
-        return result.stop
-
-    async def _call(self, name: str, arguments: dict[str, Any]) -> Observation:
-        faults, house = self._stage.cell.faults, self._stage.house
-        fault = draw_fault(faults, self._agent.caller.seed, self.tool_calls) if faults else None
-        if fault and fault != "timeout":
-            return self._count(name, FAULTS[fault], fault)
-        await house.admission.enter(self._trial_id)
-        started = house.in_tools[self._trial_id] = time.monotonic()
-        slot = house.markers.enter(self._trial_id)
+    async def play(self, agent: Callable[[], Awaitable[str | None]]) -> End:
+        """Run the agent on `env` until the episode ends."""
+        loop = asyncio.get_running_loop()
+        await self._reset()
+        script = self.replay and self.replay.script()
+        self.agent_task = loop.create_task(self._repeat(*script) if script else self._run_agent(agent))
         try:
-            result = await self._env.call(name, arguments)
+            while not (self.end or self.error):
+                if self._actions:
+                    await self._perform(*self._actions.pop(0))
+                else:
+                    self._wakeup = loop.create_future()
+                    await self._wakeup
         finally:
-            house.markers.leave(slot)
-            del house.in_tools[self._trial_id]
-        if fault and not result.stop:
-            return self._count(name, FAULTS[fault], fault)
-        return self._count(name, result, seconds=round(time.monotonic() - started, 3) or None)
+            self.error = self.error or (None if self.end else asyncio.CancelledError())
+            self._stop_agent()
+        self.raise_if_failed()
+        assert self.end
+        if not (self.replay and await self._add_stored(self.end, self.transcript().messages)):
+            self.add(self.end)
+            if not self.replay or self.replay.live:
+                self.record.save()
+        return self.end
 
-    def _count(
-        self, name: str, result: Observation, fault: str | None = None, seconds: float | None = None
-    ) -> Observation:
-        """Note a tool's result, which is about to become the next message."""
+    async def grade(self, end: End, messages: Sequence[Message]) -> Grade:
+        if end.traceback:
+            return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
+        self.watch.begin(GRADE)
+        grade = await self.env.grade(Ending(end.stop_reason, messages))
+        self.raise_if_failed()
+        if not 0 <= grade.reward <= 1:
+            raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
+        return grade
+
+    def transcript(self) -> Transcript:
+        transcript = Transcript(self.opening, self.setup.suite.info.rules.name_tool_messages)
+        events = self.record.events
+        unrecorded = [self.end] if self.end and not self.ended else []
+        transcript.update([*events, *unrecorded], self.record.results)
+        return transcript
+
+    @property
+    def ended(self) -> bool:
+        """The end is on record, so only grading is left."""
+        return any(type(event) is End for event in reversed(self.record.events))
+
+    def raise_if_failed(self) -> None:
+        """Also where the suite's or the agent's code caught the failure and went on."""
+        if self.error:
+            raise self.error
+
+    def add(self, event: Event) -> None:
+        self.record.events.append(event)
+        if self.replay:
+            self.replay.advanced()
+
+    async def _add_stored(self, event: Opening | Action | End, shown: Sequence[Message]) -> bool:
+        assert self.replay
+        if stored := await self.replay.confirm(event, shown):
+            self.add(stored)
+        return stored is not None
+
+    async def _reset(self) -> None:
+        self.watch.begin(RESET)
+        prompt, self.opening = await self.env.reset()
+        self.raise_if_failed()
+        self.system, self.tools = self.setup.adapt(prompt)
+        event = Opening(shared_prompt(self.system, self.tools).digest, list(map(digest_of, self.opening)))
+        self.record.known.update(dict.fromkeys(event.messages, NONE))
+        if not (self.replay and await self._add_stored(event, self.opening)):
+            self.add(event)
+        self.watch.begin(AGENT_CODE)
+
+    async def _perform(self, action: Action, answer: asyncio.Future[Message | None]) -> None:
+        rules, record, replay = self.setup.suite.info.rules, self.record, self.replay
+        arguments = None if action.tool is None else parse_arguments(action.text)
+        if stop := self._ruled_out(action, arguments):
+            self.finish(End(stop, action.reply))
+            _say_it_is_over(action, answer)
+            return
+        if replay:
+            replay.busy += 1
+        if action.tool is None:
+            self.watch.begin(RESPOND)
+            result = await self.env.respond(action.text)
+        else:
+            result = await self._call(action, action.tool, arguments)
+        if replay:
+            replay.busy -= 1
+        self.watch.begin(AGENT_CODE)
+        self.raise_if_failed()
+
+        message = result_message(action, result.text, rules.name_tool_messages)
+        action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
+        action.concurrent = record.concurrent
+        record.known.setdefault(action.result, NONE)
+        record.results.append(result.text)
+        if not (replay and await self._add_stored(action, [message] if message else [])):
+            self.add(action)
+        if result.stop:
+            self.end = End(result.stop, action.reply)  # it wins over an end that the agent reached meanwhile
+            _say_it_is_over(action, answer)
+        elif not answer.done():
+            answer.set_result(message)
+
+    def _ruled_out(self, action: Action, arguments: dict[str, Any] | None) -> str | None:
+        """The stop reason, if the benchmark ends the episode instead of carrying out this action."""
+        rules, turn = self.setup.suite.info.rules, self.turn_at(action.reply)
+        if action.call_id is not None:
+            if not rules.run_last_calls and self.steps >= self.setup.settings.max_steps:
+                return "max_steps"
+        elif turn and turn.finish in _CUT and not rules.answer_cut_replies:
+            return _CUT[turn.finish]
+        if action.reply == NONE or action.reply != self._overheard:
+            self._overheard = action.reply
+            self.turns += 1
+            if turn and turn.calls and turn.text:
+                self.env.overhear(turn.text)
+        return (
+            "bad_arguments" if action.tool is not None and arguments is None and rules.bad_arguments_end_trial else None
+        )
+
+    async def _call(self, action: Action, name: str, arguments: dict[str, Any] | None) -> Observation:
+        setup, number = self.setup, self.tool_calls
         self.tool_calls += 1
-        self.tool_faults += fault is not None
-        if result.error or seconds:
-            self.timeline.append(Step(len(self.messages), seconds, error=result.error, fault=fault))
-        if result.error or self.error_tools:
-            self.tool_errors += result.error
-            self.error_tools = tuple(tool for tool in self.error_tools if tool != name) + (name,) * result.error
+        if arguments is None:
+            return self.env.reject(name if action.call_id else "the action", action.text)
+        fault = action.fault = draw_fault(setup.faults, self.lease.seed, number) if setup.faults else None
+        if fault and fault != "timeout":
+            return FAULTS[fault]
+        self.watch.begin(f"tool {name}")
+        if setup.admission and (room := setup.admission.enter(self.lease.trial_id)):
+            self.watch.pause()
+            await room
+            self.watch.resume()
+        started = time.monotonic()
+        result = await self.env.call(name, arguments)
+        if fault and not result.stop:
+            return FAULTS[fault]
+        action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
         return result
 
-    def _revise(self) -> None:
-        """The model sees the environment's rewriting of the history; the transcript keeps what was first shown."""
-        shown = self.messages if self._revised is None else self._revised + self.messages[len(self._revised) :]
-        revised = self._env.revise(shown)
-        if revised is not None:
-            for index, (old, new) in enumerate(zip(shown, revised, strict=True)):
-                if new is not old:
-                    self._chat.replace(index, new)
-            self._revised = list(revised)
+    def turn_at(self, position: int) -> Turn | None:
+        call = None if position == NONE else self.record.events[position]
+        return call.turn if type(call) is ModelCall else None
+
+    # The agent's side
+
+    async def act(self, action: Action) -> Message | None:
+        """Hand in an action, and wait for the message that answers it."""
+        if not self.begin_operation():
+            await self.stopped()
+        try:
+            if self.replay:
+                await self.replay.before(action)
+            answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+            self._actions.append((action, answer))
+            self._wake()
+            return await answer
+        finally:
+            self.pending -= 1
+
+    def begin_operation(self) -> bool:
+        """Count a call or an action as under way, unless the episode is over."""
+        if self.end or self.error:
+            return False
+        if len(self.record.events) > _MOST_EVENTS + 100 * self.setup.settings.max_steps:
+            self.finish(End("max_steps"))
+            return False
+        task = asyncio.current_task()
+        if task and task is not self.agent_task:
+            self._tasks = {other for other in self._tasks or () if not other.done()} | {task}
+            self.record.concurrent = True
+        self.pending += 1
+        return True
+
+    async def stopped(self) -> NoReturn:
+        """For an agent that goes on after the end. The wait keeps one that catches everything off the processor."""
+        if self._told:
+            await asyncio.sleep(1)
+        self._told = True
+        raise asyncio.CancelledError
+
+    def finish(self, end: End) -> None:
+        self.end = self.end or end
+        self._wake()
+
+    def abort(self, error: BaseException) -> None:
+        """End the trial without a score."""
+        self.error = self.error or error
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._wakeup and not self._wakeup.done():
+            self._wakeup.set_result(None)
+
+    async def _run_agent(self, agent: Callable[[], Awaitable[str | None]]) -> None:
+        try:
+            words = await agent()
+            if words is not None and not (self.end or self.error):
+                if not isinstance(words, str):
+                    raise TypeError(f"An agent returns its final reply as a string, or None, not {type(words)}.")
+                await self.act(Action(None, words, None, self.reply_saying(words)))
+            self.finish(End("finished"))
+        except GeneratorExit:
+            raise
+        except BaseException as error:  # also sys.exit(), which would end the worker
+            if not (self.end or self.error):
+                self._crashed(error)
+
+    async def _repeat(self, actions: list[Action], end: End) -> None:
+        """Stands in for an agent whose episode has ended, which is never played again."""
+        for action in actions:
+            await self.act(action)
+        self.finish(End(end.stop_reason, end.reply, end.traceback))
+
+    def reply_saying(self, words: str) -> int:
+        """The position of the latest of the agent's replies that is just these words."""
+        events = self.record.events
+        for position in range(len(events) - 1, -1, -1):
+            call = events[position]
+            turn = call.turn if type(call) is ModelCall and call.request else None
+            if turn and turn.text == words and not turn.calls and turn.finish != "overflow":
+                return position
+        return NONE
+
+    def _crashed(self, error: BaseException) -> None:
+        group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
+        if group.split(ContextOverflow)[1] is None:
+            self.finish(End("context_overflow"))
+        elif is_outage(error) or group.subgroup(ImportError):
+            failure = AgentFailed(f"The agent failed with {traceback.format_exception_only(error)[-1].strip()}")
+            failure.__cause__ = error
+            self.abort(failure)
+        else:
+            frames = error.__traceback__ and error.__traceback__.tb_next  # from the agent's own function on
+            self.finish(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
+
+    def _stop_agent(self) -> None:
+        for _, answer in self._actions:
+            answer.cancel()
+        for task in self._tasks or ():
+            task.cancel()
+        if self.replay:
+            self.replay.close()
+        asyncio.get_running_loop().call_soon(self._cancel_agent)  # once it has had its last answer
+
+    def _cancel_agent(self) -> None:
+        assert self.agent_task
+        if self.error or self.pending:
+            self.agent_task.cancel()
+        elif not self.agent_task.done():
+            asyncio.get_running_loop().call_later(_GRACE_S, self.agent_task.cancel)
+        self.agent_task = None
+
+
+def _say_it_is_over(action: Action, answer: asyncio.Future[Message | None]) -> None:
+    if action.tool is None and not answer.done():
+        answer.set_result(None)
+    else:
+        answer.cancel()

@@ -1,82 +1,87 @@
-"""A trial's model replies: recorded as they arrive, and played back in place of calls after an interruption."""
+"""A worker's events on their way to the run's journal.
 
-from collections.abc import Sequence
-from zlib import crc32
+They travel with the next report. They are also written to a local file at once: were a reply that
+crashes a tool lost with the worker, the trial would get a second draw that a harmless reply does not get.
+"""
+
+import os
+import struct
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from itertools import chain
+from pathlib import Path
 
 import msgspec
 
-from rollmill_envs.protocol import Message
-from rollmill_workers.messages import Reply
-from rollmill_workers.models.turn import Turn
+from rollmill_workers.messages import JournalEntry
 
-
-class Entry(msgspec.Struct, array_like=True, gc=False):
-    role: str
-    seen: int
-    """A checksum of what the model was shown, which a replay must reproduce."""
-    turn: Turn
-    restarts: int = 0
-
-
-class Diverged(BaseException):
-    """A replay did not reproduce an observation. Not an Exception, so that no environment swallows it."""
-
+RECENT = "recent-"
+_KEEP_S = 2.0
+"""By then the coordinator has had an entry, and made it durable."""
+_LENGTH = struct.Struct("<I")
 
 _encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Entry).decode
-
-
-def checksum(message: Message, seen: int = 0) -> int:
-    return crc32(str(message.get("content")).encode(errors="replace"), seen)
+_decode = msgspec.msgpack.Decoder(list[JournalEntry]).decode
 
 
 class Journal:
-    __slots__ = ("_outbox", "_replay", "_trial_id", "position", "replayed_s", "restarts")
+    def __init__(self, folder: Path | None, mask: Callable[[bytes], bytes]) -> None:
+        self._folder, self._mask = folder, mask
+        self._unsent: dict[str, list[JournalEntry]] = {}
+        self._file: int | None = None
+        self._number, self._opened_at = 0, time.monotonic()
 
-    def __init__(self, trial_id: str, replay: Sequence[bytes], outbox: dict[str, list[Reply]]) -> None:
-        self._trial_id, self._replay, self._outbox = trial_id, replay, outbox
-        self.position = 0
-        self.replayed_s = 0.0
-        """How long the replayed calls took when they were made."""
-        self.restarts: int = _decode(replay[0]).restarts if replay else 0
+    def add(self, entries: list[JournalEntry]) -> None:
+        """Take some entries of one trial."""
+        self._unsent.setdefault(entries[0].trial_id, []).extend(entries)
+        if not self._folder:
+            return
+        data = self._mask(_encode(entries))
+        try:
+            if self._file is None:
+                self._folder.mkdir(parents=True, exist_ok=True)
+                self._file = os.open(self._path(self._number), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
+            os.write(self._file, _LENGTH.pack(len(data)) + data)
+        except OSError:  # a full disk is for the run's own journal to report
+            self.close()
 
-    @property
-    def replaying(self) -> bool:
-        return self.position < len(self._replay)
+    def forget(self, trial_id: str) -> None:
+        """Its row makes its entries needless."""
+        self._unsent.pop(trial_id, None)
 
-    def restart(self) -> None:
-        self._replay, self.position, self.replayed_s = (), 0, 0.0
-        self.restarts += 1
+    def take(self) -> list[JournalEntry]:
+        """What the next report carries."""
+        if self._file is not None and time.monotonic() - self._opened_at > _KEEP_S:
+            os.close(self._file)
+            self._path(self._number - 1).unlink(missing_ok=True)
+            self._file, self._number, self._opened_at = None, self._number + 1, time.monotonic()
+        entries = list(chain.from_iterable(self._unsent.values()))
+        self._unsent.clear()
+        return entries
 
-    def forget_helper_reply(self) -> bool:
-        """If the last reply was a user's or a judge's, replayed, rewind without it: it may be why the trial fails."""
-        if not 0 < self.position <= len(self._replay) or _decode(self._replay[self.position - 1]).role == "agent":
-            return False
-        self._replay, self.position, self.replayed_s = self._replay[: self.position - 1], 0, 0.0
-        return True
+    def close(self) -> None:
+        if self._file is not None:
+            os.close(self._file)
+        if self._folder:
+            for number in (self._number - 1, self._number):
+                with suppress(OSError):
+                    self._path(number).unlink()
+        self._file = self._folder = None
 
-    def replay(self, role: str, seen: int) -> Turn:
-        entry = _decode(self._replay[self.position])
-        if (entry.role, entry.seen) != (role, seen):
-            raise Diverged
-        self.position += 1
-        self.replayed_s += entry.turn.latency_s + entry.turn.queued_s
-        return entry.turn
-
-    def record(self, role: str, seen: int, turn: Turn) -> None:
-        reply = Reply(self._trial_id, self.position, _encode(Entry(role, seen, turn, self.restarts)))
-        self._outbox.setdefault(self._trial_id, []).append(reply)
-        self.position += 1
-
-    def retract(self) -> None:
-        """Take back the reply that was just recorded."""
-        self._outbox.get(self._trial_id, [])[-1:] = []
+    def _path(self, number: int) -> Path:
+        assert self._folder
+        return self._folder / f"{RECENT}{number:08}"
 
 
-class NoJournal(Journal):
-    """For a feed, whose interrupted trials begin again: replaying them would only bring back an old policy's turns."""
-
-    __slots__ = ()
-
-    def record(self, role: str, seen: int, turn: Turn) -> None:
-        self.position += 1
+def read_recent(files: Iterable[bytes]) -> Iterator[JournalEntry]:
+    """The entries in a dead worker's files, oldest first, up to one that it did not finish writing."""
+    for data in files:
+        start = 0
+        while start < len(data):
+            try:
+                end = start + _LENGTH.size + _LENGTH.unpack_from(data, start)[0]
+                yield from _decode(data[start + _LENGTH.size : end])
+            except (struct.error, msgspec.DecodeError):
+                return
+            start = end

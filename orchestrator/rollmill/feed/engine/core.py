@@ -13,6 +13,7 @@ from rollmill.feed.engine.scheduler import GroupScheduler
 from rollmill.feed.engine.spool import Spool
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError
+from rollmill.runtime.check import Checking
 from rollmill.runtime.launch import Session, open_session
 from rollmill.store.folder import open_folder
 from rollmill.sweep.plan import Plan
@@ -133,7 +134,7 @@ class Engine:
 async def open_engine(plan: Plan, out: str, options: Options, state: Position | None) -> AsyncIterator[Engine]:
     if state and state.order_id != Tasks(plan).order_id:
         raise InputError("the saved state is that of a feed with another seed or other tasks. Leave out `state`.")
-    async with open_session(plan, out) as session:
+    async with open_session(plan, out, Checking(options.accept_changes)) as session:
         yield Engine(session, Spool(open_folder(out)), options, state)
 
 
@@ -146,8 +147,7 @@ def _recover(session: Session, spool: Spool, state: Position | None) -> tuple[Po
     if saved and saved.order_id != order_id:  # The sweep has gained tasks.
         saved = Position(order_id, saved.version, next_group_id=saved.next_group_id)
     saved = saved or Position(order_id)
-    stored = np.concatenate([np.zeros(0, int), *(done.repeats for done in session.recovered.done.values())])
-    session.recovered.done.clear()
+    stored = np.concatenate([np.zeros(0, int), *session.stored_repeats])
     spooled = [row.repeat for group in groups for row in group.rows]
     recorded = set(np.intersect1d(stored, spooled).tolist())
 

@@ -13,13 +13,13 @@ from rollmill.sweep.spec import ModelEntry, Sweep
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
+from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.client import Client
 from rollmill_workers.models.turn import Caller, CallError, Remedy
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.policy.steering import LocalAgentJob
 from rollmill_workers.policy.tokens import problem_with
 from rollmill_workers.settings import Endpoint, Price
-from rollmill_workers.trial.speaker import Voice
 
 LOCAL_AGENT = "in-process"
 _NOWHERE = Endpoint(base_url="http://127.0.0.1:1/never-called")
@@ -50,8 +50,9 @@ def training_plan(sweep: Sweep, allow_test_split: bool, simulated_url: str | Non
     if len(models := sorted({cell.agent.alias for cell in plan.job.cells})) > 1:
         message = f"a feed samples one policy, and the arms have {', '.join(models)}. Choose one."
         raise sweep.origin.error(("agent", "model"), message)
+    # An interrupted trial begins again: replaying it would only bring back an old policy's turns.
     manifest = msgspec.structs.replace(plan.manifest, kind="feed")
-    return replace(plan, job=replace(plan.job, capture_tokens=True), manifest=manifest)
+    return replace(plan, job=replace(plan.job, capture_tokens=True, journaled=False), manifest=manifest)
 
 
 def for_local_agent(sweep: Sweep) -> Sweep:
@@ -71,7 +72,7 @@ def for_local_agent(sweep: Sweep) -> Sweep:
     )
 
 
-def with_local_agent(sweep: Sweep, job: Job, agent: Voice) -> LocalAgentJob:
+def with_local_agent(sweep: Sweep, job: Job, agent: ChatModel) -> LocalAgentJob:
     for cell in job.cells:
         for role, model in (("user", cell.user), ("judge", cell.judge)):
             if model and model.alias == LOCAL_AGENT and not sweep.simulate:

@@ -25,6 +25,7 @@ class Options(Settings):
     patience: PositiveInt | None
     retries: NonNegativeInt
     allow_test_split: bool
+    accept_changes: bool
 
 
 class Position(Struct):

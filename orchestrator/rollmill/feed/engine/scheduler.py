@@ -5,21 +5,27 @@ from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
+from msgspec import structs
+
 from rollmill.feed.engine.pace import Pace
 from rollmill.feed.engine.ready import ReadyGroups
 from rollmill.feed.engine.records import Finished, Options, Position, Request, Stats
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError, NoSignalError
 from rollmill.runtime.schedule import lease_for
-from rollmill.sweep.plan import Plan, trial_seed
-from rollmill_workers.messages import Lease
+from rollmill.sweep.plan import Plan
+from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.policy.tokens import read_verdicts
 from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.events import split_record
 
 _FLAT = 1e-6
 _PATIENCE = (100, 1000)
 """The default is two epochs, within these bounds."""
 _BROKEN_GROUPS = 16
+_RECENT_GROUPS = 200
+_FEW_LOST, _SHARE_LOST = 3, 0.1
+"""Errors that follow from what the policy did choose which groups are left. Past both, rewards would mislead."""
 
 
 @dataclass(eq=False)
@@ -34,6 +40,8 @@ class _Visit:
     slot: int = 0
     rows: list[Row] = field(default_factory=list)
     failures: Counter[int] = field(default_factory=Counter)
+    own_failures: set[int] = field(default_factory=set)
+    """Trials that failed in a way that the policy may have brought about."""
     doom: str | None = None
     """Why it will be dropped, whatever its rewards."""
 
@@ -57,6 +65,7 @@ class GroupScheduler:
         self._patience = options.patience or min(max(2 * self.tasks.size, _PATIENCE[0]), _PATIENCE[1])
         self._fruitless: Counter[str] = Counter()
         """Groups dropped since the last that had a signal."""
+        self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
         self._last_error = ""
         self._stats = Stats()
         self._settled: list[Row] = []
@@ -75,12 +84,17 @@ class GroupScheduler:
         if isinstance(result, Row):
             result.group_id = visit.id
             visit.rows.append(result)
+            if result.restarts and lease.repeat in visit.own_failures:
+                visit.doom = visit.doom or "error"  # a second draw, which it got for what it did
         else:
             self._last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
             visit.failures[lease.repeat] += 1
-            if not visit.doom and (attempt := visit.failures[lease.repeat]) <= self._options.retries:
+            if not result.kind.endswith("_endpoint"):
+                visit.own_failures.add(lease.repeat)
+            if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and result.kind != "crash":
                 self._stats.retried_trials += 1
-                self._queue.appendleft(self._lease(lease.cell, lease.task_id, lease.repeat, attempt))
+                stored = Stored("resume", split_record(result.record)) if result.record else None
+                self._queue.appendleft(structs.replace(lease, stored=stored))
                 self._changed()
                 return True
             visit.doom = visit.doom or "error"
@@ -95,6 +109,13 @@ class GroupScheduler:
 
     def lend(self) -> Finished | None:
         """The next group, if there is one. It stays the feed's until it is acknowledged."""
+        if self._biased:
+            lost, recent = sum(self._lost), len(self._lost)
+            self._lost.clear()
+            raise FeedError(
+                f"{lost} of the last {recent} groups were lost to errors of a grader, a tool or the agent, so those "
+                f"that are left are no fair sample. The last error: {self._last_error}"
+            )
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
         self._pace.asked(served=group is not None)
@@ -111,7 +132,7 @@ class GroupScheduler:
     @property
     def can_answer(self) -> bool:
         """Whether `lend` would give a group or raise."""
-        return bool(len(self._ready)) or (self._hopeless and not self._open_positions())
+        return bool(len(self._ready)) or self._biased or (self._hopeless and not self._open_positions())
 
     def acknowledge(self, group_id: int) -> bool:
         lent = self._ready.lent.pop(group_id, None)
@@ -215,7 +236,7 @@ class GroupScheduler:
             self._next_id += visit.left
             for repeat in range(visit.id, self._next_id):
                 self._visits[repeat] = visit
-                self._queue.append(self._lease(cell, task_id, repeat))
+                self._queue.append(lease_for(self._plan, cell, task_id, repeat))
             news = True
         if news:
             self._changed()
@@ -230,14 +251,6 @@ class GroupScheduler:
             return False
         most = self._options.max_ready or max(self._plan.job.run.concurrency // size, self._pace.batch_size or 1)
         return ready < most and self._pace.has_room(ready)
-
-    def _lease(self, cell: int, task_id: str, repeat: int, attempt: int = 0) -> Lease:
-        """A retry has a new seed: the same sample would break the same grader again."""
-        plan = self._plan
-        lease = lease_for(plan, cell, task_id, repeat)
-        if attempt:
-            lease.seed = trial_seed(plan.seed + (attempt << 64), plan.job.cells[cell].suite, task_id, repeat)
-        return lease
 
     def _finish(self, visit: _Visit) -> None:
         rows = sorted(visit.rows, key=lambda row: row.repeat)
@@ -254,6 +267,7 @@ class GroupScheduler:
                 request.left -= 1
             return
         reason = visit.doom or (self._flatness(rows) if trainable else "untrainable")
+        self._lost.append(reason == "error" and bool(visit.own_failures))
         self._pace.closed(visit.version, useful=reason is None)
         if reason is None:
             self._fruitless.clear()
@@ -299,6 +313,10 @@ class GroupScheduler:
 
     def _open_positions(self) -> set[int]:
         return {visit.position for visit in self._visits.values() if visit.position is not None}
+
+    @property
+    def _biased(self) -> bool:
+        return (lost := self._lost.count(True)) >= _FEW_LOST and lost > _SHARE_LOST * len(self._lost)
 
     @property
     def _hopeless(self) -> bool:

@@ -168,7 +168,7 @@ def name_calls(calls: list[ToolCall], turn_number: int) -> None:
     seen = set()
     for position, call in enumerate(calls):
         if not call.id or call.id in seen:
-            call.id = f"c{turn_number:05}{position:03}"  # Mistral's templates want nine letters and digits.
+            call.id = f"c{turn_number % 100_000:05}{position:03}"  # Mistral's templates want nine letters and digits.
         seen.add(call.id)
         if not call.arguments.strip():
             call.arguments = "{}"

@@ -40,3 +40,12 @@ def is_json_object(text: str) -> bool:
         return type(orjson.loads(text)) is dict
     except orjson.JSONDecodeError:
         return False
+
+
+def parse_arguments(text: str) -> dict[str, Any] | None:
+    """None unless the text is a JSON object. Empty text means no arguments."""
+    try:
+        arguments = msgspec.json.decode(text.strip() or "{}")
+    except (ValueError, RecursionError):
+        return None
+    return arguments if isinstance(arguments, dict) else None

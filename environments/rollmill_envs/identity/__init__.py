@@ -1,1 +1,0 @@
-"""Digests of users' code and data."""

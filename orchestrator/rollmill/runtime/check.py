@@ -1,0 +1,186 @@
+"""The replay check: before a run goes on, its stored trials must still come out as they did. No model is called."""
+
+from collections import Counter
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any
+
+import structlog
+
+from rollmill.cluster.link import Fleet
+from rollmill.runtime.changes import Change, ChangedSweep
+from rollmill.runtime.continuation import Continuation
+from rollmill.runtime.coordinator import Coordinator, NoRecorder
+from rollmill.runtime.fresh_replay import replay_afresh
+from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key
+from rollmill.runtime.tally import Tally
+from rollmill_envs.errors import InputError
+from rollmill_workers.messages import Lease, Stored
+from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
+
+if TYPE_CHECKING:
+    from rollmill.query.tables import Tables
+
+SAMPLED_TASKS = 1000
+"""Of each suite whose digests are all the same."""
+_KEPT_DIFFERENCES = 8
+"""Of each kind, to be replayed again."""
+_ACCEPT = "If the change does not matter, resume with --accept-changes (accept_changes=True); the report will note it"
+_NOT_RETRIED = " ANTI JOIN source.errors USING (trial_id)"
+"""Format 1 retried a feed's trial under another seed, which it did not store."""
+
+
+@dataclass(frozen=True)
+class Checking:
+    accept_changes: bool = False
+    """Go on after changes that no replay can check."""
+    grading_only: bool = False
+    """The run is a regrade, and will play no new episode."""
+    since_original: Mapping[int, Change] = field(default_factory=dict)
+    """For a regrade that will: by cell, what has changed since its episodes were played."""
+
+
+@dataclass
+class _Difference:
+    lease: Lease
+    error: ErrorRow
+    shown_id: str
+
+    @property
+    def kind(self) -> tuple[str, str]:
+        """The suite, and what differs in it: one tool's results, the verdicts, and so on."""
+        return self.error.suite, self.error.error.partition(":")[0]
+
+
+class ReplayCheck(Replays):
+    """Replays every trial whose digests changed, and a sample of the others."""
+
+    def __init__(
+        self, tables: "Tables", continuation: Continuation, checking: Checking, format_1_journal: bool
+    ) -> None:
+        plan = continuation.plan
+        self._location, self._changes, self._accept = tables.run.location, continuation.changes, checking.accept_changes
+        for position, change in self._changes.items():
+            change.add(checking.since_original.get(position))
+            if format_1_journal and change.hidden_from_format_1("") and not checking.grading_only:
+                raise ChangedSweep(self._location, change.describe(""))
+        self.notes: dict[str, None] = {}
+        """Changes that went unchecked."""
+        self._differences: list[_Difference] = []
+        self._kinds: Counter[tuple[str, str]] = Counter()
+        self._plan = plan
+        self._suspects_a_change = any(one.shared or one.tasks or one.unknown_code for one in self._changes.values())
+        cells = {(cell.suite, cell.stored_arm): position for position, cell in enumerate(plan.manifest.cells)}
+        chosen = dict(self._choose(tables, cells))
+        positions = sorted(chosen.values())
+        rows = tables.rows(f"{TRIALS} WHERE position BETWEEN ? AND ?", [positions[0], positions[-1]]) if chosen else ()
+        super().__init__(plan, cells, rows, set(chosen), "check grading" if checking.grading_only else "check")
+
+    async def run(self, fleet: Fleet) -> None:
+        """Raise ChangedSweep unless the run may go on."""
+        if self._suspects_a_change:
+            structlog.get_logger().info(
+                "replaying stored trials, to see whether a change matters", trials=self.remaining
+            )
+        job = self._plan.job.for_checking()
+        coordinator = Coordinator(job, self, {}, NoRecorder(), Tally(self._plan.manifest, {}), fleet)
+        await coordinator.run()
+        if coordinator.stop_reason:
+            raise InputError(f"the stored trials of {self._location} could not be replayed: {coordinator.stop_reason}")
+        if self._differences:
+            self._judge(await replay_afresh(job, [difference.lease for difference in self._differences]))
+
+    def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
+        change = self._changes[key[0]]
+        if row["record"] is None and self._mode == "check" and change.hidden_from_format_1(key[1]):
+            raise ChangedSweep(self._location, change.describe(key[1]))
+        if (
+            row["record"] is None
+            and self._plan.job.cells[key[0]].judge
+            and (change.unknown_code or change.parts(key[1]))
+        ):
+            self.notes[f"Format 1 stored no judge's replies, so its verdicts on {change.suite} are kept unchecked."] = (
+                None
+            )
+        return super().stored(key, row)
+
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
+        assert isinstance(result, ErrorRow)
+        difference = _Difference(lease, result, self.live.pop(lease.trial_id)["trial_id"])
+        changed = self._changes[lease.cell].parts(lease.task_id)
+        # An outage says nothing against code that has not changed.
+        if result.kind == "diverged" or (result.kind != UNCHANGED and changed):
+            self._kinds[difference.kind] += 1
+            if self._kinds[difference.kind] <= _KEPT_DIFFERENCES:
+                self._differences.append(difference)
+            if changed and not self._accept:
+                self.remaining = 0  # it is refused either way, and only the reason is still open
+        return False
+
+    def _choose(self, tables: "Tables", cells: dict[tuple[str, str], int]) -> Iterator[tuple[Key, int]]:
+        """The trials to replay, with their positions."""
+        plan = self._plan
+        sample: dict[tuple[int, str, bool], tuple[Key, int]] = {}
+        sampled: Counter[int] = Counter()
+        for row in tables.rows(_candidates(plan.is_feed, self._suspects_a_change)):
+            if (key := planned_key(plan, cells, row)) is None:
+                continue
+            change, selection = self._changes[key[0]], plan.selections[key[0]]
+            if not selection.suite.info.replayable:
+                self._cannot_check(key, f"{change.suite} is not replayable")
+            elif change.parts(key[1]) or change.unknown_code:
+                yield key, row["position"]
+            elif (kind := (id(selection), key[1], row["passed"])) not in sample:
+                is_new = (*kind[:2], not kind[2]) not in sample
+                if not is_new or sampled[kind[0]] < SAMPLED_TASKS:
+                    sampled[kind[0]] += is_new
+                    sample[kind] = key, row["position"]
+        yield from sample.values()
+
+    def _judge(self, again: list[list[ErrorRow]]) -> None:
+        """A difference refuses the resume, unless replays also differ among themselves in the same place."""
+        unstable = set()
+        for difference, errors in zip(self._differences, again, strict=True):
+            if len({(error.error, error.traceback) for error in (difference.error, *errors)}) > 1:
+                unstable.add(difference.kind)
+        for difference in sorted(
+            self._differences, key=lambda one: one.kind in unstable or one.error.kind != "diverged"
+        ):
+            lease, error = difference.lease, difference.error
+            key, trial = (
+                (lease.cell, lease.task_id, lease.repeat),
+                f"trial {difference.shown_id[:12]} (task {lease.task_id!r})",
+            )
+            if error.kind != "diverged":
+                self._cannot_check(key, f"the replay of {trial} failed with {error.error}")
+            elif difference.kind in unstable:
+                self._cannot_check(key, f"{difference.kind[1]} differs from one replay to the next")
+            else:
+                change = self._changes[lease.cell].describe(lease.task_id)
+                change = change or f"something that {error.suite} relies on changed, such as a file or a library"
+                grader = difference.kind[1] in ("the verdict", "a request to the judge")
+                raise ChangedSweep(self._location, f"{change}, and {trial} differs in {error.error}", grader=grader)
+
+    def _cannot_check(self, key: Key, reason: str) -> None:
+        change = self._changes[key[0]]
+        if said := change.describe(key[1]):
+            if not self._accept:
+                raise ChangedSweep(
+                    self._location, f"{said}, and no replay can show whether that matters: {reason}. {_ACCEPT}"
+                )
+            if len(self.notes) < _KEPT_DIFFERENCES:
+                self.notes[f"Resumed with --accept-changes after {said}. Earlier and later trials may differ."] = None
+        elif change.unknown_code:
+            self.notes[f"Resumed from format 1: whether the code of {change.suite} changed could not be checked."] = (
+                None
+            )
+
+
+def _candidates(is_feed: bool, all_of_them: bool) -> str:
+    """An edited answer fails a trial that passed, and a laxer grader passes one that failed: the sample has both."""
+    rows = f"SELECT suite, arm, task_id, repeat, passed, position FROM source.trials{_NOT_RETRIED * is_feed}"
+    first = f"""
+    SELECT suite, arm, task_id, min(repeat) AS repeat, passed, arg_min(position, repeat) AS position
+    FROM ({rows}) GROUP BY suite, arm, task_id, passed ORDER BY repeat, hash(arm, task_id)
+    """
+    return rows if all_of_them else first

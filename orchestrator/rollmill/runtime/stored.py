@@ -1,0 +1,109 @@
+"""Stored trials as work for the coordinator: the records of unfinished ones, and a source that replays rows."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from typing import TYPE_CHECKING, Any
+
+from rollmill.runtime.schedule import lease_for
+from rollmill.sweep.plan import Plan
+from rollmill_workers.messages import Lease, ReplayMode, Stored
+from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.events import split_record
+from rollmill_workers.trial.format1 import is_format_1
+
+if TYPE_CHECKING:
+    from rollmill.query.tables import Tables
+
+Key = tuple[int, str, int]
+"""A cell's position in the plan, a task and a repeat."""
+Cells = Mapping[tuple[str, str], int]
+"""From a stored row's suite and arm to a position in the plan."""
+
+ENDED = "stop_reason IS NOT NULL AND kind NOT IN ('agent_endpoint', 'user_endpoint')"
+"""Attempts that lack only a grade. In format 1 an environment may have talked on past an outage."""
+_USAGE = ["model", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens", "cost_usd"]
+_USAGE += ["user_input_tokens", "user_output_tokens", "user_cost_usd"]
+_PLAYED = ", ".join(["suite, arm, task_id, repeat, record, messages, user_turns, stop_reason, started_at", *_USAGE])
+TRIALS = f"SELECT trial_id, {_PLAYED}, reward, passed, restarts, duration_s, queued_s, timeline FROM source.trials"
+UNGRADED = f"SELECT trial_id, {_PLAYED} FROM stored_latest_errors WHERE {ENDED}"
+
+
+def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> dict[str, Stored]:
+    """By id, what there is of each trial that has no row: in the journal, or else in its latest error."""
+    records = {trial_id: Stored("resume", entries) for trial_id, entries in journal.items() if entries}
+    if tables.sources["errors"].row_count:
+        errors = f"SELECT trial_id, {_PLAYED} FROM stored_latest_errors WHERE record IS NOT NULL OR ({ENDED})"
+        for row in tables.rows(errors):
+            if (stored := records.get(row["trial_id"])) is None:
+                records[row["trial_id"]] = stored_of(row, "resume")
+            elif is_format_1(stored):
+                stored.stop_reason = row["stop_reason"]  # its journal does not say that the episode ended
+    return records
+
+
+def stored_of(row: Mapping[str, Any], mode: ReplayMode) -> Stored:
+    entries = split_record(row["record"]) if row["record"] else []
+    verdict = (row["reward"], row["passed"]) if "reward" in row else None
+    return Stored(
+        mode, entries, row["messages"], row["user_turns"], row["stop_reason"], verdict, row.get("restarts", 0)
+    )
+
+
+def planned_key(plan: Plan, cells: Cells, row: Mapping[str, Any]) -> Key | None:
+    """None if the plan has no such trial."""
+    position = cells.get((row["suite"], row["arm"]))
+    if position is None or not plan.selections[position].has(row["task_id"]):
+        return None
+    return (position, row["task_id"], row["repeat"]) if row["repeat"] < plan.repeats or plan.is_feed else None
+
+
+class Replays:
+    """A source of stored rows, each replayed as the plan's trial. They are read as they are needed."""
+
+    open_ended = False
+
+    def __init__(
+        self, plan: Plan, cells: Cells, rows: Iterable[dict[str, Any]], wanted: set[Key], mode: ReplayMode
+    ) -> None:
+        self._plan, self._mode = plan, mode
+        self.remaining = len(wanted)
+        self._rows = self._read(cells, rows, wanted)
+        self._next: tuple[Key, dict[str, Any]] | None = None
+        self.live: dict[str, dict[str, Any]] = {}
+
+    def take(self, admit: Callable[[int], bool]) -> Lease | None:
+        self._next = self._next or (next(self._rows, None) if self.remaining else None)
+        if self._next is None or not admit(self._next[0][0]):
+            return None
+        (key, row), self._next = self._next, None
+        lease = lease_for(self._plan, *key)
+        lease.stored = self.stored(key, row)
+        self.live[lease.trial_id] = row
+        self.remaining -= 1
+        return lease
+
+    def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
+        return stored_of(row, self._mode)
+
+    def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
+        self.live.pop(lease.trial_id)
+        return True
+
+    def _read(
+        self, cells: Cells, rows: Iterable[dict[str, Any]], wanted: set[Key]
+    ) -> Iterator[tuple[Key, dict[str, Any]]]:
+        for row in rows:
+            if (key := (cells.get((row["suite"], row["arm"]), -1), row["task_id"], row["repeat"])) in wanted:
+                wanted.remove(key)
+                yield key, row
+
+
+def keep_original(row: Mapping[str, Any], result: Row | ErrorRow) -> None:
+    """What a conversation that was replayed whole cost, and how long it took, are those of the original."""
+    result.started_at = row["started_at"].timestamp()
+    for name in _USAGE:
+        setattr(result, name, row[name])
+    if isinstance(result, Row):
+        result.duration_s, result.queued_s = row.get("duration_s"), row.get("queued_s")
+        result.timeline = row["timeline"].encode() if "timeline" in row else result.timeline
+    if row["record"] is None:
+        result.record = None  # it stays a row of format 1: a record would claim to know its requests

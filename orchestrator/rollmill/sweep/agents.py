@@ -1,0 +1,93 @@
+"""Resolves an arm's agent function, and which of the sweep's options and further models it takes."""
+
+import os
+from collections.abc import Iterable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from rollmill.sweep.arms import Choice
+from rollmill.sweep.code import code_digest, source_of
+from rollmill.sweep.spec import AgentEntry, Sweep
+from rollmill_envs.signatures import name_of
+from rollmill_tasks import user_code
+from rollmill_tasks.origin import KeyPath, suggest
+from rollmill_workers.agents.loading import BUILT_IN, agent_function, agent_options, locate_agent, with_options
+from rollmill_workers.job import AgentRef
+
+
+@dataclass(frozen=True)
+class Strategy:
+    ref: AgentRef
+    options: frozenset[str]
+    sources: tuple[str, ...]
+    identity: dict[str, str]
+
+    @property
+    def built_in(self) -> bool:
+        return isinstance(self.ref.use, str) and self.ref.use in BUILT_IN
+
+    def takes(self, choice: Choice) -> bool:
+        """An axis multiplies only the agents that have a use for it."""
+        if choice.section != "agent":
+            return True
+        setting, *name = choice.path
+        return not (
+            (setting == "options" and name and name[0] not in self.options) or (setting == "models" and self.built_in)
+        )
+
+
+class AgentLoader:
+    def __init__(self, sweep: Sweep) -> None:
+        self._sweep = sweep
+        self._loaded: dict[object, Strategy] = {}
+        self._offered: set[str] = set()
+        self._offered_models = False
+
+    def load(self, entry: AgentEntry, choices: Iterable[Choice]) -> Strategy:
+        self._offered.update(entry.options)
+        self._offered_models |= bool(entry.models)
+        key = entry.strategy if isinstance(entry.strategy, str) else id(entry.strategy)
+        if key not in self._loaded:
+            with self._sweep.origin.blame(_place(choices, "agent.strategy")):
+                ref = locate_agent(entry.strategy, self._sweep.directory)
+                sources = self._sources(ref)
+                identity = {"agent": code_digest(sources)} if sources else {}
+                self._loaded[key] = Strategy(ref, frozenset(agent_options(ref)), sources, identity)
+        return self._loaded[key]
+
+    def refuse_unused(self) -> None:
+        """Call this once every arm's agent is loaded."""
+        known, origin = frozenset().union(*(one.options for one in self._loaded.values())), self._sweep.origin
+        for name in sorted(self._offered - known):
+            hint = suggest(name, known) if known else " An agent function's further parameters are its options."
+            raise origin.error(("agent", "options", name), f"no agent in the sweep has this option.{hint}")
+        if self._offered_models and all(one.built_in for one in self._loaded.values()):
+            raise origin.error(("agent", "models"), "would change nothing: the built-in agents call only their model.")
+
+    def configure(
+        self, strategy: Strategy, entry: AgentEntry, choices: Iterable[Choice]
+    ) -> tuple[AgentRef, dict[str, Any]]:
+        """The agent with its options, and what of that is part of the arm's meaning."""
+        options = {name: value for name, value in entry.options.items() if name in strategy.options}
+        with self._sweep.origin.blame(_place(choices, "agent.options")):
+            ref, changed = with_options(strategy.ref, options, self._sweep.directory)
+        if isinstance(ref.use, partial):
+            changed = ref.use.keywords | changed
+        return ref, {"strategy": self._name(ref)} | {f"options.{name}": value for name, value in changed.items()}
+
+    def _name(self, ref: AgentRef) -> str:
+        if not isinstance(ref.use, str):
+            return name_of(ref.use)
+        place = f"./{os.path.relpath(ref.use, self._sweep.directory)}" if os.path.isabs(ref.use) else ref.use
+        return place if ref.function == "agent" else f"{place}:{ref.function}"
+
+    def _sources(self, ref: AgentRef) -> tuple[str, ...]:
+        files = [source_of(agent_function(ref))]
+        if isinstance(ref.use, str) and ref.use not in BUILT_IN:
+            files.append(getattr(user_code.import_located(ref.use, ref.root), "__file__", None))
+        return tuple(filter(None, files))
+
+
+def _place(choices: Iterable[Choice], key: str) -> KeyPath:
+    return next((choice.place for choice in choices if choice.key.startswith(key)), tuple(key.split(".")))

@@ -1,0 +1,1 @@
+"""The built-in agents, and loading a user's."""

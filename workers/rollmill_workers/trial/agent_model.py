@@ -1,0 +1,216 @@
+"""`trial.model`: a model that takes any messages, and encodes and records only those that are new."""
+
+import asyncio
+import time
+from collections import defaultdict, deque
+from collections.abc import Mapping, Sequence
+from copy import copy
+from typing import Any
+
+from xxhash import xxh3_64_intdigest
+
+from rollmill_envs.protocol import Environment, Message
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.turn import Finish, Turn, Usage, assistant_message
+from rollmill_workers.models.wire.codec import encode
+from rollmill_workers.policy.tokens import TokenLog
+from rollmill_workers.trial.calls import Role, split_system
+from rollmill_workers.trial.episode import ContextOverflow, Episode
+from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
+from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
+from rollmill_workers.trial.setup import Sampler
+from rollmill_workers.trial.transcript import Transcript
+
+_KEPT_CONVERSATIONS = 4
+
+
+class Reply(dict[str, Any]):
+    """An assistant message in OpenAI chat form."""
+
+    __slots__ = ("finish", "usage")
+    finish: Finish
+    """`stop`, `length` or `refusal`."""
+    usage: Usage
+    """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
+
+
+class _Conversation:
+    """The messages of an earlier request, encoded for the model. A request that begins with them adds to them."""
+
+    __slots__ = ("call", "chain", "chat", "count", "digest", "prompt", "sampler", "size")
+
+    def __init__(self, sampler: Sampler, prompt: SharedPrompt) -> None:
+        self.sampler, self.prompt = sampler, prompt
+        self.chat: Chat = sampler.model.chat(prompt)
+        self.call = NONE
+        self.count = self.size = self.digest = 0
+        """Of the messages: their number, and the length and digest of their JSON."""
+        self.chain = 0
+        """A digest of their digests."""
+
+
+class AgentModel(Role):
+    __slots__ = ("_conversations", "_reviser", "_tokens")
+
+    def __init__(self, episode: Episode, name: str) -> None:
+        super().__init__(episode, name)
+        self._owner = episode.agent_task
+        self._conversations: list[_Conversation] = []
+        self._tokens: TokenLog | None = None
+        revises = name == AGENT and type(episode.env).revise is not Environment.revise
+        self._reviser = _Reviser(episode) if revises else None
+
+    async def chat(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None = None, **sampling: Any
+    ) -> Reply:
+        """The model's reply to messages in OpenAI chat form. The call is streamed, limited, retried and recorded.
+
+        Args:
+            tools: Schemas in OpenAI form, such as `trial.tools`.
+            sampling: temperature, top_p, max_tokens, reasoning_effort, parallel_tool_calls or extra_body.
+                What the arm sets wins.
+
+        Raises:
+            ContextOverflow: The messages do not fit.
+        """
+        episode, counted = self._episode, self._name == AGENT
+        if counted and episode.steps >= episode.setup.settings.max_steps:
+            episode.finish(End("max_steps"))
+        if not episode.begin_operation():
+            await episode.stopped()
+        try:
+            conversation, request = self._prepare(messages, tools, sampling)
+            key, caller = self._identify(conversation.sampler, conversation.prompt.digest, conversation.chain)
+            episode.steps += counted
+            started = time.monotonic()
+            try:
+                stored = episode.replay and await episode.replay.reply(self._name, key, split_system(messages)[1])
+                turn = stored.turn if stored else await self._call(conversation.sampler, conversation.chat, caller)
+            except asyncio.CancelledError:
+                if not (episode.end or episode.error):
+                    self._add(ModelCall(self._name, key, None, request, waited_s=time.monotonic() - started), False)
+                raise
+        finally:
+            episode.pending -= 1
+        if episode.end or episode.error:
+            await episode.stopped()
+        assert turn
+        return self._reply(conversation, ModelCall(self._name, key, turn, request), stored or None)
+
+    def _prepare(
+        self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None, sampling: Mapping[str, Any]
+    ) -> tuple[_Conversation, Request]:
+        episode, record = self._episode, self._episode.record
+        if not isinstance(messages, list | tuple) or not messages:
+            raise TypeError('chat takes a list of one or more messages, such as [{"role": "user", "content": "Hi."}].')
+        sampler = episode.setup.samplers[self._name]
+        if sampling and sampler.vary:
+            sampler = sampler.vary(sampling)
+        toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
+        system, messages = split_system(messages)
+        prompt = shared_prompt(system, toolset or (toolset_of(tools) if tools else NO_TOOLS))
+        if self._reviser:
+            messages = self._reviser.apply(messages)
+
+        # Encoding it all again is quick, and notices a message that was edited in place.
+        encoded = memoryview(encode(messages))[:-1]
+        similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
+        for conversation in reversed(similar):
+            if conversation.count <= len(messages) and conversation.digest == xxh3_64_intdigest(
+                encoded[: conversation.size]
+            ):
+                self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
+                break
+        else:
+            conversation = _Conversation(sampler, prompt)
+
+        added, written = [], {}
+        for message in messages[conversation.count :]:
+            added.append(digest := digest_of(message))
+            conversation.chain = xxh3_64_intdigest(digest.to_bytes(8), conversation.chain)
+            position = record.known.get(digest)
+            source = record.events[position] if position is not None and position != NONE else None
+            if type(source) is ModelCall and source.role == self._name and source.turn:
+                conversation.chat.add_turn(source.turn)  # with the reasoning that the provider wants back
+            else:
+                conversation.chat.add(message)
+            if position is None:
+                written[digest] = encode(message)
+        request = Request(conversation.call, conversation.count, tuple(added), tuple(written.values()))
+        if request.base == NONE and similar:
+            request.base = similar[-1].call
+            earlier = request_at(record.events, request.base)[1]
+            request.shared = next(
+                (at for at, pair in enumerate(zip(earlier, added, strict=False)) if pair[0] != pair[1]),
+                min(len(earlier), len(added)),
+            )
+            request.added = request.added[request.shared :]
+        elif request.base == NONE and system != episode.system:
+            request.system = prompt.system
+        conversation.count, conversation.size = len(messages), len(encoded)
+        conversation.digest = xxh3_64_intdigest(encoded)
+        return conversation, request
+
+    def _reply(self, conversation: _Conversation, call: ModelCall, stored: ModelCall | None) -> Reply:
+        episode, turn = self._episode, call.turn
+        assert turn
+        if episode.setup.suite.info.rules.first_call_only:
+            del turn.calls[1:]
+        if stored:
+            call.tokens = stored.tokens
+        elif episode.setup.keeps_tokens and self._name == AGENT:
+            call.tokens = self._token_record(turn)
+        turn.tokens = None
+        conversation.call = len(episode.record.events)
+        self._conversations = [*self._conversations[1 - _KEPT_CONVERSATIONS :], conversation]
+        self._add(call, new=not stored)
+        if turn.finish == "overflow":
+            raise ContextOverflow("The messages do not fit the model's context window.")
+        reply = Reply(assistant_message(turn))
+        reply.finish, reply.usage = turn.finish, copy(turn.usage)
+        episode.record.known[digest_of(reply)] = conversation.call
+        return reply
+
+    def _add(self, call: ModelCall, new: bool) -> None:
+        record = self._episode.record
+        assert call.request
+        if call.request.written:
+            for digest in call.request.added:
+                record.known.setdefault(digest, NONE)
+        call.concurrent, call.restarts = record.concurrent, record.restarts
+        self._episode.add(call)
+        if new:
+            record.save()
+
+    def _token_record(self, turn: Turn) -> bytes | None:
+        if self._tokens is None:
+            calls = (event for event in self._episode.record.events if type(event) is ModelCall)
+            self._tokens = TokenLog(call.tokens for call in calls if call.tokens)
+        return self._tokens.add(turn)
+
+
+class _Reviser:
+    """Shows the model an environment's rewriting of the history. The transcript keeps what was first shown."""
+
+    def __init__(self, episode: Episode) -> None:
+        self._episode = episode
+        self._transcript = Transcript(episode.opening, episode.setup.suite.info.rules.name_tool_messages)
+        self._shown = list(episode.opening)
+
+    def apply(self, messages: Sequence[Message]) -> Sequence[Message]:
+        episode = self._episode
+        original = self._transcript.update(episode.record.events, episode.record.results)
+        if len(original) > len(self._shown):
+            self._shown += original[len(self._shown) :]
+            try:
+                self._shown = list(episode.env.revise(self._shown) or self._shown)
+            except Exception as error:
+                episode.abort(error)
+                raise
+        if all(old is new for old, new in zip(original, self._shown, strict=True)):
+            return messages
+        versions: defaultdict[int, deque[Message]] = defaultdict(deque)
+        for old, new in zip(original, self._shown, strict=True):
+            if old["role"] != "assistant":
+                versions[digest_of(old)].append(new)
+        return [found.popleft() if (found := versions.get(digest_of(message))) else message for message in messages]

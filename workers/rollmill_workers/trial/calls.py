@@ -1,0 +1,120 @@
+"""A trial's model calls, for every role: answered from a stored record if possible, and put on record."""
+
+import asyncio
+from collections.abc import Sequence
+from struct import Struct
+
+import msgspec
+from xxhash import xxh3_64_intdigest
+
+from rollmill_envs.protocol import Message
+from rollmill_workers.models.apis.dialect import text_of
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
+from rollmill_workers.trial.episode import Episode
+from rollmill_workers.trial.events import JUDGE, ModelCall, digest_of
+from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
+from rollmill_workers.trial.setup import Sampler
+
+_numbers = Struct("<3Q").pack
+_FIRST_BRANCH_NUMBER = 10_000
+
+
+def split_system(messages: Sequence[Message]) -> tuple[tuple[str, ...], Sequence[Message]]:
+    count = 0
+    while count < len(messages) and messages[count]["role"] == "system":
+        count += 1
+    return tuple([text_of(message["content"]) for message in messages[:count]]), messages[count:]
+
+
+class Role:
+    """One role's calls in one trial."""
+
+    __slots__ = ("_caller", "_episode", "_name", "_owner")
+
+    def __init__(self, episode: Episode, name: str) -> None:
+        setup, lease = episode.setup, episode.lease
+        self._episode, self._name = episode, name
+        self._caller = Caller(setup.suite_name, lease.task_id, setup.arm, lease.repeat, name, lease.seed)
+        self._owner = asyncio.current_task()
+        """The task whose calls come in a fixed order."""
+
+    def _identify(self, sampler: Sampler, prompt: int, messages: int) -> tuple[int, Caller]:
+        """A request's key, and its caller, whose number gives it a seed of its own."""
+        sent = self._episode.record.sent
+        request = xxh3_64_intdigest(_numbers(sampler.digest, prompt, messages))
+        before = sent.get(request, 0)
+        sent[request] = before + 1
+        key = xxh3_64_intdigest(_numbers(request, before, 0)) if before else request
+        if asyncio.current_task() is self._owner:
+            self._caller.calls += 1
+            return key, msgspec.structs.replace(self._caller, calls=self._caller.calls - 1)
+        # Concurrent calls start in no fixed order, so counting them would not give the same seeds again.
+        return key, msgspec.structs.replace(self._caller, calls=_FIRST_BRANCH_NUMBER + (key >> 16))
+
+    async def _call(self, sampler: Sampler, chat: Chat, caller: Caller) -> Turn:
+        episode, watch = self._episode, self._episode.watch
+        caller.under_way, caller.turns = episode.record.saved > 0, episode.turns
+        watch.caller = caller
+        watch.pause()
+        try:
+            turn = await sampler.model.reply(chat, caller)
+        except CallError as error:
+            self._fail(error)
+            raise
+        except Exception as error:  # of a policy in this process, or ours: never the agent's or the suite's to catch
+            episode.abort(error)
+            raise
+        finally:
+            watch.caller = None
+            watch.resume()
+        self._caller.replica, self._caller.first_prompt = caller.replica, caller.first_prompt
+        return turn
+
+    def _fail(self, error: CallError) -> None:
+        episode = self._episode
+        episode.failed_call = episode.failed_call or (self._name.partition(".")[0], error)
+        episode.abort(error)
+
+
+class Helper(Role):
+    """The simulated user's or the judge's model, as environments see it."""
+
+    __slots__ = ("used",)
+
+    def __init__(self, episode: Episode, name: str) -> None:
+        super().__init__(episode, name)
+        self.used: list[ModelCall] = []
+
+    async def complete(self, messages: Sequence[Message]) -> str:
+        episode, record = self._episode, self._episode.record
+        sampler = episode.setup.samplers[self._name]
+        system, messages = split_system(messages)
+        prompt, digest = shared_prompt(system, NO_TOOLS), digest_of(messages)
+        while True:
+            key, caller = self._identify(sampler, prompt.digest, digest)
+            call = await episode.replay.reply(self._name, key, messages) if episode.replay else None
+            if call is None:
+                chat = sampler.model.chat(prompt)
+                for message in messages:
+                    chat.add(message)
+                turn = await self._call(sampler, chat, caller)
+                if turn.finish != "stop" and not turn.text:
+                    self._fail(CallError(f"the {self._name}'s model gave no text ({turn.finish})", Remedy.FAIL_ATTEMPT))
+                    episode.raise_if_failed()
+                turn.native = turn.tokens = None
+                episode.add(call := ModelCall(self._name, key, turn, None, record.concurrent, record.restarts))
+                record.save()
+            elif self._name != JUDGE or not any(event is call for event in reversed(record.events)):
+                episode.add(call)
+            self.used.append(call)
+            if call.turn and not call.unusable:
+                return call.turn.text
+
+    def disown(self, text: str) -> None:
+        """Mark a reply that the suite could not read, so that the next attempt asks again."""
+        record = self._episode.record
+        for position, event in enumerate(record.events):
+            if type(event) is ModelCall and event.role == self._name and event.turn and event.turn.text == text:
+                event.unusable = True
+                record.save(position)

@@ -1,0 +1,302 @@
+"""Playing a stored record until something differs. Resume, regrade, reuse and the check of a change all do this.
+
+A replaying trial builds its record anew, and each event must be the stored one at that position. Models are answered
+from the stored record; tools really run again.
+"""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import msgspec
+
+from rollmill_envs.protocol import Message
+from rollmill_workers.messages import Stored
+from rollmill_workers.trial.events import AGENT, JUDGE, Action, End, Event, ModelCall, Opening, digest_of, unpack
+from rollmill_workers.trial.record import Record
+
+PATIENCE_S = 10.0
+"""How long concurrent work waits for the record's next event, before that is taken not to come."""
+_SETTLING_TURNS = 8
+"""Of the event loop, in which the agent acts on one reply before it gets the next, as it did when they took time."""
+_SHOWN_CHARS = 200
+
+
+class Diverged(BaseException):
+    """A replay left its record. Not an Exception, so that neither a suite nor an agent takes it for its own."""
+
+    got = ""
+    """A digest of what came instead, by which two replays are compared."""
+
+
+class Checked(BaseException):
+    """A check has come to the end of what the record can show."""
+
+
+class Replay(ABC):
+    stop_reason: str | None
+    """Set if the stored episode came to its end."""
+    restarts: int
+    paid: bool
+    """The record holds a model's reply."""
+    grading_failed = False
+
+    def __init__(self, stored: Stored) -> None:
+        self.stored, self.mode = stored, stored.mode
+        self.live = False
+        self.replayed_s = 0.0
+        """How long the replayed calls took when they were made."""
+        self.busy = 0
+        """Steps under way that will bring the next event."""
+
+    @property
+    def ended(self) -> bool:
+        return self.stop_reason is not None
+
+    def start(self, record: Record, abort: Callable[[BaseException], None]) -> None:
+        self._record, self._abort = record, abort
+
+    def script(self) -> tuple[list[Action], End] | None:
+        """What the agent did, where the episode can be played without it."""
+        return None
+
+    @abstractmethod
+    async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
+        """The stored answer to a request, once its turn has come. None: call the model."""
+
+    async def before(self, action: Action) -> None:  # noqa: B027
+        """Wait until the action may run."""
+
+    @abstractmethod
+    async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
+        """Wait for the event's turn and return the stored one, or None if it is new. `shown`: what it produced."""
+
+    def advanced(self) -> None:  # noqa: B027
+        """An event has joined the record."""
+
+    def close(self) -> None:  # noqa: B027
+        pass
+
+    def _differ(self, subject: str, detail: str, got: Any = None) -> None:
+        if self.mode != "reuse":
+            error = Diverged(f"{subject}: {detail}")
+            error.got = f"{digest_of(got):x}"
+            self._stop(error)
+        self.live = True
+
+    def _exhausted(self) -> None:
+        if self.mode.startswith("check"):
+            self._stop(Checked())
+        self.live = True
+
+    def _stop(self, error: BaseException) -> None:
+        self._abort(error)
+        raise error
+
+
+class RecordReplay(Replay):
+    def __init__(self, stored: Stored) -> None:
+        super().__init__(stored)
+        events = unpack(stored.entries)
+        calls = [event for event in events if type(event) is ModelCall]
+        self._verdicts = {call.key: call for call in calls if call.role == JUDGE}
+        """A judge's replies come in no order that matters."""
+        self._events = [event for event in events if not (type(event) is ModelCall and event.role == JUDGE)]
+        self._calls = {event.key: at for at, event in enumerate(self._events) if type(event) is ModelCall}
+        self._actions = [at for at, event in enumerate(self._events) if type(event) is Action]
+        self._claimed: set[int] = set()
+        self._done = 0
+        """How many actions have been confirmed."""
+        self._concurrent = any(type(event) in (ModelCall, Action) and event.concurrent for event in events)  # type: ignore[union-attr]
+        self._end = next((event for event in events if type(event) is End), None)
+        self._without_agent = self._end is not None and self.mode in ("resume", "regrade", "check grading")
+        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._timer: asyncio.TimerHandle | None = None
+        self.stop_reason, self.paid = self._end.stop_reason if self._end else None, bool(calls)
+        self.grading_failed = self._end is not None and self._end.grading_failed
+        self.restarts = max((call.restarts for call in calls), default=0)
+
+    def start(self, record: Record, abort: Callable[[BaseException], None]) -> None:
+        super().start(record, abort)
+        record.concurrent = self._concurrent
+
+    def script(self) -> tuple[list[Action], End] | None:
+        if not (self._without_agent and self._end):
+            return None
+        actions = (event for event in self._events if type(event) is Action)
+        return [Action(action.tool, action.text, action.call_id, action.reply) for action in actions], self._end
+
+    async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
+        if role == JUDGE:
+            return self._verdict(key)
+        if self.live:
+            return None
+        position = self._calls.get(key)
+        if position is None:
+            await self._unknown(f"a request to the {role}'s model", "it is not one that was stored", key)
+            return None
+        await self._until(position, f"a request to the {role}'s model", "it comes earlier than it did")
+        call = self._events[position]
+        assert type(call) is ModelCall
+        if call.turn is None:
+            await self._outwait(call)
+            return None
+        for _ in range(_SETTLING_TURNS if self._concurrent else 0):
+            await asyncio.sleep(0)
+        self.replayed_s += call.turn.latency_s + call.turn.queued_s
+        return call
+
+    async def before(self, action: Action) -> None:
+        if self.live:
+            return
+        for number in range(self._done, len(self._actions)):
+            if number not in self._claimed and _same_deed(self._events[self._actions[number]], action):
+                self._claimed.add(number)
+                break
+        else:
+            number = len(self._actions)  # it may have been under way when the record ends
+        if number:
+            await self._until(
+                self._actions[number - 1] + 1, _subject(action), "it is not what the agent did next", action.text
+            )
+
+    async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
+        if self.live:
+            return None
+        if type(event) is Action:
+            position = self._actions[self._done] if self._done < len(self._actions) else None
+            self._done += 1
+        else:
+            position = next((at for at, stored in enumerate(self._events) if type(stored) is type(event)), None)
+        if position is None:
+            await self._unknown(_subject(event), "it is not in the stored trial", shown)
+            return None
+        await self._until(position, _subject(event), "it comes earlier than it did")
+        stored = self._events[position]
+        if not self.live and (detail := self._contrast(stored, event, shown)):
+            self._differ(_subject(event), detail, shown)
+        return None if self.live else stored
+
+    def advanced(self) -> None:
+        if self.live:
+            return
+        events = self._record.events
+        while self._without_agent and len(events) < len(self._events):
+            upcoming = self._events[len(events)]
+            if not (type(upcoming) is ModelCall and upcoming.role.startswith(AGENT)):
+                break
+            self.replayed_s += upcoming.turn.latency_s + upcoming.turn.queued_s if upcoming.turn else 0
+            events.append(upcoming)
+        if self._end and len(events) == len(self._events):
+            events.extend(self._verdicts.values())  # they stay on record, whichever the grader asks for this time
+        self._wake()
+
+    def close(self) -> None:
+        if self._timer:
+            self._timer.cancel()
+            self._timer = None
+
+    def _verdict(self, key: int) -> ModelCall | None:
+        call = None if self.live else self._verdicts.get(key)
+        if call is None and self.mode.startswith("check"):
+            self._differ("a request to the judge", "it is not one that was stored", key)
+        return call
+
+    def _contrast(self, stored: Event, event: Opening | Action | End, shown: Sequence[Message]) -> str | None:
+        """How an event differs from the stored one of its kind."""
+        if type(stored) is Opening and type(event) is Opening:
+            if stored.messages != event.messages:
+                return self._was(stored.messages, shown)
+            if stored.prompt != event.prompt and self.mode not in ("regrade", "check grading"):
+                return "it has another system prompt, or other tools"
+        elif type(stored) is Action and type(event) is Action:
+            if not _same_deed(stored, event):
+                return f"it stands where {_subject(stored)} stood"
+            if stored.result != event.result:
+                return self._was([stored.result], shown)
+            if (stored.error, stored.stop) != (event.error, event.stop):
+                return f"it had error={stored.error}, stop={stored.stop} and now error={event.error}, stop={event.stop}"
+        elif type(stored) is End and type(event) is End and stored.stop_reason != event.stop_reason:
+            return f"it was {stored.stop_reason} and is now {event.stop_reason}"
+        return None
+
+    def _was(self, digests: Sequence[int], shown: Sequence[Message]) -> str:
+        stored = [m for m in msgspec.json.decode(self.stored.messages or "[]") if digest_of(m) in digests]
+        return contrast(stored[: len(digests)] or None, shown)
+
+    async def _unknown(self, subject: str, detail: str, got: Any = None) -> None:
+        """What the record lacks is a difference, unless it was under way, or still to come, when the record ends."""
+        if self.mode == "reuse" and len(self._record.events) < len(self._events):
+            self._differ(subject, detail)
+        await self._until(len(self._events), subject, detail, got)
+        if not self.live:
+            self._differ(subject, detail, got) if self.ended else self._exhausted()
+
+    async def _outwait(self, call: ModelCall) -> None:
+        """The agent gave up on this call, and should again."""
+        self.busy += 1
+        try:
+            await asyncio.sleep(call.waited_s + PATIENCE_S)
+        finally:
+            self.busy -= 1
+        self._differ(f"a request to the {call.role}'s model", "it is no longer given up on")
+
+    async def _until(self, count: int, subject: str, detail: str, got: Any = None) -> None:
+        """Wait until the record has so many events."""
+        if self.live or len(self._record.events) >= count:
+            return
+        if not self._concurrent:
+            self._differ(subject, detail, got)
+            return
+        loop = asyncio.get_running_loop()
+        turn: asyncio.Future[None] = loop.create_future()
+        self._waiting[turn] = count
+        self._timer = self._timer or loop.call_later(PATIENCE_S, self._give_up, len(self._record.events))
+        try:
+            await turn
+        except TimeoutError:
+            self._differ(subject, detail, got)
+        finally:
+            del self._waiting[turn]
+
+    def _give_up(self, count: int) -> None:
+        self._timer = None
+        if waiting := [turn for turn in self._waiting if not turn.done()]:
+            if self.busy or len(self._record.events) > count:
+                loop = asyncio.get_running_loop()
+                self._timer = loop.call_later(PATIENCE_S, self._give_up, len(self._record.events))
+            else:
+                for turn in waiting:
+                    turn.set_exception(TimeoutError())
+
+    def _differ(self, subject: str, detail: str, got: Any = None) -> None:
+        super()._differ(subject, detail, got)
+        self._wake()
+
+    def _wake(self) -> None:
+        for turn, count in self._waiting.items():
+            if not turn.done() and (self.live or count <= len(self._record.events)):
+                turn.set_result(None)
+
+
+def contrast(before: Sequence[Message] | None, now: Sequence[Message]) -> str:
+    """Two versions of some messages, from a little before where they part."""
+    old, new = ("\n".join(str(message.get("content")) for message in side) for side in (before or (), now))
+    start = max(
+        0,
+        next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new)))
+        - _SHOWN_CHARS // 4,
+    )
+    old, new = (f"{'...' * bool(start)}{text[start : start + _SHOWN_CHARS]!r}" for text in (old, new))
+    return f"it was {'something else' if before is None else old} and is now {new}"
+
+
+def _same_deed(stored: Any, action: Action) -> bool:
+    return bool(stored.tool == action.tool and stored.text == action.text and stored.call_id == action.call_id)
+
+
+def _subject(event: Event) -> str:
+    if type(event) is Action:
+        return "the user's answer" if event.tool is None else f"the result of {event.tool}"
+    return "the opening" if type(event) is Opening else "the episode's end"

@@ -1,0 +1,116 @@
+"""A trial's row, derived from its record."""
+
+import time
+from collections.abc import Iterable
+from typing import Any
+
+import msgspec
+
+from rollmill_envs.grade import Grade
+from rollmill_workers.job import Cell
+from rollmill_workers.models.turn import Turn
+from rollmill_workers.models.wire.codec import encode
+from rollmill_workers.policy.tokens import join_records
+from rollmill_workers.rows import Row
+from rollmill_workers.trial.anatomy import anatomy
+from rollmill_workers.trial.episode import Episode
+from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, ModelCall, pack, request_at
+from rollmill_workers.trial.transcript import Transcript
+
+
+def attempt_columns(cell: Cell, episode: Episode, transcript: Transcript, started_at: float) -> dict[str, Any]:
+    """What rows and error rows have in common."""
+    lease, events = episode.lease, episode.record.events
+    calls = [event for event in events if type(event) is ModelCall and event.turn]
+    turns: dict[str, list[Turn]] = {AGENT: [], USER: [], JUDGE: []}
+    for call in calls:
+        assert call.turn
+        turns[call.role.partition(".")[0]].append(call.turn)
+    columns = lease.columns(cell) | _usage(turns[AGENT]) | {"started_at": started_at}
+    columns["model"] = next(
+        (c.turn.model for c in reversed(calls) if c.role == AGENT and c.turn and c.turn.model), None
+    )
+    for role in episode.setup.samplers.keys() & {USER, JUDGE}:
+        usage = _usage(turns[role])
+        columns |= {f"{role}_{name}": usage[name] for name in ("input_tokens", "output_tokens", "cost_usd")}
+    if USER in episode.setup.samplers:
+        columns["user_turns"] = _json([c.turn.text for c in calls if c.role == USER and c.turn and not c.unusable])
+    system = [{"role": "system", "content": text} for text in _system(episode, transcript)]
+    for step in transcript.timeline:
+        step.message += len(system)
+    return columns | {"messages": _json(system + transcript.messages)}
+
+
+def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grade, started_at: float) -> Row:
+    events, end = episode.record.events, episode.end
+    assert end
+    calls = [event for event in events if type(event) is ModelCall]
+    tools = [event for event in events if type(event) is Action and event.tool is not None]
+    failing: dict[str, None] = {}
+    for action in tools:
+        failing.pop(action.tool or "", None)
+        if action.error:
+            failing[action.tool or ""] = None
+    task = episode.setup.suite.describe(episode.lease.task_id)
+    failure, kinds, fields = anatomy(grade, end.stop_reason, transcript.last_words, list(failing))
+    queued_s = sum(call.turn.queued_s for call in calls if call.turn)
+    replayed_s = episode.replay.replayed_s if episode.replay else 0.0
+    row = Row(
+        **attempt_columns(cell, episode, transcript, started_at),
+        domain=task.domain,
+        group=task.group,
+        reward=float(grade.reward),
+        passed=bool(grade.passed),
+        stop_reason=end.stop_reason,
+        traceback=end.traceback,
+        steps=sum(call.role == AGENT for call in calls),
+        tool_calls=len(tools),
+        tool_errors=sum(action.error for action in tools),
+        tool_faults=sum(action.fault is not None for action in tools),
+        duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
+        queued_s=queued_s,
+        restarts=episode.record.restarts,
+        failure=failure,
+        difference_kinds=kinds,
+        difference_fields=fields,
+        error_tools=list(failing),
+        grade=_json(grade),
+        timeline=_json(transcript.timeline),
+    )
+    if episode.setup.keeps_tokens:
+        versions = (call.turn.policy_version for call in calls if call.role == AGENT and call.turn)
+        row.policy_version = min((version for version in versions if version is not None), default=None)
+        row.tokens = join_records(call.tokens for call in calls if call.tokens)
+        events = [msgspec.structs.replace(e, tokens=None) if type(e) is ModelCall else e for e in events]
+    row.record = pack(events)
+    return row
+
+
+def _system(episode: Episode, transcript: Transcript) -> tuple[str, ...]:
+    """Those under which the agent's first deed was written, which may be the agent's own."""
+    own = None if transcript.first_reply == NONE else request_at(episode.record.events, transcript.first_reply)[0]
+    return episode.system if own is None else own
+
+
+def _usage(turns: list[Turn]) -> dict[str, Any]:
+    # A rejected prompt used nothing.
+    turns = [turn for turn in turns if turn.finish not in ("overflow", "refusal") or turn.usage.input is not None]
+    return {
+        "input_tokens": _total([turn.usage.input for turn in turns]),
+        "cached_tokens": _total([turn.usage.cached for turn in turns]),
+        "output_tokens": _total([turn.usage.output for turn in turns]),
+        "reasoning_tokens": _total([turn.usage.reasoning for turn in turns]),
+        "cost_usd": _total([0.0, *(turn.cost_usd for turn in turns)]),
+    }
+
+
+def _total(parts: Iterable[Any]) -> Any:
+    """None once any part is unknown."""
+    return None if None in parts else sum(parts)
+
+
+def _json(value: Any) -> bytes:
+    try:
+        return encode(value)
+    except (TypeError, ValueError):  # a state or a check's detail holds an object that JSON has no form for
+        return encode(msgspec.to_builtins(value, enc_hook=repr))

@@ -1,0 +1,59 @@
+"""What the trials of one arm on one suite share."""
+
+import asyncio
+from collections.abc import Awaitable, Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, Protocol
+from weakref import WeakKeyDictionary
+
+from rollmill_envs.protocol import BaseSuite, Prompt
+from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.models.chat import ChatModel
+from rollmill_workers.settings import AgentSettings, Faults, RunSettings
+from rollmill_workers.trial.journal import Journal
+from rollmill_workers.trial.prompts import Toolset, toolset_of
+
+
+@dataclass(frozen=True, eq=False)
+class Sampler:
+    """A model with its sampling settings."""
+
+    model: ChatModel
+    digest: int = 0
+    """Of all about it that can change a reply."""
+    vary: "Callable[[Mapping[str, Any]], Sampler] | None" = None
+    """Gives the same model with an agent's sampling keywords."""
+
+
+class Admission(Protocol):
+    def enter(self, trial_id: str) -> asyncio.Future[None] | None:
+        """What to await before the trial's tools may run, if anything."""
+
+
+@dataclass(eq=False)
+class Setup:
+    suite: BaseSuite
+    agent: Callable[[Any], Awaitable[str | None]]
+    """It takes a `Trial`."""
+    samplers: Mapping[str, Sampler]
+    """By role."""
+    suite_name: str = ""
+    arm: str = ""
+    settings: AgentSettings = field(default_factory=AgentSettings)
+    run: RunSettings = field(default_factory=RunSettings)
+    faults: Faults | None = None
+    keeps_tokens: bool = False
+    journal: Journal | None = None
+    markers: CrashMarkers = field(default_factory=CrashMarkers)
+    admission: Admission | None = None
+    _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
+
+    def adapt(self, prompt: Prompt) -> tuple[tuple[str, ...], Toolset]:
+        """The arm's system messages and the tools, for a suite's prompt."""
+        if prompt not in self._prompts:
+            system = prompt.system
+            if self.settings.system is not None:
+                first, *rest = system or ("",)
+                system = tuple(filter(None, [self.settings.system.replace("{system}", first), *rest]))
+            self._prompts[prompt] = tuple(system), toolset_of(prompt.tools)
+        return self._prompts[prompt]

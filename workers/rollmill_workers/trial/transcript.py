@@ -1,0 +1,87 @@
+"""The main conversation, derived from a record: what reached the environment, and what came back.
+
+Side calls, drafts and calls that the agent chose not to make are not in it, so no grader takes them for deeds.
+"""
+
+from collections.abc import Sequence
+
+from rollmill_envs.protocol import Message
+from rollmill_workers.models.turn import assistant_message, call_as_dict
+from rollmill_workers.rows import Step
+from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall
+
+RESULT_PREFIX = "API output: "
+
+
+def result_message(action: Action, text: str | None, named: bool) -> Message | None:
+    if action.tool is None:
+        return None if text is None else {"role": "user", "content": text}
+    if action.call_id is None:
+        return {"role": "user", "content": f"{RESULT_PREFIX}{text or ''}"}
+    message = {"role": "tool", "tool_call_id": action.call_id, "content": text or ""}
+    if named:
+        message["name"] = action.tool
+    return message
+
+
+class Transcript:
+    def __init__(self, opening: Sequence[Message], named: bool) -> None:
+        self.messages = list(opening)
+        self.timeline: list[Step] = []
+        self.first_reply = NONE
+        self.last_words = ""
+        self._named = named
+        self._read = self._actions = 0
+        self._reply = NONE
+        self._calls: list[Message] = []
+        """Of the latest assistant message, which came from `_reply`."""
+
+    def update(self, events: Sequence[Event], results: Sequence[str | None]) -> list[Message]:
+        """Take in the events that are new since the last update."""
+        for event in events[self._read :]:
+            if type(event) is Action:
+                self._add_action(events, event, results[self._actions])
+                self._actions += 1
+            elif type(event) is End and event.reply != NONE:
+                self._add_unfinished(events, event.reply)
+        self._read = len(events)
+        return self.messages
+
+    def _add_action(self, events: Sequence[Event], action: Action, text: str | None) -> None:
+        if action.tool is None or action.call_id is None:
+            self._open(events, action.reply, action.text).pop("tool_calls", None)
+            self._calls = []
+            self.last_words = action.text if action.tool is None else self.last_words
+        else:
+            same_reply = action.reply == self._reply != NONE and self._calls
+            if not same_reply or any(call["id"] == action.call_id for call in self._calls):
+                self._open(events, action.reply, None)["tool_calls"] = self._calls = []
+            self._calls.append(call_as_dict(action.call_id, action.tool, action.text))
+        if action.tool is not None and (action.error or action.seconds):
+            self.timeline.append(Step(len(self.messages), action.seconds, error=action.error, fault=action.fault))
+        if message := result_message(action, text, self._named):
+            self.messages.append(message)
+
+    def _add_unfinished(self, events: Sequence[Event], reply: int) -> None:
+        """The reply in which the episode ended stands whole, with any calls that it was too late for."""
+        call = events[reply]
+        assert type(call) is ModelCall and call.turn
+        if reply != self._reply:
+            self._open(events, reply, None)
+        elif self._calls:
+            self._calls[:] = assistant_message(call.turn)["tool_calls"]
+
+    def _open(self, events: Sequence[Event], reply: int, text: str | None) -> Message:
+        message: Message = {"role": "assistant", "content": text}
+        if reply != NONE:
+            call = events[reply]
+            assert type(call) is ModelCall and call.turn
+            turn = call.turn
+            message = assistant_message(turn)
+            self.timeline.append(
+                Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output)
+            )
+            self.first_reply = reply if self.first_reply == NONE else self.first_reply
+        self._reply, self.last_words = reply, message["content"] or ""
+        self.messages.append(message)
+        return message

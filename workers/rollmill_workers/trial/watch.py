@@ -1,0 +1,52 @@
+"""What a trial is doing, as it declares it: for timeouts, for `status`, and for blame after a crash."""
+
+from rollmill_envs.protocol import Activity
+from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.models.turn import Caller
+
+AGENT_CODE = "the agent's own code"
+LOOKS = 8
+"""A worker looks at its trials so often within `run.tool_timeout`. A process that was paused has not been looking."""
+
+
+class Watch(Activity):
+    __slots__ = ("_looks", "_markers", "_paused", "_slot", "_trial_id", "caller", "step")
+
+    def __init__(self, trial_id: str, markers: CrashMarkers) -> None:
+        self._trial_id, self._markers = trial_id, markers
+        self._slot: int | None = None
+        self._paused = self._looks = 0
+        self.step: str | None = None
+        self.caller: Caller | None = None
+        """Of the latest model call, while it lasts."""
+
+    def begin(self, step: str | None) -> None:
+        self.step, self._looks = step, 0
+        self._mark()
+
+    def pause(self) -> None:
+        self._paused += 1
+        self._mark()
+
+    def resume(self) -> None:
+        self._paused -= 1
+        if self.step is AGENT_CODE:
+            self._looks = 0
+        self._mark()
+
+    def overdue(self) -> bool:
+        """Take one look."""
+        self._looks += self.step is not None and not self._paused
+        return self._looks > LOOKS
+
+    def waiting_for(self) -> str:
+        if self.caller:
+            return self.caller.waiting.format(self.caller.role)
+        return f"its turn for {self.step}" if self._paused and self.step else self.step or "its turn"
+
+    def _mark(self) -> None:
+        slot, self._slot = self._slot, None
+        if slot is not None:
+            self._markers.leave(slot)
+        if self.step and not self._paused:
+            self._slot = self._markers.enter(self._trial_id, own_slot=self.step is not AGENT_CODE)
