@@ -69,6 +69,10 @@ def load_suite(ref: SuiteRef) -> BaseSuite:
     return _loaded[key][1]
 
 
+def option_defaults(ref: SuiteRef) -> dict[str, Any]:
+    return {name: parameter.default for name, parameter in _parameters(_definition(ref)).items()}
+
+
 def defining_file(ref: SuiteRef) -> str | None:
     """The file of the module that `ref` names."""
     return _module(ref.use, ref.root).__file__ if isinstance(ref.use, str) else None

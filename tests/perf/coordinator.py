@@ -142,7 +142,7 @@ class SimulatedFleet:
         self.until_s = options.seconds
         self.messages = self.rows = self.bytes = self.seconds = self.own_s = 0
 
-    def link(self, worker_id):
+    def link(self, worker_id, job):
         return SimulatedWorker(self)
 
     async def refresh(self, progress, cores):
@@ -163,7 +163,7 @@ async def serve(plan, out, options):
     fleet, stop, start = SimulatedFleet(plan.job, options), asyncio.Event(), SimpleNamespace()
 
     @asynccontextmanager
-    async def simulated(plan, address):
+    async def simulated(plan, address, scratch):
         yield fleet
 
     def watch(progress):

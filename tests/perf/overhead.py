@@ -11,6 +11,7 @@ import json
 import os
 import subprocess
 import sys
+from functools import partial
 from operator import truediv
 from pathlib import Path
 from statistics import median
@@ -24,6 +25,7 @@ from tests.perf import harness
 from tests.perf.loop8.mock import LATENCY_S, Mock
 from tests.perf.loop8.suite import TASKS
 from tests.perf.loop8.workload import TURNS
+from tests.support import loop_agent
 
 LIVE = 100
 CPU_SIZES = (500, 4000)
@@ -44,9 +46,10 @@ class Loop8:
             module = "tests.perf.loop8.bare"
             return await harness.measure([sys.executable, "-m", module, self.base_url, trials, live, folder / "out"])
 
-    async def rollmill(self, trials, live):
+    async def rollmill(self, trials, live, strategy="tool-calling"):
         suite = {"use": str(harness.ROOT / "tests/perf/loop8/suite.py"), "limit": min(trials, TASKS)}
         sweep = harness.sweep_for(suite, self.base_url, repeats=max(1, trials // TASKS), concurrency=live)
+        sweep["agent"]["strategy"] = strategy
         return await harness.measure_sweep(sweep, passes=trials)
 
     async def cpu_ms(self, run, live=LIVE, sizes=CPU_SIZES):
@@ -78,19 +81,24 @@ async def peer_ms(command):
 
 async def loop8(options):
     async with (mock := Mock()).listen() as base_url:
-        loop, floors, ours, crowded = Loop8(mock, base_url), [], [], []
+        loop, floors, ours, own, crowded = Loop8(mock, base_url), [], [], [], []
         sizes = CPU_SIZES if TURNS == 8 else LONG_SIZES
         for _ in range(options.rounds):
             floors.append(await loop.cpu_ms(loop.bare, sizes=sizes))
             ours.append(await loop.cpu_ms(loop.rollmill, sizes=sizes))
             print(f"{TURNS} turns, CPU a trial: bare loop {floors[-1]:.2f} ms, rollmill {ours[-1]:.2f} ms", flush=True)
             if TURNS == 8:
+                own.append(await loop.cpu_ms(partial(loop.rollmill, strategy=loop_agent.__file__)))
+                print(f"  with an agent function: {own[-1]:.2f} ms", flush=True)
                 crowded.append(await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000)))
                 print(f"  rollmill at 10,000 live: {crowded[-1]:.2f} ms", flush=True)
         ratio = median(map(truediv, ours, floors))
         met = [harness.verdict(f"{TURNS} turns, CPU against the bare loop", ratio, "x", options.limit)]
         if TURNS != 8:
             return all(met)
+        met.append(
+            harness.verdict("the same with an agent function", median(map(truediv, own, floors)), "x", options.limit)
+        )
         met.append(harness.verdict("CPU at 10,000 live against 100", median(map(truediv, crowded, ours)), "x", 1.3))
         if options.peer:
             peer = await peer_ms(options.peer)

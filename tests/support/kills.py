@@ -9,6 +9,7 @@ from itertools import pairwise
 import psutil
 
 from rollmill.store.reader import StoredRun
+from tests.support import concurrent_agent
 from tests.support.counter import family, ray_workers, running, start, wait_until
 
 # Small shards, so that commits and compactions are frequent; and a kill just before or after the n-th file operation.
@@ -27,6 +28,15 @@ def deadly(operation):
     return wrapped
 os.fsync, os.replace, os.unlink = map(deadly, (os.fsync, os.replace, os.unlink))
 """
+AGENTS = {
+    "built-in": {"run": {"concurrency": 10}},
+    "concurrent": {
+        "agent": {"model": "m", "strategy": concurrent_agent.__file__, "models": {"critic": "c"}},
+        "run": {"concurrency": 5},
+    },
+}
+"""Parts of a sweep, each with ten calls in flight."""
+
 _NOTICE_S = 0.05
 """For this long the endpoint may go on answering a process that is gone."""
 

@@ -13,11 +13,19 @@ from rollmill.sweep.plan import Selection
 from rollmill.sweep.shorthand import canonical, with_value
 from rollmill.sweep.spec import SuiteEntry, Sweep
 from rollmill_envs.errors import InputError
-from rollmill_envs.fingerprint import fingerprint
+from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
 from rollmill_envs.suite import Suite, portable_identity
-from rollmill_tasks.loader import BUILT_IN, SuiteRef, defining_file, load_suite, resolve_ref, suite_options
+from rollmill_tasks.loader import (
+    BUILT_IN,
+    SuiteRef,
+    defining_file,
+    load_suite,
+    option_defaults,
+    resolve_ref,
+    suite_options,
+)
 from rollmill_tasks.origin import Origin, suggest
 from rollmill_workers.job import Expected
 from rollmill_workers.settings import Faults
@@ -133,7 +141,12 @@ def _code_identity(source: SuiteRef, suite: BaseSuite, options: Mapping[str, Any
         return {}
     functions = suite.functions() if isinstance(suite, Suite) else ()
     sources = {defining_file(source), *map(source_of, [type(suite).open, *functions])}
-    given = {name: canonical(value) for name, value in options.items() if name != "limit"}
+    defaults = option_defaults(source)
+    given = {
+        name: canonical(without_folders(options[name]))
+        for name in sorted(options)
+        if name != "limit" and source.options[name] != defaults[name]
+    }
     return {"code": code_digest(filter(None, sources))} | ({"options": fingerprint(given)} if given else {})
 
 

@@ -168,11 +168,14 @@ async def test_a_closed_connection_frees_its_episode():
 async def test_an_episode_that_called_a_tool_leaves_nothing_behind():
     sweep = for_local_agent(load_sweep(secretive()))
     episodes = Episodes(sweep, make_plan(sweep))
-    async with episodes.running(), episodes.open("guess", 0) as episode:
-        await episode.advance()
-        await episode.advance(Turn("", [ToolCall("", "pick", '{"n": 1}')], "stop", Usage()))
-        assert episodes._house.admission.inside
-    assert not episodes._house.admission.inside
+    async with episodes.running():
+        async with episodes.open("guess", 0) as episode:
+            await episode.advance()
+            await episode.advance(Turn("", [ToolCall("", "pick", '{"n": 1}')], "stop", Usage()))
+            assert episodes._coordinator.progress().live == 1
+        async with asyncio.timeout(60):
+            while episodes._coordinator.progress().live:
+                await asyncio.sleep(0.01)
 
 
 async def test_a_served_tool_that_never_returns_ends_its_episode():

@@ -26,7 +26,7 @@ class Fleet:
     def __init__(self, job, deadly=None, messages=b"[]"):
         self.job, self.deadly, self.messages, self.leased = job, deadly, messages, Counter()
 
-    def link(self, worker_id):
+    def link(self, worker_id, job):
         return Link(self)
 
     async def refresh(self, progress, cores):
@@ -58,6 +58,9 @@ class Link:
 
     async def suspects(self):
         return set()
+
+    def recent(self):
+        return ()
 
     async def start(self):
         pass

@@ -50,7 +50,8 @@ def test_a_torn_journal_tail_is_named_and_costs_only_itself(tmp_path, model):
     log.write_bytes(log.read_bytes()[:-10])
     model.hold = lambda task, turn: False
     assert f"journal/{log.name} has" in resume(sweep, out)
-    assert {task for (task, _, _), count in model.calls.items() if count > 1} == {"t4", "t5"}
+    repeated = {task for (task, _, _), count in model.calls.items() if count > 1}
+    assert repeated - {"t4"} == {"t5"}, "the torn row's replies may still have been on file"
     assert len(outcomes(out)) == 6
 
 

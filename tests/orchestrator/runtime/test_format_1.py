@@ -102,7 +102,6 @@ def test_a_run_grows_by_a_repeat(model, run, calls_left):
     [
         ("finished", "refunds.py", "You refund orders.", "You refuse."),
         ("finished", "refunds.py", '"refunded"', '"cancelled"'),
-        ("interrupted", "refunds.py", "stay polite", "stay calm"),
         ("interrupted", "refunds.yaml", "agent.strategy: react", "agent.strategy: act"),
     ],
 )
@@ -111,6 +110,18 @@ def test_a_changed_suite_or_arm_is_still_refused(model, run, file, old, new):
     result = cli("run", "refunds.yaml", "--out", run, *at(model))
     assert result.returncode == 2 and not model.answered, result.stderr
     assert rows_of(run, STORED) == EXPECTED[run]["rows"]
+
+
+def test_judged_verdicts_are_kept_and_the_report_says_so(model):
+    assert "stored no judge's replies" in " ".join(output_of("resume", "interrupted", *at(model)).split())
+    assert_keeps_its_rows("interrupted")
+
+
+@pytest.mark.parametrize("run", ["finished", "regraded"])
+def test_a_run_is_reused_for_the_price_of_its_judge(model, run):
+    output_of("run", "refunds.yaml", "--reuse", run, "--out", "again", *at(model))
+    assert {call.split("/")[0] for call in model.answered} == {"judge"}
+    assert rows_of("again", OUTCOME) == uninterrupted(repeats=2)
 
 
 @pytest.mark.parametrize("run", ["finished", "regraded"])

@@ -72,7 +72,7 @@ async def test_a_regrade_belongs_to_one_run_and_one_grader_and_keeps_what_the_ag
     assert (await regrade(strict, moved, second)).complete
 
     plain = write_sweep(tmp_path / "c", model, options="system='New.'")
-    with pytest.raises(InputError, match="the code of suite counter changed, .* the verdict"):
+    with pytest.raises(InputError, match=r"the code of suite counter changed, .* the verdict"):
         await regrade(plain, moved, second)
     assert (await regrade(plain, second, third)).complete
     kept = ["reward", "messages", "started_at"]

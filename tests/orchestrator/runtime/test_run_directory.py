@@ -69,7 +69,7 @@ def test_without_its_task_digests_a_run_still_resumes_and_still_refuses_a_change
     (out / "tasks.json").write_bytes(b'{"torn')
     sweep, suite = write_sweep(tmp_path / "b", model, tasks=2), tmp_path / "b" / "counter.py"
     suite.write_text(suite.read_text().replace('prompt=f"t{n}"', 'prompt=f"t{n}" + "!" * n'))
-    with pytest.raises(InputError, match="task 't1' of counter changed"):
+    with pytest.raises(InputError, match=r"task 't1'. differs in the opening"):
         run(sweep, out)
     assert run(write_sweep(tmp_path / "c", model, tasks=3), out).complete and model.total == 3 * STEPS
 
@@ -119,7 +119,7 @@ def test_a_generated_suite_grows_and_a_refused_change_leaves_the_run_alone(tmp_p
         assert run(generated(limit=limit), out).complete
     stored = (out / "run.json").read_bytes()
     with pytest.raises(InputError, match="Undo the change"):
-        run(generated(limit=9, seed=1), out)
+        run(generated(limit=9, difficulty="hard"), out)
     assert (model.total, (out / "run.json").read_bytes()) == (5, stored)
 
 

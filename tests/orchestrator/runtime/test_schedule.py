@@ -1,6 +1,5 @@
 from collections import Counter
 
-import numpy as np
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -28,8 +27,7 @@ def test_each_missing_trial_is_taken_once(tasks, repeats, data):
     plan = plan_of(tasks, repeats, {"agent.temperature": [0, 1]})
     every = [(str(task), repeat) for task in range(tasks) for repeat in range(repeats)]
     done = data.draw(st.lists(st.sampled_from(every), min_size=1, unique=True))
-    record = Done([task for task, _ in done], np.arange(len(done)), np.array([repeat for _, repeat in done]), 0)
-    schedule = Schedule(plan, {("s", plan.job.cells[0].arm): record})
+    schedule = Schedule(plan, {0: Done.of(done)})
     remaining = schedule.remaining
     leases = list(iter(lambda: take(schedule), None))
     assert len({lease.trial_id for lease in leases}) == len(leases) == remaining

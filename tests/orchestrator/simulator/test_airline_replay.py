@@ -12,19 +12,22 @@ from rollmill.results import Run
 from rollmill.simulator import Behaviour, serve
 from rollmill_tasks.loader import SuiteRef
 from tests.perf.harness import ROLLMILL, sweep_for
+from tests.support import loop_agent
 
 
 def rollmill(*arguments):
     return subprocess.run([*ROLLMILL, *arguments], check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-async def test_the_recorded_rewards_and_the_published_row_reproduce(benchmark_data, tmp_path):
+@pytest.mark.parametrize("strategy", ["tool-calling", loop_agent.__file__], ids=["built-in", "own"])
+async def test_the_recorded_rewards_and_the_published_row_reproduce(benchmark_data, tmp_path, strategy):
     replay = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz"
     if not replay.is_file():
         pytest.skip(f"needs {replay.name} beside tau-bench's data")
     sweep_file, out = tmp_path / "sweep.json", tmp_path / "run"
     async with serve([SuiteRef("tau-bench", {"domain": "airline"})], Behaviour(replay=replay)) as base_url:
         sweep = sweep_for({"use": "tau-bench", "domain": "airline"}, base_url, repeats=4, concurrency=64, workers=2)
+        sweep["agent"]["strategy"] = strategy
         sweep_file.write_text(json.dumps(sweep))
         await asyncio.to_thread(rollmill, "run", sweep_file, "--out", out)
 

@@ -32,7 +32,7 @@ def test_named_arms_cross_the_matrix_less_exclusions(plan):
         "exclude: [{arm: react, agent.model: small}]\nbaseline: react"
     )
     assert arm_names(made) == ["plain,big", "plain,small", "react,big"]
-    assert made.job.cells[2].behaviour.strategy == "react"
+    assert made.job.cells[2].strategy.use == "react"
     assert baseline_names(made) == ["react,big"]
 
 

@@ -39,7 +39,7 @@ def test_settings_hold_what_the_arm_means(plan):
         {"models.other": {"name": "large-model", "price": {"input": 1, "output": 1}}, "agent.model": "other"},
         {"run.concurrency": 1, "repeats": 9, "seed": 4, "name": "x"},
         {"suite.limit": 1, "suite.tone": "plain", "suite.faults.timeout": 0},
-        {"suite.ids": ["1", "9"]},
+        {"suite.tasks": ["1", "2"]},
         {"user.model": "small"},
     ],
 )
