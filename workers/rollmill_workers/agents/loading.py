@@ -56,7 +56,9 @@ def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
 
     def agent(trial: Any) -> Awaitable[str | None]:
         scope.apply()
-        return function(trial, **deepcopy(options))  # no trial sees what another did to a list
+        return (
+            function(trial, **deepcopy(options)) if options else function(trial)
+        )  # no trial sees what another did to a list
 
     return agent
 

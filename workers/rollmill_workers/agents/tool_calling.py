@@ -4,7 +4,7 @@ from rollmill_workers.trial.api import Trial
 
 
 async def agent(trial: Trial) -> None:
-    messages = list(trial.messages)
+    messages = trial.messages
     while True:
         reply = await trial.model.chat(messages, tools=trial.tools)
         messages.append(reply)

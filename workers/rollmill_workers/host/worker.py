@@ -4,6 +4,7 @@ import asyncio
 import sys
 import time
 from collections.abc import Callable
+from contextvars import copy_context
 from itertools import islice
 from pathlib import Path
 
@@ -64,6 +65,7 @@ class Worker:
         self._errors: list[ErrorRow] = []
         self._stop_reason: str | None = None
         self._gathering: asyncio.TimerHandle | None = None
+        self._on_done = self._collect  # one bound method for all trials
         self._look_for_stalls()
 
     def wake(self) -> None:
@@ -114,16 +116,19 @@ class Worker:
         lease.task_id, lease.task_hash = sys.intern(lease.task_id), sys.intern(lease.task_hash)  # repeats share them
         cell, setup = self._job.cells[lease.cell], self._setups.for_lease(lease)
         trial = self._trials[lease.trial_id] = TrialActor(cell, setup, lease, self._scrub)
-        trial.task = self._loop.create_task(self._host(trial), name=lease.trial_id)
+        context = copy_context()
+        context.run(current_trial.set, (self.log, lease.trial_id))
+        trial.task = self._loop.create_task(trial.run(), name=lease.trial_id, context=context)
+        trial.task.add_done_callback(self._on_done, context=context)
 
-    async def _host(self, trial: TrialActor) -> None:
-        current_trial.set((self.log, trial.lease.trial_id))
+    def _collect(self, task: asyncio.Task[Row | ErrorRow]) -> None:
+        trial = self._trials[current_trial.get()[1]]
         try:
-            result = await trial.run()
+            result = task.result()
             _DECODERS[type(result)](_encode(result))  # a value that fits no column must not cost a whole report
         except BaseException as error:
-            if self._closing or isinstance(error, GeneratorExit):
-                raise
+            if self._closing:
+                return
             cell, cause = self._job.cells[trial.lease.cell], self._scrub(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]

@@ -26,7 +26,7 @@ _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
 
 class TrialActor:
     __slots__ = ("_cell", "_interruption", "_scrub", "episode", "lease", "started_at", "task")
-    task: asyncio.Task[None]
+    task: asyncio.Task[Row | ErrorRow]
 
     def __init__(self, cell: Cell, setup: Setup, lease: Lease, scrub: Callable[[str], str]) -> None:
         self._cell, self.lease, self._scrub = cell, lease, scrub
@@ -60,7 +60,8 @@ class TrialActor:
         while True:
             episode = self.episode
             try:
-                result = scored_row(self._cell, episode, *await play(episode), self.started_at)
+                transcript, grade = await play(episode)
+                result = scored_row(self._cell, episode, transcript, grade, self.started_at)
             except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
                 if not self._interruption and (self.task.cancelling() or self._is_being_destroyed(error)):
                     raise

@@ -1,6 +1,6 @@
 """`Trial`: all that an agent function is handed."""
 
-from collections.abc import Mapping
+from collections.abc import Coroutine, Mapping
 from copy import deepcopy
 from random import Random
 from typing import Any
@@ -55,27 +55,27 @@ class Trial:
         """The benchmark's own instructions for writing actions as text, under `act` and `react`, if it has any."""
         return dict(self._episode.setup.suite.info.strategies)
 
-    async def call(self, call: Mapping[str, Any], *, reply: Message | None = None) -> Message:
-        """Run a tool, and return the message that holds its result.
+    def call(self, call: Mapping[str, Any], *, reply: Message | None = None) -> Coroutine[Any, Any, Message]:
+        """Await this to run a tool. It gives the message that holds its result.
 
         Args:
             call: One of a reply's `tool_calls`, or `{"name": ..., "arguments": {...}}`.
             reply: The reply in which the model wrote this call as text. The result is then a user message.
         """
+        action = self._action(call, reply)
+        if action.call_id and (first := self._preempting(action)):
+            return _not_run(action.call_id, first)
+        return self._episode.act(action)  # type: ignore[return-value]  # only words can go unanswered
+
+    def _action(self, call: Mapping[str, Any], reply: Message | None) -> Action:
         if not isinstance(call, Mapping) or not isinstance((function := call.get("function", call)).get("name"), str):
             raise TypeError('call takes one of a reply\'s tool_calls, or {"name": ..., "arguments": {...}}.')
         episode, name, arguments = self._episode, function["name"], function.get("arguments", "{}")
         text = arguments if isinstance(arguments, str) else encode(arguments).decode()
         if reply is not None:
-            action = Action(name, text, None, self._position_of(reply))
-        else:
-            call_id = str(call.get("id") or f"a{len(episode.record.events):08}")
-            action = Action(name, text, call_id, self._reply_making(ToolCall(call_id, name, text)))
-            if first := self._preempting(action):
-                return {"role": "tool", "tool_call_id": call_id, "content": f"Not run, since {first} was called too."}
-        result = await episode.act(action)
-        assert result is not None
-        return result
+            return Action(name, text, None, self._position_of(reply))
+        call_id = str(call.get("id") or f"a{len(episode.record.events):08}")
+        return Action(name, text, call_id, self._reply_making(ToolCall(call_id, name, text)))
 
     async def respond(self, text: str | None, *, reply: Message | None = None) -> Message | None:
         """Say something to the user. Return their answer, or None if the episode is over.
@@ -109,6 +109,10 @@ class Trial:
         turn = self._episode.turn_at(action.reply) if names else None
         first = next((call for call in turn.calls if call.name in names), None) if turn else None
         return first.name if first and first.id != action.call_id else None
+
+
+async def _not_run(call_id: str, instead: str) -> Message:
+    return {"role": "tool", "tool_call_id": call_id, "content": f"Not run, since {instead} was called too."}
 
 
 class _Models(dict[str, AgentModel]):

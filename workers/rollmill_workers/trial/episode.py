@@ -5,6 +5,7 @@ neither interleave two tools nor cut one short, and stopping the agent never dis
 """
 
 import asyncio
+import sys
 import time
 import traceback
 from collections.abc import Awaitable, Callable, Sequence
@@ -95,16 +96,17 @@ class Episode:
 
     # The environment's side
 
-    async def play(self, agent: Callable[[], Awaitable[str | None]]) -> End:
+    async def play(self, agent: "Agent") -> End:
         """Run the agent on `env` until the episode ends."""
         loop = asyncio.get_running_loop()
         await self._reset()
         script = self.replay and self.replay.script()
-        self.agent_task = loop.create_task(self._repeat(*script) if script else self._run_agent(agent))
+        acting = self._repeat(*script) if script else self._run_agent(agent)
+        self.agent_task = loop.create_task(acting, name=self.lease.trial_id)
         try:
             while not (self.end or self.error):
                 if self._actions:
-                    await self._perform(*self._actions.pop(0))
+                    await self._perform()
                 else:
                     self._wakeup = loop.create_future()
                     await self._wakeup
@@ -168,25 +170,47 @@ class Episode:
             self.add(event)
         self.watch.begin(AGENT_CODE)
 
-    async def _perform(self, action: Action, answer: asyncio.Future[Message | None]) -> None:
-        rules, record, replay = self.setup.suite.info.rules, self.record, self.replay
+    async def _perform(self) -> None:
+        """Carry out the oldest action. A million trials may be waiting in here, so it adds no frames to theirs."""
+        (action, answer), admission = self._actions.pop(0), self.setup.admission
         arguments = None if action.tool is None else parse_arguments(action.text)
         if stop := self._ruled_out(action, arguments):
             self.finish(End(stop, action.reply))
             _say_it_is_over(action, answer)
             return
-        if replay:
-            replay.busy += 1
+        if self.replay:
+            self.replay.busy += 1
         if action.tool is None:
             self.watch.begin(RESPOND)
             result = await self.env.respond(action.text)
+        elif refusal := self._refusal(action, action.tool, arguments):
+            result = refusal
         else:
-            result = await self._call(action, action.tool, arguments)
+            assert arguments is not None
+            self.watch.begin(sys.intern(f"tool {action.tool}"))
+            if admission and (turn := admission.enter(self.lease.trial_id)):
+                await self._queue(turn)
+            started = time.monotonic()
+            result = await self.env.call(action.tool, arguments)
+            if action.fault and not result.stop:
+                result = FAULTS[action.fault]
+            else:
+                action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
+            if admission and (turn := admission.go_on()):
+                await self._queue(turn)
+        await self._answer(action, answer, result)
+
+    async def _queue(self, turn: asyncio.Future[None]) -> None:
+        self.watch.pause()
+        await turn
+        self.watch.resume()
+
+    async def _answer(self, action: Action, answer: asyncio.Future[Message | None], result: Observation) -> None:
+        rules, record, replay = self.setup.suite.info.rules, self.record, self.replay
         if replay:
             replay.busy -= 1
         self.watch.begin(AGENT_CODE)
         self.raise_if_failed()
-
         message = result_message(action, result.text, rules.name_tool_messages)
         action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
         action.concurrent = record.concurrent
@@ -217,25 +241,14 @@ class Episode:
             "bad_arguments" if action.tool is not None and arguments is None and rules.bad_arguments_end_trial else None
         )
 
-    async def _call(self, action: Action, name: str, arguments: dict[str, Any] | None) -> Observation:
-        setup, number = self.setup, self.tool_calls
+    def _refusal(self, action: Action, name: str, arguments: dict[str, Any] | None) -> Observation | None:
+        """The result of a call that never reaches its tool. An injected timeout does reach it."""
         self.tool_calls += 1
         if arguments is None:
             return self.env.reject(name if action.call_id else "the action", action.text)
-        fault = action.fault = draw_fault(setup.faults, self.lease.seed, number) if setup.faults else None
-        if fault and fault != "timeout":
-            return FAULTS[fault]
-        self.watch.begin(f"tool {name}")
-        if setup.admission and (room := setup.admission.enter(self.lease.trial_id)):
-            self.watch.pause()
-            await room
-            self.watch.resume()
-        started = time.monotonic()
-        result = await self.env.call(name, arguments)
-        if fault and not result.stop:
-            return FAULTS[fault]
-        action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
-        return result
+        if self.setup.faults:
+            action.fault = draw_fault(self.setup.faults, self.lease.seed, self.tool_calls - 1)
+        return FAULTS[action.fault] if action.fault and action.fault != "timeout" else None
 
     def turn_at(self, position: int) -> Turn | None:
         call = None if position == NONE else self.record.events[position]
@@ -290,10 +303,11 @@ class Episode:
     def _wake(self) -> None:
         if self._wakeup and not self._wakeup.done():
             self._wakeup.set_result(None)
+        self._wakeup = None
 
-    async def _run_agent(self, agent: Callable[[], Awaitable[str | None]]) -> None:
+    async def _run_agent(self, agent: "Agent") -> None:
         try:
-            words = await agent()
+            words = await agent(self)
             if words is not None and not (self.end or self.error):
                 if not isinstance(words, str):
                     raise TypeError(f"An agent returns its final reply as a string, or None, not {type(words)}.")
@@ -349,6 +363,9 @@ class Episode:
         elif not self.agent_task.done():
             asyncio.get_running_loop().call_later(_GRACE_S, self.agent_task.cancel)
         self.agent_task = None
+
+
+Agent = Callable[[Episode], Awaitable[str | None]]
 
 
 def _say_it_is_over(action: Action, answer: asyncio.Future[Message | None]) -> None:

@@ -16,10 +16,6 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
     setup, lease = episode.setup, episode.lease
     user = Helper(episode, USER) if USER in setup.samplers else None
     judge = Helper(episode, JUDGE) if JUDGE in setup.samplers else None
-
-    def agent() -> Awaitable[str | None]:
-        return setup.agent(Trial(episode))
-
     try:
         episode.watch.begin(RESET)
         context = TrialContext(
@@ -27,7 +23,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
         )
         episode.env = await setup.suite.open_async(lease.task_id, context)
         try:
-            end = await episode.play(agent)
+            end = await episode.play(_agent)
             transcript = episode.transcript()
             grade = await episode.grade(end, transcript.messages) if graded else Grade(0.0, False)
         except UnusableReply as error:
@@ -42,6 +38,10 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
     if judge and episode.replay:
         _drop_unused_verdicts(episode, judge)
     return transcript, grade
+
+
+def _agent(episode: Episode) -> Awaitable[str | None]:
+    return episode.setup.agent(Trial(episode))
 
 
 def _drop_unused_verdicts(episode: Episode, judge: Helper) -> None:

@@ -29,6 +29,9 @@ class Admission(Protocol):
     def enter(self, trial_id: str) -> asyncio.Future[None] | None:
         """What to await before the trial's tools may run, if anything."""
 
+    def go_on(self) -> asyncio.Future[None] | None:
+        """What to await before the agent is given a tool's result, if anything."""
+
 
 @dataclass(eq=False)
 class Setup:
