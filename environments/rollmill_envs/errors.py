@@ -9,6 +9,10 @@ class InfrastructureError(Exception):
     """Something happened to the trial that is not the model's doing. It is recorded as an error, never scored."""
 
 
+class FailedSolution(InfrastructureError):
+    """A tool refused a call of the task's own solution."""
+
+
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
 

@@ -32,7 +32,7 @@ class FunctionModel:
         said = {"delta": {"content": said}} if isinstance(said, str) else said
         chunk = {
             "choices": [{"index": 0, "delta": said["delta"], "finish_reason": said.get("finish", "stop")}],
-            "usage": {"prompt_tokens": 100, "completion_tokens": 10},
+            "usage": {"prompt_tokens": said.get("prompt_tokens", 100), "completion_tokens": 10},
         }
         return web.Response(text=f"data: {json.dumps(chunk)}\n\ndata: [DONE]\n\n", content_type="text/event-stream")
 

@@ -8,6 +8,7 @@ from rollmill_workers.job import Cell
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
+Script = Literal["solution", "idle"]
 ReplayMode = Literal["resume", "reuse", "regrade", "check", "check grading"]
 """A check calls no model and gives no row. `check grading` also leaves the agent out, as `regrade` does."""
 
@@ -49,6 +50,8 @@ class Lease(Struct, array_like=True, gc=False):
     stored: Stored | None = None
     restarts: int = 0
     """Fresh draws that no record counts."""
+    script: Script | None = None
+    """Set for a play that only checks the task. It calls no model, and is not recorded."""
 
     def columns(self, cell: Cell) -> dict[str, Any]:
         """Those that say which trial a row is of."""

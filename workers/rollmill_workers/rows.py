@@ -71,6 +71,8 @@ class Row(Attempt, kw_only=True, gc=False):
     queued_s: float | None = None
     restarts: int = 0
     """Times that an interrupted trial could not be replayed and began again."""
+    symptom: str | None = None
+    """A sign that the server is set up wrongly."""
     failure: str | None = None
     """A failed trial's one signature."""
     difference_kinds: list[str] = []

@@ -9,7 +9,7 @@ from typing import Any
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
-from rollmill_envs.errors import InfrastructureError, InputError
+from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import changes_that_count, real_differences
@@ -20,6 +20,7 @@ from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
 
+FINAL_STATE = "final state"
 Expected = tuple[list[Change], list[Change]]
 """What the solution changes: all of it, and the part that counts."""
 
@@ -47,9 +48,14 @@ class Rubric:
             raise InputError("nothing grades it. Give it a solution, checks, says or a grade function.")
 
     @property
-    def needs_judge(self) -> bool:
+    def wants(self) -> set[str]:
+        """What its functions ask for, beside the final state."""
         graders = [self._grade, *(grader for _, grader in self._checks)]
-        return any(grader and "judge" in grader.wants for grader in graders)
+        return {name for grader in graders if grader for name in grader.wants}
+
+    @property
+    def needs_judge(self) -> bool:
+        return "judge" in self.wants
 
     async def expected(self, solve: Callable[[], Awaitable[Snapshot]], activity: Activity) -> Expected | None:
         """Run the solution, once for all trials unless it draws from a trial's random numbers."""
@@ -76,7 +82,7 @@ class Rubric:
         if expected:
             grade.expected = expected[0]
             grade.differences = real_differences(expected[1], self._counting(evidence.db, changes))
-            require(grade, "final state", not grade.differences)
+            require(grade, FINAL_STATE, not grade.differences)
         for phrase in self._task.says:
             require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
         if self._checks:
@@ -114,9 +120,7 @@ async def run_solution(task: Task, call: Callable[[str, dict[str, Any]], Awaitab
     for number, step in enumerate(task.solution or (), 1):
         result = await call(step.name, as_data(dict(step.arguments)))
         if result.error:
-            raise InfrastructureError(
-                f"The solution of task {task.id} fails at call {number}, {step.name}: {result.text}"
-            )
+            raise FailedSolution(f"The solution of task {task.id} fails at call {number}, {step.name}: {result.text}")
 
 
 def partial_credit(results: Sequence[CheckResult]) -> float:

@@ -26,6 +26,9 @@ def command(
         typer.Option("--set", metavar="OPTION=VALUE", help="One of the suite's options, or limit. Repeatable."),
     ] = None,
     format: Annotated[Literal["table", "json"], typer.Option("--format", "-f")] = "table",
+    strict: Annotated[
+        bool, typer.Option("--strict", help="Exit with 1 if a task is unsolvable, passes for free or cannot be played.")
+    ] = False,
 ) -> None:
     """List the tasks whose solution fails, and those that pass by doing nothing. No model is called."""
     import msgspec
@@ -52,6 +55,8 @@ def command(
         print(msgspec.json.encode({"suite": loaded.name, "tasks": tasks}).decode())
     else:
         print(plain("\n".join(_lines(loaded.name, tasks, "judge" in selection.suite.info.needs))))
+    if strict and not all(task.is_sound for task in tasks):
+        raise typer.Exit(1)
 
 
 def _lines(name: str, tasks: "list[TaskAudit]", judged: bool) -> Iterator[str]:

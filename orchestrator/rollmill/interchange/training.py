@@ -86,7 +86,8 @@ class TrainingData:
         async def look(trial: AgentTrial) -> None:
             tools.extend(map(dict, trial.tools))
 
-        asyncio.run(play_offline(self._suites[suite, arm], task_id, 0, look, FixedReply("Hello."), None))
+        setup = offline_setup(self._suites[suite, arm], look, FixedReply("Hello."))
+        asyncio.run(play_offline(setup, task_id, 0, graded=False))
         return tools
 
 

@@ -11,11 +11,13 @@ from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
 from rollmill.store.reader import StoredRun
+from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, TRUNCATED_PROMPT
 
 
 def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRemarks:
     notes = dict.fromkeys(note for line in lines for note in line.cell.notes)
-    warnings = dict.fromkeys([*_warnings(lines), *more_warnings])
+    findings = (finding for line in lines for finding in line.cell.findings)
+    warnings = dict.fromkeys([*_warnings(lines), *findings, *more_warnings])
     return SuiteRemarks(suite=lines[0].suite, notes=list(notes), warnings=list(warnings))
 
 
@@ -63,12 +65,33 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
                 f"{arm} has {counted(restarted, 'restarted trial')}: an interruption forced a fresh draw. With them "
                 f"all failed, pass@1 is {low:.3f}. The true rate may also be higher: {high:.3f} with them all passed."
             )
+        if not parts[0].cell.simulated:
+            yield from _broken_setup(arm, parts)
         models = _labels(parts, "model")
         if len(models) > 1:
             yield f"{arm} was answered by several models: {_listed(models)}."
         priced, trials = sum(part.known["cost_usd"] for part in parts), sum(len(part.trials) for part in parts)
         if 0 < priced < trials:
             yield f"{arm} has a cost for only {priced:,} of {trials:,} trials, so its totals are unknown."
+
+
+def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
+    symptoms = _labels(parts, "symptom")
+    if count := symptoms[TRUNCATED_PROMPT]:
+        yield (
+            f"{arm}: in {counted(count, 'trial')} the server counted far fewer tokens than were sent, so it may have "
+            "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH), and start a new run."
+        )
+    if count := symptoms[CALLS_AS_TEXT]:
+        yield (
+            f"{arm}: in {counted(count, 'failed trial')} the model wrote tool calls as text, and none ran. Switch on "
+            "the server's tool-call parser (vLLM: --enable-auto-tool-choice --tool-call-parser; llama.cpp: --jinja)."
+        )
+    elif symptoms[NO_TOOL_CALLED] and not any(part.sums["tool_calls"] for part in parts):
+        yield (
+            f"{arm} never called a tool. Check that the model and its chat template support tools, and that the agent "
+            "passes them; or use `agent.strategy: react`."
+        )
 
 
 def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:

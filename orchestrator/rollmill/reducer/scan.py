@@ -19,7 +19,7 @@ NO_VALUE = "(none)"
 
 _SUMMED = ("steps", "tool_calls", "input_tokens", "output_tokens", "duration_s")
 _COSTS = ("cost_usd", "user_cost_usd", "judge_cost_usd")
-_LABELS = ("model", "stop_reason", "failure")
+_LABELS = ("model", "stop_reason", "failure", "symptom")
 _FAILURE_LISTS = ("difference_kinds", "difference_fields", "error_tools")
 
 

@@ -108,7 +108,12 @@ def continue_run(tables: "Tables", plan: Plan) -> Continuation:
         result.tasks[first_key(old)] = earlier
         result.tasks[key := old.tasks_key or old.id] = identities
         cells[position] = structs.replace(
-            new, id=old.id, stored_arm=old.stored_arm, first_suite_hash=first.suite_hash, tasks_key=key
+            new,
+            id=old.id,
+            stored_arm=old.stored_arm,
+            first_suite_hash=first.suite_hash,
+            tasks_key=key,
+            findings=old.findings,
         )
 
     continued = set(map(id, matched.values()))

@@ -347,8 +347,11 @@ class Coordinator:
         lease = worker.live.pop(result.trial_id)
         self._live -= 1
         self._backlog.forget(lease.trial_id)
-        self._quota.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
-        self._tally.count(lease.cell, result)
+        if lease.script:
+            self._quota.trial_ended(lease.cell, None, False)
+        else:
+            self._quota.trial_ended(lease.cell, result.total_cost_usd, isinstance(result, Row))
+            self._tally.count(lease.cell, result)
         return self._source.ended(lease, result)
 
     async def _rescue(self, worker: _Worker, lost: WorkerLost) -> None:

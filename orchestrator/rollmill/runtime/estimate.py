@@ -13,7 +13,7 @@ from rollmill_workers.models.turn import Usage
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.settings import Limits
 from rollmill_workers.trial.api import Trial
-from rollmill_workers.trial.offline import FixedReply, make_call, play_offline
+from rollmill_workers.trial.offline import FixedReply, make_call, offline_setup, play_offline
 
 SECONDS_A_CALL = 3
 OUTPUT_TOKENS_A_CALL = 100
@@ -138,7 +138,8 @@ async def _play(suite: BaseSuite, task_id: str) -> _TaskSize:
             results.append("")  # a call that ends the episode does not return
             results[-1] = await make_call(trial, call)
 
-    await play_offline(suite, task_id, 0, agent, FixedReply(suite.info.simulated_user[0]), None)
+    setup = offline_setup(suite, agent, FixedReply(suite.info.simulated_user[0]))
+    await play_offline(setup, task_id, 0, graded=False)
     prompt_tokens = len(prompts[0]) / _BYTES_A_TOKEN
     if not results:
         return _TaskSize(prompt_tokens)

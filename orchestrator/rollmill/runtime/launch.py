@@ -16,6 +16,8 @@ from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.check import Checking, ReplayCheck
 from rollmill.runtime.continuation import Continuation, continue_run
 from rollmill.runtime.coordinator import Coordinator
+from rollmill.runtime.preflight import Preflight
+from rollmill.runtime.reuse import Reuse
 from rollmill.runtime.schedule import Schedule, Source
 from rollmill.runtime.stored import unfinished_records
 from rollmill.runtime.tally import Tally
@@ -62,6 +64,8 @@ class Session:
         self._folder = folder
         self._check: ReplayCheck | None = None
         self._records: dict[str, Stored] = {}
+        self.erred: dict[tuple[str, str], int] = {}
+        """By suite and stored arm, the trials that have an error and no row."""
         with _using(folder):
             has_run, recovered = read_manifest(folder) is not None, recover(folder, plan.size, _warn)
             manifest = msgspec.structs.replace(plan.manifest, id=uuid.uuid4().hex)
@@ -96,6 +100,9 @@ class Session:
                 self._folder.remove(name)
             return
         self._continuation = continuation
+        if tables.sources["errors"].row_count:
+            counts = tables.rows("SELECT suite, arm, count(*) AS trials FROM stored_latest_errors GROUP BY ALL")
+            self.erred = {(row["suite"], row["arm"]): row["trials"] for row in counts}
         self._check = ReplayCheck(tables, continuation, checking, any(map(is_format_1, self._records.values())))
 
     def _store_plan(self) -> None:
@@ -104,6 +111,17 @@ class Session:
             manifest.unchecked_changes = list(dict.fromkeys([*manifest.unchecked_changes, *self._check.notes]))
         with _using(self._folder):
             self._continuation.store(self._folder)
+
+    def checked_first(self, trials: Source) -> Preflight:
+        before = [cell.findings for cell in self.plan.manifest.cells]
+
+        def go_on() -> None:
+            if before != [cell.findings for cell in self.plan.manifest.cells]:
+                self._store_plan()
+            assert self.coordinator
+            self.coordinator.poke()
+
+        return Preflight(self.plan, trials, set(self.done), go_on)
 
     async def run(
         self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
@@ -188,8 +206,19 @@ async def execute(
     """Run whatever of the plan is missing from `out`. Setting `stop`, or cancelling, saves what there is."""
     async with open_session(plan, out, checking or Checking()) as session:
         source = make_source(session.plan, session.done)
+        schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
+        if schedule and source.remaining:
+            for cell, breaker in zip(session.plan.manifest.cells, schedule.breakers, strict=True):
+                breaker.retries = session.erred.get((cell.suite, cell.stored_arm), 0)
+            source = session.checked_first(source)
         session.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
+    if isinstance(source, Preflight) and source.refusal:
+        raise InputError(source.refusal)
+    if not reason and schedule and schedule.stopped:
+        cells = [session.plan.manifest.cells[position] for position in schedule.stopped]
+        names = ", ".join(f"{cell.arm} on {cell.suite}" for cell in cells)
+        reason = f"nearly every trial of {names} ended in an error, so the rest were not tried"
     progress, errors = session.tally.progress, session.tally.errors
     if session.recorder.failure:
         with suppress(OSError, InputError):

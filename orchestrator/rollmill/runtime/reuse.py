@@ -78,19 +78,19 @@ class Reuse(Replays):
         wanted = {key for key in wanted if key[1:] not in taken[key[0]]}
         for key in wanted:
             taken[key[0]].add(key[1:])
-        self._rest = Schedule(plan, {position: Done.of(trials) for position, trials in taken.items() if trials})
+        self.schedule = Schedule(plan, {position: Done.of(trials) for position, trials in taken.items() if trials})
         super().__init__(plan, positions, old.rows(TRIALS), wanted, "reuse")
-        self.remaining += self._rest.remaining
+        self.remaining += self.schedule.remaining
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        if self.remaining > self._rest.remaining:
+        if self.remaining > self.schedule.remaining:
             return super().take(admit)
-        if lease := self._rest.take(admit):
-            self.remaining -= 1
-            if cell := self._cells.get(lease.cell):
-                first = self._firsts[lease.cell].of(lease.task_id, {})
-                stored = self._unfinished.pop(trial_id(cell.id, first, self._plan.seed, lease.repeat), None)
-                lease.stored = stored and self._usable(lease.cell, lease.task_id, stored)
+        lease = self.schedule.take(admit)
+        self.remaining = self.schedule.remaining
+        if lease and (cell := self._cells.get(lease.cell)):
+            first = self._firsts[lease.cell].of(lease.task_id, {})
+            stored = self._unfinished.pop(trial_id(cell.id, first, self._plan.seed, lease.repeat), None)
+            lease.stored = stored and self._usable(lease.cell, lease.task_id, stored)
         return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
@@ -99,7 +99,9 @@ class Reuse(Replays):
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         if (row := self.live.get(lease.trial_id)) is None:
-            return self._rest.ended(lease, result)
+            self.schedule.ended(lease, result)
+            self.remaining = self.schedule.remaining
+            return True
         # Format 1 kept no usage with its replies, so a replay has none of its own.
         if row["record"] is None and result.input_tokens is None and result.messages == row["messages"].encode():
             keep_original(row, result)

@@ -12,6 +12,7 @@ from dataclasses import dataclass, field
 from itertools import chain
 from typing import Protocol
 
+from rollmill.runtime.breaker import CircuitBreaker
 from rollmill.store.identities import trial_id
 from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan, Selection, trial_seed
@@ -56,6 +57,7 @@ class Schedule:
         self._missing: list[Iterator[int]] = []
         self._left: list[int] = []
         self._group_of: list[_ModelGroup] = []
+        self.breakers = [CircuitBreaker() for _ in plan.job.cells]
         groups: dict[tuple[str, ...], _ModelGroup] = {}
         for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
             size, scored = len(selection.task_ids) * plan.repeats, done.get(position)
@@ -80,20 +82,35 @@ class Schedule:
                 group.live += 1
                 self.remaining -= 1
                 self._left[position] -= 1
-                self._queue(position)
+                lease, breaker = self._lease(position, next(self._missing[position])), self.breakers[position]
+                breaker.began(lease.trial_id)
+                if breaker.is_open:
+                    self.remaining -= self._left[position]
+                else:
+                    self._queue(position)
                 if group.cells:
                     insort(self._ranks, group.rank)
-                return self._lease(position, next(self._missing[position]))
+                return lease
         return None
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
-        group = self._group_of[lease.cell]
+        group, breaker = self._group_of[lease.cell], self.breakers[lease.cell]
         if group.cells:
             del self._ranks[bisect_left(self._ranks, group.rank)]
         group.live -= 1
+        was_open = breaker.is_open
+        breaker.ended(lease.trial_id, isinstance(result, Row))
+        if was_open and not breaker.is_open:
+            self.remaining += self._left[lease.cell]
+            self._queue(lease.cell)
         if group.cells:
             insort(self._ranks, group.rank)
         return True
+
+    @property
+    def stopped(self) -> list[int]:
+        """The cells whose further trials were not tried, since nearly all were ending in an error."""
+        return [at for at, breaker in enumerate(self.breakers) if breaker.is_open and self._left[at]]
 
     def _queue(self, position: int) -> None:
         if left := self._left[position]:

@@ -26,6 +26,8 @@ class CellRecord(Struct, kw_only=True):
     baseline: bool = False
     simulated: bool = False
     notes: list[str] = []
+    findings: list[str] = []
+    """What the check of sampled tasks found at the latest start, as sentences for the report."""
     aside_domains: list[str] = []
     training: Training = "allowed"
     id: str = ""

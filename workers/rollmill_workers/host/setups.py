@@ -24,6 +24,7 @@ from rollmill_workers.pool import ModelPool
 from rollmill_workers.settings import Sampling
 from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
+from rollmill_workers.trial.offline import scripted_setup
 from rollmill_workers.trial.setup import Admission, Sampler, Setup
 
 _SAME_EVERYWHERE = (
@@ -52,6 +53,9 @@ class Setups:
             if digest([cell.expected.suite_hash, lease.task_id, _task_identity(setup.suite, lease)]) != lease.task_hash:
                 raise InputError(f"task {lease.task_id!r} of {cell.suite} differs on a worker. {_SAME_EVERYWHERE}")
             self._verified.add(lease.task_hash)
+        if lease.script:
+            scripted = scripted_setup(setup.suite, lease.task_id, lease.script)
+            return replace(scripted, run=setup.run, markers=setup.markers, admission=setup.admission)
         return setup
 
     def _make(self, cell: Cell) -> Setup:

@@ -59,6 +59,8 @@ class Turn(Struct, array_like=True):
     """Time spent waiting for quota and between retries."""
     policy_version: int | None = None
     """Feeds only: the policy under which the request was sent."""
+    truncated: bool = False
+    """The server counted too few tokens for the prompt."""
 
 
 def call_as_dict(call_id: str, name: str, arguments: str) -> Message:

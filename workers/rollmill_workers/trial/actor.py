@@ -143,6 +143,6 @@ class TrialActor:
         if hasattr(episode, "env") or not episode.setup.suite.info.generated:  # making the task may be what failed
             task = episode.setup.suite.describe(self.lease.task_id)
             row.domain, row.group = task.domain, task.group
-        if not (stored and stored.mode.startswith("check")):
+        if not (self.lease.script or (stored and stored.mode.startswith("check"))):
             log.error("the trial ended in an error", kind=kind, error=row.error)
         return row

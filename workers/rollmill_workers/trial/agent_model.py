@@ -19,6 +19,7 @@ from rollmill_workers.trial.episode import ContextOverflow, Episode
 from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
+from rollmill_workers.trial.symptoms import looks_truncated
 from rollmill_workers.trial.transcript import Transcript
 
 _KEPT_CONVERSATIONS = 4
@@ -160,6 +161,8 @@ class AgentModel(Role):
             call.tokens = stored.tokens
         elif episode.setup.keeps_tokens and self._name == AGENT:
             call.tokens = self._token_record(turn)
+        if not stored:
+            turn.truncated = looks_truncated(conversation.chat, turn, episode.turn_at(conversation.call))
         turn.tokens = None
         conversation.call = len(episode.record.events)
         self._conversations = [*self._conversations[1 - _KEPT_CONVERSATIONS :], conversation]

@@ -1,11 +1,11 @@
-"""Playing a task with a scripted agent and no model, as `audit` and the estimate do."""
+"""Playing a task with a scripted agent and no model, as `audit`, the estimate and the check before a run do."""
 
 from collections.abc import Awaitable, Callable
 
 from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import BaseSuite, Call, Prompt
 from rollmill_envs.state.diff import as_data
-from rollmill_workers.messages import Lease
+from rollmill_workers.messages import Lease, Script
 from rollmill_workers.models.chat import Chat, MessageChat
 from rollmill_workers.models.turn import Caller, Turn, Usage
 from rollmill_workers.trial.api import Trial
@@ -13,6 +13,9 @@ from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import JUDGE, USER
 from rollmill_workers.trial.play import play
 from rollmill_workers.trial.setup import Sampler, Setup
+
+_IDLE_REPLY = "I am sorry, I cannot help with that."
+_MOST_REPLIES = 50
 
 
 class FixedReply:
@@ -33,18 +36,33 @@ async def make_call(trial: Trial, call: Call) -> str:
     return str((await trial.call({"name": call.name, "arguments": as_data(dict(call.arguments))}))["content"])
 
 
-async def play_offline(
-    suite: BaseSuite,
-    task_id: str,
-    seed: int,
-    agent: Callable[[Trial], Awaitable[None]],
-    user: FixedReply,
-    judge: FixedReply | None,
-) -> Grade:
-    """Without a judge nothing is graded."""
-    samplers = {USER: Sampler(user), JUDGE: Sampler(judge or user, digest=1)}
-    episode = Episode(Setup(suite, agent, samplers), Lease("0" * 32, 0, task_id, "", 0, seed))
-    _, grade = await play(episode, graded=judge is not None)
+def offline_setup(
+    suite: BaseSuite, agent: Callable[[Trial], Awaitable[None]], user: FixedReply, judge: FixedReply | None = None
+) -> Setup:
+    return Setup(suite, agent, {USER: Sampler(user), JUDGE: Sampler(judge or user, digest=1)})
+
+
+def scripted_setup(suite: BaseSuite, task_id: str, script: Script) -> Setup:
+    """For one play. A judge is taken to approve of the solution, and not of doing nothing."""
+    go_on, goodbye = suite.info.simulated_user
+    user = FixedReply(go_on)
+
+    async def agent(trial: Trial) -> None:
+        task = suite.describe(task_id)
+        calls, answer = (task.solution or (), task.answer) if script == "solution" else ((), _IDLE_REPLY)
+        for call in calls:
+            await make_call(trial, call)
+        user.text = goodbye
+        for _ in range(_MOST_REPLIES):
+            if await trial.respond(answer) is None:
+                return
+
+    return offline_setup(suite, agent, user, FixedReply("Yes" if script == "solution" else "No"))
+
+
+async def play_offline(setup: Setup, task_id: str, seed: int, *, graded: bool = True) -> Grade:
+    episode = Episode(setup, Lease("0" * 32, 0, task_id, "", 0, seed))
+    _, grade = await play(episode, graded=graded)
     if episode.end and episode.end.traceback:
         raise ValueError(episode.end.traceback.splitlines()[-1])
     return grade

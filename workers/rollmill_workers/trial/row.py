@@ -15,6 +15,7 @@ from rollmill_workers.rows import Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, ModelCall, pack, request_at
+from rollmill_workers.trial.symptoms import TRUNCATED_PROMPT, why_no_tool
 from rollmill_workers.trial.transcript import Transcript
 
 
@@ -77,6 +78,10 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         grade=_json(grade),
         timeline=_json(transcript.timeline),
     )
+    if any(turn.truncated for turn in (call.turn for call in calls) if turn):
+        row.symptom = TRUNCATED_PROMPT
+    elif not (tools or row.passed or end.traceback):
+        row.symptom = why_no_tool([call.turn for call in calls if call.request and call.turn], episode.tools)
     if episode.setup.keeps_tokens:
         versions = (call.turn.policy_version for call in calls if call.role == AGENT and call.turn)
         row.policy_version = min((version for version in versions if version is not None), default=None)
