@@ -20,7 +20,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import BaseSuite, Message
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.trial.api import Trial as AgentTrial
-from rollmill_workers.trial.offline import FixedReply, play_offline
+from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
 
 TRAINING_FORMATS = ("sft", "preference")
 _ALLOW = "--allow-test-split"
