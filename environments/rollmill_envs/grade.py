@@ -35,6 +35,12 @@ class Difference(Struct):
     actual: Any
 
 
+class JudgeReply(Struct, omit_defaults=True):
+    reply: str
+    question: str = ""
+    """Empty where the grader wrote the judge's messages itself."""
+
+
 class Grade(Struct, omit_defaults=True):
     reward: float
     passed: bool
@@ -44,3 +50,5 @@ class Grade(Struct, omit_defaults=True):
     expected: list[Change] | None = None
     """What the task's solution does. None when the task is not graded by a final state."""
     differences: list[Difference] = []
+    judge: list[JudgeReply] = []
+    """The replies that the grader was given. The trial fills this in."""

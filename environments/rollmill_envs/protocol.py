@@ -5,15 +5,17 @@ A trial is: `reset`, then `call` for each tool call and `respond` for each reply
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import Any, Literal, Protocol, TypeVar
 
 from rollmill_envs.grade import Grade
 
 Message = dict[str, Any]
 """A message in OpenAI chat form."""
+
+T = TypeVar("T")
 
 HelperRole = Literal["user", "judge"]
 Training = Literal["allowed", "test_split", "evaluation_only"]
@@ -68,6 +70,16 @@ class Ending:
     """An `Observation.stop`, or the loop's own: max_steps, context_overflow, output_limit, refusal, bad_arguments."""
     messages: Sequence[Message]
     """The conversation after the system messages."""
+    system: Sequence[str] = ()
+    """The system messages that the agent was given."""
+    acted: Mapping[int, Message] = field(default_factory=dict)
+    """By position in `messages`, what was said or called where the reply is not just that, as a `react` one is not."""
+
+    @property
+    def speech(self) -> list[Message]:
+        """The conversation without the agent's reasoning."""
+        messages = (self.acted.get(position, message) for position, message in enumerate(self.messages))
+        return [{k: v for k, v in m.items() if k != "reasoning"} if "reasoning" in m else m for m in messages]
 
 
 @dataclass(frozen=True, slots=True)
@@ -86,12 +98,33 @@ class Rules:
     """A reply that was cut off or refused is answered like any other, instead of ending the episode."""
     name_tool_messages: bool = False
     """Tool messages carry the tool's `name`."""
+    use_partial_helper_replies: bool = False
+    """A user's or judge's reply that is empty, or cut off after some text, is used instead of being asked for again."""
 
 
 class HelperModel(Protocol):
     """The simulated user's or the judge's model. Calls are limited, retried, priced and journaled."""
 
     async def complete(self, messages: Sequence[Message]) -> str: ...
+
+
+class RetryingModel(ABC):
+    """A `HelperModel` that can ask again when a reply is of no use."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    async def read(self, messages: Sequence[Message], reader: Callable[[str], T], question: str = "") -> T:
+        """What `reader` makes of the first reply for which it does not raise `UnusableReply`."""
+
+
+async def read_reply(
+    model: HelperModel, messages: Sequence[Message], reader: Callable[[str], T], question: str = ""
+) -> T:
+    """`question` is stored with a judge's reply."""
+    if isinstance(model, RetryingModel):
+        return await model.read(messages, reader, question)
+    return reader(await model.complete(messages))
 
 
 class Activity:

@@ -60,7 +60,8 @@ class Row(Attempt, kw_only=True, gc=False):
 
     reward: float
     passed: bool
-    stop_reason: str
+    stop_reason: str | None
+    """Null only in an import whose file does not say."""
     steps: int | None = None
     tool_calls: int | None = None
     tool_errors: int | None = None

@@ -44,7 +44,7 @@ class Evidence:
     def judge(self) -> Judge:
         if self.trial.judge is None:
             raise InfrastructureError(f"Task {self.task.id} needs a judge. Set `judge: {{model: ...}}` in the sweep.")
-        return Judge(self.trial.judge, self.ending.messages)
+        return Judge(self.trial.judge, self.ending)
 
     @property
     def messages(self) -> list[dict[str, Any]]:
@@ -52,7 +52,7 @@ class Evidence:
 
     @property
     def replies(self) -> list[str]:
-        return [m["content"] for m in self.ending.messages if m["role"] == "assistant" and m.get("content")]
+        return [m["content"] for m in self.ending.speech if m["role"] == "assistant" and m.get("content")]
 
     @property
     def reply(self) -> str:

@@ -1,7 +1,9 @@
 """The simulated user of a task that has one."""
 
+from collections.abc import Callable
+
 from rollmill_envs.errors import InfrastructureError, UnusableReply
-from rollmill_envs.protocol import HelperModel, Message, Observation
+from rollmill_envs.protocol import HelperModel, Message, Observation, read_reply
 
 STOP = "###STOP###"
 
@@ -30,18 +32,20 @@ class SimulatedUser:
         if prompt is not None:
             self._messages += [{"role": "user", "content": _GREETING}, {"role": "assistant", "content": prompt}]
             return prompt
-        reply = await self._say(_GREETING)
-        opening = reply.replace(STOP, "").strip()
-        if not opening:
-            raise UnusableReply("The simulated user left before asking for anything.", reply)
-        return opening
+        return (await self._say(_GREETING, _asks_something)).replace(STOP, "").strip()
 
     async def respond(self, text: str) -> Observation:
         reply = await self._say(text or "(The agent says nothing.)")
         return Observation(reply, stop="user_stop" if STOP in reply else None)
 
-    async def _say(self, heard: str) -> str:
+    async def _say(self, heard: str, check: Callable[[str], str] = str) -> str:
         self._messages.append({"role": "user", "content": heard})
-        reply = await self._model.complete(tuple(self._messages))
+        reply = await read_reply(self._model, tuple(self._messages), check)
         self._messages.append({"role": "assistant", "content": reply})
         return reply
+
+
+def _asks_something(reply: str) -> str:
+    if not reply.replace(STOP, "").strip():
+        raise UnusableReply("The simulated user left before asking for anything.", reply)
+    return reply

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from textwrap import indent
 from typing import Any
 
 import msgspec
@@ -58,6 +59,7 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
     sections = {
         "Checks": [*map(_check, grade.checks)],
+        "Judge": [f"{said.question or 'Reply:'}\n{indent(said.reply, '  ')}" for said in grade.judge],
         "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
         "Differences from the expected state": [*map(_difference, grade.differences)],
     }

@@ -74,7 +74,7 @@ def _trial(row: Row, baseline: float) -> Trial:
         reward=row.reward,
         advantage=row.reward - baseline,
         passed=row.passed,
-        stop_reason=row.stop_reason,
+        stop_reason=row.stop_reason or "",
         policy_version=row.policy_version,
         sequences=_merge(records),
         turns=[TurnInfo(turn.policy_version, turn.finish, len(turn.output_ids), turn.problem) for turn in records],

@@ -16,6 +16,7 @@ from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.apis.dialect import DEFAULT_OUTPUT_TOKENS, as_turn, request_seed
 from rollmill_workers.models.apis.reply import aborted, name_calls
 from rollmill_workers.models.chat import Chat, MessageChat
+from rollmill_workers.models.reasoning import Parts, left_open, separate, split
 from rollmill_workers.models.retries import Retries
 from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
 from rollmill_workers.models.wire.codec import parse_arguments
@@ -82,6 +83,8 @@ class _TokenChat(MessageChat):
         self._sampled: tuple[int, Turn] | None = None
         self.since = 0
         """Messages from here on came after that sample. 0 unless the agent kept it, right after its prompt."""
+        self.opened = ""
+        """The marker with which the latest prompt opens the reply's reasoning, if it does."""
 
     def sampled(self, turn: Turn, ids: list[int]) -> None:
         self.ids, self._sampled, self.since = ids, (len(self.messages), turn), 0
@@ -112,7 +115,7 @@ class LocalPolicy:
         request = self._request(chat, caller, asker.context)
 
         def send(_: object) -> Awaitable[Turn]:
-            return self._attempt(request, asker.loop)
+            return self._attempt(request, chat.opened, asker.loop)
 
         while True:
             try:
@@ -128,7 +131,10 @@ class LocalPolicy:
 
     def _request(self, chat: _TokenChat, caller: Caller, context: Any) -> TokenRequest:
         sampling, budget = self._sampling, self._policy.max_response_tokens
-        ids = self._continued(chat) or self._encode(self._render(chat.system + chat.messages, chat.prompt.tools))
+        since = self._since_sample(chat)
+        text = self._render(chat.system + chat.messages, chat.prompt.tools) if since is None else since
+        ids = self._encode(text) if since is None else chat.ids + self._encode(text)
+        chat.opened = left_open(text)
         caller.first_prompt = caller.first_prompt or len(ids)
         limit = sampling.max_tokens or DEFAULT_OUTPUT_TOKENS
         if budget is not None:
@@ -138,8 +144,8 @@ class LocalPolicy:
             ids, limit, sampling.temperature or 1, sampling.top_p or 1, request_seed(caller), session, context
         )
 
-    def _continued(self, chat: _TokenChat) -> list[int] | None:
-        """The last ids, and what the template writes after the end token. None if the whole must be rendered."""
+    def _since_sample(self, chat: _TokenChat) -> str | None:
+        """What the template writes after the last sample's end token. None if the whole must be rendered."""
         if not chat.since:
             return None
         end = end_text(self._policy.tokenizer, chat.ids)
@@ -154,7 +160,7 @@ class LocalPolicy:
         if not end or not before.rstrip().endswith(end):
             return None
         after = self._render(history + chat.messages[chat.since :], ()).split(end, before.count(end))
-        return chat.ids + self._encode(after[-1])
+        return after[-1]
 
     def _render(self, messages: list[Message], tools: Sequence[Mapping[str, Any]], *, ends: bool = False) -> str:
         text: str = self._policy.tokenizer.apply_chat_template(
@@ -169,17 +175,16 @@ class LocalPolicy:
     def _encode(self, text: str) -> list[int]:
         return list(self._policy.tokenizer.encode(text, add_special_tokens=False))
 
-    async def _attempt(self, request: TokenRequest, home: Loop) -> Turn:
+    async def _attempt(self, request: TokenRequest, opened: str, home: Loop) -> Turn:
         sample = Sample(*await self._generate(request, home)) if request.max_tokens > 0 else Sample([], [], "overflow")
         if sample.finish == "abort":
             raise aborted("the policy said abort")
         if sample.finish == "overflow":
             return Turn("", [], "overflow", Usage(), cost_usd=0.0)
         ids = list(map(int, sample.token_ids))
-        message = self._policy.parse(ids) if self._policy.parse else _parse_tagged(self._policy.tokenizer, ids)
-        read = as_turn(_with_call_ids(message))
+        read, parts = self._read(ids, opened, cut=sample.finish != "stop")
         logprobs: list[float | None] = [] if sample.logprobs is None else list(map(float, sample.logprobs))
-        return Turn(
+        turn = Turn(
             read.text,
             read.calls if sample.finish == "stop" else [],
             sample.finish,
@@ -188,6 +193,30 @@ class LocalPolicy:
             cost_usd=0.0,
             policy_version=sample.policy_version,
         )
+        separate(turn, parts)
+        return turn
+
+    def _read(self, ids: list[int], opened: str, cut: bool) -> tuple[Turn, Parts]:
+        """The sample's text and calls, and the speech and reasoning in that text."""
+        tokenizer, parse = self._policy.tokenizer, self._policy.parse
+        end = end_text(tokenizer, ids)
+        text = tokenizer.decode(ids, skip_special_tokens=False).removesuffix(end)
+        parts = split(text, opened, cut=cut)
+        if parse is None:
+            read = _turn_of(_parse_tagged(parts.speech))
+            parts = parts._replace(speech=read.text)
+            read.text = _CALL.sub("", text).strip() if read.calls else text
+            return read, parts
+        read = _turn_of(parse(ids))
+        if parts.may_hold(read.calls):
+            spoken = _turn_of(parse(self._encode(parts.blank(text) + end)))
+            read = read if len(spoken.calls) == len(read.calls) else spoken
+        own = split(read.text, cut=cut)
+        if own.thoughts:
+            return read, own
+        # The parser may have taken out the reasoning, or only its markers.
+        whole = all(thought.strip() in read.text for thought in parts.thoughts) and read.text.strip() != parts.speech
+        return read, parts._replace(speech=parts.blank(read.text).strip() if whole and parts.thoughts else read.text)
 
     async def _generate(self, request: TokenRequest, home: Loop) -> Sample:
         generate = self._policy.generate
@@ -211,17 +240,16 @@ def end_text(tokenizer: Any, ids: Sequence[int]) -> str:
     return "" if tokenizer.decode(last, skip_special_tokens=True) else tokenizer.decode(last, skip_special_tokens=False)
 
 
-def _parse_tagged(tokenizer: Any, ids: list[int]) -> Message:
+def _parse_tagged(text: str) -> Message:
     """A call that is not well formed stays text, as it does in vLLM."""
-    text = tokenizer.decode(ids, skip_special_tokens=False).removesuffix(end_text(tokenizer, ids))
     calls = [parse_arguments(body) for body in _CALL.findall(text)]
     if not calls or not all(call and isinstance(call.get("name"), str) for call in calls):
         return {"content": text}
     return {"content": _CALL.sub("", text).strip(), "tool_calls": [{"function": call} for call in calls]}
 
 
-def _with_call_ids(message: Message) -> Message:
-    return {**message, "tool_calls": [{"id": "", **call} for call in message.get("tool_calls") or ()]}
+def _turn_of(message: Message) -> Turn:
+    return as_turn({**message, "tool_calls": [{"id": "", **call} for call in message.get("tool_calls") or ()]})
 
 
 def _for_template(message: Message) -> Message:

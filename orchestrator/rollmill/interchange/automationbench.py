@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 import msgspec
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, UnsetType, field
 
 from rollmill.interchange.common import (
     Amount,
@@ -38,9 +38,9 @@ _TOTALS = {
 class _Meta(Struct):
     model: str | None = None
     toolset: str | None = None
-    reasoning_effort: str | None = None
+    reasoning_effort: str | UnsetType | None = UNSET
     benchmark_version: str | None = None
-    max_steps: int = 50
+    max_steps: int | None = None
 
 
 class _Summary(Struct):
@@ -83,7 +83,8 @@ class _Task(Struct):
 def read(document: dict[str, Any], path: Path) -> Iterator[Result]:
     export = checked(document, _Export, str(path))
     meta, aborted = export.meta, set(export.summary.aborted_tasks)
-    known = {"agent.model": meta.model, "agent.reasoning_effort": meta.reasoning_effort, "suite.toolset": meta.toolset}
+    effort = None if meta.reasoning_effort is UNSET else meta.reasoning_effort or "default"
+    known = {"agent.model": meta.model, "agent.reasoning_effort": effort, "suite.toolset": meta.toolset}
     for number, value in enumerate(export.tasks, 1):
         task = checked(value, _Task, f"{path}, task {number}")
         columns = {
@@ -109,18 +110,21 @@ def _outcome(task: _Task, meta: _Meta, aborted: bool) -> dict[str, Any]:
         cause = task.errors[-1] if task.errors else "The trial was cut off with steps to spare."
         return {"kind": "agent_endpoint", "error": str(cause)}
     checks = [CheckResult(a.type, a.passed, "ignored" if a.excluded else "goal") for a in task.assertion_results]
-    out_of_steps = (task.steps or 0) >= meta.max_steps
+    ending = None
+    if task.steps is not None and meta.max_steps is not None:
+        ending = "max_steps" if task.steps >= meta.max_steps else "finished"
+    tool_time_s = 0.0 if task.rollmill else task.tool_time_s  # an export's model time is the whole
     return {
         "reward": task.score,
         "passed": task.passed,
-        "stop_reason": "refusal" if task.died_on_refusal else "max_steps" if out_of_steps else "finished",
+        "stop_reason": "refusal" if task.died_on_refusal else ending,
         "steps": task.steps,
         "tool_calls": task.num_tool_calls,
         "input_tokens": task.input_tokens,
         "cached_tokens": task.cached_input_tokens,
         "output_tokens": task.output_tokens,
         "reasoning_tokens": task.reasoning_tokens,
-        "duration_s": None if task.model_time_s is None else task.model_time_s + (task.tool_time_s or 0),
+        "duration_s": None if task.model_time_s is None or tool_time_s is None else task.model_time_s + tool_time_s,
         "grade": json_text(msgspec.to_builtins(Grade(task.score, task.passed, checks))),
     }
 

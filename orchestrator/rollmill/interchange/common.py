@@ -10,6 +10,7 @@ from msgspec import Meta, Struct
 
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Message
+from rollmill_workers.trial.transcript import RESULT_PREFIX
 
 Reward = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0, le=2**40)]
@@ -50,6 +51,8 @@ class Result(Struct, kw_only=True):
     repeat: int | None = None
     settings: dict[str, str] = {}
     """What is known of the arm, as factors."""
+    label: str | None = None
+    """What to call an arm whose model is not known, in place of the file's name."""
     source: str
     """The tool, with its version if that is known."""
     columns: dict[str, Any]
@@ -78,13 +81,21 @@ def stored_messages(trial: Trial) -> msgspec.Raw:
     return msgspec.Raw(trial["messages"] or "[]")
 
 
-def effort(messages: Sequence[Message]) -> dict[str, int]:
+def effort(messages: Sequence[Message]) -> dict[str, int | None]:
     """The columns that a transcript gives, if there is one."""
     if not messages:
         return {}
     replies = [message for message in messages if message.get("role") == "assistant"]
     calls = (reply.get("tool_calls") for reply in replies)
-    return {"steps": len(replies), "tool_calls": sum(len(made) for made in calls if isinstance(made, list))}
+    count = sum(len(made) for made in calls if isinstance(made, list))
+    return {"steps": len(replies), "tool_calls": count or (None if any(map(_acts_in_text, messages)) else 0)}
+
+
+def _acts_in_text(message: Message) -> bool:
+    """Only the other tool's own parser could say which actions written as text were calls."""
+    text = str(message.get("content"))
+    role = message.get("role")
+    return "Action:" in text if role == "assistant" else role == "tool" or text.startswith(RESULT_PREFIX)
 
 
 def json_lines(values: Iterable[Any]) -> Iterator[str]:

@@ -32,6 +32,8 @@ class _Arm(NamedTuple):
     """None until all arms are known: a name spells out only the settings in which they differ."""
     settings: tuple[tuple[str, str], ...]
     simulated: bool
+    label: str | None = None
+    """Stands in the name for a model that is not known."""
 
 
 @dataclass
@@ -93,7 +95,8 @@ class _Collection:
             return _Arm(self._arm, (), bool(origin and origin.simulated))
         if origin:
             return _Arm(origin.arm, tuple(origin.factors.items()), origin.simulated)
-        return _Arm(None, tuple(({"agent.model": fallback_name} | result.settings).items()), False)
+        label = None if "agent.model" in result.settings else result.label or fallback_name
+        return _Arm(None, tuple(result.settings.items()), False, label)
 
     def _check_version(self, suite: str, task_id: str, task_hash: str, path: Path) -> None:
         known, source = self._versions.setdefault((suite, task_id), (task_hash, path))
@@ -164,8 +167,8 @@ def _named(arms: Sequence[_Arm]) -> dict[_Arm, tuple[str, dict[str, str]]]:
     for arm in dict.fromkeys(arms):
         factors = dict(arm.settings)
         if arm.name is None:
-            factors = {factor: factors.get(factor, "default") for factor in varying}
-        name = arm.name or arm_name(factors, "")
+            factors = {factor: factors[factor] for factor in varying if factor in factors}
+        name = arm.name or arm_name({"agent.model": arm.label} | factors if arm.label else factors, "")
         if any(name == taken for taken, _ in named.values()):
             raise InputError(f"Two different arms are named {name!r}. Import their files as separate runs.")
         named[arm] = name, factors

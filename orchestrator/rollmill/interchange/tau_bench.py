@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 from typing import Any
 
-from msgspec import Struct, field
+from msgspec import UNSET, Struct, field
 
 from rollmill.interchange.common import (
     Amount,
@@ -22,11 +22,12 @@ from rollmill.interchange.common import (
 )
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import Message
+from rollmill_workers.trial.transcript import RESULT_PREFIX
 
-# The file's name is all that records the model.
+# tau-bench records its settings in the file's name, in exactly this form. Any other name is only a label.
 _FILE_NAME = re.compile(
     r"(?P<strategy>tool-calling|few-shot|react|act)-(?P<model>.+)-(?P<temperature>\d+\.\d+)"
-    r"_range_\d+--?\d+_user-(?P<user>.+)-(?:llm|react|verify|reflection|human)_\d+"
+    r"_range_\d+--?\d+_user-(?P<user>.+)-(?P<user_strategy>llm|react|verify|reflection|human)_\d+"
 )
 _DOMAIN = re.compile("airline|retail", re.IGNORECASE)
 
@@ -36,7 +37,7 @@ class _Info(Struct):
     error: str | None = None
     traceback: str | None = None
     user_cost: Amount | None = None
-    reward_info: Any = None
+    reward_info: Any = UNSET
     rollmill: Origin | None = None
 
 
@@ -50,45 +51,57 @@ class _Entry(Struct):
 
 def read(entries: list[Any], path: Path) -> Iterator[Result]:
     results = [checked(entry, _Entry, f"{path}, result {number}") for number, entry in enumerate(entries, 1)]
-    opening = next((str(entry.traj[0].get("content"))[:80] for entry in results if entry.traj), "")
-    named = _DOMAIN.search(f"{opening} {path.name}")
-    domain = named[0].lower() if named else None
+    system = (message for entry in results for message in entry.traj[:1] if message.get("role") == "system")
+    domain = _domain_in(str(next(system, {}).get("content"))[:80])
+    suite = domain or _domain_in(path.name)
     for entry in results:
         yield Result(
-            suite=f"tau-bench:{domain}" if domain else "tau-bench",
+            suite=f"tau-bench:{suite}" if suite else "tau-bench",
             task_id=str(entry.task_id),
             repeat=entry.trial,
             settings=_settings(path.stem),
+            label=published[1] if (published := re.fullmatch("(.+)-(?:airline|retail)", path.stem)) else None,
             source="tau-bench",
             columns={"domain": domain, "messages": json_text(entry.traj), **_outcome(entry)},
             origin=entry.info.rollmill,
         )
 
 
+def _domain_in(text: str) -> str | None:
+    named = {name.lower() for name in _DOMAIN.findall(text)}
+    return named.pop() if len(named) == 1 else None
+
+
 def _settings(stem: str) -> dict[str, str]:
     if parts := _FILE_NAME.fullmatch(stem):
         agent = {f"agent.{name}": parts[name] for name in ("model", "strategy", "temperature")}
-        return agent | {"user.model": parts["user"]}
-    published = re.fullmatch("(.+)-(?:airline|retail)", stem)
-    return {"agent.model": published[1]} if published else {}
+        return agent | {"user.model": parts["user"], "suite.user_strategy": parts["user_strategy"]}
+    return {}
 
 
 def _outcome(entry: _Entry) -> dict[str, Any]:
     info = entry.info
     if info.error is not None:
         return {"kind": "crash", "error": info.error, "traceback": info.traceback}
-    if info.reward_info is None:
-        stop_reason = "max_steps" if entry.traj else "finished"
-    else:
-        stop_reason = "transfer" if entry.traj and entry.traj[-1].get("role") == "tool" else "user_stop"
     return {
         "reward": entry.reward,
         "passed": entry.reward >= 1 - 1e-6,
-        "stop_reason": stop_reason,
+        "stop_reason": _stop_reason(entry),
         "user_cost_usd": info.user_cost,
         "task_hash": f"tau-bench:{digest(json_text(info.task))}" if info.task else None,
         **effort(entry.traj),
     }
+
+
+def _stop_reason(entry: _Entry) -> str | None:
+    last = entry.traj[-1] if entry.traj else {}
+    text = str(last.get("content"))
+    if last.get("role") == "user" and "###STOP###" in text:
+        return "user_stop"
+    if last.get("name") == "transfer_to_human_agents" or text == f"{RESULT_PREFIX}Transfer successful":
+        return "transfer"
+    # tau-bench writes null there when the steps run out before it grades.
+    return "max_steps" if entry.info.reward_info is None else None
 
 
 def write(trials: Iterable[Trial]) -> Iterator[str]:

@@ -62,13 +62,13 @@ _Event = _Text | _ToolCall | _ParallelToolCall | _ToolResponse
 
 
 class _Details(Struct):
-    cached_tokens: Count = 0
-    reasoning_tokens: Count = 0
+    cached_tokens: Count | None = None
+    reasoning_tokens: Count | None = None
 
 
 class _Usage(Struct):
-    input_tokens: Count = 0
-    output_tokens: Count = 0
+    input_tokens: Count | None = None
+    output_tokens: Count | None = None
     input_tokens_details: _Details = field(default_factory=_Details)
     output_tokens_details: _Details = field(default_factory=_Details)
 
@@ -97,7 +97,7 @@ class _Line(Struct):
     usage: list[_Usage] | None = None
     metadata: _Metadata = field(default_factory=_Metadata)
     is_system_error: bool = False
-    finish_reason: str = "done"
+    finish_reason: str | None = None
 
 
 def read_line(value: Any, place: str) -> Result:
@@ -120,7 +120,10 @@ def _outcome(line: _Line, messages: Sequence[Message]) -> dict[str, Any]:
     if line.is_system_error:
         return {"kind": "crash", "error": str(error.get("message") if isinstance(error, dict) else error)}
     if verdict is None:
-        return {"kind": "grader", "error": f"The trial has no test result, and ended as {line.finish_reason}."}
+        return {
+            "kind": "grader",
+            "error": f"The trial has no test result, and ended as {line.finish_reason or 'unknown'}.",
+        }
     if verdict.is_system_error:
         return {"kind": "grader", "error": f"The test crashed at: {verdict.line_content}", "traceback": verdict.tb}
     outcome = {
@@ -131,10 +134,13 @@ def _outcome(line: _Line, messages: Sequence[Message]) -> dict[str, Any]:
         **effort(messages),
     }
     if line.usage:
-        outcome["input_tokens"] = sum(usage.input_tokens for usage in line.usage)
-        outcome["output_tokens"] = sum(usage.output_tokens for usage in line.usage)
-        outcome["cached_tokens"] = sum(usage.input_tokens_details.cached_tokens for usage in line.usage)
-        outcome["reasoning_tokens"] = sum(usage.output_tokens_details.reasoning_tokens for usage in line.usage)
+        counts = {
+            "input_tokens": [usage.input_tokens for usage in line.usage],
+            "output_tokens": [usage.output_tokens for usage in line.usage],
+            "cached_tokens": [usage.input_tokens_details.cached_tokens for usage in line.usage],
+            "reasoning_tokens": [usage.output_tokens_details.reasoning_tokens for usage in line.usage],
+        }
+        outcome |= {name: None if None in parts else sum(filter(None, parts)) for name, parts in counts.items()}
     return outcome
 
 
@@ -176,7 +182,7 @@ def _line(trial: Trial) -> dict[str, Any]:
     if trial["duration_s"] is not None:
         metadata["execution_time"] = trial["duration_s"]
     if trial["input_tokens"] is not None:
-        details = _Details(trial["cached_tokens"] or 0), _Details(reasoning_tokens=trial["reasoning_tokens"] or 0)
+        details = _Details(trial["cached_tokens"] or 0, 0), _Details(0, trial["reasoning_tokens"] or 0)
         line["usage"] = [_Usage(trial["input_tokens"], trial["output_tokens"] or 0, *details)]
     ending = trial["stop_reason"]
     line["finish_reason"] = ending if ending in _THEIR_ENDINGS else _NEAREST_ENDING.get(ending, "done")
@@ -194,8 +200,8 @@ def _as_events(messages: Sequence[Message]) -> Iterator[_Event]:
             continue
         calls = [_as_call(call) for call in message.get("tool_calls") or ()]
         tools |= {call.id: call.name for call in calls}
-        if message.get("reasoning_content"):
-            yield _Text("assistant", message["reasoning_content"], {"tag": "think"})
+        if reasoning := message.get("reasoning_content") or message.get("reasoning"):
+            yield _Text("assistant", reasoning, {"tag": "think"})
         if text or not calls:
             yield _Text(role if role in ("user", "assistant") else "system", text)
         if calls:

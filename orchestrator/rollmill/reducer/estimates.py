@@ -1,7 +1,7 @@
 """Estimators, intervals and tests on per-task values. Nothing here knows about runs."""
 
 from collections.abc import Sequence
-from math import sqrt
+from math import copysign, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -77,26 +77,56 @@ class PairedTest(NamedTuple):
 
 
 def paired_test(arm: Array, baseline: Array, families: Array | None) -> PairedTest:
-    """A t-test on per-task differences, with an interval that does not collapse when nearly all are ties."""
+    """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts."""
     differences = arm - baseline
     found = spread(differences, families)
     delta = round(found.mean, 15) + 0.0
     if found.samples < 2:
         return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
-    critical, error = t_quantile(1 - ALPHA / 2, found.freedom), sqrt(found.variance)
-    sparseness = float(np.mean(np.abs(differences) < 1e-12)) ** 8
-    if error > 1e-12:
-        p_value = t_tails(delta / error, found.freedom)
-    else:  # Every sample differs by the same amount, so only the sign test applies.
-        p_value, sparseness = (0.5 ** (found.samples - 1) if delta else 1.0), 1.0
-    strays = 2 * max(sparseness, *(_extremity(float(side.mean())) ** 2 for side in (arm, baseline)))
-    size, reach = abs(delta), critical * sqrt(found.variance_with_strays(strays))
-    near = size - reach
-    if (near > 0) != (p_value < ALPHA):  # The end nearer to zero must agree with the test.
-        near = size - critical * error if p_value < ALPHA else 0.0
-    near, far = max(near, -1.0), min(size + reach, 1.0)
+    critical = t_quantile(1 - ALPHA / 2, found.freedom)
+    if found.variance > 1e-24:
+        sparseness = float(np.mean(np.abs(differences) < 1e-12)) ** 8
+        strays = 2 * max(sparseness, *(_extremity(float(side.mean())) ** 2 for side in (arm, baseline)))
+        p_value, near, far = _score_test(abs(delta), found, strays)
+    else:
+        sparseness = 1.0
+        p_value, near, far = _sign_test(abs(delta), found.samples)
     detectable = (critical + t_quantile(POWER, found.freedom)) * sqrt(found.variance_with_strays(2 * sparseness))
     return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))
+
+
+def _score_test(size: float, found: Spread, strays: float) -> tuple[float, float, float]:
+    """The p-value of zero, and the first true difference on either side of `size` that the test rejects.
+
+    It is a t-test whose variance depends on the difference d under test, as in Wilson's interval. Tasks that flip
+    outright scatter by |d|(1 - |d|). That is added with the weight `strays`, less what the estimate's own flips
+    account for if they go the same way. At zero nothing is added, so there it is the paired t-test.
+    """
+    critical = t_quantile(1 - ALPHA / 2, found.freedom)
+    weight = critical**2 * strays / found.balanced_samples
+
+    def end(direction: int) -> float:
+        plain = size + direction * critical * sqrt(found.variance)
+        scatter = size * (1 - size) if plain > 0 else 0.0
+        if abs(plain) * (1 - abs(plain)) <= scatter:
+            return plain
+        # Solve (d - size)^2 = critical^2 * variance + weight * (|d| - d^2 - scatter).
+        middle = (size + copysign(weight, plain) / 2) / (1 + weight)
+        constant = (size**2 - critical**2 * found.variance + weight * scatter) / (1 + weight)
+        return middle + direction * sqrt(max(middle**2 - constant, 0.0))
+
+    return t_tails(size / sqrt(found.variance), found.freedom), max(end(-1), -1.0), min(end(1), 1.0)
+
+
+def _sign_test(size: float, samples: int) -> tuple[float, float, float]:
+    """The same where every sample differs by `size`: how large a share of other tasks can all of them have missed?
+
+    Zero needs half of the tasks to differ the other way.
+    """
+    missed = 1 - (ALPHA / 2) ** (1 / samples)
+    if not size:
+        return 1.0, -missed, missed
+    return 0.5 ** (samples - 1), (1 - 2 * missed) * (size if missed < 0.5 else 1), size + missed * (1 - size)
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

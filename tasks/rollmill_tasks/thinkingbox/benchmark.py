@@ -103,7 +103,7 @@ class ThinkingBox(BaseSuite):
         }
         self.info = SuiteInfo(
             name,
-            rules=Rules(preempting_tools=ending_tools, answer_cut_replies=True),
+            rules=Rules(preempting_tools=ending_tools, answer_cut_replies=True, use_partial_helper_replies=True),
             needs=frozenset(("user", "judge") if any(case.judged for case in cases) else ("user",)),
             defaults=_DEFAULTS,
             notes=_notes(path, framework, e5_model, now),
@@ -145,4 +145,6 @@ def _notes(path: Path, framework: Path, e5_model: str | None, now: datetime | No
         *([f"Tools see the scenarios' date, {now:%Y-%m-%d %H:%M} UTC; upstream's see the real time."] if now else []),
         f"A trial ends and is graded after agent.max_steps replies ({_MAX_STEPS} unless set), or when it "
         "overflows the context; upstream has no step cap.",
+        "As upstream, an empty reply of the user's becomes \"I don't know.\", a cut reply of the user's or the "
+        "judge's is used as it is, and a judge that does not say yes has said no.",
     )

@@ -1,4 +1,6 @@
 import asyncio
+import json
+import re
 import threading
 
 import pytest
@@ -88,3 +90,42 @@ async def test_a_cancelled_rollout_is_stored_as_abandoned(tmp_path):
 def test_workers_elsewhere_cannot_call_it(tmp_path):
     with pytest.raises(InputError, match="in this process"):
         Feed(sweep(run={"workers": 2}), out=tmp_path, policy=TokenPolicy(generate, Tokenizer()))
+
+
+class Thinking(Tokenizer):
+    """Its template opens the reasoning."""
+
+    def apply_chat_template(self, messages, tools, tokenize, add_generation_prompt):
+        text = super().apply_chat_template(messages, tools, tokenize, add_generation_prompt)
+        return text + "<think>\n" * add_generation_prompt
+
+
+def pick(n):
+    return f'<tool_call>{{"name": "pick", "arguments": {{"n": {n}}}}}</tool_call>'
+
+
+def parse_every_call(ids):
+    text = Tokenizer().decode(ids, skip_special_tokens=True)
+    calls = [{"function": json.loads(body)} for body in re.findall("<tool_call>(.*?)</tool_call>", text)]
+    return {"content": re.sub("<tool_call>.*?</tool_call>", "", text), "tool_calls": calls}
+
+
+@pytest.mark.parametrize("parse", [None, parse_every_call])
+@pytest.mark.parametrize(("tokenizer", "opener"), [(Tokenizer(), "<think>"), (Thinking(), "")])
+async def test_reasoning_is_neither_speech_nor_a_call_and_keeps_its_tokens(tmp_path, parse, tokenizer, opener):
+    first, second = f"{opener}Not {pick(0)}</think>Well.{pick(1)}<end>", f"{opener}It may be 42, or"
+
+    def think(request):
+        cut = "<start>tool\n" in tokenizer.decode(request.prompt_ids)
+        ids = tokenizer.encode(second if cut else first)
+        return Sample(ids, [-1.0] * len(ids), "length" if cut else "stop")
+
+    async with Feed(sweep(), out=tmp_path, policy=TokenPolicy(think, tokenizer, parse=parse)) as feed:
+        (group,) = await feed.rollout(["t2"], 1)
+    (trial,) = group.trials
+    calling, cut = (message for message in trial.messages if message["role"] == "assistant")
+    assert [json.loads(call["function"]["arguments"]) for call in calling["tool_calls"]] == [{"n": 1}]
+    assert (calling["content"], cut["content"], cut["reasoning"]) == ("Well.", "", "It may be 42, or")
+    (sequence,) = trial.sequences
+    trained = [token for token, mask in zip(sequence.token_ids, sequence.loss_mask, strict=True) if mask]
+    assert trained == tokenizer.encode(first + second)

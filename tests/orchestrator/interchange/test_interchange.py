@@ -150,6 +150,41 @@ def test_thinkingbox_files_as_people_save_them(tmp_path):
     assert coverage(renamed) == [("own", "mine", 2, 2, 0, 2)]
 
 
+def columns_of(run, *names):
+    return [tuple(trial[name] for name in names) for trial in run.trials.to_table().to_pylist()]
+
+
+def test_what_a_tau_bench_file_does_not_say_is_null(tmp_path):
+    react = [
+        {"role": "user", "content": "I work in retail."},
+        {"role": "assistant", "content": 'Action:\n{"name": "refund", "arguments": {}}'},
+        {"role": "user", "content": "API output: ok"},
+    ]
+    talk = [{"role": "assistant", "content": "No."}, {"role": "user", "content": "###STOP###"}]
+    entries = [tau(0, 1) | {"traj": react}, tau(1, 0) | {"traj": talk}, tau(2, 0, reward_info=None) | {"traj": []}]
+    run = imported(tmp_path, {"react-gpt-4o-airline.json": entries})
+    assert columns_of(run, "tool_calls", "stop_reason", "domain", "factors") == [
+        (None, None, None, []),
+        (0, "user_stop", None, []),
+        (None, "max_steps", None, []),
+    ]
+    assert coverage(run) == [("tau-bench:airline", "react-gpt-4o", 1, 3, 0, 3)]
+
+
+def test_files_with_different_simulated_users_are_not_repeats(tmp_path):
+    name = "act-m-0.0_range_0--1_user-u-{}_0101.json".format
+    assert len(coverage(imported(tmp_path, {name("llm"): [tau(0, 1)], name("react"): [tau(0, 0)]}))) == 2
+
+
+def test_missing_counts_and_endings_are_null(tmp_path):
+    line = {"uid": "t", "messages": [], "test_result": {"result": True}, "usage": [{"input_tokens": 5}]}
+    task = {"name": "t", "score": 1, "passed": True, "steps": 60, "model_time_s": 2}
+    run = imported(tmp_path, {"a.jsonl": line, "b.json": bench("m", task)})
+    names = ("input_tokens", "output_tokens", "cached_tokens", "stop_reason", "duration_s")
+    assert set(columns_of(run, *names)) == {(5, None, None, None, None), (None,) * 5}
+    assert "thinkingbox" in str(run.report())
+
+
 ONE_TASK = {"name": "t", "score": 1, "passed": True}
 
 

@@ -90,3 +90,16 @@ def test_the_interval_of_a_difference_agrees_with_its_test(pairs):
 
 def test_holm():
     assert holm([0.04, 0.01, 0.03, 0.9]) == pytest.approx([0.09, 0.04, 0.09, 0.9])
+
+
+@pytest.mark.parametrize(("tasks", "step"), [(20, 1), (50, 0.25), (500, 0.05)])
+def test_a_stronger_result_ends_further_from_zero(tasks, step):
+    results = [paired_test(step * (np.arange(tasks) < won), np.zeros(tasks), None) for won in range(1, 20)]
+    lows = [found.ci95[0] for found in results if found.p_value < 0.05]
+    assert len(lows) > 10 and lows == sorted(lows) and lows[0] > 0
+
+
+def test_equal_differences_leave_room_for_tasks_that_were_missed():
+    missed = stats.binomtest(0, 50).proportion_ci().high
+    assert paired_test(np.zeros(50), np.zeros(50), None).ci95 == pytest.approx((-missed, missed))
+    assert paired_test(np.zeros(50), np.ones(50), None).ci95 == pytest.approx((-1, 2 * missed - 1))

@@ -69,7 +69,6 @@ async def test_remedies(status, body, headers, remedy):
 @pytest.mark.parametrize(
     ("status", "body", "finish"),
     [
-        (400, error(code="context_length_exceeded"), "overflow"),
         (400, error("prompt is too long: 210000 tokens > 200000 maximum"), "overflow"),
         (400, [error("The input token count (1200000) exceeds the maximum number of tokens allowed")], "overflow"),
         (400, error("This model's maximum context length is 4096 tokens. Your request has 5000."), "overflow"),
@@ -87,6 +86,40 @@ async def test_what_the_conversation_caused_ends_the_trial_without_a_retry(statu
     async with talking(response(status, body)) as talk:
         turn = await talk.send()
     assert (turn.finish, turn.text, turn.calls, len(talk.requests)) == (finish, "", [], 1)
+
+
+VAGUE_OVERFLOW = response(400, error(code="context_length_exceeded"))
+
+
+@pytest.mark.parametrize("api", ["openai-chat", "openai-responses", "anthropic"])
+async def test_an_output_limit_that_overflows_the_window_is_not_the_models_overflow(api):
+    def small_window(request):
+        limit = request.body.get("max_tokens") or request.body.get("max_output_tokens") or 0
+        return VAGUE_OVERFLOW if limit > 3000 else stream(body_of(api))
+
+    assert (await answer(small_window, api=api)).text == "Fine."
+    assert (await answer(VAGUE_OVERFLOW, api=api)).finish == "overflow"
+
+
+async def test_an_overflow_of_no_stated_cause_is_tried_once_without_the_limit():
+    async with talking(VAGUE_OVERFLOW) as talk:
+        turn = await talk.send()
+    assert (turn.finish, [request.body.get("max_tokens") for request in talk.requests]) == ("overflow", [16000, None])
+
+
+def silence(read, wrote):
+    usage = None if read is None else {"prompt_tokens": read, "completion_tokens": wrote}
+    return stream(sse([chat_chunk({"content": ""}, "stop", usage=usage), "[DONE]"]))
+
+
+@pytest.mark.parametrize("counts", [(0, 0), (0, 1), (9, 0), (None, None)])
+async def test_an_empty_reply_for_which_nothing_was_sampled_is_an_outage(counts):
+    assert (await failure(silence(*counts))).remedy is Remedy.RETRY
+
+
+async def test_a_model_may_choose_to_say_nothing():
+    turn = await answer(silence(9, 1))
+    assert (turn.text, turn.finish) == ("", "stop")
 
 
 @pytest.mark.parametrize(

@@ -50,7 +50,7 @@ def play(tmp_path):
     return run
 
 
-OVERFLOW = response(400, {"error": {"code": "context_length_exceeded", "message": "too long"}})
+OVERFLOW = response(400, {"error": {"code": "context_length_exceeded", "message": "The prompt is too long."}})
 
 
 @pytest.mark.parametrize(

@@ -2,6 +2,8 @@
 
 from typing import TYPE_CHECKING, Protocol
 
+from msgspec.structs import replace
+
 from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.turn import Caller, Turn, assistant_message
 
@@ -28,6 +30,8 @@ class Chat:
 
     def add_turn(self, turn: Turn) -> None:
         """Append a reply, with the calls that it has now."""
+        if turn.written is not None:
+            turn = replace(turn, text=turn.written)
         self._append(self._dialect.turn(turn, self, len(self.pieces)))
 
     def _append(self, piece: bytes) -> None:
@@ -49,6 +53,8 @@ class MessageChat(Chat):
         self.messages.append(message)
 
     def add_turn(self, turn: Turn) -> None:
+        if turn.written is not None:
+            turn = replace(turn, text=turn.written, reasoning=None)
         self.messages.append(assistant_message(turn))
 
 

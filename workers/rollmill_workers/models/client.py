@@ -16,6 +16,7 @@ from rollmill_workers.models.apis.openai_responses import OpenAIResponses
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError, without_secrets
 from rollmill_workers.models.prices import cost_of, price_of
+from rollmill_workers.models.reasoning import Parts, separate, split
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
@@ -26,7 +27,7 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "openai-responses": OpenAIResponses,
     "anthropic": Anthropic,
 }
-_MAX_CORRECTIONS = 4
+_MAX_CORRECTIONS = 8
 
 
 class Client:
@@ -43,6 +44,8 @@ class Client:
         self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
         self._routes: dict[str, Route] = {}
         self._token_in: dict[Route, LlamaTokens] = {}
+        self._starts_in_reasoning = False
+        """A reply has shown that the model's template opens its reasoning."""
 
     @property
     def max_output_tokens(self) -> int:
@@ -90,6 +93,8 @@ class Client:
                     )
                     turn = reply.turn(caller.calls)
                     turn.queued_s = queued_s
+                    _refuse_if_hollow(turn, caller)
+                    self._separate(turn)
                 self._price(turn)
                 break
             except RejectionError as rejection:
@@ -118,6 +123,14 @@ class Client:
             self._token_in[route] = LlamaTokens(self._dialect, self._http, route)
         return route
 
+    def _separate(self, turn: Turn) -> None:
+        cut = turn.finish != "stop"
+        parts = split(turn.text, cut=cut)
+        self._starts_in_reasoning |= parts.opener_missing
+        if self._starts_in_reasoning and cut and not (parts.thoughts or turn.reasoning):
+            parts = Parts("", [turn.text])  # cut off before any marker
+        separate(turn, parts)
+
     def _price(self, turn: Turn) -> None:
         if self._spec.price is not None or turn.cost_usd is None:
             price = price_of(self._spec, turn.usage.input or 0)
@@ -132,6 +145,17 @@ class Client:
             unreachable=error.unreachable,
             billable=error.billable,
         )
+
+
+def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:
+    """Silence is the model's own only if it read the prompt and sampled something, if only an end token."""
+    if turn.calls or turn.reasoning or turn.text.strip() or turn.finish in ("refusal", "overflow"):
+        return
+    sampled = len(turn.tokens.output_ids) if turn.tokens and turn.tokens.output_ids else turn.usage.output
+    unproven = sampled == 0 or (sampled is None and turn.finish == "stop")
+    # A user's or judge's silence is dealt with in the trial, whoever caused it.
+    if turn.usage.input == 0 or (unproven and caller.role.startswith("agent")):
+        raise CallError("the reply is empty, and the server counted no tokens for it", Remedy.RETRY, billable=True)
 
 
 def _trial_header(caller: Caller) -> bytes:

@@ -42,6 +42,7 @@ class Turn(Struct, array_like=True):
     """A complete reply. It is journaled as MessagePack, so all of it is plain data."""
 
     text: str
+    """Speech alone."""
     calls: list[ToolCall]
     finish: Finish
     """`length` drops any call that was cut off. `overflow` and a filtered prompt come as a turn with no content."""
@@ -59,6 +60,8 @@ class Turn(Struct, array_like=True):
     """Time spent waiting for quota and between retries."""
     policy_version: int | None = None
     """Feeds only: the policy under which the request was sent."""
+    written: str | None = None
+    """The text as it came, if it held reasoning. This is what goes back to the model."""
 
 
 def call_as_dict(call_id: str, name: str, arguments: str) -> Message:

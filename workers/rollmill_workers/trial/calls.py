@@ -1,13 +1,15 @@
 """A trial's model calls, for every role: answered from a stored record if possible, and put on record."""
 
 import asyncio
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from struct import Struct
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
-from rollmill_envs.protocol import Message
+from rollmill_envs.errors import UnusableReply
+from rollmill_envs.grade import JudgeReply
+from rollmill_envs.protocol import Message, RetryingModel, T
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
@@ -18,6 +20,13 @@ from rollmill_workers.trial.setup import Sampler
 
 _numbers = Struct("<3Q").pack
 _FIRST_BRANCH_NUMBER = 10_000
+_HELPER_TRIES = 3
+_FLAWS = {
+    "stop": "is empty",
+    "length": "was cut off at its limit (raise the role's max_tokens)",
+    "refusal": "was refused or filtered",
+    "overflow": "does not fit the context window",
+}
 
 
 def split_system(messages: Sequence[Message]) -> tuple[tuple[str, ...], Sequence[Message]]:
@@ -77,39 +86,71 @@ class Role:
         episode.abort(error)
 
 
-class Helper(Role):
+class Helper(Role, RetryingModel):
     """The simulated user's or the judge's model, as environments see it."""
 
-    __slots__ = ("used",)
+    __slots__ = ("replies", "used")
 
     def __init__(self, episode: Episode, name: str) -> None:
         super().__init__(episode, name)
         self.used: list[ModelCall] = []
+        self.replies: list[JudgeReply] = []
 
     async def complete(self, messages: Sequence[Message]) -> str:
+        return await self.read(messages, str)
+
+    async def read(self, messages: Sequence[Message], reader: Callable[[str], T], question: str = "") -> T:
+        """A reply of no use stays on record, marked. A replay passes over it, so each attempt has all its tries."""
+        tries = 0
+        while True:
+            call, new = await self._next_call(messages)
+            if call.unusable or not call.turn:
+                continue
+            tries += new
+            flaw = self._flaw(call.turn) if new else None
+            call.unusable = bool(flaw)
+            try:
+                if not flaw:
+                    value = reader(call.turn.text)
+                    if self._name == JUDGE:
+                        self.replies.append(JudgeReply(call.turn.text, question))
+                    return value
+            except UnusableReply:
+                call.unusable = True
+                if tries == _HELPER_TRIES:
+                    raise
+            finally:
+                if new:
+                    self._episode.record.save()
+            if tries == _HELPER_TRIES:
+                problem = f"the {self._name}'s model gave no usable reply in {tries} tries: the last {flaw}"
+                self._fail(CallError(problem, Remedy.FAIL_ATTEMPT))
+                self._episode.raise_if_failed()
+
+    async def _next_call(self, messages: Sequence[Message]) -> tuple[ModelCall, bool]:
+        """One more reply to these messages, and whether it is new rather than stored."""
         episode, record = self._episode, self._episode.record
         sampler = episode.setup.samplers[self._name]
         system, messages = split_system(messages)
-        prompt, digest = shared_prompt(system, NO_TOOLS), digest_of(messages)
-        while True:
-            key, caller = self._identify(sampler, prompt.digest, digest)
-            call = await episode.replay.reply(self._name, key, messages) if episode.replay else None
-            if call is None:
-                chat = sampler.model.chat(prompt)
-                for message in messages:
-                    chat.add(message)
-                turn = await self._call(sampler, chat, caller)
-                if turn.finish != "stop" and not turn.text:
-                    self._fail(CallError(f"the {self._name}'s model gave no text ({turn.finish})", Remedy.FAIL_ATTEMPT))
-                    episode.raise_if_failed()
-                turn.native = turn.tokens = None
-                episode.add(call := ModelCall(self._name, key, turn, None, record.concurrent, record.restarts))
-                record.save()
-            elif self._name != JUDGE or not any(event is call for event in reversed(record.events)):
-                episode.add(call)
-            self.used.append(call)
-            if call.turn and not call.unusable:
-                return call.turn.text
+        prompt = shared_prompt(system, NO_TOOLS)
+        key, caller = self._identify(sampler, prompt.digest, digest_of(messages))
+        stored = call = await episode.replay.reply(self._name, key, messages) if episode.replay else None
+        if call is None:
+            chat = sampler.model.chat(prompt)
+            for message in messages:
+                chat.add(message)
+            turn = await self._call(sampler, chat, caller)
+            turn.native = turn.tokens = turn.written = None
+            episode.add(call := ModelCall(self._name, key, turn, None, record.concurrent, record.restarts))
+        elif self._name != JUDGE or not any(event is call for event in reversed(record.events)):
+            episode.add(call)
+        self.used.append(call)
+        return call, stored is None
+
+    def _flaw(self, turn: Turn) -> str | None:
+        whole, spoke = turn.finish == "stop", bool(turn.text.strip())
+        lenient = self._episode.setup.suite.info.rules.use_partial_helper_replies
+        return None if ((whole or spoke) if lenient else (whole and spoke)) else _FLAWS[turn.finish]
 
     def disown(self, text: str) -> None:
         """Mark a reply that the suite could not read, so that the next attempt asks again."""

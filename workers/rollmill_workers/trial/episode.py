@@ -119,11 +119,11 @@ class Episode:
                 self.record.save()
         return self.end
 
-    async def grade(self, end: End, messages: Sequence[Message]) -> Grade:
+    async def grade(self, end: End, transcript: Transcript) -> Grade:
         if end.traceback:
             return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
         self.watch.begin(GRADE)
-        grade = await self.env.grade(Ending(end.stop_reason, messages))
+        grade = await self.env.grade(Ending(end.stop_reason, transcript.messages, self.system, transcript.acted))
         self.raise_if_failed()
         if not 0 <= grade.reward <= 1:
             raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")

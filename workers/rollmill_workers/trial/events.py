@@ -52,7 +52,7 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
     """The agent has had several things under way at once, so order matters."""
     restarts: int = 0
     unusable: bool = False
-    """A user's or judge's reply that the suite could not read. A replay passes over it and asks again."""
+    """A user's or judge's reply that was of no use. A replay passes over it and asks again."""
     waited_s: float = 0.0
     """For how long the agent waited, where it gave up."""
     tokens: bytes | None = None

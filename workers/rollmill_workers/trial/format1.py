@@ -9,6 +9,7 @@ from zlib import crc32
 
 import msgspec
 
+from rollmill_envs.grading.judge import QUESTION_LABEL, asking
 from rollmill_envs.protocol import Message
 from rollmill_workers.messages import Stored
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
@@ -40,6 +41,7 @@ class Format1Replay(Replay):
         self._messages = [m for m in msgspec.json.decode(stored.messages or "[]") if m["role"] != "system"]
         self._entries: defaultdict[str, deque[_Entry]] = defaultdict(deque)
         self._shown = 0
+        self._conversation: Sequence[Message] = ()
         self.stop_reason, self.restarts = stored.stop_reason, stored.restarts
         self.paid = bool(stored.entries) or any(message["role"] == "assistant" for message in self._messages)
         self.grading_failed = self.ended and stored.verdict is None
@@ -67,7 +69,7 @@ class Format1Replay(Replay):
                 self._exhausted()
             return None
         entry = entries.popleft()
-        if entry.seen not in (None, _checksum(messages)):
+        if entry.seen not in (None, _checksum(messages)) and not (role == JUDGE and self._was_asked(entry, messages)):
             if role == JUDGE:
                 self._exhausted()
             else:
@@ -77,9 +79,15 @@ class Format1Replay(Replay):
         self.replayed_s += entry.turn.latency_s + entry.turn.queued_s
         return ModelCall(role, key, entry.turn)
 
+    def _was_asked(self, entry: _Entry, messages: Sequence[Message]) -> bool:
+        """Format 1 put a question to the judge with the conversation as it is stored, and no system messages."""
+        question = str(messages[-1].get("content")).partition(QUESTION_LABEL)[2]
+        return entry.seen == _checksum([asking(question, self._conversation)])
+
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> None:
         if self.live or type(event) is not End:
             return
+        self._conversation = shown
         if self._entries[AGENT] or self._entries[USER]:
             self._differ("the episode's end", "it comes earlier than it did")
         elif self.ended and self._messages and msgspec.json.decode(encode(shown)) != self._messages:

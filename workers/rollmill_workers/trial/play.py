@@ -2,6 +2,8 @@
 
 from collections.abc import Awaitable
 
+from msgspec.structs import replace
+
 from rollmill_envs.errors import UnusableReply
 from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import TrialContext
@@ -29,7 +31,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
         try:
             end = await episode.play(agent)
             transcript = episode.transcript()
-            grade = await episode.grade(end, transcript.messages) if graded else Grade(0.0, False)
+            grade = await episode.grade(end, transcript) if graded else Grade(0.0, False)
         except UnusableReply as error:
             for helper in filter(None, (user, judge)):
                 helper.disown(error.reply)
@@ -41,7 +43,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
         episode.watch.begin(None)
     if judge and episode.replay:
         _drop_unused_verdicts(episode, judge)
-    return transcript, grade
+    return transcript, replace(grade, judge=judge.replies) if judge else grade
 
 
 def _drop_unused_verdicts(episode: Episode, judge: Helper) -> None:

@@ -27,6 +27,8 @@ def result_message(action: Action, text: str | None, named: bool) -> Message | N
 class Transcript:
     def __init__(self, opening: Sequence[Message], named: bool) -> None:
         self.messages = list(opening)
+        self.acted: dict[int, Message] = {}
+        """See `Ending.acted`."""
         self.timeline: list[Step] = []
         self.first_reply = NONE
         self.last_words = ""
@@ -50,6 +52,11 @@ class Transcript:
     def _add_action(self, events: Sequence[Event], action: Action, text: str | None) -> None:
         if action.tool is None or action.call_id is None:
             self._open(events, action.reply, action.text).pop("tool_calls", None)
+            if action.tool is not None:
+                call = call_as_dict("", action.tool, action.text)
+                self.acted[len(self.messages) - 1] = {"role": "assistant", "content": None, "tool_calls": [call]}
+            elif action.text != self.messages[-1]["content"]:
+                self.acted[len(self.messages) - 1] = {"role": "assistant", "content": action.text}
             self._calls = []
             self.last_words = action.text if action.tool is None else self.last_words
         else:

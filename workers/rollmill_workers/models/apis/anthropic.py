@@ -15,6 +15,7 @@ from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode, members
 
 _CACHED = {"type": "ephemeral"}
+_LEAST_HALVED = 256
 _NOTHING_SAID = "(no content)"
 """The API refuses a message, or a text, that is blank."""
 _OPEN = {role: b'{"role":"%b","content":[' % role.encode() for role in ("user", "assistant")}
@@ -99,10 +100,11 @@ class Anthropic(Dialect):
         return AnthropicReply(self.max_output_tokens)
 
     def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int:
-        """The limit is required here, so it is lowered to the room that the server names."""
-        match = re.search(r"(\d{1,9}) \+ \d+ > (\d{1,9})", said)
-        room = int(match[2]) - int(match[1]) if match else 0
-        return room if 0 < room < limit else limit
+        """The limit is required here, so it is lowered to the room that the server names, or else by halves."""
+        if match := re.search(r"(\d{1,9}) \+ \d+ > (\d{1,9})", said):
+            room = int(match[2]) - int(match[1])
+            return room if 0 < room < limit else limit
+        return limit // 2 if limit > _LEAST_HALVED else limit
 
 
 def _text_block(text: str) -> Block:

@@ -27,6 +27,9 @@ _UNKNOWN_FIELD = re.compile(
     r"unsupported|not supported|unknown (name|field|param)|unrecognized|unexpected|not permitted|extra_forbidden"
 )
 _ABOUT_OUTPUT = re.compile(r"max_\w*tokens|completion|output")
+_ABOUT_PROMPT = re.compile(
+    r"\b(prompt|input)\b.{0,30}(too long|exceeds?|longer than)|request has \d|messages resulted in|exceed_context_size"
+)
 _UPPER_BOUND = re.compile(r"(?:at most|or equal to|<=|\d >|\[1,|between 1 and|maximum value of) `?(\d{1,9})")
 
 
@@ -151,7 +154,8 @@ class Dialect(ABC):
         elif limit is None:
             return None
         elif rejection.ending == "overflow":
-            if re.search(rf"\b{limit}\b", said) and _ABOUT_OUTPUT.search(said):
+            # The limit may be the cause unless the server blames the prompt alone.
+            if _ABOUT_OUTPUT.search(said) or not _ABOUT_PROMPT.search(said):
                 return self.limit_that_fits(said, chat, limit)
         elif self.limit_field in said and (bound := _UPPER_BOUND.search(said)) and 0 < int(bound[1]) < limit:
             self.max_output_tokens = min(self.max_output_tokens, int(bound[1]))
@@ -159,7 +163,7 @@ class Dialect(ABC):
         return limit
 
     def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int | None:
-        """The prompt and `limit` together pass the context window."""
+        """The prompt and `limit` together may pass the context window."""
         self._limit_fits_below = min(self._limit_fits_below, chat.size)
         return None
 

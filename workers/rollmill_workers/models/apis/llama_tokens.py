@@ -15,6 +15,7 @@ from rollmill_workers.models.apis.openai_chat_reply import real_logprob
 from rollmill_workers.models.apis.reply import malformed, name_calls, parse_object
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
+from rollmill_workers.models.reasoning import left_open, separate, split
 from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
 from rollmill_workers.models.wire.codec import encode, mend
 from rollmill_workers.models.wire.http import Http
@@ -121,13 +122,23 @@ class LlamaTokens:
         output = len(sampled.tokens) if sampled.tokens_predicted is None else sampled.tokens_predicted
         usage = Usage(len(prompt), output, sampled.timings.cache_n if sampled.timings else None)
         turn = Turn(sampled.content, [], "length" if sampled.stop_type == "limit" else "stop", usage, sampled.model)
+        # Unlike the content, the pieces spell out special tokens, which some families' markers are.
+        text = b"".join(pieces[:-1] if sampled.stop_type == "eos" else pieces).decode(errors="replace")
+        parts = split(text, left_open(rendered.prompt), cut=turn.finish != "stop")
         if chat.opening.tools.schemas and sampled.stop_type == "eos" and sampled.content:
-            await self._read_calls(turn, request, b"".join(pieces[:-1]).decode(errors="replace"), sampled.tokens[-1])
-            name_calls(turn.calls, caller.calls)
+            read = await self._read_calls(request, text, sampled.tokens[-1])
+            if read and parts.may_hold(read.calls):
+                spoken = await self._read_calls(request, parts.blank(text), sampled.tokens[-1])
+                read = read if spoken and len(spoken.calls) == len(read.calls) else spoken
+            if read:
+                turn.text, turn.calls = read.text, read.calls
+                parts = parts._replace(speech=split(read.text).speech)
+                name_calls(turn.calls, caller.calls)
+        separate(turn, parts)
         turn.tokens = Tokens(prompt, sampled.tokens, await self._logprobs(prompt, sampled, pieces))
         return turn
 
-    async def _read_calls(self, turn: Turn, request: list[bytes], text: str, end_token: int) -> None:
+    async def _read_calls(self, request: list[bytes], text: str, end_token: int) -> Turn | None:
         """Have the server parse `text` in its model's format: as the start of a reply that it must end at once."""
         body = msgspec.json.decode(b"".join(request))
         body["messages"].append({"role": "assistant", "content": text})
@@ -137,11 +148,9 @@ class LlamaTokens:
             parsed = await self._ask(None, body, _Parsed)
         except CallError as error:
             if "Failed to parse" in str(error) or (isinstance(error, RejectionError) and error.ending):
-                return  # The model's own doing: what it wrote stays text.
+                return None  # The model's own doing: what it wrote stays text.
             raise
-        for choice in parsed.choices:
-            if (read := as_turn(choice.message)).calls:
-                turn.text, turn.calls = read.text, read.calls
+        return next((read for choice in parsed.choices if (read := as_turn(choice.message)).calls), None)
 
     async def _logprobs(self, prompt: list[int], sampled: _Completion, pieces: list[bytes]) -> list[float | None]:
         """A character's tokens share one entry, which is the last one's. The others are asked for one by one."""
