@@ -94,7 +94,7 @@ def test_a_judges_useless_reply_is_asked_for_again_on_resume(tmp_path, model):
 
 class Judge:
     def __init__(self):
-        self.replies = iter(["Perhaps.", "Yes."])
+        self.replies = iter([*["Perhaps."] * 3, "Yes."])
 
     async def complete(self, request):
         chunk = {"choices": [{"index": 0, "delta": {"content": next(self.replies)}, "finish_reason": "stop"}]}

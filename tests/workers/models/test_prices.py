@@ -19,7 +19,7 @@ async def test_the_sweeps_price_then_the_providers_then_none():
     assert (await answer(silent, price=PRICE)).cost_usd == pytest.approx(2460e-6)
     assert (await answer(reported)).cost_usd == 0.5
     assert (await answer(silent, name="gpt-4o")).cost_usd is None
-    assert (await answer(stream(sse([chat_chunk({}, "stop")])), price=PRICE)).cost_usd is None
+    assert (await answer(stream(sse([chat_chunk({"content": "a"}, "stop")])), price=PRICE)).cost_usd is None
 
 
 @pytest.mark.parametrize("name", ["claude-sonnet-4-5", "gpt-4o", "gemini-2.5-pro"])
