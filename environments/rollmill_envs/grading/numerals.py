@@ -1,0 +1,97 @@
+"""Reading the numbers in a text, so that two spellings of one value compare equal and no part of a number does."""
+
+import re
+import unicodedata
+from decimal import Decimal
+from fractions import Fraction
+
+# Thai, Chinese, Japanese and Korean run words together, so their letters are no evidence of a longer word.
+LETTER = r"[^\W\u0e00-\u0e7f\u2e80-\u9fff\uac00-\ud7af]"
+
+_POWERS = {
+    "thousandths": -3, "hundredths": -2, "tenths": -1, "hundred": 2, "thousand": 3, "k": 3, "lakh": 5,
+    "million": 6, "m": 6, "crore": 7, "billion": 9, "bn": 9, "b": 9, "trillion": 12,
+}  # fmt: skip
+_SCALE_WORDS = "|".join(word for word in _POWERS if len(word) > 1)
+_UNITS = "[kmc]?g|lbs?|oz|[kcm]m|mi|ft|[mk]ph|ml|h|hrs?|mins?|m?s|secs?|[ap]m|[kmgt]b|usd|eur|x|st|nd|rd|th"
+_NUMBER = re.compile(
+    rf"""
+    (?=[-–$€£¥₹.\dmn])
+    (?P<minus>
+        (?<!{LETTER})(?<![-–)\]%°])[-–]\**                # after a word or a number it is a hyphen
+        | (?<!\d[ ])(?<!{LETTER})(?:minus|negative)[ ]\**
+    )?
+    (?P<currency>[$€£¥₹][ ]?(?P<inner_minus>[-–])?)?
+    (?<!{LETTER})(?<!\d\.)
+    (?>
+        (?P<name>\d++(?:\.\d++){{2,}} | \d\d?:(?!00)\d\d(?!\d) | 0\d++(?!\.\d))     # 1.10.2, 5:30, 007
+        | (?<!/)(?:(?P<whole>\d++)[ ](?:and[ ])?)?
+          (?P<above>\d[\d,]*+(?:\.\d++)?+)[ ]?[/⁄][ ]?(?P<below>[1-9]\d*+(?:,\d{{3}})*+(?:\.\d++)?+)(?!/\d)
+        | (?P<digits>
+            (?:(?<!\d,)\d{{1,3}}(?:(?:,\d\d)*,\d{{3}})++(?!,?\d) | \d++)(?:\.\d++)?
+            | (?<!\.)\.\d++
+          )
+          (?:(?:e|[ ]?[x×*][ ]?10\^)(?P<exponent>[-+]?\d{{1,3}})(?!\d) | (?P<power>\^-?\d++))?
+          (?P<half>[ ]and[ ]a[ ]half\b)?
+    )
+    (?P<scale>(?:[ -]?(?:{_SCALE_WORDS})\b | k\b | (?(currency)[mb]\b|(?!)))*+)
+    (?:(?P<unit>{_UNITS})\b | (?!{LETTER}))
+    """,
+    re.VERBOSE,
+)
+_GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:[ \u00a0\u2009\u202f'’_]|\{,\}|,\\!|\\,)\d{3})++(?!\d)")
+_LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
+_LATEX_POWER = re.compile(r"\^\{(-?\d+)\}")
+_SMALL_DIGITS = re.compile(r"[¼-¾⅐-⅞]|(?<=\d)⁻?[⁰¹²³⁴-⁹]+")
+
+
+def in_plain_digits(text: str) -> str:
+    """Without the LaTeX and the typography of numbers. It comes before NFKC, which would make 5² into 52."""
+    text = _GROUPED.sub(_ungrouped, text)
+    if "\\" in text or "^" in text:
+        text = _LATEX_POWER.sub(r"^\1", _LATEX_FRACTION.sub(r" \1\2/\3", text))
+        text = text.replace("\\$", "$").replace("\\%", "%").replace("\\times", "×").replace("\\cdot", "×")
+    if not text.isascii():
+        text = re.sub("[−‐-‒]", "-", _SMALL_DIGITS.sub(_full_size, text))
+    return text
+
+
+def by_value(text: str) -> str:
+    """Text in lower case, with each number replaced by a token that is the same for equal values."""
+    return _NUMBER.sub(_token, text)
+
+
+def _ungrouped(number: re.Match[str]) -> str:
+    """A plain space may also stand between two numbers, but the second would not start with 0."""
+    return number[0] if " " in number[0] and " 0" not in number[0] else re.sub(r"\D", "", number[0])
+
+
+def _full_size(digits: re.Match[str]) -> str:
+    plain = unicodedata.normalize("NFKC", digits[0])
+    return f" {plain}" if "⁄" in plain else f"^{plain}"
+
+
+def _token(number: re.Match[str]) -> str:
+    sign = -1 if number["minus"] or number["inner_minus"] else 1
+    if number["name"]:
+        spelling = "-" * (sign < 0) + number["name"] + number["scale"]
+    else:
+        value = sign * _magnitude(number)
+        # In hexadecimal, since Python refuses to write very long integers in decimal.
+        spelling = f"{value.numerator:x}/{value.denominator:x}{number['power'] or ''}"
+        if number["below"] and value.denominator == 1 and not number["scale"]:  # 6/3 is a date, a score or a sum
+            spelling += f"/{number['below']}"
+    unit = f" {number['unit']}" if number["unit"] else ""
+    # Its digits are hidden from a phrase's words, as characters of private use.
+    return f"{(number['currency'] or '')[:1]}\0{''.join(chr(0xE000 + byte) for byte in spelling.encode())}\1{unit}"
+
+
+def _magnitude(number: re.Match[str]) -> Fraction:
+    def read(group: str) -> Fraction:
+        return Fraction(Decimal((number[group] or "0").replace(",", "")))
+
+    value = read("whole") + read("above") / read("below") if number["below"] else read("digits")
+    if number["half"]:
+        value += Fraction(1, 2)
+    power = int(number["exponent"] or 0) + sum(_POWERS[word] for word in re.findall(r"[a-z]+", number["scale"]))
+    return value * Fraction(10) ** power
