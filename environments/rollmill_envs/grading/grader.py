@@ -1,13 +1,11 @@
 """A user's check or grade function, with the arguments that it asks for."""
 
-import dis
 import inspect
+import traceback
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
-from functools import lru_cache, partial
-from itertools import pairwise
-from types import CodeType
+from functools import partial
 from typing import Any
 
 from rollmill_envs.blocking.calls import escaped, run_blocking
@@ -15,9 +13,12 @@ from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
+from rollmill_envs.grading.silence import refuse_if_it_cannot_fail
+from rollmill_envs.grading.unawaited import awaiting_all
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import Ending, TrialContext
-from rollmill_envs.signatures import innermost, is_async, name_of
+from rollmill_envs.signatures import is_async, name_of
+from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task
 
@@ -72,13 +73,18 @@ class Grader:
         self.function = function
         self._name, self._is_async, self._scope = name_of(function), is_async(function), scope
         self._takes_state_first, self.wants = _wanted(function)
-        if (code := _code_of(function)) and _drops_a_comparison(code) and _returns_nothing(code):
-            raise InputError(
-                f"The grader {name_of(function)} compares something and drops the answer, so it would always pass. "
-                "Put `return` or `assert` before the comparison."
-            )
+        refuse_if_it_cannot_fail(function)
 
     async def __call__(self, evidence: Evidence) -> Any:
+        """What it returns. A failed assert, or a row that is not there, gives False and the reason."""
+        with awaiting_all(self._name):
+            try:
+                return await self._run(evidence)
+            except (AssertionError, MissingRow) as error:
+                traceback.clear_frames(error.__traceback__)  # Its variables may hold a coroutine.
+                return False, f"There is no row {error}." if isinstance(error, MissingRow) else str(error)
+
+    async def _run(self, evidence: Evidence) -> Any:
         """Run on a fork of the final state, so that no grader sees what another wrote."""
         state = [evidence.db.fork()] if self._takes_state_first else []
         named = {name: evidence.db.fork() if name in _STATE else getattr(evidence, name) for name in self.wants}
@@ -95,17 +101,6 @@ class Grader:
                 raise InfrastructureError(f"The grader {self._name} failed with {error!r}. {advice}") from error
             raise
         return result
-
-    @property
-    def only_asserts(self) -> bool:
-        """It returns no value anywhere, so returning at all means that it passed."""
-        code = _code_of(self.function)
-        return code is not None and _returns_nothing(code)
-
-
-def _code_of(function: Callable[..., Any]) -> CodeType | None:
-    inner = innermost(function)
-    return getattr(inner, "__code__", None) or getattr(type(inner).__call__, "__code__", None)
 
 
 def _wanted(function: Callable[..., Any]) -> tuple[bool, tuple[str, ...]]:
@@ -129,23 +124,3 @@ def _wanted(function: Callable[..., Any]) -> tuple[bool, tuple[str, ...]]:
         if parameter.name in offered and parameter.default in (parameter.empty, None, "", (), []):
             wanted.append(parameter.name)
     return state_first, tuple(wanted)
-
-
-@lru_cache(maxsize=1024)
-def _drops_a_comparison(code: CodeType) -> bool:
-    return any(
-        previous.opname in ("COMPARE_OP", "CONTAINS_OP", "IS_OP") and step.opname == "POP_TOP"
-        for previous, step in pairwise(dis.get_instructions(code))
-    )
-
-
-@lru_cache(maxsize=1024)
-def _returns_nothing(code: CodeType) -> bool:
-    for previous, step in pairwise(dis.get_instructions(code)):
-        if step.opname == "RETURN_CONST" and step.argval is not None:
-            return False
-        if step.opname == "RETURN_VALUE" and (
-            step.is_jump_target or (previous.opname, previous.argval) != ("LOAD_CONST", None)
-        ):
-            return False
-    return True

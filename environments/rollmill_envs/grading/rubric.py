@@ -1,8 +1,7 @@
 """All the ways in which one task is graded, combined into one verdict."""
 
 import asyncio
-import math
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
 from typing import Any
 
@@ -13,10 +12,11 @@ from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import changes_that_count, real_differences
+from rollmill_envs.grading.silence import meaning_of_none
+from rollmill_envs.grading.verdict import as_answer, as_grade
 from rollmill_envs.grading.words import mentions
 from rollmill_envs.protocol import Activity, Ending, Observation
 from rollmill_envs.state.diff import as_data
-from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
 
@@ -126,51 +126,13 @@ def partial_credit(results: Sequence[CheckResult]) -> float:
 
 
 async def function_grade(grader: Grader, evidence: Evidence) -> Grade:
-    try:
-        value = await grader(evidence)
-    except (AssertionError, MissingRow) as error:
-        return Grade(0.0, False, [CheckResult("grade", False, "goal", _reason(error))])
-    return as_grade(True if value is None and grader.only_asserts else value)
-
-
-def as_grade(value: Any) -> Grade:
-    """What a grade function returned, checked."""
-    value, detail = _with_detail(value)
-    reward = value.reward if isinstance(value, Grade) else value
-    if not hasattr(reward, "__float__") or not 0 <= float(reward) <= 1:
-        raise ValueError(f"The grade function returned {reward!r}. Return a bool, a number from 0 to 1, or a Grade.")
-    if isinstance(value, Grade):
-        return Grade(float(reward), bool(value.passed), value.checks, differences=value.differences)
-    passed = math.isclose(float(reward), 1)
-    return Grade(1.0 if passed else float(reward), passed, [CheckResult("grade", passed, "goal", detail)])
+    value = await grader(evidence)
+    return as_grade(True if value is None and meaning_of_none(grader.function) else value)
 
 
 async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
-    try:
-        value = await grader(evidence)
-    except (AssertionError, MissingRow) as error:
-        return False, _reason(error)
-    value, detail = _with_detail(value)
-    if isinstance(value, Grade | CheckResult):
-        return value.passed, detail
-    if isinstance(value, list | tuple) and any(item is False for item in value):
-        raise TypeError("A check returned several answers, which together are always true. Wrap them in all().")
-    if isinstance(value, float) and 0 < value < 1:
-        raise TypeError(f"A check returned {value}, but it either holds or does not. A reward goes in `grade`.")
-    if isinstance(value, Iterator):
-        raise TypeError("A check returned an iterator, which is always true. Wrap it in all() or any().")
-    return bool(value) or (value is None and grader.only_asserts), detail
-
-
-def _with_detail(value: Any) -> tuple[Any, str]:
-    """A pair is an answer and something to show, unless it is two answers."""
-    if isinstance(value, tuple) and len(value) == 2 and not isinstance(value[1], bool):
-        return value[0], "" if value[1] is None else str(value[1])
-    return value, ""
-
-
-def _reason(error: Exception) -> str:
-    return f"There is no row {error}." if isinstance(error, MissingRow) else str(error)
+    value = await grader(evidence)
+    return as_answer(meaning_of_none(grader.function) if value is None else value)
 
 
 def require(grade: Grade, name: str, passed: bool) -> None:
