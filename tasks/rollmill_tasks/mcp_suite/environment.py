@@ -1,6 +1,7 @@
 """The suite, and a trial with a session of its own."""
 
 import asyncio
+import socket
 from collections.abc import AsyncIterator, Collection, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import AsyncExitStack, asynccontextmanager, suppress
@@ -10,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import orjson
+from platformdirs import user_cache_path
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.digest import digest
@@ -42,6 +44,10 @@ from rollmill_tasks.mcp_suite.task_file import McpTask
 
 _PROBED_TASKS = 5
 _TEARDOWN_S = 5
+_KEEP_APART = (
+    "Keep state per session (a stdio server's files go in {scratch}), or reset it in __reserved__init and set "
+    "max_sessions: 1."
+)
 _RESERVED = "__reserved__"
 _INIT, _EFFECTS, _TEARDOWN = (_RESERVED + name for name in ("init", "geteffects", "teardown"))
 
@@ -94,7 +100,10 @@ class McpSuite(BaseSuite):
         self._served: frozenset[str] = frozenset()
         self.offered: dict[str, dict[str, Any]] = {}
         """Schemas of the agent's tools, known after the first session."""
-        self.slots = Slots(digest(server.url or [server.command, str(server.folder)]), server.max_sessions)
+        name = digest(server.url or [server.command, str(server.folder)])
+        self._folder = user_cache_path("rollmill") / "mcp-slots" / socket.gethostname() / name
+        self.slots = Slots(self._folder, server.max_sessions)
+        self._shown_isolated = False
         self.prompt = lru_cache(1024)(self._prompt)
         self._isolation: asyncio.Task[str | None] | None = None
         needs: set[HelperRole] = {"user" for task in tasks.values() if task.task.user is not None}
@@ -162,18 +171,35 @@ class McpSuite(BaseSuite):
             probe = self._isolation = asyncio.create_task(self._find_leak())
         if place := await asyncio.shield(probe):
             raise InfrastructureError(
-                f"The MCP server's sessions share state: one saw another's write to {place}. Keep state per session "
-                "(a stdio server's files go in {scratch}), or reset it in __reserved__init and set max_sessions: 1."
+                f"The MCP server's sessions share state: one saw another's write to {place}. {_KEEP_APART}"
+            )
+
+    def require_a_goal(self, task: McpTask, expected: Expected | None) -> None:
+        """A solution that changes nothing may have been carried out already, in state that all sessions share."""
+        entry = task.entry
+        by_state_alone = not (entry.says or entry.grade or task.rubric.needs_judge or task.golden)
+        if entry.solution and expected and not expected[0] and by_state_alone and not self._shown_isolated:
+            raise InfrastructureError(
+                f"The solution of task {entry.id} changes nothing, so an idle agent would pass. The MCP server's "
+                f"sessions may share state that holds an earlier run's writes. {_KEEP_APART} "
+                "If nothing should change, write `solution: []`."
             )
 
     async def _find_leak(self) -> str | None:
         solvable = (task for task in self._tasks.values() if task.task.solution)
         for task in islice(solvable, _PROBED_TASKS):
             wrote, leaked = await self._probe(task)
+            # A write that leaked is still there next time, when the same calls change nothing and so show nothing.
+            finding = self._folder / f"leak-{digest(task.entry.model_dump(include={'init', 'solution'}))}"
             if leaked:
-                return f"{leaked[0].table}.{leaked[0].key}"
+                finding.write_text(place := f"{leaked[0].table}.{leaked[0].key}", "utf-8")
+                return place
             if wrote:
+                finding.unlink(missing_ok=True)
+                self._shown_isolated = True
                 break
+            with suppress(FileNotFoundError):
+                return f"{finding.read_text('utf-8')}, and every new session starts with it"
         return None
 
     async def _probe(self, task: McpTask) -> tuple[list[Change], list[Change]]:
@@ -249,6 +275,7 @@ class McpEnvironment(TaskEnvironment):
         with queueing(activity):  # One probe serves all trials, and it waits for sessions too.
             await suite.require_isolation()
         self._expected = await task.rubric.expected(partial(suite.solve, task, activity), activity)
+        suite.require_a_goal(task, self._expected)
         await self._held.enter_async_context(suite.slots.hold(activity))
         self._world = await self._held.enter_async_context(suite.world(task))
         return suite.prompt(task.task.system), await self._opening(task.task)

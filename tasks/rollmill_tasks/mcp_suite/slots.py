@@ -2,12 +2,10 @@
 
 import asyncio
 import fcntl
-import socket
 from collections.abc import AsyncIterator
 from contextlib import ExitStack, asynccontextmanager
+from pathlib import Path
 from weakref import WeakKeyDictionary
-
-from platformdirs import user_cache_path
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.protocol import Activity
@@ -18,8 +16,8 @@ _POLL_S = 0.05
 class Slots:
     """Each slot is a lock on a file, which the system frees if its holder dies."""
 
-    def __init__(self, name: str, count: int) -> None:
-        self._folder = user_cache_path("rollmill") / "mcp-slots" / socket.gethostname() / name
+    def __init__(self, folder: Path, count: int) -> None:
+        self._folder = folder
         self._count = count
         self._queues: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Lock] = WeakKeyDictionary()
 

@@ -1,6 +1,7 @@
 import asyncio
 import json
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -127,6 +128,20 @@ async def test_state_that_outlives_its_session_is_caught(load, url):
     with pytest.raises(InfrastructureError, match=r"share state.*notes\.jam"):
         await play(load(task % "true", "kept.yaml", **options))
     assert (await play(load(task % "false", **options), [call("write", key="jam", text="out")]))[1].passed
+
+
+async def test_a_write_that_leaked_earlier_lets_no_idle_agent_pass(load, url, tmp_path):
+    task = "- {id: a, prompt: Hi., init: {keep: true}, solution: [{tool: write, arguments: {key: ink, text: out}}]%s}"
+    for _ in ("run", "resume"):
+        with pytest.raises(InfrastructureError, match=r"share state.*notes\.ink"):
+            await play(load(task % ", says: Done", url=f"{url}?shared=1"))
+    shutil.rmtree(tmp_path / "cache")  # As on another machine.
+    with pytest.raises(InfrastructureError, match="changes nothing, so an idle agent would pass"):
+        await play(load(task % "", "elsewhere.yaml", url=f"{url}?shared=1"))
+
+
+async def test_a_solution_may_only_read_where_the_reply_is_graded(load, url):
+    assert (await play(load("- {id: a, prompt: Hi., solution: [{tool: live}], says: Done}", url=url)))[1].passed
 
 
 async def test_a_tasks_data_keeps_its_numbers_and_dotted_keys(load, url):
