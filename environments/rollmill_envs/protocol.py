@@ -58,6 +58,8 @@ class Observation:
     """The tool refused or failed through the model's doing."""
     stop: str | None = None
     """Set to end the episode; it becomes the row's `stop_reason`."""
+    exception: str | None = None
+    """The type of an unexpected exception behind the error. The report counts these."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -67,7 +69,7 @@ class Ending:
     stop_reason: str
     """An `Observation.stop`, or the loop's own: max_steps, context_overflow, output_limit, refusal, bad_arguments."""
     messages: Sequence[Message]
-    """The conversation after the system messages."""
+    """The conversation after the system messages. An action that was written as text is in it as a call or as words."""
 
 
 @dataclass(frozen=True, slots=True)

@@ -135,7 +135,7 @@ class Suite(BaseSuite):
         identity = {
             "system": digest(self._system),
             "state": fingerprint(self._state.tables),
-            "tool_schemas": digest([as_data(tool.schema) for tool in self._tools.values()]),
+            "tool_schemas": digest([as_data(tool.identity) for tool in self._tools.values()]),
             "grader": fingerprint([None, self._unordered, self._ignore]),
         }
         return identity | ({"version": self._version} if self._version else {})
@@ -146,7 +146,7 @@ class Suite(BaseSuite):
     def parts(self, task: Task) -> dict[str, str]:
         """Digests of a task's data."""
         solution = task.solution if task.match_solution else None
-        tools = (tool if isinstance(tool, str) else self._tool(tool).schema for tool in task.tools or ())
+        tools = (tool if isinstance(tool, str) else self._tool(tool).identity for tool in task.tools or ())
         parts = {
             "prompt": task.prompt,
             "system": task.system,

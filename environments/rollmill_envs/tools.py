@@ -1,21 +1,16 @@
 """Tools: a schema for the model and a function for the snapshot."""
 
 import inspect
-import json
 import re
-from collections.abc import Callable, Hashable, Iterator, Mapping, MappingView
+from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property, lru_cache, partial
-from typing import Annotated, Any, get_args
+from typing import Any
 
-import orjson
-
+from rollmill_envs.arguments import Arguments
 from rollmill_envs.errors import InputError
-from rollmill_envs.signatures import innermost, is_async, name_of, named_parameters
-from rollmill_envs.state.diff import as_data
-from rollmill_envs.state.overlay import Table
+from rollmill_envs.signatures import innermost, is_async, name_of
 from rollmill_envs.state.snapshot import Snapshot
-from rollmill_envs.state.values import FlatView
 
 _VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
 
@@ -31,7 +26,7 @@ class Tool:
     description: str
     parameters: Mapping[str, Any]
     run: Callable[..., Any]
-    _validator: Any = field(default=None, repr=False)
+    _arguments: Arguments | None = field(default=None, repr=False)
     parallel: bool = field(default=False, kw_only=True)
 
     def __post_init__(self) -> None:
@@ -51,14 +46,28 @@ class Tool:
 
         doc = docstring_parser.parse(inspect.getdoc(innermost(function)) or "")
         notes = {parameter.arg_name: parameter.description for parameter in doc.params}
-        parameters, validator = _arguments_model(function, notes)
+        arguments = Arguments(function, notes)
         if description is None:
             description = (doc.description or "").strip()
-        return cls(name or name_of(function), description, parameters, function, validator, parallel=parallel)
+        return cls(name or name_of(function), description, arguments.schema, function, arguments, parallel=parallel)
 
     @cached_property
     def schema(self) -> dict[str, Any]:
         return function_schema(self.name, self.description, self.parameters)
+
+    @property
+    def identity(self) -> dict[str, Any]:
+        """The schema as it was declared."""
+        return (
+            self.schema
+            if self._arguments is None
+            else function_schema(self.name, self.description, self._arguments.declared)
+        )
+
+    @property
+    def validates(self) -> bool:
+        """Its arguments are checked before it runs."""
+        return self._arguments is not None
 
     @cached_property
     def is_async(self) -> bool:
@@ -66,9 +75,9 @@ class Tool:
 
     def bind(self, db: Snapshot | None, arguments: dict[str, Any]) -> Callable[[], Any]:
         """The call, ready to run. Raises pydantic's ValidationError."""
-        if self._validator is None:
+        if self._arguments is None:
             return partial(self.run, db, arguments)
-        return partial(self.run, db, **self._validator.validate_python(arguments))
+        return partial(self.run, db, **self._arguments.validate(arguments))
 
 
 def function_schema(name: str, description: str, parameters: Mapping[str, Any]) -> dict[str, Any]:
@@ -93,74 +102,3 @@ def as_tool(tool: Tool | Callable[..., Any]) -> Tool:
     if not callable(tool):
         raise InputError(f"{tool!r} is not a tool. Give a list of functions or Tool objects.")
     return _from_function(tool) if isinstance(tool, Hashable) else Tool.from_function(tool)
-
-
-def result_text(result: Any) -> str:
-    """A string as it is, and anything else as JSON."""
-    if isinstance(result, str):
-        return result
-    try:
-        return orjson.dumps(result, _plain, orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_SUBCLASS).decode()
-    except orjson.JSONEncodeError:
-        # A model can bring about integers past 64 bits, which orjson refuses.
-        return json.dumps(result, default=_plain, separators=(",", ":"))
-
-
-def _plain(value: Any) -> Any:
-    if isinstance(value, dict):
-        if isinstance(value, FlatView):
-            return dict(dict.items(value))
-        return dict(value.shared_items() if isinstance(value, Table) else value)
-    if isinstance(value, list | Iterator | MappingView):
-        return list(value)  # type: ignore[arg-type]
-    return as_data(value)
-
-
-def _arguments_model(function: Callable[..., Any], notes: Mapping[str, str | None]) -> tuple[dict[str, Any], Any]:
-    from pydantic import ConfigDict, Field, PydanticUserError, TypeAdapter, with_config
-    from pydantic.fields import FieldInfo
-    from pydantic.json_schema import GenerateJsonSchema
-    from typing_extensions import TypedDict
-
-    class WithoutTitles(GenerateJsonSchema):
-        def field_title_should_be_set(self, schema: Any) -> bool:
-            return False
-
-    signature = list(inspect.signature(function).parameters.values())
-    _check_signature(name_of(function), signature)
-    preset = function.keywords if isinstance(function, partial) else {}
-    fields: dict[str, Any] = {}
-    for name, parameter in named_parameters(function, skip=1).items():
-        extras = [Field(description=notes[name])] if notes.get(name) else []
-        if (default := parameter.default) is not parameter.empty:
-            extras.append(default if isinstance(default, FieldInfo) else Field(default=_default(parameter)))
-        if name not in preset:
-            fields[name] = Annotated[parameter.annotation, *extras] if extras else parameter.annotation
-    takes_any = signature[-1].kind is inspect.Parameter.VAR_KEYWORD
-    config = ConfigDict(extra="allow" if takes_any else "forbid", allow_inf_nan=False)
-    try:
-        adapter: Any = TypeAdapter(with_config(config)(TypedDict("Arguments", fields)))  # type: ignore[operator]
-        schema = adapter.json_schema(schema_generator=WithoutTitles)
-    except PydanticUserError as error:
-        raise InputError(
-            f"The tool {name_of(function)} has a parameter that JSON cannot describe. Use plain types or pydantic "
-            f"models. {error.message.partition('. ')[0]}."
-        ) from None
-    del schema["title"]
-    return schema, adapter.validator
-
-
-def _default(parameter: inspect.Parameter) -> Any:
-    """With `amount: float = 0`, leaving it out must write the same value as passing 0."""
-    types = (parameter.annotation, *get_args(parameter.annotation))
-    as_float = type(parameter.default) is int and float in types and int not in types
-    return float(parameter.default) if as_float else parameter.default
-
-
-def _check_signature(name: str, parameters: list[inspect.Parameter]) -> None:
-    first = parameters[0] if parameters else None
-    argument_types = (str, int, float, bool, "str", "int", "float", "bool")
-    if not first or first.kind in (first.KEYWORD_ONLY, first.VAR_KEYWORD) or first.annotation in argument_types:
-        raise InputError(f"The tool {name} must take the trial's state first: def {name}(db, ...).")
-    if any(parameter.kind is parameter.POSITIONAL_ONLY for parameter in parameters[1:]):
-        raise InputError(f"The tool {name} has positional-only parameters, but models pass arguments by name.")

@@ -1,34 +1,90 @@
 """Whether an exception in a tool is the model's doing, and what the model is told."""
 
 import errno
+import re
+import traceback
+from collections.abc import Callable, Iterator
+from types import ModuleType
+from typing import Any
 
 from pydantic_core import ValidationError
 
 from rollmill_envs.errors import InfrastructureError, ToolError
+from rollmill_envs.signatures import innermost
 
 # By name, so that no client library is imported: requests, urllib3, httpx, aiohttp, the model SDKs, redis, the stdlib.
 _OUTAGES = frozenset({
-    "APIConnectionError", "ChunkedEncodingError", "ClientConnectionError", "ClientPayloadError", "ConnectionError",
-    "IncompleteRead", "MaxRetryError", "MemoryError", "NetworkError", "ProtocolError", "RetryError", "SSLError",
-    "Timeout", "TimeoutError", "TimeoutException", "TransportError", "URLError", "gaierror",
+    "APIConnectionError", "BrokenExecutor", "ChunkedEncodingError", "ClientConnectionError", "ClientPayloadError",
+    "ConnectionError", "IncompleteRead", "MaxRetryError", "MemoryError", "NetworkError", "ProtocolError", "RetryError",
+    "SSLError", "Timeout", "TimeoutError", "TimeoutException", "TimeoutExpired", "TransportError", "URLError",
+    "gaierror",
 })  # fmt: skip
 _STATUS_ERRORS = frozenset({"APIStatusError", "ClientResponseError", "HTTPError", "HTTPStatusError"})
-_OUTAGE_ERRNOS = frozenset({errno.EHOSTUNREACH, errno.EMFILE, errno.ENETDOWN, errno.ENETUNREACH, errno.ENOSPC})
+_OUTAGE_ERRNOS = frozenset({
+    errno.EAGAIN, errno.EDQUOT, errno.EHOSTDOWN, errno.EHOSTUNREACH, errno.EIO, errno.EMFILE, errno.ENETDOWN,
+    errno.ENETUNREACH, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM, errno.ENOSPC, errno.ESTALE,
+})  # fmt: skip
+# SQLite raises one type for these and for a mistake in a query, and Python has none for a lack of threads.
+_OUTAGE_MESSAGES = (
+    "database is locked", "database table is locked", "database schema is locked", "database or disk is full",
+    "database disk image is malformed", "disk I/O error", "unable to open database file", "file is not a database",
+    "can't start new thread",
+)  # fmt: skip
 
 
 def is_outage(error: BaseException) -> bool:
-    if isinstance(error, ToolError):
-        return False
-    if isinstance(error, BaseExceptionGroup):
-        return any(map(is_outage, error.exceptions))
-    names = {kind.__name__ for kind in type(error).__mro__}
-    if names & _STATUS_ERRORS and (status := _status(error)):
+    """Whether the machine or a service failed, here or in an exception that this one was raised for."""
+    return any(map(_is_outage, _chain(error)))
+
+
+def is_broken(error: BaseException, tool: Callable[..., Any], arguments: dict[str, Any]) -> bool:
+    """Whether the tool's code needs a name or a package that is not there.
+
+    A tool may run code that the model wrote. What is missing is then in the arguments, and missed outside the tool.
+    """
+    own_file = getattr(getattr(innermost(tool), "__code__", None), "co_filename", None)
+    for link in _chain(error):
+        # An UnboundLocalError depends on the path taken, and so on the arguments.
+        missing = isinstance(link, NameError | ImportError) and not isinstance(link, UnboundLocalError)
+        if missing or (isinstance(link, AttributeError) and isinstance(link.obj, ModuleType)):
+            files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(link.__traceback__)]
+            name = getattr(link, "name", None)
+            if not name or files[-1:] == [own_file] or not _holds_word(arguments, name):
+                return True
+    return False
+
+
+def _holds_word(value: Any, word: str) -> bool:
+    if isinstance(value, dict | list):
+        return any(_holds_word(item, word) for item in (value.values() if isinstance(value, dict) else value))
+    return isinstance(value, str) and re.search(rf"\b{re.escape(word)}\b", value) is not None
+
+
+def _chain(error: BaseException) -> Iterator[BaseException]:
+    """It and those behind it. A ToolError or an HTTP status is an answer, whatever came before."""
+    pending, seen = [error], set()
+    while pending:
+        error = pending.pop()
+        if id(error) in seen or isinstance(error, ToolError):
+            continue
+        seen.add(id(error))
+        yield error
+        if isinstance(error, BaseExceptionGroup):
+            pending += error.exceptions
+        if (earlier := error.__cause__ or error.__context__) and not _status(error):
+            pending.append(earlier)
+
+
+def _is_outage(error: BaseException) -> bool:
+    if status := _status(error):
         return status in (408, 429) or status >= 500
+    names = {kind.__name__ for kind in type(error).__mro__}
     return (
         isinstance(error, InfrastructureError)
         or bool(names & _OUTAGES)
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
-        or (error.__cause__ not in (None, error) and is_outage(error.__cause__))
+        or (bool(names & {"DatabaseError", "RuntimeError"}) and str(error).startswith(_OUTAGE_MESSAGES))
+        or ("OperationalError" in names and type(error).__module__.startswith("psycopg"))
     )
 
 
@@ -50,4 +106,6 @@ def validation_problems(error: ValidationError) -> str:
 
 
 def _status(error: BaseException) -> int | None:
+    if _STATUS_ERRORS.isdisjoint(kind.__name__ for kind in type(error).__mro__):
+        return None
     return getattr(error, "status", None) or getattr(getattr(error, "response", None), "status_code", None)

@@ -4,15 +4,19 @@ from collections.abc import Sequence
 from functools import partial
 from typing import Any
 
+from pydantic_core import ValidationError
+
 from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import InfrastructureError, ToolError
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import Observation, Prompt, TrialContext
-from rollmill_envs.running.failures import error_text, is_outage
+from rollmill_envs.results import result_text
+from rollmill_envs.running.failures import error_text, is_broken, is_outage
+from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
-from rollmill_envs.tools import Tool, result_text
+from rollmill_envs.tools import Tool
 
 
 class Toolbox:
@@ -41,36 +45,43 @@ class Toolbox:
         try:
             while hasattr(result, "__await__"):
                 result = await result
+            observation = _observation(result)
         except (Exception, SystemExit) as error:
-            result = _failure(name, error)
-        return _observation(db, result)
+            observation = _failure(tool, arguments, error)
+        db.settle()
+        return observation
 
 
 def _start(tool: Tool, db: Snapshot, arguments: dict[str, Any]) -> Any:
     """The observation, or an awaitable for the result. Validators and lazy results run where the tool does."""
+    work = None
     try:
-        result = tool.bind(db, arguments)()
+        work = tool.bind(db, arguments)
+        if hasattr(result := work(), "__await__"):
+            return result
+        observation = _observation(result)
     except (Exception, SystemExit) as error:
-        result = _failure(tool.name, error)
-    return result if hasattr(result, "__await__") else _observation(db, result)
-
-
-def _observation(db: Snapshot, result: Any) -> Observation:
-    observation = result if type(result) is Observation else Observation(result_text(result))
+        observation = _failure(tool, arguments, error, started=work is not None)
     db.settle()
     return observation
 
 
-def _failure(name: str, error: Exception | SystemExit) -> Observation:
+def _observation(result: Any) -> Observation:
+    return result if type(result) is Observation else Observation(result_text(result))
+
+
+def _failure(tool: Tool, arguments: dict[str, Any], error: Exception | SystemExit, started: bool = True) -> Observation:
     """What the model is told. Raises if the failure is not its doing."""
     if isinstance(error, SystemExit):
-        raise escaped(name, error) from error
+        raise escaped(tool.name, error) from error
     if isinstance(error, InfrastructureError):
         raise error
-    if (advice := thread_advice(error)) or is_outage(error):
-        message = f"The tool {name} failed with {type(error).__name__}: {error}"
+    if (advice := thread_advice(error)) or is_outage(error) or is_broken(error, tool.run, arguments):
+        message = f"The tool {tool.name} failed with {type(error).__name__}: {error}"
         raise InfrastructureError(f"{message.rstrip('.')}. {advice}" if advice else message) from error
-    return Observation(error_text(error), error=True)
+    refused = isinstance(error, ToolError) or (isinstance(error, ValidationError) and not (started and tool.validates))
+    kind = KeyError if isinstance(error, MissingRow) else type(error)
+    return Observation(error_text(error), error=True, exception=None if refused else kind.__name__)
 
 
 def unknown_tool(name: str) -> Observation:
