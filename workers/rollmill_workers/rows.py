@@ -89,6 +89,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: why the trial's group was not delivered."""
     tokens: bytes | None = None
     """Feeds only: token ids and logprobs."""
+    tool_exceptions: list[str] | None = None
+    """`tool: Type` for each call that raised an unexpected exception."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

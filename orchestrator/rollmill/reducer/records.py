@@ -66,6 +66,7 @@ class ArmSummary(Struct, kw_only=True):
     models: dict[str, int]
     stop_reasons: dict[str, int]
     error_kinds: dict[str, int]
+    tool_exceptions: dict[str, dict[str, int]] | None
     failures: Failures
 
 

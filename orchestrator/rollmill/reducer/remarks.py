@@ -56,6 +56,11 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
     errors = _labels(lines, "error_kind")
     if errors:
         yield f"Errors have no score, and count as failures only in the floor: {_listed(errors)}."
+    if raised := _labels(lines, "tool_exceptions"):
+        yield (
+            f"Tools raised exceptions that the model saw as errors: {_listed(raised)}. A tool's bug lowers the score; "
+            "raise ToolError where a refusal is meant."
+        )
     for arm, parts in arms.items():
         if restarted := sum(int(part.trials["restarted"].sum()) for part in parts):
             low, high = restart_bounds(np.concatenate([part.trials for part in parts]))

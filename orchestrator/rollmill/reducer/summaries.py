@@ -66,6 +66,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         models=_ranked(tally.labels["model"]),
         stop_reasons=_ranked(tally.labels["stop_reason"]),
         error_kinds=_ranked(tally.labels["error_kind"]),
+        tool_exceptions=_tool_exceptions(tally),
         failures=Failures(
             count=scored - passes,
             signatures=_ranked(tally.labels["failure"]),
@@ -97,6 +98,14 @@ def _floor(tally: Tally) -> float | None:
     _, task = np.unique(np.concatenate([tally.trials["task_id"], tally.errors["task_id"]]), return_inverse=True)
     passed = np.concatenate([passed, tally.errors["passed"]])
     return float(np.mean(np.bincount(task, passed) / np.bincount(task))) if len(task) else None
+
+
+def _tool_exceptions(tally: Tally) -> dict[str, dict[str, int]] | None:
+    by_tool: dict[str, dict[str, int]] = {}
+    for label, count in _ranked(tally.labels["tool_exceptions"]).items():
+        tool, _, kind = label.rpartition(": ")
+        by_tool.setdefault(tool, {})[kind] = count
+    return by_tool if tally.known["tool_exceptions"] else None
 
 
 def _ratio(total: float | None, count: int) -> float | None:

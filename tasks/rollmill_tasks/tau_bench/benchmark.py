@@ -38,7 +38,10 @@ class TauBench(BaseSuite):
                 strategy: fill(template, RESPOND_ACTION_NAME=RESPOND, RESPOND_ACTION_FIELD_NAME=RESPOND_FIELD)
                 for strategy, template in (("act", self._prompts.agent_act), ("react", self._prompts.agent_react))
             },
-            notes=(f"tau-bench at {pin().commit[:7]}. An outage is an error here, where upstream scores it 0.",),
+            notes=(
+                f"tau-bench at {pin().commit[:7]}. An outage is an error here, where upstream scores it 0.",
+                "As upstream, an act or react action in a code fence is said to the user, not carried out.",
+            ),
             training="test_split" if split == "test" else "allowed",
             simulated_user=USERS[user_strategy].scripted_lines,
             sources=(folder / domain, folder / "prompts.json"),

@@ -36,10 +36,10 @@ def reply(text="", *arguments, finish="stop"):
 
 @pytest.fixture
 def play(tmp_path):
-    async def run(*replies, faults=None, **agent):
+    async def run(*replies, faults=None, suite=SUITE, **agent):
         async with serving(*replies) as server:
             sweep = {
-                "suites": [{"use": SUITE, "faults": faults}],
+                "suites": [{"use": suite, "faults": faults}],
                 "endpoints": {"e": {"base_url": f"{server.url}/v1"}},
                 "agent": {"model": "m", **agent},
                 "run": {"workers": 0},
@@ -89,6 +89,39 @@ async def test_a_react_agent_acts_in_text(play):
     assert (row["passed"], row["tool_errors"]) == (True, 1)
     assert "tools" not in requests[0] and requests[0]["messages"][0]["content"].startswith("Help.!\n#Available tools")
     assert requests[2]["messages"][-1] == {"role": "user", "content": "API output: refunded"}
+
+
+@pytest.mark.parametrize(
+    ("last", "said"),
+    [
+        (reply('Thought: 42.\nAction: {"name": "respond", "arguments": {"content": "41"}}'), "41"),
+        (reply("Thought: 42, or", finish="length"), ""),
+    ],
+)
+async def test_graders_hear_only_what_a_react_agent_says(play, last, said):
+    seen = []
+
+    def grade(reply, messages):
+        seen.extend([reply, *messages])
+        return True
+
+    task = Task("t", "Go.", says="42", grade=grade)
+    suite = Suite("shop", state={"orders": {"42": {"refunds": 0}}}, tools=[refund], tasks=[task])
+    acting = reply('Thought: 42.\nAction: ```{"name": "refund", "arguments": {"order_id": "42"}}```')
+    row, _ = await play(acting, last, suite=suite, strategy="react")
+    assert not row["passed"] and row["messages"].count("Thought: 42") == 2
+    assert seen[0] == said
+    assert [message["content"] for message in seen[1:]] == ["Go.", None, "refunded", said]
+    assert seen[2]["tool_calls"][0]["function"] == {"name": "refund", "arguments": '{"order_id":"42"}'}
+
+
+async def test_the_report_counts_unexpected_exceptions_by_tool_and_type(play, tmp_path):
+    unknown = '{"order_id": "o9"}'
+    row, _ = await play(reply("", unknown, unknown, "{}", ARGUMENTS), reply("Done."))
+    assert (row["passed"], row["tool_errors"], row["tool_exceptions"]) == (True, 3, ["refund: KeyError"] * 2)
+    report = rollmill.open(tmp_path).report()
+    assert report.to_dict()["arms"][0]["tool_exceptions"] == {"refund": {"KeyError": 2}}
+    assert "refund: KeyError (2)" in " ".join(report.render().split())
 
 
 @pytest.mark.parametrize(("fault", "took_effect"), [("transient", False), ("rate_limit", False), ("timeout", True)])

@@ -1,7 +1,9 @@
 """The `act` and `react` agents, for which the model writes each action as text."""
 
 import json
+import re
 import sys
+from contextlib import suppress
 from typing import Any
 
 import msgspec
@@ -20,21 +22,32 @@ The action must be valid JSON, and nothing may follow it. To speak to the user, 
 _ACT = f"\n# Format\nTake one action in each reply, in this form:\n\n{_ACTION}"
 _REACT = f"\n# Format\nThink, then take one action, in this form:\n\nThought:\n<one line of reasoning>\n{_ACTION}"
 
+_LABEL = r"[*_#]*{}[*_]*:[*_]*"
+_ACTION_LABEL, _THOUGHT_LABEL = re.compile(_LABEL.format("Action")), re.compile(r"(?m)^\W*" + _LABEL.format("Thought"))
+_ANSWER_LABEL = re.compile(r"(?im)^" + _LABEL.format("(?:final )?answer"))
+_OBJECT = re.compile(r"(?:\A|Action[*_]*:[*_]*|```\w*)[\s`]*+(?=\{)")
+_decode_start = json.JSONDecoder(strict=False).raw_decode
+
+Parsed = tuple[str, dict[str, Any]] | None
+"""A tool's name, or RESPOND, and the arguments. None for a malformed action."""
+
 
 async def act(trial: Trial) -> None:
-    await _converse(trial, trial.formats.get("act") or _ACT)
+    await _converse(trial, "act", _ACT)
 
 
 async def react(trial: Trial) -> None:
-    await _converse(trial, trial.formats.get("react") or _REACT)
+    await _converse(trial, "react", _REACT)
 
 
-async def _converse(trial: Trial, instructions: str) -> None:
-    messages = _with_tools_as_text(trial, instructions)
+async def _converse(trial: Trial, name: str, instructions: str) -> None:
+    benchmarks_own = trial.formats.get(name)
+    messages = _with_tools_as_text(trial, benchmarks_own or instructions)
+    parse = parse_as_tau_bench if benchmarks_own else parse_action
     while True:
         reply = await trial.model.chat(messages)
         messages.append(reply)
-        action = parse_action(reply["content"] or "")
+        action = parse(reply["content"] or "")
         if action is None:  # the environment says what is wrong with it
             messages.append(await trial.call({"name": "action", "arguments": "[]"}, reply=reply))
         elif action[0] != RESPOND:
@@ -53,14 +66,35 @@ def _with_tools_as_text(trial: Trial, instructions: str) -> list[Message]:
     return [*({"role": "system", "content": text} for text in system if text), *opening]
 
 
-def parse_action(reply: str) -> tuple[str, dict[str, Any]] | None:
-    """The action after the last `Action:`. Text that is not JSON is said to the user; other JSON gives None."""
+def parse_action(reply: str) -> Parsed:
+    """The last action, fenced or not. Plain words are said to the user, but never a thought or a broken action."""
+    starts = [found.end() for found in _OBJECT.finditer(reply)]
+    labels = list(_ACTION_LABEL.finditer(reply))
+    for start in reversed(starts):
+        with suppress(ValueError, RecursionError):
+            value, end = _decode_start(reply, start)
+            if not (labels and labels[-1].start() >= end) and (action := _as_action(value)):
+                return action
+    if not labels and _THOUGHT_LABEL.search(reply) and not (labels := list(_ANSWER_LABEL.finditer(reply))):
+        return None
+    words = reply[labels[-1].end() if labels else 0 :].strip()
+    if _THOUGHT_LABEL.search(words) or (starts and '"arguments"' in reply) or (labels and _OBJECT.match(words)):
+        return None
+    return RESPOND, {"content": words}
+
+
+def parse_as_tau_bench(reply: str) -> Parsed:
+    """All that follows the last `Action:` must be JSON. Other text, a code fence too, is said to the user."""
     text = reply.rpartition("Action:")[2].strip()
     try:
         action = msgspec.json.decode(text)
     except (ValueError, RecursionError):
         return RESPOND, {"content": text}
-    match action:
+    return _as_action(action)
+
+
+def _as_action(value: Any) -> Parsed:
+    match value:
         case {"name": "respond", "arguments": {"content": str()} as arguments}:
             return RESPOND, arguments
         case {"name": str(name), "arguments": dict(arguments)} if name != RESPOND:

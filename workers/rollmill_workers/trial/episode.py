@@ -172,7 +172,8 @@ class Episode:
         rules, record, replay = self.setup.suite.info.rules, self.record, self.replay
         arguments = None if action.tool is None else parse_arguments(action.text)
         if stop := self._ruled_out(action, arguments):
-            self.finish(End(stop, action.reply))
+            words = action.text if action.tool is None else "" if action.call_id is None else None
+            self.finish(End(stop, action.reply, words=words))
             _say_it_is_over(action, answer)
             return
         if replay:
@@ -189,7 +190,7 @@ class Episode:
 
         message = result_message(action, result.text, rules.name_tool_messages)
         action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
-        action.concurrent = record.concurrent
+        action.concurrent, action.exception = record.concurrent, result.exception
         record.known.setdefault(action.result, NONE)
         record.results.append(result.text)
         if not (replay and await self._add_stored(action, [message] if message else [])):

@@ -77,6 +77,8 @@ class Action(Struct, array_like=True, gc=False, tag=2):
     fault: str | None = None
     seconds: float | None = None
     concurrent: bool = False
+    exception: str | None = None
+    """The type of what the tool raised unexpectedly."""
 
 
 class End(Struct, array_like=True, gc=False, tag=3):
@@ -88,6 +90,8 @@ class End(Struct, array_like=True, gc=False, tag=3):
     traceback: str | None = None
     """Of the agent's crash."""
     grading_failed: bool = False
+    words: str | None = None
+    """What the agent was about to say of that reply, unless it was making one of its calls."""
 
 
 Event = Opening | ModelCall | Action | End

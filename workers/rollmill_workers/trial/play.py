@@ -29,7 +29,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
         try:
             end = await episode.play(agent)
             transcript = episode.transcript()
-            grade = await episode.grade(end, transcript.messages) if graded else Grade(0.0, False)
+            grade = await episode.grade(end, transcript.for_graders()) if graded else Grade(0.0, False)
         except UnusableReply as error:
             for helper in filter(None, (user, judge)):
                 helper.disown(error.reply)

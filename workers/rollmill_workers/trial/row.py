@@ -67,6 +67,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         tool_calls=len(tools),
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
+        tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception],
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
         restarts=episode.record.restarts,

@@ -35,6 +35,12 @@ class Transcript:
         self._reply = NONE
         self._calls: list[Message] = []
         """Of the latest assistant message, which came from `_reply`."""
+        self._as_meant: dict[int, Message] = {}
+        """By position, what stands for a message that holds an action as text, or its result."""
+
+    def for_graders(self) -> list[Message]:
+        """With each action that was written as text in its ordinary form, so that only the words said are speech."""
+        return [self._as_meant.get(position, message) for position, message in enumerate(self.messages)]
 
     def update(self, events: Sequence[Event], results: Sequence[str | None]) -> list[Message]:
         """Take in the events that are new since the last update."""
@@ -43,7 +49,7 @@ class Transcript:
                 self._add_action(events, event, results[self._actions])
                 self._actions += 1
             elif type(event) is End and event.reply != NONE:
-                self._add_unfinished(events, event.reply)
+                self._add_unfinished(events, event.reply, event.words)
         self._read = len(events)
         return self.messages
 
@@ -51,6 +57,10 @@ class Transcript:
         if action.tool is None or action.call_id is None:
             self._open(events, action.reply, action.text).pop("tool_calls", None)
             self._calls = []
+            if action.tool is None:
+                self._said(action.text)
+            else:
+                self._called(action.tool, action, text)
             self.last_words = action.text if action.tool is None else self.last_words
         else:
             same_reply = action.reply == self._reply != NONE and self._calls
@@ -62,12 +72,24 @@ class Transcript:
         if message := result_message(action, text, self._named):
             self.messages.append(message)
 
-    def _add_unfinished(self, events: Sequence[Event], reply: int) -> None:
+    def _said(self, words: str) -> None:
+        if words != self.messages[-1]["content"]:
+            self._as_meant[len(self.messages) - 1] = self.messages[-1] | {"content": words}
+
+    def _called(self, tool: str, action: Action, text: str | None) -> None:
+        position, call_id = len(self.messages) - 1, f"t{self._actions:08}"
+        calls = [call_as_dict(call_id, tool, action.text)]
+        self._as_meant[position] = {"role": "assistant", "content": None, "tool_calls": calls}
+        self._as_meant[position + 1] = {"role": "tool", "tool_call_id": call_id, "content": text or ""}
+
+    def _add_unfinished(self, events: Sequence[Event], reply: int, words: str | None) -> None:
         """The reply in which the episode ended stands whole, with any calls that it was too late for."""
         call = events[reply]
         assert type(call) is ModelCall and call.turn
         if reply != self._reply:
             self._open(events, reply, None)
+            if words is not None:
+                self._said(words)
         elif self._calls:
             self._calls[:] = assistant_message(call.turn)["tool_calls"]
 
