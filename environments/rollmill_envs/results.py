@@ -83,6 +83,10 @@ def _contents(value: Any) -> Any:
             return None
         if isinstance(value, pandas.DataFrame | pandas.Series):
             return _cells(value, pandas)
+        if isinstance(value, pandas.Period | pandas.Interval | pandas.api.extensions.ExtensionDtype):
+            return str(value)
+    if (numpy := sys.modules.get("numpy")) and isinstance(value, numpy.dtype):
+        return str(value)
     if getattr(getattr(value, "dtype", None), "kind", None) in ("m", "M"):  # `tolist` would give bare nanoseconds.
         value = value.astype(str)
     for method in ("to_dicts", "to_pylist", "tolist", "to_list"):  # polars, pyarrow, numpy

@@ -232,7 +232,7 @@ async def test_a_slow_call_that_nobody_waits_for_gets_no_warning():
 
 
 def set_a_handler(db):
-    signal.signal(signal.SIGALRM, signal.SIG_DFL)
+    return signal.signal(signal.SIGALRM, signal.SIG_DFL)
 
 
 def report_politely(db):

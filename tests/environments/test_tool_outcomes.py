@@ -69,10 +69,10 @@ async def test_a_data_frame_arrives_with_its_cells_and_its_index():
     pd = pytest.importorskip("pandas")
     frame = pd.DataFrame({"n": [1, 2], "on": pd.to_datetime(["2030-01-02", None])})
     cells = [{"n": 1, "on": "2030-01-02T00:00:00"}, {"n": 2, "on": None}]
-    results = [frame, frame.set_index("n"), frame[1:], frame["n"], frame[["n", "n"]]]
+    results = [frame, frame.set_index("n"), frame[1:], frame["n"], frame[["n", "n"]], frame.dtypes[:1]]
     assert json.loads((await outcome(lambda: results)).text) == [
         *(cells, cells, [{"index": 1} | cells[1]]),
-        *({"0": 1, "1": 2}, [["n", "n"], [1, 1], [2, 2]]),
+        *({"0": 1, "1": 2}, [["n", "n"], [1, 1], [2, 2]], {"n": "int64"}),
     ]
 
 

@@ -22,10 +22,10 @@ The action must be valid JSON, and nothing may follow it. To speak to the user, 
 _ACT = f"\n# Format\nTake one action in each reply, in this form:\n\n{_ACTION}"
 _REACT = f"\n# Format\nThink, then take one action, in this form:\n\nThought:\n<one line of reasoning>\n{_ACTION}"
 
-_LABEL = r"[*_#]*{}[*_]*:[*_]*"
-_ACTION_LABEL, _THOUGHT_LABEL = re.compile(_LABEL.format("Action")), re.compile(r"(?m)^\W*" + _LABEL.format("Thought"))
-_ANSWER_LABEL = re.compile(r"(?im)^" + _LABEL.format("(?:final )?answer"))
-_OBJECT = re.compile(r"(?:\A|Action[*_]*:[*_]*|```\w*)[\s`]*+(?=\{)")
+_ACTION_LABEL = re.compile(r"Action[*_]*+:[*_]*+")
+_THOUGHT_LABEL = re.compile(r"(?m)^[^\w\n]*+Thought[*_]*+:")
+_ANSWER_LABEL = re.compile(r"(?im)^[*_# ]*+(?:final )?answer[*_]*+:[*_]*+")
+_OBJECT = re.compile(rf"(?:\A|{_ACTION_LABEL.pattern}|```\w*+)\s*+`?(?=\{{)")
 _decode_start = json.JSONDecoder(strict=False).raw_decode
 
 Parsed = tuple[str, dict[str, Any]] | None
