@@ -60,6 +60,8 @@ class Observation:
     """The tool refused or failed through the model's doing."""
     stop: str | None = None
     """Set to end the episode; it becomes the row's `stop_reason`."""
+    exception: str | None = None
+    """The type of an unexpected exception behind the error. The report counts these."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -69,17 +71,14 @@ class Ending:
     stop_reason: str
     """An `Observation.stop`, or the loop's own: max_steps, context_overflow, output_limit, refusal, bad_arguments."""
     messages: Sequence[Message]
-    """The conversation after the system messages."""
+    """The conversation after the system messages. An action that was written as text is in it as a call or as words."""
     system: Sequence[str] = ()
     """The system messages that the agent was given."""
-    acted: Mapping[int, Message] = field(default_factory=dict)
-    """By position in `messages`, what was said or called where the reply is not just that, as a `react` one is not."""
 
     @property
     def speech(self) -> list[Message]:
         """The conversation without the agent's reasoning."""
-        messages = (self.acted.get(position, message) for position, message in enumerate(self.messages))
-        return [{k: v for k, v in m.items() if k != "reasoning"} if "reasoning" in m else m for m in messages]
+        return [{k: v for k, v in m.items() if k != "reasoning"} if "reasoning" in m else m for m in self.messages]
 
 
 @dataclass(frozen=True, slots=True)

@@ -125,7 +125,7 @@ class Episode:
         if end.traceback:
             return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
         self.watch.begin(GRADE)
-        grade = await self.env.grade(Ending(end.stop_reason, transcript.messages, self.system, transcript.acted))
+        grade = await self.env.grade(Ending(end.stop_reason, transcript.for_graders(), self.system))
         self.raise_if_failed()
         if not 0 <= grade.reward <= 1:
             raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
@@ -175,7 +175,8 @@ class Episode:
         (action, answer), admission = self._actions.pop(0), self.setup.admission
         arguments = None if action.tool is None else parse_arguments(action.text)
         if stop := self._ruled_out(action, arguments):
-            self.finish(End(stop, action.reply))
+            words = action.text if action.tool is None else "" if action.call_id is None else None
+            self.finish(End(stop, action.reply, words=words))
             _say_it_is_over(action, answer)
             return
         if self.replay:
@@ -213,7 +214,7 @@ class Episode:
         self.raise_if_failed()
         message = result_message(action, result.text, rules.name_tool_messages)
         action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
-        action.concurrent = record.concurrent
+        action.concurrent, action.exception = record.concurrent, result.exception
         record.known.setdefault(action.result, NONE)
         record.results.append(result.text)
         if not (replay and await self._add_stored(action, [message] if message else [])):
