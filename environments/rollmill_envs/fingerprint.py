@@ -1,7 +1,6 @@
 """Digests of a suite's data, the same in every process. Code counts by name only: its source is digested apart."""
 
 import os
-import sys
 from collections import ChainMap, deque
 from collections.abc import Mapping
 from contextlib import suppress
@@ -13,7 +12,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from rollmill_envs.digest import digest
-from rollmill_envs.signatures import is_library_file, name_of
+from rollmill_envs.signatures import is_library_class, name_of
 from rollmill_envs.state.values import ATOMS, FrozenDict, FrozenList
 
 
@@ -89,9 +88,7 @@ def _object(value: Any, within: tuple[int, ...]) -> Any:
         with suppress(TypeError):
             return _describe(value.tolist() if hasattr(kind, "tolist") else value.to_dict(), within)
     # A library's object, such as a client or a lock, holds things that differ from process to process.
-    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
-    is_own = not is_library_file(file) if file else kind.__module__ not in sys.stdlib_module_names
-    if is_own or is_dataclass(kind) or isinstance(value, SimpleNamespace):
+    if not is_library_class(kind) or is_dataclass(kind) or isinstance(value, SimpleNamespace):
         slots = [name for base in kind.__mro__ for name in getattr(base, "__slots__", ())]
         fields = {name: getattr(value, name, None) for name in slots} | getattr(value, "__dict__", {})
         named = sorted((name, item) for name, item in fields.items() if not name.startswith("__"))

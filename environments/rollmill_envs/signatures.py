@@ -2,6 +2,7 @@
 
 import inspect
 import os
+import sys
 from collections.abc import Callable
 from functools import cache, partial
 from types import SimpleNamespace
@@ -57,3 +58,8 @@ def _type_of(function: Callable[..., Any], parameter: inspect.Parameter) -> Any:
         raise InputError(
             f"{name_of(function)}: the type of {parameter.name!r} is unknown ({error}). Define it at module level."
         ) from None
+
+
+def is_library_class(kind: type) -> bool:
+    file = getattr(sys.modules.get(kind.__module__), "__file__", None)
+    return is_library_file(file) if file else kind.__module__ in sys.stdlib_module_names

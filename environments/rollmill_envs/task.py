@@ -2,11 +2,13 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from types import MappingProxyType
 from typing import Any
 
 from rollmill_envs.checks import Check
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Call, HelperRole, TaskInfo
+from rollmill_envs.state.copying import private_copy
 from rollmill_envs.tools import Tool
 
 StatePath = str | tuple[str, ...]
@@ -72,6 +74,26 @@ class Task:
             raise InputError("state must be a dict of tables.")
         if not all(str(phrase).strip() for phrase in self.says):
             raise InputError("says has an empty phrase, which any reply would contain.")
+
+
+class _PrivateTask(Task):
+    """Its slots start empty, and each is filled when first read: most graders never look at a large `state`."""
+
+    __slots__ = ("_shared",)
+
+    def __getattr__(self, name: str) -> Any:
+        value = getattr(object.__getattribute__(self, "_shared"), name)
+        if name in ("metadata", "solution", "state"):
+            value = private_copy(dict(value) if type(value) is MappingProxyType else value)
+        object.__setattr__(self, name, value)
+        return value
+
+
+def private_task(task: Task) -> Task:
+    """A copy whose data a grader may change without any other trial seeing it."""
+    copy = object.__new__(_PrivateTask)
+    object.__setattr__(copy, "_shared", task)
+    return copy
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ from pydantic import BaseModel
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import differences, row_changes
-from rollmill_envs.state.snapshot import BaseState
+from rollmill_envs.state.snapshot import BaseState, Snapshot
 
 KEYS = "abcde"
 
@@ -78,6 +78,7 @@ DICT_WRITES = [
     lambda d, k, v: d.clear() if k == "a" else None,
     lambda d, k, v: (len(d), bool(d), k in d, list(reversed(d)), sorted(d), d == copy.deepcopy(d), d != v, repr(d)),
     write_while_scanning,
+    lambda d, k, v: isinstance(d, Snapshot) or (defaultdict(int, copy.deepcopy(d)) == d) or 1 / 0,
 ]
 LIST_WRITES = [
     lambda items, k, v: items.append(v),
@@ -184,8 +185,9 @@ def test_code_that_goes_around_dict_methods_cannot_reach_the_base(base):
         dict.__getitem__(row, "meta")["x"].append(2)
     with pytest.raises(InfrastructureError):
         dict(base.fork()["t"].shared_items())["a"]["n"] = 0
+    assert orjson.loads(orjson.dumps(db["t"])) == db["t"]
     with pytest.raises(TypeError):
-        orjson.dumps(db["t"])
+        orjson.dumps(BaseState({"t": dict.fromkeys(map(str, range(5000)))}).fork()["t"])
     assert orjson.loads(orjson.dumps(row)) == row
     assert Row.model_validate(row).meta == {"x": [1]}
 

@@ -97,7 +97,7 @@ def scan_cost():
 
 def definition_cost(count):
     started = time.process_time()
-    checks = [[check("set", lambda db, i=i: db["orders"]["o1"]["quantity"] == len(STEPS) + i)] for i in range(count)]
+    checks = [[check(f"set {i}", lambda db, i=i: db["orders"]["o1"]["quantity"] == i)] for i in range(count)]
     tasks = [Task(str(i), "Go.", solution=[call("update", **STEPS[0])], checks=checks[i]) for i in range(count)]
     suite = Suite("s", state=orders(count), tools=[update], tasks=tasks)
     made = time.process_time()

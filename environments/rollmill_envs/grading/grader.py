@@ -19,7 +19,7 @@ from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_envs.signatures import innermost, is_async, name_of
 from rollmill_envs.state.snapshot import BaseState, Snapshot
-from rollmill_envs.task import Task
+from rollmill_envs.task import Task, private_task
 
 _OFFERED = ("before", "judge", "messages", "reply", "stop_reason", "task")
 _STATE = ("db", "after", "state")
@@ -30,11 +30,15 @@ _STATE = ("db", "after", "state")
 class Evidence:
     """What a grader may look at. It asks for one of `_OFFERED` by naming a parameter after it."""
 
-    task: Task
+    shared_task: Task
     start: BaseState
     db: Snapshot
     ending: Ending
     trial: TrialContext
+
+    @property
+    def task(self) -> Task:
+        return private_task(self.shared_task)
 
     @property
     def before(self) -> Snapshot:
@@ -43,7 +47,9 @@ class Evidence:
     @property
     def judge(self) -> Judge:
         if self.trial.judge is None:
-            raise InfrastructureError(f"Task {self.task.id} needs a judge. Set `judge: {{model: ...}}` in the sweep.")
+            raise InfrastructureError(
+                f"Task {self.shared_task.id} needs a judge. Set `judge: {{model: ...}}` in the sweep."
+            )
         return Judge(self.trial.judge, self.ending.messages)
 
     @property

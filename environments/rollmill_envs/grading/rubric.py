@@ -12,7 +12,7 @@ from rollmill_envs.checks import Check, check
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
-from rollmill_envs.grading.leeway import changes_that_count, real_differences
+from rollmill_envs.grading.leeway import real_differences
 from rollmill_envs.grading.words import mentions
 from rollmill_envs.protocol import Activity, Ending, Observation
 from rollmill_envs.state.diff import as_data
@@ -20,8 +20,8 @@ from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
 
-Expected = tuple[list[Change], list[Change]]
-"""What the solution changes: all of it, and the part that counts."""
+Expected = tuple[list[Change], Snapshot]
+"""What the solution changes, and the state that it leads to."""
 
 
 class Rubric:
@@ -61,8 +61,7 @@ class Rubric:
         self._solving = solved = asyncio.Event()
         try:
             db = await solve()
-            changes = db.changes()
-            expected = changes, self._counting(db, changes)
+            expected = db.changes(), db
             if not db.used_rng:
                 self._expected = expected
             return expected
@@ -75,7 +74,7 @@ class Rubric:
         grade = Grade(1.0, True, [], changes)
         if expected:
             grade.expected = expected[0]
-            grade.differences = real_differences(expected[1], self._counting(evidence.db, changes))
+            grade.differences = real_differences(self._task, expected[1], evidence.db)
             require(grade, "final state", not grade.differences)
         for phrase in self._task.says:
             require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
@@ -85,10 +84,6 @@ class Rubric:
         if self._grade:
             _merge(grade, await function_grade(self._grade, evidence))
         return grade
-
-    def _counting(self, db: Snapshot, changes: list[Change]) -> list[Change]:
-        task = self._task
-        return changes_that_count(db.edits(), task.unordered, task.ignore) if task.unordered or task.ignore else changes
 
     async def _check(self, index: int, evidence: Evidence) -> CheckResult:
         item, grader = self._checks[index]

@@ -7,7 +7,9 @@ from typing import Any
 from pydantic_core import to_jsonable_python
 
 from rollmill_envs.grade import Change, Difference
-from rollmill_envs.state.values import MISSING, same
+from rollmill_envs.state.equality import same
+from rollmill_envs.state.parts import Items, kind_of, opened
+from rollmill_envs.state.values import MISSING
 
 Edit = tuple[str, Any, Any, Any]
 """Table, key, before and after. An absent side is MISSING, as is the key of a top-level value that is no table."""
@@ -28,30 +30,34 @@ def table_changes(table: str, before: dict[str, Any], after: dict[str, Any]) -> 
 
 
 def edit_changes(table: str, key: Any, before: Any, after: Any) -> list[Change]:
-    if key is MISSING:
-        rows = split_rows(table, before, after)
-        return [
-            change for _, at, old, new in rows for change in edit_changes(table, "" if at is MISSING else at, old, new)
-        ]
-    if not isinstance(before, dict) or not isinstance(after, dict):
-        before, after = as_data(before), as_data(after)
-    if isinstance(before, dict) and isinstance(after, dict):
-        return [_change(table, key, field, old, new) for field, old, new in _unequal(before, after)]
-    return [] if same(before, after) else [_change(table, key, "", before, after)]
+    old, new = opened(before), opened(after)
+    if key is not MISSING and isinstance(old, dict) and kind_of(old) is kind_of(new):
+        changes = [_change(table, key, *field) for field in _unequal(old, new)]
+        if changes:
+            return changes
+    return [] if same(before, after) else [_change(table, key, MISSING, before, after)]
 
 
-def split_rows(table: str, before: Any, after: Any) -> Iterator[Edit]:
-    """The edits that turn one top-level value into another: by key for dicts and by position for lists."""
-    for kind in (dict, list):
-        if all(side is MISSING or isinstance(side, kind) for side in (before, after)):
-            for key, old, new in _unequal(_by_key(before), _by_key(after)):
-                yield table, key, old, new
-            return
-    yield table, MISSING, before, after
+def split_rows(table: str, before: Any, after: Any) -> list[Edit]:
+    """The edits that turn one top-level value into another: by key or position, if any row tells them apart."""
+    if same(before, after):
+        return []
+    sides = by_key(before, after)
+    edits = [(table, *row) for row in _unequal(*sides)] if sides else []
+    return edits or [(table, MISSING, before, after)]
+
+
+def by_key(*values: Any) -> list[dict[Any, Any]] | None:
+    """The parts of values of one kind, by name or position. An absent value has none."""
+    sides = list(map(opened, values))
+    kinds = {kind_of(side) for side in sides if side is not MISSING}
+    if len(kinds) != 1 or kinds & {None, set}:
+        return None
+    return [{} if side is MISSING else side if isinstance(side, dict) else dict(enumerate(side)) for side in sides]
 
 
 def differences(expected: Sequence[Change], actual: Sequence[Change]) -> list[Difference]:
-    """Where two sets of changes to the same start lead to different states."""
+    """Where two stored lists of changes to the same start disagree. It explains a verdict reached in another way."""
     done = {(change.table, change.key, change.field): change for change in actual}
     found = []
     for want in expected:
@@ -61,7 +67,7 @@ def differences(expected: Sequence[Change], actual: Sequence[Change]) -> list[Di
             found.append(Difference(*place, "missing_effect", want.after, want.before))
         elif want.kind == got.kind == "added" and not want.field and type(want.after) is type(got.after) is dict:
             for field, wanted, value in _unequal(want.after, got.after):
-                found.append(Difference(*place[:2], field, "wrong_value", _shown(wanted), _shown(value)))
+                found.append(Difference(*place[:2], field, "wrong_value", shown(wanted), shown(value)))
         elif want.kind != got.kind or not same(want.after, got.after):
             found.append(Difference(*place, "wrong_value", want.after, got.after))
     found.extend(Difference(*place, "extra_effect", got.before, got.after) for place, got in done.items())
@@ -87,12 +93,6 @@ def _contents(value: Any) -> Any:
     return as_data(value.__getstate__()) or repr(value)
 
 
-def _by_key(value: Any) -> dict[Any, Any]:
-    if value is MISSING:
-        return {}
-    return value if isinstance(value, dict) else dict(enumerate(value))
-
-
 def _unequal(before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[tuple[Any, Any, Any]]:
     for key, old in before.items():
         new = after.get(key, MISSING)
@@ -102,10 +102,28 @@ def _unequal(before: dict[Any, Any], after: dict[Any, Any]) -> Iterator[tuple[An
         yield from ((key, MISSING, new) for key, new in after.items() if key not in before)
 
 
-def _shown(value: Any) -> Any:
-    return None if value is MISSING else as_data(value)
+def shown(value: Any, within: tuple[int, ...] = ()) -> Any:
+    """A value as a grade stores it: JSON, with secrets masked. It is for people, and decides nothing."""
+    if type(value) in _JSON_ATOMS:
+        return value
+    if value is MISSING:
+        return None
+    if id(value) in within:
+        return "..."
+    within = (*within, id(value))
+    parts = opened(value)
+    if isinstance(parts, dict):
+        return {str(key): item if type(item) in _JSON_ATOMS else shown(item, within) for key, item in parts.items()}
+    if isinstance(parts, list):
+        items = [item if type(item) in _JSON_ATOMS else shown(item, within) for item in parts]
+        return sorted(items, key=repr) if type(parts) is Items and parts.kind is set else items
+    return to_jsonable_python(parts, bytes_mode="base64", fallback=str)
+
+
+def label(key: Any) -> str:
+    return "" if key is MISSING else str(key)
 
 
 def _change(table: str, key: Any, field: Any, before: Any, after: Any) -> Change:
     kind: Any = "added" if before is MISSING else "removed" if after is MISSING else "changed"
-    return Change(str(table), str(key), str(field), kind, _shown(before), _shown(after))
+    return Change(str(table), label(key), label(field), kind, shown(before), shown(after))

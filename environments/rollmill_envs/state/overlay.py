@@ -2,17 +2,34 @@
 
 from collections.abc import ItemsView, Iterable, Iterator, KeysView, Mapping, ValuesView
 from operator import itemgetter
-from typing import Any, Self
+from typing import Any, NoReturn, Self
 
-from rollmill_envs.state.values import MISSING, DictLike, FlatView, View, freeze, thaw, view
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.state.values import MISSING, DictLike, FlatView, View, freeze, is_writable, thaw, view
 
 # json.dumps takes a dict with empty storage for {}. Encoders that read only the storage fail on this instead of lying.
 _STORAGE = {object(): "use dict(table) to get a plain dict"}
 _NONE_REMOVED: Any = frozenset()
+_LARGEST_FILLED = 4096
+_FEW_OBJECTS = 8
+_store = dict.__setitem__
 
 
 class MissingRow(KeyError):
     """A table has no row with this key."""
+
+
+class _Withheld:
+    """Stands in a table's storage for a shared object."""
+
+    def __init__(self, kind: type) -> None:
+        self._kind = kind
+
+    def __eq__(self, other: object) -> NoReturn:
+        raise InfrastructureError(
+            f"A {type(other).__name__} was compared with a table's {self._kind.__name__} without going through the "
+            "table. Put the table on the left of ==, or compare with dict(table)."
+        )
 
 
 class Overlay(DictLike):
@@ -20,16 +37,24 @@ class Overlay(DictLike):
 
     __slots__ = ("_base", "_open", "_own", "_removed")
     _missing: type[KeyError] = KeyError
+    _base: Mapping[Any, Any]
+    _own: dict[Any, Any]
+    """Settled values that replace or follow the base's. MISSING holds the place of a new key until it settles."""
+    _removed: set[Any]
+    """Keys that have lost their place in the base's order."""
+    _open: dict[Any, Any]
+    """Values handed out or assigned since the last `settle`."""
 
-    def __init__(self, base: Mapping[Any, Any]) -> None:
+    def __new__(cls, *args: Any, **fields: Any) -> Any:
+        # dataclasses.asdict and the like copy with type(table)(items).
+        return dict(*args, **fields)
+
+    @classmethod
+    def over(cls, base: Mapping[Any, Any]) -> Self:
+        self = dict.__new__(cls)
         dict.update(self, _STORAGE)
-        self._base = base
-        self._own: dict[Any, Any] = {}
-        """Settled values that replace or follow the base's. MISSING holds the place of a new key until it settles."""
-        self._removed: set[Any] = _NONE_REMOVED
-        """Keys that have lost their place in the base's order."""
-        self._open: dict[Any, Any] = {}
-        """Values handed out or assigned since the last `settle`."""
+        self._base, self._own, self._removed, self._open = base, {}, _NONE_REMOVED, {}
+        return self
 
     def _settled(self, key: Any) -> Any:
         if key in self._own:
@@ -43,6 +68,10 @@ class Overlay(DictLike):
         other._own = self._own.copy()
         other._removed = set(self._removed) if self._removed else _NONE_REMOVED
         return other
+
+    def _written(self) -> list[Any]:
+        """The keys of the settled values that were written to or removed."""
+        return [*self._own, *sorted(self._removed.difference(self._own), key=str)]
 
     def _scan(self) -> Iterator[tuple[Any, Any]]:
         return ((key, self[key]) for key in self)
@@ -83,9 +112,6 @@ class Overlay(DictLike):
 
     def __eq__(self, other: object) -> bool:
         return self.copy() == (other.copy() if isinstance(other, Overlay) else other)
-
-    def __ne__(self, other: object) -> bool:
-        return not self == other
 
     def __repr__(self) -> str:
         return repr(self.copy())
@@ -143,8 +169,58 @@ class Overlay(DictLike):
 class Table(Overlay):
     """Rows by key. A lookup gives a plain private copy of the row, and a scan gives lazy views."""
 
-    __slots__ = ()
+    __slots__ = ("filled",)
     _missing = MissingRow
+    filled: bool
+    """Whether the dict's own storage holds the rows. Native code reads that: orjson, pydantic, a defaultdict's ==."""
+
+    @classmethod
+    def over(cls, base: Mapping[Any, Any]) -> Self:
+        self = super().over(base)
+        self.filled = False
+        return self
+
+    def fill(self) -> None:
+        """This copies the table's index, which is too slow for a very large one."""
+        base: Any = self._base
+        if len(base) > _LARGEST_FILLED:
+            return
+        dict.clear(self)
+        for layer in reversed(getattr(base, "maps", (base,))):
+            dict.update(self, layer)
+        for key in self._removed:
+            dict.__delitem__(self, key)
+        dict.update(self, self._own)
+        self.filled = True
+        if objects := self._objects():
+            if len(objects) > _FEW_OBJECTS:
+                dict.update(self, dict.fromkeys(objects, _Withheld(type(self._settled(objects[0])))))
+            else:
+                for key in objects:
+                    self[key]
+        dict.update(self, self._open)
+
+    def _objects(self) -> list[Any]:
+        """The keys of the settled rows that must not be shared."""
+        keys = self._base.writable  # type: ignore[attr-defined]
+        if keys:
+            keys = [key for key in keys if key not in self._own and key not in self._removed]
+        return [*keys, *(key for key, row in self._own.items() if is_writable(row))] if self._own else list(keys)
+
+    def __setitem__(self, key: Any, value: Any) -> None:
+        Overlay.__setitem__(self, key, value)
+        if self.filled:
+            _store(self, key, value)
+
+    def __delitem__(self, key: Any) -> None:
+        Overlay.__delitem__(self, key)
+        if self.filled:
+            dict.__delitem__(self, key)
+
+    def clear(self) -> None:
+        Overlay.clear(self)
+        if self.filled:
+            dict.clear(self)
 
     def __getitem__(self, key: Any) -> Any:
         row = self._open.get(key, MISSING)
@@ -153,6 +229,8 @@ class Table(Overlay):
             if settled is MISSING:
                 raise MissingRow(key)
             row = self._open[key] = thaw(settled)
+            if self.filled:
+                _store(self, key, row)
         return row
 
     def _settled_items(self) -> Iterable[tuple[Any, Any]]:
@@ -166,10 +244,18 @@ class Table(Overlay):
                 yield key, self._open[key]
             elif key not in self._removed or key in self._own:
                 row = self._open[key] = view(settled)
+                if self.filled:
+                    _store(self, key, row)
                 yield key, row
 
     def shared_items(self) -> Iterable[tuple[Any, Any]]:
         """Scan (key, row) at the speed of a plain dict. The rows are for reading only."""
+        for key in self._objects():
+            self[key]  # They cannot be made read-only, so they are copied.
+        return self.current_items()
+
+    def current_items(self) -> Iterable[tuple[Any, Any]]:
+        """The rows as they are held, shared objects included. Not for a suite's code."""
         if self._removed:
             return [(key, self._open[key] if key in self._open else self._settled(key)) for key in self]
         if self._own or self._open:
@@ -185,13 +271,10 @@ class Table(Overlay):
             if frozen is not settled:
                 self._own[key] = frozen
         self._open.clear()
-
-    def edits(self) -> Iterator[tuple[Any, Any, Any]]:
-        """(key, before, after) for each settled row that was written to. An absent side is MISSING."""
-        for key, row in self._own.items():
-            yield key, self._base.get(key, MISSING), row
-        for key in sorted(self._removed.difference(self._own), key=str):
-            yield key, self._base[key], MISSING
+        if self.filled:
+            self.filled = False
+            dict.clear(self)
+            dict.update(self, _STORAGE)
 
 
 class _Keys(KeysView[Any]):

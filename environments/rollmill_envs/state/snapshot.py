@@ -1,17 +1,22 @@
 """A suite's base state, and each trial's copy-on-write snapshot of it."""
 
 from collections import ChainMap
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
+from copy import copy
 from functools import cached_property
 from random import Random
 from typing import Any
 
 from rollmill_envs.grade import Change
 from rollmill_envs.state.diff import Edit, edit_changes, split_rows
+from rollmill_envs.state.equality import same_in_order
 from rollmill_envs.state.overlay import Overlay, Table
-from rollmill_envs.state.values import MISSING, FrozenDict, freeze, same, view
+from rollmill_envs.state.values import MISSING, DictLike, FrozenDict, for_reading, freeze, view
+from rollmill_envs.state.yaml_support import dump_as_plain
 
 _LARGE_TABLE = 256
+
+dump_as_plain()
 
 
 class _Layered(ChainMap[Any, Any]):
@@ -21,6 +26,13 @@ class _Layered(ChainMap[Any, Any]):
     def _size(self) -> int:
         top, base = self.maps
         return len(base) + sum(key not in base for key in top)
+
+    @cached_property
+    def writable(self) -> tuple[Any, ...]:
+        top: Any
+        base: Any
+        top, base = self.maps
+        return (*top.writable, *(key for key in base.writable if key not in top))
 
     def __len__(self) -> int:
         return self._size
@@ -47,13 +59,14 @@ class BaseState:
         for name, value in patch.items():
             old: Any = self.tables.get(name)
             if type(value) is dict and _is_table(old) and len(old) > _LARGE_TABLE:
-                state.tables[name] = _Layered({key: _merge(old.get(key), row) for key, row in value.items()}, old)
+                rows = {key: _merge(old.get(key), row) for key, row in value.items()}
+                state.tables[name] = _Layered(freeze(rows), old)
             else:
-                state.tables[name] = _merge(old, value)
+                state.tables[name] = freeze(_merge(old, value))
         return state
 
     def fork(self, seed: int = 0) -> "Snapshot":
-        return Snapshot(self.tables, seed)
+        return Snapshot.over(self.tables, seed)
 
 
 class Snapshot(Overlay):
@@ -61,10 +74,14 @@ class Snapshot(Overlay):
 
     __slots__ = ("_rng", "_seed")
 
-    def __init__(self, base: Mapping[str, Any], seed: int) -> None:
-        Overlay.__init__(self, base)
-        self._seed = seed
-        self._rng: Random | None = None
+    _rng: Random | None
+    _seed: int
+
+    @classmethod
+    def over(cls, base: Mapping[str, Any], seed: int = 0) -> "Snapshot":
+        self = super().over(base)
+        self._seed, self._rng = seed, None
+        return self
 
     @property
     def rng(self) -> Random:
@@ -81,11 +98,12 @@ class Snapshot(Overlay):
         if name in self._open:
             return self._open[name]
         value = self._settled(name)
-        if type(value) is Table:
-            return value
         if _is_table(value):
-            table = self._own[name] = Table(value)
-            return table
+            value = self._own[name] = Table.over(value)
+        if type(value) is Table:
+            if not value.filled:
+                value.fill()
+            return value
         if value is MISSING:
             raise KeyError(name)
         value = self._open[name] = view(value)
@@ -104,7 +122,7 @@ class Snapshot(Overlay):
             self._open.clear()
         for name, table in list(self._own.items()):
             if type(table) is Table:
-                if table._open:
+                if table._open or table.filled:
                     table.settle()
                 if not (table._own or table._removed or name in self._removed) and table._base is self._base.get(name):
                     del self._own[name]
@@ -114,27 +132,36 @@ class Snapshot(Overlay):
     def fork(self) -> "Snapshot":
         """An independent snapshot with the same base and the same writes so far."""
         self.settle()
-        other = self._copy_edits(Snapshot(self._base, self._seed))
+        other = self._copy_edits(Snapshot.over(self._base, self._seed))
         for name, table in self._own.items():
             if type(table) is Table:
-                other._own[name] = table._copy_edits(Table(table._base))
+                other._own[name] = table._copy_edits(Table.over(table._base))
         return other
 
-    def edits(self) -> Iterator[Edit]:
-        """What was written: rows of tables, and other top-level values whole. This settles first."""
+    def written(self) -> dict[str, Collection[Any] | None]:
+        """The top-level values that were written to, with their rows' keys, or None if replaced. This settles first."""
         self.settle()
-        for name in [*self._own, *sorted(self._removed.difference(self._own), key=str)]:
-            before, after = self._base.get(name, MISSING), self._own.get(name, MISSING)
-            if type(after) is Table and after._base is before:
-                for key, old, new in after.edits():
-                    yield name, key, old, new
-                continue
-            after = dict(after.shared_items()) if type(after) is Table else after
-            before = dict(before) if type(before) is _Layered else before
-            if isinstance(before, dict) or isinstance(after, dict):
+        written: dict[str, Collection[Any] | None] = {}
+        for name in self._written():
+            table = self._own.get(name)
+            in_place = type(table) is Table and table._base is self._base.get(name)
+            written[name] = table._written() if in_place else None  # type: ignore[union-attr]
+        return written
+
+    def sides(self, name: str, keys: Collection[Any] | None) -> tuple[Any, Any]:
+        """A top-level value at the start and as settled, or some rows of it. Shared, so not for a suite's code."""
+        before, after = self._base.get(name, MISSING), self._settled(name)
+        return _rows(before, keys), _rows(after, keys)
+
+    def edits(self) -> Iterator[Edit]:
+        """What was written, by row where a value has rows."""
+        for name, keys in self.written().items():
+            before, after = self.sides(name, keys)
+            if keys is None:
                 yield from split_rows(name, before, after)
             else:
-                yield name, MISSING, before, after
+                for key in keys:
+                    yield name, key, before.get(key, MISSING), after.get(key, MISSING)
 
     def changed_rows(self) -> list[tuple[str, Any, Any, Any]]:
         """(table, key, before, after), for reading only. An absent side is None; a list's keys are its positions.
@@ -142,10 +169,9 @@ class Snapshot(Overlay):
         A row counts even if only the order of its keys differs.
         """
         return [
-            (table, "" if key is MISSING else key, None if old is MISSING else old, None if new is MISSING else new)
-            for edit in self.edits()
-            for table, key, old, new in (split_rows(edit[0], *edit[2:]) if edit[1] is MISSING else [edit])
-            if not same(old, new) or repr(old) != repr(new)
+            (table, "" if key is MISSING else key, _readable(old), _readable(new))
+            for table, key, old, new in self.edits()
+            if not same_in_order(old, new) and not (key is MISSING and _no_rows(old) and _no_rows(new))
         ]
 
     def changes(self) -> list[Change]:
@@ -156,7 +182,30 @@ def _is_table(value: Any) -> bool:
     return type(value) is FrozenDict or type(value) is _Layered
 
 
+def _rows(value: Any, keys: Collection[Any] | None) -> Any:
+    if keys is None or not (type(value) is Table or _is_table(value)):
+        return (
+            dict(value.current_items()) if type(value) is Table else dict(value) if type(value) is _Layered else value
+        )
+    if type(value) is Table:
+        return {key: row for key in keys if (row := value._settled(key)) is not MISSING}
+    return {key: value[key] for key in keys if key in value}
+
+
+def _no_rows(value: Any) -> bool:
+    return value is MISSING or (isinstance(value, dict | list) and not value)
+
+
+def _readable(row: Any) -> Any:
+    return None if row is MISSING else for_reading(row)
+
+
 def _merge(old: Any, patch: Any) -> Any:
-    if type(patch) is dict and _is_table(old):
-        return freeze({**old, **{key: _merge(old.get(key), value) for key, value in patch.items()}})
-    return freeze(patch)
+    """A defaultdict, Counter or the like stays one, whichever side it is on. A frozen patch replaces."""
+    if not isinstance(patch, dict) or isinstance(patch, DictLike) or not isinstance(old, dict | _Layered):
+        return patch
+    merged = copy(patch if type(old) is dict or _is_table(old) else old)
+    merged.clear()
+    for key, value in {**old, **{key: _merge(old.get(key), value) for key, value in patch.items()}}.items():
+        merged[key] = value
+    return merged

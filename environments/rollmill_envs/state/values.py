@@ -1,19 +1,20 @@
 """The three forms of a value: frozen and shared, a private copy, and a lazy view.
 
 Whatever outlives a tool call is frozen, so sharing it is safe. Tools get copies and views, and `freeze` turns what they
-leave behind into frozen values again, reusing every part that they did not change.
+leave behind into frozen values again, reusing every part that they did not change. Only dicts and lists can be
+made read-only, so a frozen value that holds any other writable object is never handed out.
 """
 
-from collections import deque
 from collections.abc import Callable, Iterator
-from copy import deepcopy
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
+from enum import Enum
 from operator import is_
 from typing import Any, NoReturn
 from uuid import UUID
 
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.state.copying import is_exact_copy, private_copy
 
 ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, time, timedelta, Decimal, UUID})
 """Immutable types, which are never copied."""
@@ -34,16 +35,26 @@ class DictLike(dict[Any, Any]):
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return dict, (), None, None, iter(self.items())
 
+    def __eq__(self, other: object) -> bool:
+        # dict's own reads the other side's storage, which a table may leave unfilled.
+        return NotImplemented if hasattr(type(other), "_scan") else dict.__eq__(self, other)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
 
 class FrozenDict(DictLike):
-    __slots__ = ("nested",)
+    __slots__ = ("nested", "writable")
     nested: tuple[Any, ...]
     """The keys whose values are not atoms."""
+    writable: tuple[Any, ...]
+    """The keys whose values are, or hold, objects that cannot be made read-only."""
 
 
 class FrozenList(list[Any]):
-    __slots__ = ("nested",)
+    __slots__ = ("nested", "writable")
     nested: bool
+    writable: bool
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
         return list, (), None, iter(self)
@@ -117,6 +128,21 @@ for _name in ("items", "values", "pop", "popitem", "setdefault"):
     setattr(View, _name, _exposing(getattr(FlatView, _name)))
 
 
+def is_writable(value: Any) -> bool:
+    """Whether anything in a frozen value could be changed by whoever held it."""
+    kind = type(value)
+    if kind is FrozenDict or kind is FrozenList:
+        return bool(value.writable)
+    if kind is tuple or kind is frozenset:
+        return any(map(is_writable, value))
+    return kind not in ATOMS and value is not MISSING and not isinstance(value, Enum)
+
+
+def for_reading(value: Any) -> Any:
+    """A frozen value itself where that is safe, and otherwise a copy."""
+    return thaw(value) if is_writable(value) else value
+
+
 def thaw(value: Any) -> Any:
     """A private copy of a frozen value, made of plain dicts and lists."""
     kind = type(value)
@@ -127,13 +153,13 @@ def thaw(value: Any) -> Any:
         return copy
     if kind is FrozenList:
         return list(map(thaw, value)) if value.nested else value[:]
-    return value if kind in ATOMS else deepcopy(value)
+    return value if kind in ATOMS else private_copy(value)
 
 
 def view(value: Any) -> Any:
     """A private stand-in for a frozen value, which copies only the levels that are read."""
     kind = type(value)
-    if kind is FrozenDict:
+    if kind is FrozenDict and not value.writable:
         copy = View(value) if value.nested else FlatView(value)
         copy.source = value
         copy.touched = 0
@@ -157,8 +183,7 @@ def freeze(value: Any, old: Any = None) -> Any:
         return _freeze_view(value) if value.touched else value.source
     if isinstance(value, DictLike):
         return _freeze_dict(dict(value.items()), old)
-    unchanged = kind is type(old) and same(value, old) and (not isinstance(value, dict) or list(value) == list(old))
-    return old if unchanged else deepcopy(value)
+    return old if kind is type(old) and is_exact_copy(value, old) else private_copy(value)
 
 
 def _freeze_view(value: FlatView) -> FrozenDict:
@@ -181,12 +206,18 @@ def _freeze_dict(fields: dict[Any, Any], old: Any) -> FrozenDict:
         if all(map(is_, fields.values(), old.values())) and [*fields] == [*old]:
             return old
     nested: tuple[Any, ...] = ()
+    writable = []
+    earlier = old if type(old) is FrozenDict else {}
     if not ATOMS.issuperset(map(type, fields.values())):
         nested = tuple([key for key, value in fields.items() if type(value) not in ATOMS])
         for key in nested:
-            fields[key] = freeze(fields[key])
+            item = fields[key]
+            if type(item) is not FrozenDict and type(item) is not FrozenList and item is not earlier.get(key):
+                item = fields[key] = freeze(item)
+            if is_writable(item):
+                writable.append(key)
     frozen = FrozenDict(fields)
-    frozen.nested = nested
+    frozen.nested, frozen.writable = nested, tuple(writable)
     return frozen
 
 
@@ -199,33 +230,5 @@ def _freeze_list(items: list[Any], old: Any) -> FrozenList:
     if comparable and len(items) == len(old) and all(map(is_, items, old)):
         return old  # type: ignore[no-any-return]
     frozen = FrozenList(items)
-    frozen.nested = nested
+    frozen.nested, frozen.writable = nested, nested and any(map(is_writable, items))
     return frozen
-
-
-def same(a: Any, b: Any) -> bool:
-    """Equality that tells 1, 1.0 and True apart. The order of a dict's keys does not count."""
-    if a is b:
-        return True
-    if isinstance(a, dict):
-        if not isinstance(b, dict) or len(a) != len(b):
-            return False
-        for key, value in a.items():
-            other = b.get(key, MISSING)
-            if value is not other and not same(value, other):
-                return False
-        return True
-    if isinstance(a, list):
-        return isinstance(b, list) and len(a) == len(b) and all(map(same, a, b))
-    if type(a) is not type(b):
-        return False
-    if type(a) in ATOMS:
-        return bool(a == b or (a != a and b != b))
-    if isinstance(a, tuple | deque):
-        return same(list(a), list(b))
-    if hasattr(a, "tolist"):
-        return same(a.tolist(), b.tolist())
-    compare: Any = type(a).__eq__
-    if compare is object.__eq__ and not callable(a):
-        return same(a.__getstate__(), b.__getstate__())
-    return bool(a == b) and same(getattr(a, "__dict__", None), getattr(b, "__dict__", None))

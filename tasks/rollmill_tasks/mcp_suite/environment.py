@@ -180,7 +180,7 @@ class McpSuite(BaseSuite):
         """What a solution writes, and what of it shows in a session beside its own or in the next one."""
 
         def changes(world: World, state: Mapping[str, Any]) -> list[Change]:
-            return changes_that_count(world.as_snapshot(state).edits(), task.task.unordered, task.task.ignore)
+            return changes_that_count(task.task, world.as_snapshot(state))
 
         sessions = min(2, self._server.max_sessions)
         async with self.slots.hold(Activity(), sessions):

@@ -7,7 +7,8 @@ from rollmill.viewer.evidence.conversation import Call, Turn, line_up, turns_of
 from rollmill.viewer.evidence.state import compare
 from rollmill_envs.grade import Change, Difference, Grade
 from rollmill_envs.state.diff import differences, row_changes
-from rollmill_envs.state.values import MISSING, same
+from rollmill_envs.state.equality import same
+from rollmill_envs.state.values import MISSING
 from tests.support.viewed_runs import ORDER, calling
 
 

@@ -6,7 +6,8 @@ from typing import Any, NamedTuple
 from msgspec.structs import replace
 
 from rollmill_envs.grade import Change, Difference, Grade
-from rollmill_envs.state.values import MISSING, same
+from rollmill_envs.state.equality import same
+from rollmill_envs.state.values import MISSING
 
 _DEEPEST = 8
 
