@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Callable, Iterable, Iterator
 from typing import Any
 
-from rollmill_envs.state.parts import Fields, Items, kind_of, opened
+from rollmill_envs.state.parts import PLAIN_DICTS, Fields, Items, kind_of, opened
 from rollmill_envs.state.values import ATOMS, MISSING
 
 
@@ -19,6 +19,8 @@ class Equality:
     def equal(self, a: Any, b: Any, within: tuple[tuple[int, int], ...] = ()) -> bool:
         if a is b:
             return True
+        if type(a) in PLAIN_DICTS and type(b) in PLAIN_DICTS:
+            return self._fields(a, b, within)
         if type(a) not in ATOMS or type(b) not in ATOMS:
             if (pair := (id(a), id(b))) in within:  # Objects that refer to each other.
                 return True

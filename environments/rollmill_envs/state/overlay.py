@@ -5,14 +5,14 @@ from operator import itemgetter
 from typing import Any, NoReturn, Self
 
 from rollmill_envs.errors import InfrastructureError
-from rollmill_envs.state.values import MISSING, DictLike, FlatView, View, freeze, is_writable, thaw, view
+from rollmill_envs.state.values import ATOMS, MISSING, DictLike, FlatView, View, freeze, is_writable, thaw, view
 
 # json.dumps takes a dict with empty storage for {}. Encoders that read only the storage fail on this instead of lying.
 _STORAGE = {object(): "use dict(table) to get a plain dict"}
 _NONE_REMOVED: Any = frozenset()
 _LARGEST_FILLED = 4096
 _FEW_OBJECTS = 8
-_store = dict.__setitem__
+_store, _store_all, _empty = dict.__setitem__, dict.update, dict.clear
 
 
 class MissingRow(KeyError):
@@ -35,7 +35,7 @@ class _Withheld:
 class Overlay(DictLike):
     """Behaves as a dict, insertion order included. Nothing in it costs more for a larger base, apart from scans."""
 
-    __slots__ = ("_base", "_open", "_own", "_removed")
+    __slots__ = ("_base", "_holds_objects", "_open", "_own", "_removed", "filled")
     _missing: type[KeyError] = KeyError
     _base: Mapping[Any, Any]
     _own: dict[Any, Any]
@@ -44,6 +44,10 @@ class Overlay(DictLike):
     """Keys that have lost their place in the base's order."""
     _open: dict[Any, Any]
     """Values handed out or assigned since the last `settle`."""
+    _holds_objects: bool
+    """Whether a writable value was ever settled here."""
+    filled: bool
+    """Whether the dict's own storage holds the rows. Native code reads that: orjson, pydantic, a defaultdict's ==."""
 
     def __new__(cls, *args: Any, **fields: Any) -> Any:
         # dataclasses.asdict and the like copy with type(table)(items).
@@ -52,8 +56,9 @@ class Overlay(DictLike):
     @classmethod
     def over(cls, base: Mapping[Any, Any]) -> Self:
         self = dict.__new__(cls)
-        dict.update(self, _STORAGE)
+        _store_all(self, _STORAGE)
         self._base, self._own, self._removed, self._open = base, {}, _NONE_REMOVED, {}
+        self.filled = self._holds_objects = False
         return self
 
     def _settled(self, key: Any) -> Any:
@@ -65,7 +70,7 @@ class Overlay(DictLike):
         return key in self._removed or key not in self._base
 
     def _copy_edits(self, other: Self) -> Self:
-        other._own = self._own.copy()
+        other._own, other._holds_objects = self._own.copy(), self._holds_objects
         other._removed = set(self._removed) if self._removed else _NONE_REMOVED
         return other
 
@@ -169,43 +174,36 @@ class Overlay(DictLike):
 class Table(Overlay):
     """Rows by key. A lookup gives a plain private copy of the row, and a scan gives lazy views."""
 
-    __slots__ = ("filled",)
+    __slots__ = ()
     _missing = MissingRow
-    filled: bool
-    """Whether the dict's own storage holds the rows. Native code reads that: orjson, pydantic, a defaultdict's ==."""
-
-    @classmethod
-    def over(cls, base: Mapping[Any, Any]) -> Self:
-        self = super().over(base)
-        self.filled = False
-        return self
 
     def fill(self) -> None:
         """This copies the table's index, which is too slow for a very large one."""
         base: Any = self._base
         if len(base) > _LARGEST_FILLED:
             return
-        dict.clear(self)
-        for layer in reversed(getattr(base, "maps", (base,))):
-            dict.update(self, layer)
+        _empty(self)
+        for layer in (base,) if isinstance(base, dict) else reversed(base.maps):
+            _store_all(self, layer)
         for key in self._removed:
             dict.__delitem__(self, key)
-        dict.update(self, self._own)
+        _store_all(self, self._own)
         self.filled = True
-        if objects := self._objects():
+        if base.writable or self._holds_objects:
+            objects = self._objects()
             if len(objects) > _FEW_OBJECTS:
-                dict.update(self, dict.fromkeys(objects, _Withheld(type(self._settled(objects[0])))))
+                _store_all(self, dict.fromkeys(objects, _Withheld(type(self._settled(objects[0])))))
             else:
                 for key in objects:
                     self[key]
-        dict.update(self, self._open)
+        if self._open:
+            _store_all(self, self._open)
 
     def _objects(self) -> list[Any]:
         """The keys of the settled rows that must not be shared."""
-        keys = self._base.writable  # type: ignore[attr-defined]
-        if keys:
-            keys = [key for key in keys if key not in self._own and key not in self._removed]
-        return [*keys, *(key for key, row in self._own.items() if is_writable(row))] if self._own else list(keys)
+        base: Any = self._base
+        keys = [key for key in base.writable if key not in self._own and key not in self._removed]
+        return keys + [key for key, row in self._own.items() if is_writable(row)] if self._holds_objects else keys
 
     def __setitem__(self, key: Any, value: Any) -> None:
         Overlay.__setitem__(self, key, value)
@@ -220,7 +218,7 @@ class Table(Overlay):
     def clear(self) -> None:
         Overlay.clear(self)
         if self.filled:
-            dict.clear(self)
+            _empty(self)
 
     def __getitem__(self, key: Any) -> Any:
         row = self._open.get(key, MISSING)
@@ -270,11 +268,13 @@ class Table(Overlay):
             frozen = freeze(row, settled)
             if frozen is not settled:
                 self._own[key] = frozen
+                if type(frozen) not in ATOMS and is_writable(frozen):
+                    self._holds_objects = True
         self._open.clear()
         if self.filled:
             self.filled = False
-            dict.clear(self)
-            dict.update(self, _STORAGE)
+            _empty(self)
+            _store_all(self, _STORAGE)
 
 
 class _Keys(KeysView[Any]):

@@ -10,8 +10,10 @@ from types import BuiltinFunctionType, FunctionType, SimpleNamespace
 from typing import Any
 
 from rollmill_envs.signatures import is_library_class
-from rollmill_envs.state.values import ATOMS
+from rollmill_envs.state.values import ATOMS, FrozenDict, FrozenList
 
+PLAIN_DICTS = frozenset({dict, FrozenDict})
+_AS_THEY_ARE = ATOMS | PLAIN_DICTS | {list, FrozenList, object}
 _WHOLE: Any = (*ATOMS, Enum, type, FunctionType, BuiltinFunctionType)
 
 
@@ -37,11 +39,11 @@ class Items(list[Any]):
 
 def opened(value: Any) -> Any:
     """A dict or a list of the value's parts, or the value itself if its own `==` decides."""
-    if isinstance(value, dict):
-        if type(value) is not Fields and isinstance(value, OrderedDict | Counter):
-            return Fields(value, dict, value, isinstance(value, OrderedDict))
+    if type(value) in _AS_THEY_ARE:
         return value
-    if isinstance(value, list) or type(value) in ATOMS or type(value) is object:
+    if isinstance(value, OrderedDict | Counter):
+        return Fields(value, dict, value, isinstance(value, OrderedDict))
+    if isinstance(value, dict | list):
         return value
     if _is(value, "numpy", "ndarray", "generic"):
         plain = value.tolist()

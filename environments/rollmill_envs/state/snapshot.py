@@ -98,7 +98,7 @@ class Snapshot(Overlay):
         if name in self._open:
             return self._open[name]
         value = self._settled(name)
-        if _is_table(value):
+        if type(value) is not Table and _is_table(value):
             value = self._own[name] = Table.over(value)
         if type(value) is Table:
             if not value.filled:
@@ -156,10 +156,10 @@ class Snapshot(Overlay):
     def edits(self) -> Iterator[Edit]:
         """What was written, by row where a value has rows."""
         for name, keys in self.written().items():
-            before, after = self.sides(name, keys)
             if keys is None:
-                yield from split_rows(name, before, after)
+                yield from split_rows(name, *self.sides(name, None))
             else:
+                before, after = self._base[name], self._own[name]._own
                 for key in keys:
                     yield name, key, before.get(key, MISSING), after.get(key, MISSING)
 

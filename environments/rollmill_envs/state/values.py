@@ -206,18 +206,20 @@ def _freeze_dict(fields: dict[Any, Any], old: Any) -> FrozenDict:
         if all(map(is_, fields.values(), old.values())) and [*fields] == [*old]:
             return old
     nested: tuple[Any, ...] = ()
-    writable = []
-    earlier = old if type(old) is FrozenDict else {}
+    writable: tuple[Any, ...] = ()
     if not ATOMS.issuperset(map(type, fields.values())):
         nested = tuple([key for key, value in fields.items() if type(value) not in ATOMS])
+        earlier = old if type(old) is FrozenDict else {}
+        holders = []
         for key in nested:
             item = fields[key]
             if type(item) is not FrozenDict and type(item) is not FrozenList and item is not earlier.get(key):
                 item = fields[key] = freeze(item)
-            if is_writable(item):
-                writable.append(key)
+            if item.writable if type(item) is FrozenDict or type(item) is FrozenList else is_writable(item):
+                holders.append(key)
+        writable = tuple(holders)
     frozen = FrozenDict(fields)
-    frozen.nested, frozen.writable = nested, tuple(writable)
+    frozen.nested, frozen.writable = nested, writable
     return frozen
 
 
