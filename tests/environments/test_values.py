@@ -9,7 +9,7 @@ from dataclasses import asdict, dataclass
 from datetime import UTC, datetime, timedelta, timezone
 from decimal import Decimal
 from pathlib import PurePath
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -36,6 +36,15 @@ class User(BaseModel):
 @dataclass
 class Box:
     content: Any
+
+
+class Pair(NamedTuple):
+    left: int
+    right: int
+
+
+class Stamp(msgspec.Struct):
+    at: int
 
 
 class Entity:
@@ -104,6 +113,8 @@ async def test_a_stored_grade_masks_a_bare_secret():
         (OrderedDict(a=1, b=2), OrderedDict(b=2, a=1), {"unordered": "t.k"}),
         (User(seen_at=1), User(seen_at=2), {"ignore": "t.*.seen_at"}),
         (User(seen_at=1), User(seen_at=2), {"ignore": "t.*.seenAt"}),
+        (Pair(0, 1), Pair(0, 2), {"ignore": "t.*.right"}),
+        (Stamp(1), Stamp(2), {"ignore": "t.*.at"}),
     ],
 )
 async def test_paths_reach_into_objects(expected, actual, leeway):

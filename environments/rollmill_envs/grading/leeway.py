@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import by_key, edit_changes, label, shown, split_rows
 from rollmill_envs.state.equality import Equality
-from rollmill_envs.state.parts import Fields, Items, kind_of, opened
+from rollmill_envs.state.parts import Fields, Items, alias, kind_of, opened
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.values import MISSING
 from rollmill_envs.task import StatePath, Task
@@ -132,10 +132,8 @@ def _parts(path: StatePath) -> tuple[str, ...]:
 
 
 def _under(rules: _Rules, key: Any, owner: Any = None) -> _Rules:
-    """A pydantic model's field also goes by the name that it has in JSON."""
-    field = getattr(type(owner.source), "model_fields", {}).get(key) if type(owner) is Fields else None
-    name, alias = str(key), field and field.serialization_alias
-    return [(path[1:], ignored) for path, ignored in rules if path and (fnmatchcase(name, path[0]) or alias == path[0])]
+    name, other = str(key), alias(owner, key)
+    return [(path[1:], ignored) for path, ignored in rules if path and (fnmatchcase(name, path[0]) or other == path[0])]
 
 
 def _normal(value: Any, rules: _Rules) -> Any:
@@ -149,7 +147,7 @@ def _normal(value: Any, rules: _Rules) -> Any:
         fields = ((key, _normal(item, _under(rules, key, parts))) for key, item in parts.items())
         return _like(parts, {key: item for key, item in fields if item is not MISSING}, ordered)
     if isinstance(parts, list):
-        items = (_normal(item, _under(rules, index)) for index, item in enumerate(parts))
+        items = (_normal(item, _under(rules, index, parts)) for index, item in enumerate(parts))
         kept = [item for item in items if item is not MISSING]
         kind = kind_of(parts) or list
         return Items(kept if ordered else sorted(kept, key=_rough_order), kind, ordered and kind is not set)

@@ -30,11 +30,11 @@ class Fields(dict[Any, Any]):
 class Items(list[Any]):
     """Parts by position."""
 
-    __slots__ = ("kind", "ordered")
+    __slots__ = ("kind", "ordered", "source")
 
     def __init__(self, parts: Iterable[Any], kind: type, ordered: bool = True) -> None:
         list.__init__(self, parts)
-        self.kind, self.ordered = kind, ordered
+        self.kind, self.source, self.ordered = kind, parts, ordered
 
 
 def opened(value: Any) -> Any:
@@ -68,6 +68,15 @@ def kind_of(parts: Any) -> type | None:
     return None
 
 
+def alias(parts: Any, key: Any) -> str | None:
+    """A part's other name: a pydantic field's in JSON, or a named tuple's for a position."""
+    kind: Any = type(getattr(parts, "source", None))
+    if type(parts) is Items:
+        return kind._fields[key] if hasattr(kind, "_fields") else None
+    field = getattr(kind, "model_fields", {}).get(key)
+    return field.serialization_alias if field else None
+
+
 def _object(value: Any) -> Any:
     kind: Any = type(value)
     if _is(value, "pydantic.root_model", "RootModel"):
@@ -78,6 +87,8 @@ def _object(value: Any) -> Any:
     if hasattr(kind, "__dataclass_fields__"):
         names = [field.name for field in fields(kind) if field.compare and hasattr(value, field.name)]
         return Fields({name: getattr(value, name) for name in names}, kind, value)
+    if hasattr(kind, "__struct_fields__"):
+        return Fields({name: getattr(value, name) for name in kind.__struct_fields__}, kind, value)
     if _is(value, "pandas", "DataFrame"):
         columns = _labels(value.columns)
         rows = [dict(zip(columns, row, strict=True)) for row in value.to_numpy(object).tolist()]
