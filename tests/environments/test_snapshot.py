@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import gc
 import heapq
@@ -20,6 +21,7 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import differences, row_changes
 from rollmill_envs.state.snapshot import BaseState, Snapshot
+from rollmill_envs.state.suspending import Suspending
 
 KEYS = "abcde"
 
@@ -281,3 +283,25 @@ def test_differences_name_the_row_and_field():
         Difference("t", "b", "n", "wrong_value", 1, 2),
         Difference("t", "a", "note", "extra_effect", "", "hi"),
     ]
+
+
+async def test_a_waiting_tool_holds_no_copy_of_a_tables_index():
+    rows = {str(number): {"n": number} for number in range(1000)}
+    go = asyncio.Event()
+
+    async def tool(db):
+        table = db["t"]
+        table["7"]["n"] = -1
+        await go.wait()
+        return defaultdict(dict, rows | {"7": {"n": -1}}) == table
+
+    db = BaseState({"t": rows}).fork()
+
+    async def call():
+        return await Suspending(tool(db), db)
+
+    calling = asyncio.create_task(call())
+    await asyncio.sleep(0)
+    assert [dict.__len__(table) for table in db.tables_in_use()] == [1]
+    go.set()
+    assert await calling

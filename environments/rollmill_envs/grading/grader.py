@@ -20,6 +20,7 @@ from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_envs.signatures import is_async, name_of
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import BaseState, Snapshot
+from rollmill_envs.state.suspending import Suspending
 from rollmill_envs.task import Task, private_task
 
 _OFFERED = ("before", "judge", "messages", "reply", "stop_reason", "task")
@@ -99,6 +100,8 @@ class Grader:
             result = work() if self._is_async else await run_blocking(self._name, work, self._scope, evidence.trial)
             while hasattr(result, "__await__"):
                 self._scope.apply()
+                for value in (*state, *named.values()):
+                    result = Suspending(result, value) if type(value) is Snapshot else result
                 result = await result
         except SystemExit as error:
             raise escaped(self._name, error) from error

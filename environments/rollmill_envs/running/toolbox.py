@@ -16,6 +16,7 @@ from rollmill_envs.results import result_text
 from rollmill_envs.running.failures import error_text, is_broken, is_outage
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
+from rollmill_envs.state.suspending import Suspending
 from rollmill_envs.tools import Tool
 
 
@@ -44,7 +45,7 @@ class Toolbox:
             return result
         try:
             while hasattr(result, "__await__"):
-                result = await result
+                result = await Suspending(result, db)
             observation = _observation(result)
         except (Exception, SystemExit) as error:
             observation = _failure(tool, arguments, error)

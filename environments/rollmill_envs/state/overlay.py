@@ -180,7 +180,7 @@ class Table(Overlay):
     def fill(self) -> None:
         """This copies the table's index, which is too slow for a very large one."""
         base: Any = self._base
-        if len(base) > _LARGEST_FILLED:
+        if self.filled or len(base) > _LARGEST_FILLED:
             return
         _empty(self)
         for layer in (base,) if isinstance(base, dict) else reversed(base.maps):
@@ -271,6 +271,9 @@ class Table(Overlay):
                 if type(frozen) not in ATOMS and is_writable(frozen):
                     self._holds_objects = True
         self._open.clear()
+        self.unfill()
+
+    def unfill(self) -> None:
         if self.filled:
             self.filled = False
             _empty(self)

@@ -101,13 +101,15 @@ class Snapshot(Overlay):
         if type(value) is not Table and _is_table(value):
             value = self._own[name] = Table.over(value)
         if type(value) is Table:
-            if not value.filled:
-                value.fill()
+            value.fill()
             return value
         if value is MISSING:
             raise KeyError(name)
         value = self._open[name] = view(value)
         return value
+
+    def tables_in_use(self) -> list[Table]:
+        return [table for table in list(self._own.values()) if type(table) is Table]
 
     def settle(self) -> None:
         """Keep what was written and drop what was only read. Call it after each tool call."""

@@ -83,7 +83,7 @@ class _Sample:
         idle = self.results["idle"][task_id]
         if not (isinstance(idle, Row) and idle.passed and self.solutions.get(task_id)):
             return False
-        return [check["name"] for check in json.loads(idle.grade)["checks"]] == [FINAL_STATE]
+        return list(_checks(idle)) == [FINAL_STATE]
 
     def _failed_solutions(self) -> Iterator[tuple[str, str]]:
         """An outage or a grader's bug says nothing about the solution, and nor does a stand-in judge's verdict."""
@@ -92,7 +92,7 @@ class _Sample:
             if isinstance(end, ErrorRow) and FailedSolution.__name__ in end.error.partition(":")[0]:
                 yield task_id, end.error.partition(": ")[2]
             elif isinstance(end, Row) and not (end.passed or end.traceback) and end.judge_input_tokens == 0:
-                failed = [check["name"] for check in json.loads(end.grade)["checks"] if not check["passed"]]
+                failed = [name for name, passed in _checks(end).items() if not passed]
                 yield task_id, f"not met: {_listed(failed)}" if failed else f"its reward is {end.reward:g}"
 
     def _needs_more_than_its_solution(self, task_id: str) -> bool:
@@ -161,6 +161,10 @@ def _samples(plan: Plan) -> Iterator[_Sample]:
         ids = selection.task_ids
         places = sorted({len(ids) * part // SAMPLE for part in range(SAMPLE)})
         yield _Sample(plan.job.cells[positions[0]].suite, selection, positions, [ids[place] for place in places])
+
+
+def _checks(row: Row) -> dict[str, bool]:
+    return {check["name"]: check["passed"] for check in json.loads(row.grade).get("checks", ())}
 
 
 def _listed(names: Iterable[str]) -> str:

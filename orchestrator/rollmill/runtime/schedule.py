@@ -99,7 +99,7 @@ class Schedule:
             del self._ranks[bisect_left(self._ranks, group.rank)]
         group.live -= 1
         was_open = breaker.is_open
-        breaker.ended(lease.trial_id, isinstance(result, Row))
+        breaker.ended(lease.trial_id, not isinstance(result, ErrorRow))
         if was_open and not breaker.is_open:
             self.remaining += self._left[lease.cell]
             self._queue(lease.cell)

@@ -17,7 +17,7 @@ from rollmill_workers.rows import Attempt
 SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
 UNREADABLE = (OSError, pa.ArrowException)
 
-_ROW_GROUP_BYTES = 16 << 20
+_ROW_GROUP_BYTES = 8 << 20
 """Small enough that fetching one transcript is quick."""
 _ROW_BYTES = 500
 """Roughly what a row holds beside its messages."""
@@ -54,10 +54,12 @@ def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
         use_dictionary=[name for name in small if name != "trial_id"],
         write_statistics=small,
         write_page_checksum=True,
+        write_batch_size=64,  # a page ends only between batches, and 1,024 transcripts make a very large one
     ) as writer:
         for group in groups:
             writer.write_table(group)
             rows += len(group)
+    pa.default_memory_pool().release_unused()
     return sink.getvalue().to_pybytes(), rows
 
 

@@ -116,7 +116,7 @@ def test_runs_that_pose_the_same_tasks_otherwise_are_compared(tmp_path):
 
     report = run("plain", "./shop.py").report(run("kind", "{use: ./shop.py, tone: kind}"))
     assert [(found.tasks, found.refused_tasks) for found in report.comparisons] == [(5, 0)]
-    assert report.suites[0].warnings == ["kind/big and plain/big also differ in the suite's system."]
+    assert report.suites[0].warnings == ["kind/big and plain/big also differ in the suite's options, system."]
     api, direct, hard = (
         run(f"office{n}", f"{{use: office, limit: 8, {option}}}")
         for n, option in enumerate(["toolset: api", "toolset: direct", "difficulty: hard"])

@@ -45,8 +45,8 @@ class Link:
             raise WorkerLost("it died")
         fleet, report = self.fleet, Report(QuotaReport())
         for lease in msgspec.msgpack.decode(message, type=Orders).leases:
-            fleet.leased[lease.task_id] += 1
-            if lease.task_id == fleet.deadly:
+            fleet.leased[lease.task_id] += not lease.script
+            if lease.task_id == fleet.deadly and not lease.script:
                 self.doomed = True
                 report.entries.append(JournalEntry(lease.trial_id, 0, b""))
             else:

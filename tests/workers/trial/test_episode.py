@@ -102,7 +102,7 @@ async def test_graders_hear_only_what_a_react_agent_says(play, last, said):
     seen = []
 
     def grade(reply, messages):
-        seen.extend([reply, *messages])
+        seen[:] = [reply, *messages]
         return True
 
     task = Task("t", "Go.", says="42", grade=grade)

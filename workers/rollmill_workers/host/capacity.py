@@ -33,7 +33,7 @@ _TRIAL_BYTES = 256 << 10
 """The least that a new trial is assumed to need."""
 _GUARANTEED_BYTES = 64 << 20
 """Trials may take this much however full the machine is."""
-_BATCH = 512
+_BATCH = 256
 _RESERVE = 0.12
 """The share of memory and of descriptors that is kept free. Ray kills workers when 5% of memory is left."""
 

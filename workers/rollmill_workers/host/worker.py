@@ -27,7 +27,7 @@ from rollmill_workers.trial.watch import LOOKS
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
 _OLDEST = 10
-_BATCH = 2000
+_BATCH = 256
 _CLOSE_S = 2.0
 _SECRET_CHARS = 16
 """A shorter key is a stand-in such as EMPTY, and may well be an ordinary word of a transcript."""
