@@ -28,7 +28,7 @@ SHARD_AGES_S = (60.0, 600.0, 3600.0)
 """The first shards come early, for those who read `trials/` as it lies. The last age holds from then on."""
 COMPACT_BYTES = 16 << 20
 COMPACT_FILES = 256
-_BACKLOG_BYTES = 16 << 20
+_BACKLOG_BYTES = 4 << 20
 _FRAME_ROWS = 64
 """Damage to the journal costs whole frames, so they are small."""
 

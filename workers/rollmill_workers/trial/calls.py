@@ -50,10 +50,8 @@ class Role:
 
     def _identify(self, sampler: Sampler, prompt: int, messages: int) -> tuple[int, Caller]:
         """A request's key, and its caller, whose number gives it a seed of its own."""
-        sent = self._episode.record.sent
         request = xxh3_64_intdigest(_numbers(sampler.digest, prompt, messages))
-        before = sent.get(request, 0)
-        sent[request] = before + 1
+        before = self._episode.record.count_request(request)
         key = xxh3_64_intdigest(_numbers(request, before, 0)) if before else request
         if asyncio.current_task() is self._owner:
             self._caller.calls += 1

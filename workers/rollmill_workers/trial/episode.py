@@ -190,7 +190,9 @@ class Episode:
             assert arguments is not None
             self.watch.begin(sys.intern(f"tool {action.tool}"))
             if admission and (turn := admission.enter(self.lease.trial_id)):
-                await self._queue(turn)
+                self.watch.pause()
+                await turn
+                self.watch.resume()
             started = time.monotonic()
             result = await self.env.call(action.tool, arguments)
             if action.fault and not result.stop:
@@ -198,13 +200,10 @@ class Episode:
             else:
                 action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
             if admission and (turn := admission.go_on()):
-                await self._queue(turn)
+                self.watch.pause()
+                await turn
+                self.watch.resume()
         await self._answer(action, answer, result)
-
-    async def _queue(self, turn: asyncio.Future[None]) -> None:
-        self.watch.pause()
-        await turn
-        self.watch.resume()
 
     async def _answer(self, action: Action, answer: asyncio.Future[Message | None], result: Observation) -> None:
         rules, record, replay = self.setup.suite.info.rules, self.record, self.replay

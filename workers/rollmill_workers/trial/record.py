@@ -6,7 +6,7 @@ from rollmill_workers.trial.journal import Journal
 
 
 class Record:
-    __slots__ = ("_journal", "_trial_id", "concurrent", "events", "known", "restarts", "results", "saved", "sent")
+    __slots__ = ("_journal", "_sent", "_trial_id", "concurrent", "events", "known", "restarts", "results", "saved")
 
     def __init__(self, trial_id: str, journal: Journal | None, restarts: int) -> None:
         self._trial_id, self._journal, self.restarts = trial_id, journal, restarts
@@ -15,11 +15,18 @@ class Record:
         """The text of each action's result."""
         self.known: dict[int, int] = {}
         """By digest, the messages that need not be spelled out again. For a reply, the position of its call."""
-        self.sent: dict[int, int] = {}
-        """How often each request has been made."""
+        self._sent = b""
+        """The digest of each request so far, in a tenth of the memory of a dict."""
         self.concurrent = False
         self.saved = 0
         """How many events the journal has. A replay saves none, which leaves an earlier attempt's as they are."""
+
+    def count_request(self, digest: int) -> int:
+        """Note a request, and say how often it had been made before."""
+        packed = digest.to_bytes(8)
+        before = self._sent.count(packed)
+        self._sent += packed
+        return before
 
     def save(self, changed: int | None = None) -> None:
         """Journal the new events, and all from `changed` on."""
