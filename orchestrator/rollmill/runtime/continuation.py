@@ -129,7 +129,7 @@ def _check_kind(location: str, stored: Manifest, plan: Plan) -> None:
         raise InputError(
             f"{location} holds the regrade of another run, then at {stored.regraded_from}: choose another --out"
         )
-    if stored.reused_id != new.reused_id or bool(stored.reused_from) != bool(new.reused_from):
+    if new.reused_id not in (None, stored.reused_id) or bool(stored.reused_from) != bool(new.reused_from):
         origin = f"reuses {stored.reused_from}" if stored.reused_from else "was started without --reuse"
         raise InputError(f"{location} holds a run that {origin}: choose another --out")
     if stored.sweep.get("seed", 0) != plan.seed:

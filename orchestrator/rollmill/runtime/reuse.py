@@ -12,7 +12,7 @@ from msgspec import structs
 
 from rollmill.runtime.changes import Change, compare, match_cells, match_names
 from rollmill.runtime.schedule import Schedule
-from rollmill.runtime.stored import TRIALS, Key, Replays, keep_original, planned_key, unfinished_records
+from rollmill.runtime.stored import ENDED, TRIALS, Key, Replays, keep_original, planned_key, unfinished_records
 from rollmill.store.identities import first_hashes, read_tasks, stored_identities, trial_id
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
@@ -26,6 +26,25 @@ from rollmill_workers.trial.format1 import is_format_1
 
 if TYPE_CHECKING:
     from rollmill.query.tables import Tables
+
+_WITH_RECORD = f"(record IS NOT NULL OR ({ENDED}))"
+_OWN_RECORDS = f"""
+SELECT (SELECT count(*) FROM trials) + (SELECT count(*) FROM latest_errors WHERE {_WITH_RECORD}) AS planned,
+    (SELECT count(*) FROM stored_latest_errors WHERE NOT {_WITH_RECORD}) AS lacking
+"""
+
+
+def needed_origin(tables: "Tables") -> str | None:
+    """The run that this one was regraded or reused from, while some of its trials have their only record there.
+
+    Trials that replay whole are the first to get a row. Drawing the others afresh would choose by outcome.
+    """
+    manifest = tables.run.manifest
+    if not manifest.regraded_from and manifest.reused_id is None:
+        return None
+    (own,) = tables.rows(_OWN_RECORDS)
+    is_whole = own["planned"] >= sum(cell.planned for cell in manifest.cells) and not own["lacking"]
+    return None if is_whole else manifest.regraded_from or manifest.reused_from
 
 
 def reuse_plan(plan: Plan, old: StoredRun) -> Plan:
@@ -63,6 +82,11 @@ class Reuse(Replays):
     def __init__(self, old: "Tables", plan: Plan, done: Mapping[int, Done], cells: Mapping[int, CellRecord]) -> None:
         if holder := old.run.holder():
             raise InputError(f"{old.run.location} is in use by {holder}: stop it, or wait for it")
+        if origin := needed_origin(old):
+            raise InputError(
+                f"{old.run.location} is unfinished, and some of its trials have their records only in {origin}. "
+                f"Drawing just those afresh would bias the score: finish it first, or start from {origin}"
+            )
         manifest, tasks = old.run.manifest, read_tasks(old.run.folder) or {}
         self._cells, self._changes = cells, changes_since(old.run, plan, cells)
         self._firsts = {at: first_hashes(manifest, cell, tasks) for at, cell in cells.items()}

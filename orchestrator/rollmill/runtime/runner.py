@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING
 from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.display import Display
 from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
-from rollmill.runtime.reuse import Reuse, changes_since, reuse_plan, reused_cells
+from rollmill.runtime.reuse import Reuse, changes_since, needed_origin, reuse_plan, reused_cells
 from rollmill.runtime.schedule import Schedule, Source
 from rollmill.store.folder import open_folder
 from rollmill.store.manifest import Manifest, read_manifest
@@ -147,10 +147,26 @@ def prepare(
     if stored and stored.reused_from:
         with suppress(InputError):
             reuses = StoredRun(stored.reused_from)
-        if reuses is None or reuses.manifest.id != stored.reused_id or not reused_cells(plan, reuses):
+        if reuses is None or reuses.manifest.id != stored.reused_id:
+            _refuse_if_origin_is_needed(launch)
+            reuses = stored.reused_id = None  # from now on its trials are its own
+        if reuses is None or not reused_cells(plan, reuses):
             notice = f"{stored.reused_from} can no longer be reused, so the trials that are left call the models."
             plan, reuses = replace(plan, notices=(*plan.notices, notice)), None
     return replace(launch, plan=_derived(plan, sweep, regrades, reuses, stored), reuses=reuses)
+
+
+def _refuse_if_origin_is_needed(launch: Launch) -> None:
+    from rollmill.query.tables import open_tables
+
+    with open_tables(StoredRun(launch.location)) as tables:
+        if origin := needed_origin(tables):
+            out = shlex.quote(as_argument(launch.out))
+            raise InputError(
+                f"{launch.out} reuses a run that is no longer at {origin}. Drawing only the trials that are left "
+                "afresh would bias the score: use another run directory or, if that run has moved,\n"
+                f"  rollmill run {out} --reuse NEW_PLACE --out {out}"
+            )
 
 
 def _derived(

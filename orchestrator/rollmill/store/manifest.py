@@ -62,6 +62,7 @@ class Manifest(Struct, kw_only=True):
     reused_from: str | None = None
     """The run whose replies were kept wherever the request was the same."""
     reused_id: str | None = None
+    """None once this run has gone on without that one."""
     unchecked_changes: list[str] = []
     """Changes that a resume went on with although no replay could check them, as sentences for the report."""
     versions: dict[str, str] = {}
