@@ -1,28 +1,31 @@
 """The replay check: before a run goes on, its stored trials must still come out as they did. No model is called."""
 
-from collections import Counter
-from collections.abc import Iterator, Mapping
+from collections import Counter, defaultdict, deque
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import structlog
+from msgspec import structs
 
 from rollmill.cluster.link import Fleet
 from rollmill.runtime.changes import Change, ChangedSweep
 from rollmill.runtime.continuation import Continuation
 from rollmill.runtime.coordinator import Coordinator, NoRecorder
 from rollmill.runtime.fresh_replay import replay_afresh
-from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key
+from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key, ungraded_trials
 from rollmill.runtime.tally import Tally
+from rollmill.store.recovery import Done
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
+from rollmill_workers.trial.format1 import is_format_1
 
 if TYPE_CHECKING:
     from rollmill.query.tables import Tables
 
 SAMPLED_TASKS = 1000
-"""Of each suite whose digests are all the same."""
+"""For each agent on each suite whose digests are all the same."""
 _KEPT_DIFFERENCES = 8
 """Of each kind, to be replayed again."""
 _ACCEPT = "If the change does not matter, resume with --accept-changes (accept_changes=True); the report will note it"
@@ -47,17 +50,24 @@ class _Difference:
     shown_id: str
 
     @property
-    def kind(self) -> tuple[str, str]:
-        """The suite, and what differs in it: one tool's results, the verdicts, and so on."""
-        return self.error.suite, self.error.error.partition(":")[0]
+    def kind(self) -> tuple[int, str]:
+        """The cell, and what differs in it: one tool's results, the verdicts, and so on."""
+        return self.lease.cell, self.error.error.partition(":")[0]
 
 
 class ReplayCheck(Replays):
     """Replays every trial whose digests changed, and a sample of the others."""
 
     def __init__(
-        self, tables: "Tables", continuation: Continuation, checking: Checking, format_1_journal: bool
+        self,
+        tables: "Tables",
+        continuation: Continuation,
+        checking: Checking,
+        records: Mapping[str, Stored],
+        done: Mapping[tuple[str, str], Done],
     ) -> None:
+        """`records` are those of the trials that have no row, and `done` the others, by suite and arm."""
+        format_1_journal = any(map(is_format_1, records.values()))
         plan = continuation.plan
         self._location, self._changes, self._accept = tables.run.location, continuation.changes, checking.accept_changes
         for position, change in self._changes.items():
@@ -67,14 +77,29 @@ class ReplayCheck(Replays):
         self.notes: dict[str, None] = {}
         """Changes that went unchecked."""
         self._differences: list[_Difference] = []
-        self._kinds: Counter[tuple[str, str]] = Counter()
+        self._kinds: Counter[tuple[int, str]] = Counter()
         self._plan = plan
         self._suspects_a_change = any(one.shared or one.tasks or one.unknown_code for one in self._changes.values())
+        self._sample: set[tuple[object, str, bool | None]] = set()
+        self._sampled_tasks: defaultdict[object, set[str]] = defaultdict(set)
+        self._agents = [
+            (id(selection), repr(cell.strategy))
+            for cell, selection in zip(plan.job.cells, plan.selections, strict=True)
+        ]
         cells = {(cell.suite, cell.stored_arm): position for position, cell in enumerate(plan.manifest.cells)}
         chosen = dict(self._choose(tables, cells))
         positions = sorted(chosen.values())
         rows = tables.rows(f"{TRIALS} WHERE position BETWEEN ? AND ?", [positions[0], positions[-1]]) if chosen else ()
         super().__init__(plan, cells, rows, set(chosen), "check grading" if checking.grading_only else "check")
+        # A resume grades these without their agent, so only here can it show that they are no longer that agent's.
+        ungraded = () if checking.grading_only or plan.is_feed else ungraded_trials(plan, records, done)
+        self._ungraded = deque(
+            structs.replace(lease, stored=structs.replace(stored, mode="check"))
+            for lease, stored in ungraded
+            if plan.selections[lease.cell].suite.info.replayable
+            and self._is_chosen((lease.cell, lease.task_id, lease.repeat), None)
+        )
+        self.remaining += len(self._ungraded)
 
     async def run(self, fleet: Fleet) -> None:
         """Raise ChangedSweep unless the run may go on."""
@@ -89,6 +114,16 @@ class ReplayCheck(Replays):
             raise InputError(f"the stored trials of {self._location} could not be replayed: {coordinator.stop_reason}")
         if self._differences:
             self._judge(await replay_afresh(job, [difference.lease for difference in self._differences]))
+
+    def take(self, admit: Callable[[int], bool]) -> Lease | None:
+        if not (self._ungraded and self.remaining):
+            return super().take(admit)
+        if not admit(self._ungraded[0].cell):
+            return None
+        lease = self._ungraded.popleft()
+        self.live[lease.trial_id] = {"trial_id": lease.trial_id}
+        self.remaining -= 1
+        return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
         change = self._changes[key[0]]
@@ -119,23 +154,24 @@ class ReplayCheck(Replays):
 
     def _choose(self, tables: "Tables", cells: dict[tuple[str, str], int]) -> Iterator[tuple[Key, int]]:
         """The trials to replay, with their positions."""
-        plan = self._plan
-        sample: dict[tuple[int, str, bool], tuple[Key, int]] = {}
-        sampled: Counter[int] = Counter()
-        for row in tables.rows(_candidates(plan.is_feed, self._suspects_a_change)):
-            if (key := planned_key(plan, cells, row)) is None:
-                continue
-            change, selection = self._changes[key[0]], plan.selections[key[0]]
-            if not selection.suite.info.replayable:
-                self._cannot_check(key, f"{change.suite} is not replayable")
-            elif change.parts(key[1]) or change.unknown_code:
+        for row in tables.rows(_candidates(self._plan.is_feed, self._suspects_a_change)):
+            if (key := planned_key(self._plan, cells, row)) and self._is_chosen(key, row["passed"]):
                 yield key, row["position"]
-            elif (kind := (id(selection), key[1], row["passed"])) not in sample:
-                is_new = (*kind[:2], not kind[2]) not in sample
-                if not is_new or sampled[kind[0]] < SAMPLED_TASKS:
-                    sampled[kind[0]] += is_new
-                    sample[kind] = key, row["position"]
-        yield from sample.values()
+
+    def _is_chosen(self, key: Key, passed: bool | None) -> bool:
+        position, task_id, _ = key
+        change, agent = self._changes[position], self._agents[position]
+        if not self._plan.selections[position].suite.info.replayable:
+            self._cannot_check(key, f"{change.suite} is not replayable")
+            return False
+        if change.parts(task_id) or change.unknown_code:
+            return True
+        tasks = self._sampled_tasks[agent]
+        if (agent, task_id, passed) in self._sample or (task_id not in tasks and len(tasks) >= SAMPLED_TASKS):
+            return False
+        tasks.add(task_id)
+        self._sample.add((agent, task_id, passed))
+        return True
 
     def _judge(self, again: list[list[ErrorRow]]) -> None:
         """A difference refuses the resume, unless replays also differ among themselves in the same place."""

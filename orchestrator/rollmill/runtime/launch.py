@@ -1,7 +1,6 @@
 """From a plan to a finished or resumable run directory."""
 
 import asyncio
-import math
 import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
@@ -17,7 +16,7 @@ from rollmill.runtime.check import Checking, ReplayCheck
 from rollmill.runtime.continuation import Continuation, continue_run
 from rollmill.runtime.coordinator import Coordinator
 from rollmill.runtime.schedule import Schedule, Source
-from rollmill.runtime.stored import unfinished_records
+from rollmill.runtime.stored import planned_done, unfinished_records
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, LocalFolder, open_folder
 from rollmill.store.lock import Lock
@@ -33,7 +32,6 @@ from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Stored
-from rollmill_workers.trial.format1 import is_format_1
 
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
@@ -71,11 +69,7 @@ class Session:
             self.recorder = Recorder(folder, lock, recovered.replies, _warn)
         self.plan = plan = self._continuation.plan
         self.stored_repeats = [done.repeats for done in recovered.done.values()] if plan.is_feed else []
-        self.done: dict[int, Done] = {}
-        """The scored trials that the plan has, by cell."""
-        for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
-            if done := recovered.done.get((cell.suite, cell.arm)):
-                self.done[position] = done.within(selection.has, math.inf if plan.is_feed else plan.repeats)
+        self.done = planned_done(plan, recovered.done)
         self.tally = Tally(plan.manifest, self.done)
         self.coordinator: Coordinator | None = None
         """There is one from when the cluster is up."""
@@ -96,7 +90,7 @@ class Session:
                 self._folder.remove(name)
             return
         self._continuation = continuation
-        self._check = ReplayCheck(tables, continuation, checking, any(map(is_format_1, self._records.values())))
+        self._check = ReplayCheck(tables, continuation, checking, self._records, recovered.done)
 
     def _store_plan(self) -> None:
         manifest = self.plan.manifest

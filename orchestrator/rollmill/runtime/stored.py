@@ -1,13 +1,16 @@
 """Stored trials as work for the coordinator: the records of unfinished ones, and a source that replays rows."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from itertools import islice
 from typing import TYPE_CHECKING, Any
 
-from rollmill.runtime.schedule import lease_for
+from rollmill.runtime.schedule import Schedule, lease_for
+from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan
 from rollmill_workers.messages import Lease, ReplayMode, Stored
 from rollmill_workers.rows import ErrorRow, Row
-from rollmill_workers.trial.events import split_record
+from rollmill_workers.trial.events import JUDGE, End, ModelCall, split_record, unpack
 from rollmill_workers.trial.format1 import is_format_1
 
 if TYPE_CHECKING:
@@ -25,6 +28,8 @@ _USAGE += ["user_input_tokens", "user_output_tokens", "user_cost_usd"]
 _PLAYED = ", ".join(["suite, arm, task_id, repeat, record, messages, user_turns, stop_reason, started_at", *_USAGE])
 TRIALS = f"SELECT trial_id, {_PLAYED}, reward, passed, restarts, duration_s, queued_s, timeline FROM source.trials"
 UNGRADED = f"SELECT trial_id, {_PLAYED} FROM stored_latest_errors WHERE {ENDED}"
+_SEARCHED_TRIALS = 1_000_000
+"""Trials start in order, so a record that is not found among so many is of one that the sweep has dropped."""
 
 
 def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> dict[str, Stored]:
@@ -38,6 +43,37 @@ def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> 
             elif is_format_1(stored):
                 stored.stop_reason = row["stop_reason"]  # its journal does not say that the episode ended
     return records
+
+
+def planned_done(plan: Plan, stored: Mapping[tuple[str, str], Done]) -> dict[int, Done]:
+    """The scored trials that the plan has, by cell."""
+    return {
+        position: done.within(selection.has, math.inf if plan.is_feed else plan.repeats)
+        for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True))
+        if (done := stored.get((cell.suite, cell.arm)))
+    }
+
+
+def ungraded_trials(
+    plan: Plan, records: Mapping[str, Stored], done: Mapping[tuple[str, str], Done]
+) -> Iterator[tuple[Lease, Stored]]:
+    """The plan's trials whose episode has ended without a row. The journal knows only their ids."""
+    ended = {trial_id: stored for trial_id, stored in records.items() if _has_ended(stored)}
+    if ended:
+        schedule = Schedule(plan, planned_done(plan, done))
+        for lease in islice(iter(lambda: schedule.take(lambda _: True), None), len(records) + _SEARCHED_TRIALS):
+            if stored := ended.pop(lease.trial_id, None):
+                yield lease, stored
+            if not ended:
+                return
+
+
+def _has_ended(stored: Stored) -> bool:
+    """Not asked of format 1, whose agents are the built-in ones, and play again whenever it is replayed."""
+    if is_format_1(stored):
+        return False
+    (last,) = unpack(stored.entries[-1:])
+    return type(last) is End or (type(last) is ModelCall and last.role == JUDGE)
 
 
 def stored_of(row: Mapping[str, Any], mode: ReplayMode) -> Stored:

@@ -57,10 +57,11 @@ class TrialActor:
                     "grader", f"Grading failed earlier, and the suite is not replayable. {_NO_SECOND_DRAW}."
                 )
             self._restart("the suite is not replayable")
+        graded = not (replay and replay.mode == "check" and replay.stored.verdict is None)
         while True:
             episode = self.episode
             try:
-                transcript, grade = await play(episode)
+                transcript, grade = await play(episode, graded=graded)
                 result = scored_row(self._cell, episode, transcript, grade, self.started_at)
             except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
                 if not self._interruption and (self.task.cancelling() or self._is_being_destroyed(error)):
