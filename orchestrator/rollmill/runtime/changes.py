@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -9,6 +10,8 @@ import msgspec
 from rollmill.store.identities import Identities
 from rollmill.store.manifest import CellRecord
 from rollmill.sweep.plan import Selection
+from rollmill.sweep.planner import REVISION_ADVICE
+from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import changed_parts
 
@@ -79,7 +82,12 @@ def compare(old: CellRecord, known: Identities, new: CellRecord, selection: Sele
 
 def match_cells(stored: Sequence[CellRecord], planned: Sequence[CellRecord]) -> dict[int, CellRecord]:
     """By position in `planned`, the stored cell with the same settings that each one continues."""
-    settings = {id(cell): _canonical(cell.settings) for cell in (*stored, *planned)}
+    defaults: dict[str | None, dict[str, str]] = {}
+    for cell in planned:
+        defaults.setdefault(cell.settings.get("agent.strategy"), {}).update(cell.option_defaults)
+    cells = (*stored, *planned)
+    in_effect = {id(cell): _in_effect(cell, defaults.get(cell.settings.get("agent.strategy"), {})) for cell in cells}
+    as_written = {id(cell): _as_written(cell) for cell in cells}
     likenesses: list[Callable[[CellRecord], Any]] = [
         lambda cell: cell.id,
         lambda cell: cell.suite_identity,
@@ -96,8 +104,12 @@ def match_cells(stored: Sequence[CellRecord], planned: Sequence[CellRecord]) -> 
         ),
     ]
     matched: dict[int, CellRecord] = {}
-    for likeness in likenesses:
-        _pair(stored, planned, matched, lambda cell, like=likeness: (settings[id(cell)], _canonical(like(cell))))  # type: ignore[misc]
+    # A changed default of an option that the arm leaves alone is a change of code, on which a replay decides.
+    for settings, likeness in product((in_effect, as_written), likenesses):
+        keys = {id(cell): (_canonical(settings[id(cell)]), _canonical(likeness(cell))) for cell in cells}
+        _pair(stored, planned, matched, lambda cell, keys=keys: keys[id(cell)])  # type: ignore[misc]
+        if len(matched) == min(len(stored), len(planned)):
+            break
     return matched
 
 
@@ -111,12 +123,48 @@ def match_names(
     return {position: cell for position, cell in paired.items() if position not in matched}
 
 
+def differing_settings(old: CellRecord, new: CellRecord) -> list[str]:
+    written = changed_parts(_as_written(old), _as_written(new))
+    in_effect = changed_parts(_in_effect(old, new.option_defaults), _in_effect(new, new.option_defaults))
+    return in_effect if written else []
+
+
 def changed_settings(old: CellRecord, new: CellRecord) -> str:
-    settings = msgspec.json.decode(_canonical(new.settings))
+    def shown(cell: CellRecord, name: str, default: str) -> str:
+        return (
+            default if name not in cell.settings and name in cell.option_defaults else _brief(cell.settings.get(name))
+        )
+
     return "; ".join(
-        f"{name} was {_brief(old.settings.get(name))} and is now {_brief(settings.get(name))}"
-        for name in changed_parts(old.settings, settings)
+        f"{name} was {shown(old, name, 'the default of that time')} and is now {shown(new, name, 'the default')}"
+        for name in differing_settings(old, new)
     )
+
+
+def swapped_model(old: CellRecord, new: CellRecord) -> str | None:
+    """A model may be renamed, or move. One that did both is another, whose calls a record could not tell apart."""
+    for section, (alias, urls) in new.models.items():
+        old_alias, old_urls = old.models.get(section, (alias, urls))
+        names = (f"{section}.model", f"{section}.revision")
+        if alias != old_alias and urls != old_urls and all(old.settings.get(n) == new.settings.get(n) for n in names):
+            return (
+                f"in arm {old.arm!r}, {section}.model was {old_alias!r} and is now {alias!r}, at another endpoint, "
+                f"and both are served as {new.settings[names[0]]!r}. {REVISION_ADVICE}"
+            )
+    return None
+
+
+def _in_effect(cell: CellRecord, defaults_now: Mapping[str, str]) -> dict[str, str]:
+    """Digests of its settings and of all the options that its agent has now."""
+    return {name: cell.option_defaults.get(name, now) for name, now in defaults_now.items()} | _digests(cell)
+
+
+def _as_written(cell: CellRecord) -> dict[str, str]:
+    return {name: one for name, one in cell.option_defaults.items() if name in cell.written_options} | _digests(cell)
+
+
+def _digests(cell: CellRecord) -> dict[str, str]:
+    return {name: digest([value]) for name, value in cell.settings.items()}
 
 
 def _pair(

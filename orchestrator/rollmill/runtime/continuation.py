@@ -5,7 +5,15 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
-from rollmill.runtime.changes import Change, ChangedSweep, changed_settings, compare, match_cells, match_names
+from rollmill.runtime.changes import (
+    Change,
+    ChangedSweep,
+    changed_settings,
+    compare,
+    match_cells,
+    match_names,
+    swapped_model,
+)
 from rollmill.store.folder import Folder, LocalFolder
 from rollmill.store.identities import (
     FirstHashes,
@@ -19,6 +27,7 @@ from rollmill.store.identities import (
 from rollmill.store.labels import TaskLabels, read_labels, write_labels
 from rollmill.store.manifest import CellRecord, Manifest, write_manifest
 from rollmill.sweep.plan import Plan, Selection
+from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 
 if TYPE_CHECKING:
@@ -84,13 +93,19 @@ def continue_run(tables: "Tables", plan: Plan) -> Continuation:
     for position, replaced in match_names(stored.cells, plan.manifest.cells, matched).items():
         change = changed_settings(replaced, plan.manifest.cells[position])
         raise ChangedSweep(folder.location, f"in arm {replaced.arm!r}, {change}")
+    for position, cell in matched.items():
+        if swap := swapped_model(cell, plan.manifest.cells[position]):
+            raise ChangedSweep(folder.location, swap)
 
     on_file = read_tasks(folder)
     result = Continuation(plan, tasks=dict(on_file or {}))
     cells, firsts = list(plan.manifest.cells), list(plan.first_hashes or [None] * len(plan.selections))
     taken = {(cell.suite, cell.stored_arm) for cell in known}
+    taken_ids = {cell.id for cell in known}
     for position, (new, selection) in enumerate(zip(plan.manifest.cells, plan.selections, strict=True)):
         if (old := matched.get(position)) is None:
+            if new.id in taken_ids:  # an id leaves out the options that are at their defaults, and those can change
+                cells[position] = new = structs.replace(new, id=digest([new.id, new.option_defaults]))
             if (new.suite, new.stored_arm) in taken:
                 cells[position] = structs.replace(new, stored_arm=f"{new.arm}~{new.id[:6]}")
             continue

@@ -6,13 +6,13 @@ from typing import TYPE_CHECKING
 
 from msgspec import structs
 
+from rollmill.runtime.changes import differing_settings, swapped_model
 from rollmill.runtime.stored import ENDED, TRIALS, UNGRADED, Replays, keep_original, planned_key
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
-from rollmill_envs.protocol import changed_parts
 from rollmill_workers.messages import Lease
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -34,9 +34,11 @@ def regrade_plan(plan: Plan, original: StoredRun) -> Plan:
     for new, old, selection in zip(plan.manifest.cells, original_cells(plan, original), plan.selections, strict=True):
         if not selection.suite.info.replayable:
             raise InputError(f"{new.suite} is not replayable: a regrade would run its tools again, effects and all")
-        for name in changed_parts(old.settings, new.settings):
+        for name in differing_settings(old, new):
             if name.startswith(("agent.", "user.")):
                 raise InputError(f"{name} must stay as it was: a regrade plays the stored agent and user back")
+        if swap := swapped_model(old, new):
+            raise InputError(f"{original.location} cannot be regraded: {swap}")
         if old.simulated and not new.simulated:
             raise InputError(f"arm {old.arm!r} was simulated, so its regrade must name the simulated model too")
     stored = original.manifest

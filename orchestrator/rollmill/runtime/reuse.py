@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Any
 import structlog
 from msgspec import structs
 
-from rollmill.runtime.changes import Change, compare, match_cells, match_names
+from rollmill.runtime.changes import Change, compare, match_cells, match_names, swapped_model
 from rollmill.runtime.schedule import Schedule
 from rollmill.runtime.stored import ENDED, TRIALS, Key, Replays, keep_original, planned_key, unfinished_records
 from rollmill.store.identities import first_hashes, read_tasks, stored_identities, trial_id
@@ -54,10 +54,13 @@ def reuse_plan(plan: Plan, old: StoredRun) -> Plan:
         raise InputError(
             f"{old.location} has seed {seed} and the sweep {plan.seed}, so none of its trials can be reused"
         )
-    if not reused_cells(plan, old):
+    if not (cells := reused_cells(plan, old)):
         replayable = any(selection.suite.info.replayable for selection in plan.selections)
         cause = "it has none of this sweep's arms" if replayable else "the suite is not replayable"
         raise InputError(f"nothing in {old.location} can be reused: {cause}")
+    for position, cell in cells.items():
+        if swap := swapped_model(cell, plan.manifest.cells[position]):
+            raise InputError(f"{old.location} cannot be reused: {swap}")
     return plan.with_manifest(structs.replace(plan.manifest, reused_from=old.folder.address, reused_id=old.manifest.id))
 
 

@@ -31,6 +31,12 @@ class CellRecord(Struct, kw_only=True):
     id: str = ""
     settings: dict[str, Any] = {}
     """All that the arm means, by dotted name."""
+    option_defaults: dict[str, str] = {}
+    """Digests of the defaults of the agent's options, by dotted name. `settings` has only values that differ."""
+    written_options: list[str] = []
+    """Those that the arm sets, even if to their default."""
+    models: dict[str, tuple[str, str]] = {}
+    """For each role's section, the model's name in the sweep and a digest of its URLs."""
     suite_identity: dict[str, str] = {}
     first_suite_hash: str = ""
     """Part of its trial ids, which stay when a change is accepted. Empty in format 1."""

@@ -22,6 +22,7 @@ class Strategy:
     options: frozenset[str]
     sources: tuple[str, ...]
     identity: dict[str, str]
+    defaults: dict[str, Any]
 
     @property
     def built_in(self) -> bool:
@@ -53,7 +54,9 @@ class AgentLoader:
                 ref = locate_agent(entry.strategy, self._sweep.directory)
                 sources = self._sources(ref)
                 identity = {"agent": code_digest(sources)} if sources else {}
-                self._loaded[key] = Strategy(ref, frozenset(agent_options(ref)), sources, identity)
+                options = agent_options(ref)
+                defaults = {name: one.default for name, one in options.items() if one.default is not one.empty}
+                self._loaded[key] = Strategy(ref, frozenset(options), sources, identity, defaults)
         return self._loaded[key]
 
     def refuse_unused(self) -> None:

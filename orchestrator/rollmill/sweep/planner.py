@@ -29,6 +29,8 @@ from rollmill_workers.settings import AgentSettings
 UNSERVED_URL = "http://127.0.0.1:1/rollmill-simulated/v1"
 """Stands for the simulated model in a plan made before it has started."""
 
+REVISION_ADVICE = "If their models differ under one name, give each a `revision` in `models`"
+
 _VERSIONED = ("rollmill", "ray", "aiohttp", "pyarrow")
 
 
@@ -190,9 +192,9 @@ class _CellBuilder:
     def _meaning(self, cell: Cell, arm: _Arm) -> dict[str, Any]:
         """All that can change a trial's result, but for the suite's own content."""
         meaning: dict[str, Any] = {"simulated": cell.simulated} | _flat("agent", cell.behaviour.model_dump())
-        meaning |= _flat("agent", arm.agent_meaning)
+        meaning |= {f"agent.{name}": _plain(value) for name, value in arm.agent_meaning.items()}  # None is a value
         for role, model in cell.roles.items():
-            section = role.replace("agent.", "agent.models.", 1)
+            section = _section(role)
             meaning |= _flat(section, {"model": model.name, "revision": model.revision})
             meaning |= _flat(section, model.sampling.model_dump(exclude_defaults=True))
         return meaning | _flat("suite.faults", cell.faults.model_dump(exclude_defaults=True) if cell.faults else {})
@@ -222,7 +224,7 @@ class _CellBuilder:
             same = "mean the same" if cells[first].id == cell.id else "have one name"
             message = f"the arms {cells[first].arm!r} and {cell.arm!r} {same} on {cell.suite}. Remove or change one."
             if cells[first].agent.alias != cell.agent.alias:
-                message += " If their models differ under one name, give each a `revision` in `models`."
+                message += f" {REVISION_ADVICE}."
             raise self._sweep.origin.error(("arms",) if self._sweep.arms else ("matrix",), message)
 
 
@@ -242,11 +244,15 @@ def _cell_id(suite: str, settings: Mapping[str, Any], identity: Mapping[str, str
 
 
 def _flat(prefix: str, values: Mapping[str, Any]) -> dict[str, Any]:
-    return {
-        f"{prefix}.{k}": canonical(to_jsonable_python(value, fallback=fingerprint))
-        for k, value in values.items()
-        if value is not None
-    }
+    return {f"{prefix}.{name}": _plain(value) for name, value in values.items() if value is not None}
+
+
+def _plain(value: Any) -> Any:
+    return canonical(to_jsonable_python(value, fallback=fingerprint))
+
+
+def _section(role: str) -> str:
+    return role.replace("agent.", "agent.models.", 1)
 
 
 def _model_place(arm: _Arm, role: str) -> KeyPath:
@@ -269,6 +275,14 @@ def _record(cell: Cell, arm: _Arm, settings: dict[str, Any], repeats: int, basel
         training=info.training,
         id=cell.id,
         settings=settings,
+        # A default may come from the environment, and be a key.
+        option_defaults={f"agent.options.{name}": digest([_plain(one)]) for name, one in arm.strategy.defaults.items()},
+        written_options=[f"agent.options.{name}" for name in arm.agent_ref.options],
+        models={
+            _section(role): (model.alias, digest(sorted(model.endpoint.replicas)))
+            for role, model in cell.roles.items()
+            if not model.endpoint.simulated
+        },
         suite_identity=arm.identity,
         first_suite_hash=suite.selection.suite_hash,
     )
