@@ -99,6 +99,8 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     error: str
     stop_reason: str | None = None
     """Set when the conversation had ended and only grading was left."""
+    outage: bool | None = None
+    """For an endpoint's error: it was down, busy or out of reach, as opposed to rejecting this request."""
 
 
 class Step(Struct, omit_defaults=True, gc=False):

@@ -15,6 +15,10 @@ _LONGEST_REST_S = 60.0
 _random = random.Random()  # not the module's own, which a suite may have seeded for its trials
 
 
+class OutageError(CallError):
+    """Trying again might have helped, and did not."""
+
+
 class Retries:
     """One call's failures. Refusals and failed connections say nothing about the call, so only time bounds them."""
 
@@ -42,7 +46,7 @@ class Retries:
             delay = _backoff(self._attempts, error.retry_after, _LONGEST_BACKOFF_S)
             given_up = self._attempts >= self._max_attempts and f"attempt {self._attempts} of {self._max_attempts}"
         if given_up:
-            raise CallError(f"{error} ({given_up})", Remedy.FAIL_ATTEMPT)
+            raise OutageError(f"{error} ({given_up})", Remedy.FAIL_ATTEMPT)
         return delay
 
 

@@ -9,6 +9,7 @@ from collections.abc import Callable
 from rollmill_workers.job import Cell
 from rollmill_workers.logs import log
 from rollmill_workers.messages import Lease
+from rollmill_workers.models.retries import OutageError
 from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
 from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
@@ -89,7 +90,10 @@ class TrialActor:
             advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
-            return self._error(f"{episode.failed_call[0]}_endpoint", str(episode.failed_call[1]))
+            role, failure = episode.failed_call
+            row = self._error(f"{role}_endpoint", str(failure))
+            row.outage = isinstance(failure, OutageError)
+            return row
         kind = "agent" if isinstance(error, AgentFailed) else "grader" if episode.ended else "environment"
         summary = str(error) if kind == "agent" else traceback.format_exception_only(error)[-1].strip()
         return self._error(kind, summary, "".join(traceback.format_exception(error)))

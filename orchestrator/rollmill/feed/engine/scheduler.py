@@ -42,6 +42,8 @@ class _Visit:
     failures: Counter[int] = field(default_factory=Counter)
     own_failures: set[int] = field(default_factory=set)
     """Trials that failed in a way that the policy may have brought about."""
+    failing_since: dict[int, int] = field(default_factory=dict)
+    """For each trial that has met an outage, the first trial to be queued after that."""
     doom: str | None = None
     """Why it will be dropped, whatever its rewards."""
 
@@ -67,6 +69,7 @@ class GroupScheduler:
         """Groups dropped since the last that had a signal."""
         self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
         self._last_error = ""
+        self._newest_scored = -1
         self._stats = Stats()
         self._settled: list[Row] = []
 
@@ -84,12 +87,13 @@ class GroupScheduler:
         if isinstance(result, Row):
             result.group_id = visit.id
             visit.rows.append(result)
+            self._newest_scored = max(self._newest_scored, lease.repeat)
             if result.restarts and lease.repeat in visit.own_failures:
                 visit.doom = visit.doom or "error"  # a second draw, which it got for what it did
         else:
             self._last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
             visit.failures[lease.repeat] += 1
-            if not result.kind.endswith("_endpoint"):
+            if not self._is_outage(visit, lease.repeat, result):
                 visit.own_failures.add(lease.repeat)
             if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and result.kind != "crash":
                 self._stats.retried_trials += 1
@@ -105,6 +109,13 @@ class GroupScheduler:
         self._admit(news=not visit.left)
         return isinstance(result, ErrorRow)
 
+    def _is_outage(self, visit: _Visit, repeat: int, error: ErrorRow) -> bool:
+        """Whether the error says nothing of the episode. A grader may call its judge only on some episodes."""
+        if not error.outage or error.kind == "judge_endpoint":
+            return False
+        # An endpoint that has served a whole other trial since this one first failed is not down.
+        return self._newest_scored < visit.failing_since.setdefault(repeat, self._next_id)
+
     # The trainer's side
 
     def lend(self) -> Finished | None:
@@ -113,8 +124,8 @@ class GroupScheduler:
             lost, recent = sum(self._lost), len(self._lost)
             self._lost.clear()
             raise FeedError(
-                f"{lost} of the last {recent} groups were lost to errors of a grader, a tool or the agent, so those "
-                f"that are left are no fair sample. The last error: {self._last_error}"
+                f"{lost} of the last {recent} groups were lost to errors that may follow from what the policy did, so "
+                f"those that are left are no fair sample. The last error: {self._last_error}"
             )
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
