@@ -135,7 +135,7 @@ class Suite(BaseSuite):
         identity = {
             "system": digest(self._system),
             "state": fingerprint(self._state.tables),
-            "tool_schemas": digest([as_data(tool.schema) for tool in self._tools.values()]),
+            "tool_schemas": digest([as_data(tool.identity) for tool in self._tools.values()]),
             "grader": fingerprint([None, self._unordered, self._ignore]),
         }
         return identity | ({"version": self._version} if self._version else {})
@@ -146,7 +146,7 @@ class Suite(BaseSuite):
     def parts(self, task: Task) -> dict[str, str]:
         """Digests of a task's data."""
         solution = task.solution if task.match_solution else None
-        tools = (tool if isinstance(tool, str) else self._tool(tool).schema for tool in task.tools or ())
+        tools = (tool if isinstance(tool, str) else self._tool(tool).identity for tool in task.tools or ())
         parts = {
             "prompt": task.prompt,
             "system": task.system,
@@ -160,6 +160,12 @@ class Suite(BaseSuite):
             ],
         }
         return {name: fingerprint(part) for name, part in parts.items() if part is not None}
+
+    def grades_unknown_words(self, task_id: str) -> bool:
+        """A grader reads the conversation, and the task does not say what a passing one is."""
+        prepared = self._prepared(task_id)
+        wants = prepared.rubric.wants
+        return "messages" in wants or ("reply" in wants and prepared.task.answer is None)
 
     def functions(self) -> Iterator[Callable[..., Any]]:
         """The tools, graders and generator that the suite was given."""
