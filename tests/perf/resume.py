@@ -8,8 +8,8 @@ import sys
 import time
 
 import psutil
-
 from rollmill.runtime.growth import store_plan
+
 from rollmill.runtime.schedule import Schedule
 from rollmill.store.folder import open_folder
 from rollmill.store.writer import write_run

@@ -21,6 +21,7 @@ from rollmill.progress import LiveTrial, Progress
 from rollmill.quota.service import QuotaService
 from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.schedule import Source
+from rollmill.runtime.stored import blame_grading
 from rollmill.runtime.tally import Tally
 from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
@@ -362,7 +363,9 @@ class Coordinator:
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
         await self._recorder.add([], [], [entry for entry in worker.link.recent() if entry.trial_id in worker.live])
-        self._backlog.add_records(await self._recorder.replies_of(worker.live))
+        records = await self._recorder.replies_of(worker.live)
+        await self._recorder.add([], [], blame_grading(records, suspects))
+        self._backlog.add_records(records)
         for lease in list(worker.live.values()):
             lease.restarts += not self._job.journaled
             if self._backlog.put_back(lease, lost, suspects, alone=worker.alone):

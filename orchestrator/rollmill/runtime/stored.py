@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Any
 from rollmill.runtime.schedule import Schedule, lease_for
 from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan
-from rollmill_workers.messages import Lease, ReplayMode, Stored
+from rollmill_workers.messages import JournalEntry, Lease, ReplayMode, Stored
 from rollmill_workers.rows import ErrorRow, Row
-from rollmill_workers.trial.events import JUDGE, End, ModelCall, split_record, unpack
+from rollmill_workers.trial.events import JUDGE, End, ModelCall, pack, split_record, unpack
 from rollmill_workers.trial.format1 import is_format_1
 
 if TYPE_CHECKING:
@@ -74,6 +74,22 @@ def _has_ended(stored: Stored) -> bool:
         return False
     (last,) = unpack(stored.entries[-1:])
     return type(last) is End or (type(last) is ModelCall and last.role == JUDGE)
+
+
+def blame_grading(records: Mapping[str, list[bytes]], suspects: set[str]) -> list[JournalEntry]:
+    """Note that grading failed in the ended trials whose code was running when their worker died.
+
+    Return the changes, for the journal.
+    """
+    changes = []
+    for trial_id in suspects & records.keys():
+        entries = records[trial_id]
+        if _has_ended(Stored("resume", entries)):
+            at, end = next((at, event) for at, event in enumerate(unpack(entries)) if type(event) is End)
+            end.grading_failed = True
+            entries[at] = pack(end)
+            changes += [JournalEntry(trial_id, position, entries[position]) for position in range(at, len(entries))]
+    return changes
 
 
 def stored_of(row: Mapping[str, Any], mode: ReplayMode) -> Stored:

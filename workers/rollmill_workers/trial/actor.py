@@ -132,12 +132,9 @@ class TrialActor:
             error=mend(self._scrub(summary)[:_MAX_ERROR_CHARS]),
             traceback=trace and mend(self._scrub(trace)[-_MAX_ERROR_CHARS:]),
         )
-        for position, event in enumerate(record.events):
-            if type(event) is End:
-                row.stop_reason = event.stop_reason
-                if kind != "cancelled" and record.saved:
-                    event.grading_failed = True
-                    record.save(position)
+        row.stop_reason = next((event.stop_reason for event in record.events if type(event) is End), None)
+        if kind != "cancelled":
+            record.set_grading_failed(True)
         if record.saved or episode.ended:
             row.record = pack(record.events if episode.ended else record.events[: record.saved])
         elif stored and stored.mode == "resume":  # nothing new has happened, so the earlier attempt's record stands

@@ -24,8 +24,12 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
             lease.seed, user, judge, setup.run.block_timeout, setup.run.parallel_tools, episode.watch
         )
         episode.env = await setup.suite.open_async(lease.task_id, context)
+        # Nothing outlives the only process to see that a grader ended it, so grading has failed until it returns.
+        unwatched = setup.run.workers == 0 and not setup.suite.info.replayable
         try:
             end = await episode.play(_agent)
+            if unwatched:
+                episode.record.set_grading_failed(True)
             transcript = episode.transcript()
             grade = await episode.grade(end, transcript) if graded else Grade(0.0, False)
         except UnusableReply as error:
@@ -33,6 +37,8 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
                 helper.disown(error.reply)
             raise
         finally:
+            if unwatched:
+                episode.record.set_grading_failed(False)
             episode.watch.begin(CLOSE)
             await episode.env.close()
     finally:

@@ -1,7 +1,7 @@
 """A live trial's record."""
 
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.trial.events import Event, pack
+from rollmill_workers.trial.events import End, Event, pack
 from rollmill_workers.trial.journal import Journal
 
 
@@ -20,6 +20,12 @@ class Record:
         self.concurrent = False
         self.saved = 0
         """How many events the journal has. A replay saves none, which leaves an earlier attempt's as they are."""
+
+    def set_grading_failed(self, failed: bool) -> None:
+        for position, event in enumerate(self.events):
+            if type(event) is End and self.saved:
+                event.grading_failed = failed
+                self.save(position)
 
     def save(self, changed: int | None = None) -> None:
         """Journal the new events, and all from `changed` on."""

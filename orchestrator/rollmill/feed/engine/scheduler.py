@@ -70,6 +70,7 @@ class GroupScheduler:
         self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
         self._last_error = ""
         self._newest_scored = -1
+        self._since_restart, self._excused_before = _RECENT_GROUPS, 0
         self._stats = Stats()
         self._settled: list[Row] = []
 
@@ -124,8 +125,8 @@ class GroupScheduler:
             lost, recent = sum(self._lost), len(self._lost)
             self._lost.clear()
             raise FeedError(
-                f"{lost} of the last {recent} groups were lost to errors that may follow from what the policy did, so "
-                f"those that are left are no fair sample. The last error: {self._last_error}"
+                f"{lost} of the last {recent} groups were lost or restarted after errors that may follow from what the "
+                f"policy did, so the feed is no fair sample. The last error: {self._last_error}"
             )
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
@@ -278,7 +279,7 @@ class GroupScheduler:
                 request.left -= 1
             return
         reason = visit.doom or (self._flatness(rows) if trainable else "untrainable")
-        self._lost.append(reason == "error" and bool(visit.own_failures))
+        self._lost.append(self._was_drawn_again(visit) or (reason == "error" and bool(visit.own_failures)))
         self._pace.closed(visit.version, useful=reason is None)
         if reason is None:
             self._fruitless.clear()
@@ -286,6 +287,16 @@ class GroupScheduler:
         else:
             self._fruitless[reason] += reason != "rewound"
             self._settle(rows, reason)
+
+    def _was_drawn_again(self, visit: _Visit) -> bool:
+        """Restarts are excused for one interruption, as a lost worker. If they go on, episodes may be causing them."""
+        self._since_restart += 1
+        if not any(row.restarts for row in visit.rows):
+            return False
+        if self._since_restart > _RECENT_GROUPS:
+            self._excused_before = self._next_id
+        self._since_restart = 0
+        return visit.id >= self._excused_before
 
     def _count_turns(self, row: Row) -> int:
         """Return how many are trainable."""
