@@ -81,7 +81,13 @@ def test_a_group_starts_together_and_an_idle_trainer_stops_the_work(server, tmp_
 
 async def test_errors_are_retried_and_never_scored(server, tmp_path):
     server.choose = lambda body: 1
-    server.alter = lambda body, chunk: 500 if task_of(body) == "t0" or body["seed"] % 7 == 0 else None
+    tries = Counter()
+
+    def fail(body, chunk):
+        tries[body["seed"]] += 1
+        return 500 if task_of(body) == "t0" or (body["seed"] % 7 == 0 and tries[body["seed"]] == 1) else None
+
+    server.alter = fail
     async with Feed(sweep_for(server), out=tmp_path, group_size=2, drop_flat=False) as feed:
         groups = await take(feed, 15)
         with pytest.raises(FeedError, match=r"failed 4 times.*out of order"):

@@ -17,6 +17,7 @@ from rollmill.sweep.planner import make_plan
 from rollmill_workers.messages import JournalEntry, Orders, Report
 from rollmill_workers.quota.messages import QuotaReport
 from rollmill_workers.rows import Row
+from rollmill_workers.trial.events import Opening, pack
 from tests.support.counter import outcomes, write_sweep
 
 
@@ -48,7 +49,7 @@ class Link:
             fleet.leased[lease.task_id] += not lease.script
             if lease.task_id == fleet.deadly and not lease.script:
                 self.doomed = True
-                report.entries.append(JournalEntry(lease.trial_id, 0, b""))
+                report.entries.append(JournalEntry(lease.trial_id, 0, pack(Opening(0, []))))
             else:
                 cell = fleet.job.cells[lease.cell]
                 trial = {"trial_id": lease.trial_id, "task_id": lease.task_id, "repeat": lease.repeat}

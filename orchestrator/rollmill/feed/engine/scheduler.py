@@ -114,6 +114,8 @@ class GroupScheduler:
         """Whether the error says nothing of the episode. A grader may call its judge only on some episodes."""
         if not error.outage or error.kind == "judge_endpoint":
             return False
+        if error.record is None:  # the policy has done nothing yet
+            return True
         # An endpoint that has served a whole other trial since this one first failed is not down.
         return self._newest_scored < visit.failing_since.setdefault(repeat, self._next_id)
 
