@@ -33,6 +33,12 @@ class CellRecord(Struct, kw_only=True):
     id: str = ""
     settings: dict[str, Any] = {}
     """All that the arm means, by dotted name."""
+    option_defaults: dict[str, str] = {}
+    """Digests of the defaults of the agent's options, by dotted name. `settings` has only values that differ."""
+    written_options: list[str] = []
+    """Those that the arm sets, even if to their default."""
+    models: dict[str, tuple[str, str]] = {}
+    """For each role's section, the model's name in the sweep and a digest of its URLs."""
     suite_identity: dict[str, str] = {}
     first_suite_hash: str = ""
     """Part of its trial ids, which stay when a change is accepted. Empty in format 1."""
@@ -64,6 +70,7 @@ class Manifest(Struct, kw_only=True):
     reused_from: str | None = None
     """The run whose replies were kept wherever the request was the same."""
     reused_id: str | None = None
+    """None once this run has gone on without that one."""
     unchecked_changes: list[str] = []
     """Changes that a resume went on with although no replay could check them, as sentences for the report."""
     versions: dict[str, str] = {}

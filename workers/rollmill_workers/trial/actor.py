@@ -9,6 +9,7 @@ from collections.abc import Callable
 from rollmill_workers.job import Cell
 from rollmill_workers.logs import log
 from rollmill_workers.messages import Lease
+from rollmill_workers.models.retries import OutageError
 from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
 from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
@@ -57,10 +58,11 @@ class TrialActor:
                     "grader", f"Grading failed earlier, and the suite is not replayable. {_NO_SECOND_DRAW}."
                 )
             self._restart("the suite is not replayable")
+        graded = not (replay and replay.mode == "check" and replay.stored.verdict is None)
         while True:
             episode = self.episode
             try:
-                transcript, grade = await play(episode)
+                transcript, grade = await play(episode, graded=graded)
                 result = scored_row(self._cell, episode, transcript, grade, self.started_at)
             except BaseException as error:  # a tool's sys.exit() or stray cancellation ends its own trial only
                 if not self._interruption and (self.task.cancelling() or self._is_being_destroyed(error)):
@@ -88,7 +90,10 @@ class TrialActor:
             advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
-            return self._error(f"{episode.failed_call[0]}_endpoint", str(episode.failed_call[1]))
+            role, failure = episode.failed_call
+            row = self._error(f"{role}_endpoint", str(failure))
+            row.outage = isinstance(failure, OutageError)
+            return row
         kind = "agent" if isinstance(error, AgentFailed) else "grader" if episode.ended else "environment"
         summary = str(error) if kind == "agent" else traceback.format_exception_only(error)[-1].strip()
         return self._error(kind, summary, "".join(traceback.format_exception(error)))
@@ -127,12 +132,9 @@ class TrialActor:
             error=mend(self._scrub(summary)[:_MAX_ERROR_CHARS]),
             traceback=trace and mend(self._scrub(trace)[-_MAX_ERROR_CHARS:]),
         )
-        for position, event in enumerate(record.events):
-            if type(event) is End:
-                row.stop_reason = event.stop_reason
-                if kind != "cancelled" and record.saved:
-                    event.grading_failed = True
-                    record.save(position)
+        row.stop_reason = next((event.stop_reason for event in record.events if type(event) is End), None)
+        if kind != "cancelled":
+            record.set_grading_failed(True)
         if record.saved or episode.ended:
             row.record = pack(record.events if episode.ended else record.events[: record.saved])
         elif stored and stored.mode == "resume":  # nothing new has happened, so the earlier attempt's record stands

@@ -42,6 +42,8 @@ class _Visit:
     failures: Counter[int] = field(default_factory=Counter)
     own_failures: set[int] = field(default_factory=set)
     """Trials that failed in a way that the policy may have brought about."""
+    failing_since: dict[int, int] = field(default_factory=dict)
+    """For each trial that has met an outage, the first trial to be queued after that."""
     doom: str | None = None
     """Why it will be dropped, whatever its rewards."""
 
@@ -67,6 +69,8 @@ class GroupScheduler:
         """Groups dropped since the last that had a signal."""
         self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
         self._last_error = ""
+        self._newest_scored = -1
+        self._since_restart, self._excused_before = _RECENT_GROUPS, 0
         self._stats = Stats()
         self._settled: list[Row] = []
 
@@ -84,12 +88,13 @@ class GroupScheduler:
         if isinstance(result, Row):
             result.group_id = visit.id
             visit.rows.append(result)
+            self._newest_scored = max(self._newest_scored, lease.repeat)
             if result.restarts and lease.repeat in visit.own_failures:
                 visit.doom = visit.doom or "error"  # a second draw, which it got for what it did
         else:
             self._last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
             visit.failures[lease.repeat] += 1
-            if not result.kind.endswith("_endpoint"):
+            if not self._is_outage(visit, lease.repeat, result):
                 visit.own_failures.add(lease.repeat)
             if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and result.kind != "crash":
                 self._stats.retried_trials += 1
@@ -105,6 +110,15 @@ class GroupScheduler:
         self._admit(news=not visit.left)
         return isinstance(result, ErrorRow)
 
+    def _is_outage(self, visit: _Visit, repeat: int, error: ErrorRow) -> bool:
+        """Whether the error says nothing of the episode. A grader may call its judge only on some episodes."""
+        if not error.outage or error.kind == "judge_endpoint":
+            return False
+        if error.record is None:  # the policy has done nothing yet
+            return True
+        # An endpoint that has served a whole other trial since this one first failed is not down.
+        return self._newest_scored < visit.failing_since.setdefault(repeat, self._next_id)
+
     # The trainer's side
 
     def lend(self) -> Finished | None:
@@ -113,8 +127,8 @@ class GroupScheduler:
             lost, recent = sum(self._lost), len(self._lost)
             self._lost.clear()
             raise FeedError(
-                f"{lost} of the last {recent} groups were lost to errors of a grader, a tool or the agent, so those "
-                f"that are left are no fair sample. The last error: {self._last_error}"
+                f"{lost} of the last {recent} groups were lost or restarted after errors that may follow from what the "
+                f"policy did, so the feed is no fair sample. The last error: {self._last_error}"
             )
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
@@ -267,7 +281,7 @@ class GroupScheduler:
                 request.left -= 1
             return
         reason = visit.doom or (self._flatness(rows) if trainable else "untrainable")
-        self._lost.append(reason == "error" and bool(visit.own_failures))
+        self._lost.append(self._was_drawn_again(visit) or (reason == "error" and bool(visit.own_failures)))
         self._pace.closed(visit.version, useful=reason is None)
         if reason is None:
             self._fruitless.clear()
@@ -275,6 +289,16 @@ class GroupScheduler:
         else:
             self._fruitless[reason] += reason != "rewound"
             self._settle(rows, reason)
+
+    def _was_drawn_again(self, visit: _Visit) -> bool:
+        """Restarts are excused for one interruption, as a lost worker. If they go on, episodes may be causing them."""
+        self._since_restart += 1
+        if not any(row.restarts for row in visit.rows):
+            return False
+        if self._since_restart > _RECENT_GROUPS:
+            self._excused_before = self._next_id
+        self._since_restart = 0
+        return visit.id >= self._excused_before
 
     def _count_turns(self, row: Row) -> int:
         """Return how many are trainable."""
