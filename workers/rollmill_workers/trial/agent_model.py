@@ -15,7 +15,7 @@ from rollmill_workers.models.turn import Finish, Turn, Usage, assistant_message
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
-from rollmill_workers.trial.episode import ContextOverflow, Episode
+from rollmill_workers.trial.episode import GAVE_UP, ContextOverflow, Episode
 from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
@@ -84,18 +84,40 @@ class AgentModel(Role):
             episode.steps += counted
             started = time.monotonic()
             try:
-                stored = episode.replay and await episode.replay.reply(self._name, key, split_system(messages)[1])
+                stored = episode.replay and await self._stored(key, messages)
                 turn = stored.turn if stored else await self._call(conversation.sampler, conversation.chat, caller)
-            except asyncio.CancelledError:
-                if not (episode.end or episode.error):
-                    self._add(ModelCall(self._name, key, None, request, waited_s=time.monotonic() - started), False)
+            except asyncio.CancelledError as error:
+                error.add_note(GAVE_UP)
+                self._abandon(key, request, started)
                 raise
+            if episode.end:
+                self._abandon(key, request, started)
         finally:
-            episode.pending -= 1
+            episode.end_operation()
         if episode.end or episode.error:
             await episode.stopped()
         assert turn
         return self._reply(conversation, ModelCall(self._name, key, turn, request), stored or None)
+
+    async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
+        episode = self._episode
+        assert episode.replay
+        episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
+        try:
+            return await episode.replay.reply(self._name, key, split_system(messages)[1])
+        finally:
+            episode.watch.resume()
+
+    def _abandon(self, key: int, request: Request, started: float) -> None:
+        """Put on record that no reply came in time. Asking again would be a second draw for slow replies alone."""
+        episode = self._episode
+        if episode.error:
+            return
+        call = ModelCall(self._name, key, None, request, waited_s=time.monotonic() - started)
+        self._complete(call)
+        if not (episode.replay and episode.replay.abandon(call, at_end=episode.end is not None)):
+            episode.add(call)
+            episode.record.save()
 
     def _prepare(
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None, sampling: Mapping[str, Any]
@@ -163,7 +185,10 @@ class AgentModel(Role):
         turn.tokens = None
         conversation.call = len(episode.record.events)
         self._conversations = [*self._conversations[1 - _KEPT_CONVERSATIONS :], conversation]
-        self._add(call, new=not stored)
+        self._complete(call)
+        episode.add(call)
+        if not stored:
+            episode.record.save()
         if turn.finish == "overflow":
             raise ContextOverflow("The messages do not fit the model's context window.")
         reply = Reply(assistant_message(turn))
@@ -171,16 +196,13 @@ class AgentModel(Role):
         episode.record.known[digest_of(reply)] = conversation.call
         return reply
 
-    def _add(self, call: ModelCall, new: bool) -> None:
+    def _complete(self, call: ModelCall) -> None:
         record = self._episode.record
         assert call.request
         if call.request.written:
             for digest in call.request.added:
                 record.known.setdefault(digest, NONE)
         call.concurrent, call.restarts = record.concurrent, record.restarts
-        self._episode.add(call)
-        if new:
-            record.save()
 
     def _token_record(self, turn: Turn) -> bytes | None:
         if self._tokens is None:

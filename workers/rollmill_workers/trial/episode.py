@@ -11,6 +11,7 @@ import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
+from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation
@@ -29,6 +30,8 @@ from rollmill_workers.trial.watch import AGENT_CODE, Watch
 
 AGENT_ERROR = "agent_error"
 RESET, RESPOND, GRADE, CLOSE = (f"the environment's {step}" for step in ("reset", "respond", "grade", "close"))
+GAVE_UP = "The agent stopped waiting for a model."
+"""A note on the cancellation, which tells the agent's own time limit from an outage."""
 _CUT = {"length": "output_limit", "refusal": "refusal"}
 _GRACE_S = 5.0
 """For an agent's own clean-up, once it has been told that the episode is over."""
@@ -92,7 +95,7 @@ class Episode:
         self._wakeup: asyncio.Future[None] | None = None
         self._overheard, self._told = NONE, False
         if replay:
-            replay.start(self.record, self.abort)
+            replay.start(setup, self.record, self.abort)
 
     # The environment's side
 
@@ -113,6 +116,9 @@ class Episode:
         finally:
             self.error = self.error or (None if self.end else asyncio.CancelledError())
             self._stop_agent()
+        while self.record.concurrent and self.pending and not self.error:  # calls under way go on record first
+            self._wakeup = loop.create_future()
+            await self._wakeup
         self.raise_if_failed()
         assert self.end
         if not (self.replay and await self._add_stored(self.end, self.transcript().messages)):
@@ -268,7 +274,7 @@ class Episode:
             self._wake()
             return await answer
         finally:
-            self.pending -= 1
+            self.end_operation()
 
     def begin_operation(self) -> bool:
         """Count a call or an action as under way, unless the episode is over."""
@@ -283,6 +289,11 @@ class Episode:
             self.record.concurrent = True
         self.pending += 1
         return True
+
+    def end_operation(self) -> None:
+        self.pending -= 1
+        if self.end:
+            self._wake()
 
     async def stopped(self) -> NoReturn:
         """For an agent that goes on after the end. The wait keeps one that catches everything off the processor."""
@@ -339,8 +350,9 @@ class Episode:
         group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
         if group.split(ContextOverflow)[1] is None:
             self.finish(End("context_overflow"))
-        elif is_outage(error) or group.subgroup(ImportError):
-            failure = AgentFailed(f"The agent failed with {traceback.format_exception_only(error)[-1].strip()}")
+        elif (advice := thread_advice(error)) or _met_an_outage(group):
+            message = f"The agent failed with {traceback.format_exception_only(error)[-1].strip()}"
+            failure = AgentFailed(f"{message.rstrip('.')}. {advice}" if advice else message)
             failure.__cause__ = error
             self.abort(failure)
         else:
@@ -366,6 +378,11 @@ class Episode:
 
 
 Agent = Callable[[Episode], Awaitable[str | None]]
+
+
+def _met_an_outage(group: BaseExceptionGroup[BaseException]) -> bool:
+    _, others = group.split(lambda error: GAVE_UP in getattr(error.__cause__, "__notes__", ()))
+    return others is not None and (is_outage(others) or others.subgroup(ImportError) is not None)
 
 
 def _say_it_is_over(action: Action, answer: asyncio.Future[Message | None]) -> None:

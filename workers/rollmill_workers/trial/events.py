@@ -45,7 +45,7 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
     key: int
     """A digest of the model, its sampling, the tools, the messages, and how often all that has been sent before."""
     turn: Turn | None
-    """None if the agent stopped waiting for it."""
+    """None if it was abandoned: the agent stopped waiting for it, or the episode ended first."""
     request: Request | None = None
     """Only the agent's are kept: the user's and the judge's follow from the rest."""
     concurrent: bool = False
@@ -54,7 +54,7 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
     unusable: bool = False
     """A user's or judge's reply that the suite could not read. A replay passes over it and asks again."""
     waited_s: float = 0.0
-    """For how long the agent waited, where it gave up."""
+    """For how long an abandoned call was under way."""
     tokens: bytes | None = None
     """Feeds only: an encoded `TurnRecord`."""
 

@@ -15,9 +15,10 @@ from rollmill_envs.protocol import Message
 from rollmill_workers.messages import Stored
 from rollmill_workers.trial.events import AGENT, JUDGE, Action, End, Event, ModelCall, Opening, digest_of, unpack
 from rollmill_workers.trial.record import Record
+from rollmill_workers.trial.setup import Setup
 
 PATIENCE_S = 10.0
-"""How long concurrent work waits for the record's next event, before that is taken not to come."""
+"""How much longer than the stored trial took a replay waits for its next event, before that is taken not to come."""
 _SETTLING_TURNS = 8
 """Of the event loop, in which the agent acts on one reply before it gets the next, as it did when they took time."""
 _SHOWN_CHARS = 200
@@ -54,8 +55,8 @@ class Replay(ABC):
     def ended(self) -> bool:
         return self.stop_reason is not None
 
-    def start(self, record: Record, abort: Callable[[BaseException], None]) -> None:
-        self._record, self._abort = record, abort
+    def start(self, setup: Setup, record: Record, abort: Callable[[BaseException], None]) -> None:
+        self._setup, self._record, self._abort = setup, record, abort
 
     def script(self) -> tuple[list[Action], End] | None:
         """What the agent did, where the episode can be played without it."""
@@ -64,6 +65,10 @@ class Replay(ABC):
     @abstractmethod
     async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
         """The stored answer to a request, once its turn has come. None: call the model."""
+
+    def abandon(self, call: ModelCall, at_end: bool) -> bool:
+        """Take a call that got no reply, to put it on record when its turn comes. False: it is new."""
+        return False
 
     async def before(self, action: Action) -> None:  # noqa: B027
         """Wait until the action may run."""
@@ -83,11 +88,14 @@ class Replay(ABC):
             error = Diverged(f"{subject}: {detail}")
             error.got = f"{digest_of(got):x}"
             self._stop(error)
-        self.live = True
+        self._go_live()
 
     def _exhausted(self) -> None:
         if self.mode.startswith("check"):
             self._stop(Checked())
+        self._go_live()
+
+    def _go_live(self) -> None:
         self.live = True
 
     def _stop(self, error: BaseException) -> None:
@@ -111,14 +119,20 @@ class RecordReplay(Replay):
         self._concurrent = any(type(event) in (ModelCall, Action) and event.concurrent for event in events)  # type: ignore[union-attr]
         self._end = next((event for event in events if type(event) is End), None)
         self._without_agent = self._end is not None and self.mode in ("resume", "regrade", "check grading")
-        self._waiting: dict[asyncio.Future[None], int] = {}
+        self._abandoned: dict[int, ModelCall] = {}
+        """By key, calls that the agent has given up on before their turn."""
+        self._over = self._redrawn = False
+        self._waiting: dict[asyncio.Future[None], tuple[int, float]] = {}
+        """For how many events each waits, and for how long."""
         self._timer: asyncio.TimerHandle | None = None
         self.stop_reason, self.paid = self._end.stop_reason if self._end else None, bool(calls)
         self.grading_failed = self._end is not None and self._end.grading_failed
         self.restarts = max((call.restarts for call in calls), default=0)
 
-    def start(self, record: Record, abort: Callable[[BaseException], None]) -> None:
-        super().start(record, abort)
+    def start(self, setup: Setup, record: Record, abort: Callable[[BaseException], None]) -> None:
+        super().start(setup, record, abort)
+        # Replayed calls take no time, so a replay can be that far ahead of the agent's own work and its timers.
+        self._lead_s = min(sum(map(_seconds, self._events)), setup.run.tool_timeout)
         record.concurrent = self._concurrent
 
     def script(self) -> tuple[list[Action], End] | None:
@@ -130,22 +144,33 @@ class RecordReplay(Replay):
     async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
         if role == JUDGE:
             return self._verdict(key)
+        position, subject = self._calls.get(key), f"a request to the {role}'s model"
+        if self._was_abandoned(key):
+            await self._wait(len(self._events) + 1, self._lead_s, subject, "it is no longer given up on")
+            self._count_restart()
+            return None
         if self.live:
             return None
-        position = self._calls.get(key)
         if position is None:
-            await self._unknown(f"a request to the {role}'s model", "it is not one that was stored", key)
+            await self._unknown(subject, "it is not one that was stored", key)
             return None
-        await self._until(position, f"a request to the {role}'s model", "it comes earlier than it did")
+        await self._until(position, subject, "it comes earlier than it did")
         call = self._events[position]
         assert type(call) is ModelCall
-        if call.turn is None:
-            await self._outwait(call)
-            return None
         for _ in range(_SETTLING_TURNS if self._concurrent else 0):
             await asyncio.sleep(0)
-        self.replayed_s += call.turn.latency_s + call.turn.queued_s
+        self.replayed_s += _seconds(call)
         return call
+
+    def abandon(self, call: ModelCall, at_end: bool) -> bool:
+        if not (self.live or at_end or self._was_abandoned(call.key)):
+            self._count_restart()
+            self._differ(f"a request to the {call.role}'s model", "it is now given up on")
+        if self.live:
+            return False
+        self._abandoned[call.key] = call
+        self.advanced()
+        return True
 
     async def before(self, action: Action) -> None:
         if self.live:
@@ -157,13 +182,15 @@ class RecordReplay(Replay):
         else:
             number = len(self._actions)  # it may have been under way when the record ends
         if number:
-            await self._until(
-                self._actions[number - 1] + 1, _subject(action), "it is not what the agent did next", action.text
-            )
+            count, expected = self._actions[number - 1] + 1, number < len(self._actions) or not self.ended
+            await self._until(count, _subject(action), "it is not what the agent did next", action.text, expected)
 
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
         if self.live:
             return None
+        if type(event) is End:
+            self._over = True
+            self.advanced()
         if type(event) is Action:
             position = self._actions[self._done] if self._done < len(self._actions) else None
             self._done += 1
@@ -182,12 +209,16 @@ class RecordReplay(Replay):
         if self.live:
             return
         events = self._record.events
-        while self._without_agent and len(events) < len(self._events):
-            upcoming = self._events[len(events)]
-            if not (type(upcoming) is ModelCall and upcoming.role.startswith(AGENT)):
+        while len(events) < len(self._events) and type(upcoming := self._events[len(events)]) is ModelCall:
+            if upcoming.key in self._abandoned:
+                events.append(self._abandoned.pop(upcoming.key))
+            elif self._without_agent and upcoming.role.startswith(AGENT):
+                self.replayed_s += _seconds(upcoming)
+                events.append(upcoming)
+            elif self._over and upcoming.turn is None:  # the end came before its branch got that far
+                events.append(upcoming)
+            else:
                 break
-            self.replayed_s += upcoming.turn.latency_s + upcoming.turn.queued_s if upcoming.turn else 0
-            events.append(upcoming)
         if self._end and len(events) == len(self._events):
             events.extend(self._verdicts.values())  # they stay on record, whichever the grader asks for this time
         self._wake()
@@ -228,54 +259,70 @@ class RecordReplay(Replay):
     async def _unknown(self, subject: str, detail: str, got: Any = None) -> None:
         """What the record lacks is a difference, unless it was under way, or still to come, when the record ends."""
         if self.mode == "reuse" and len(self._record.events) < len(self._events):
+            if self._concurrent and not self.ended:  # it may be no edit, and yet the replies that are left are lost
+                self._count_restart()
             self._differ(subject, detail)
-        await self._until(len(self._events), subject, detail, got)
+        await self._until(len(self._events), subject, detail, got, expected=not self.ended)
         if not self.live:
             self._differ(subject, detail, got) if self.ended else self._exhausted()
 
-    async def _outwait(self, call: ModelCall) -> None:
-        """The agent gave up on this call, and should again."""
-        self.busy += 1
-        try:
-            await asyncio.sleep(call.waited_s + PATIENCE_S)
-        finally:
-            self.busy -= 1
-        self._differ(f"a request to the {call.role}'s model", "it is no longer given up on")
+    def _was_abandoned(self, key: int) -> bool:
+        call = self._events[self._calls[key]] if key in self._calls else None
+        return type(call) is ModelCall and call.turn is None
 
-    async def _until(self, count: int, subject: str, detail: str, got: Any = None) -> None:
-        """Wait until the record has so many events."""
+    def _count_restart(self) -> None:
+        """A reused trial draws again for a reason that may lie in what the model did. A resume counts its own."""
+        if self.mode == "reuse" and not self._redrawn:
+            self._redrawn = True
+            self._record.restarts += 1
+
+    async def _until(self, count: int, subject: str, detail: str, got: Any = None, expected: bool = True) -> None:
+        """Wait until the record has so many events. `expected`: the stored trial may have done what is waiting."""
         if self.live or len(self._record.events) >= count:
             return
-        if not self._concurrent:
+        if self._concurrent and not self._over:
+            await self._wait(count, self._lead_s if expected else 0.0, subject, detail, got)
+        else:
             self._differ(subject, detail, got)
+
+    async def _wait(self, count: int, lead_s: float, subject: str, detail: str, got: Any = None) -> None:
+        if self.live:
             return
-        loop = asyncio.get_running_loop()
-        turn: asyncio.Future[None] = loop.create_future()
-        self._waiting[turn] = count
-        self._timer = self._timer or loop.call_later(PATIENCE_S, self._give_up, len(self._record.events))
+        turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
+        self._waiting[turn] = count, lead_s + PATIENCE_S
+        if not self._timer:
+            self._look_later(0.0)
         try:
             await turn
         except TimeoutError:
+            self._count_restart()
             self._differ(subject, detail, got)
         finally:
             del self._waiting[turn]
 
-    def _give_up(self, count: int) -> None:
-        self._timer = None
-        if waiting := [turn for turn in self._waiting if not turn.done()]:
-            if self.busy or len(self._record.events) > count:
-                loop = asyncio.get_running_loop()
-                self._timer = loop.call_later(PATIENCE_S, self._give_up, len(self._record.events))
-            else:
-                for turn in waiting:
-                    turn.set_exception(TimeoutError())
+    def _look_later(self, idle_s: float) -> None:
+        step_s = PATIENCE_S / 4
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(step_s, self._give_up, len(self._record.events), idle_s + step_s)
 
-    def _differ(self, subject: str, detail: str, got: Any = None) -> None:
-        super()._differ(subject, detail, got)
+    def _give_up(self, count: int, idle_s: float) -> None:
+        self._timer = None
+        if self.busy or len(self._record.events) > count:
+            idle_s = 0.0
+        for turn, (_, limit_s) in self._waiting.items():
+            if idle_s >= limit_s and not turn.done():
+                turn.set_exception(TimeoutError())
+        if self._waiting:
+            self._look_later(idle_s)
+
+    def _go_live(self) -> None:
+        super()._go_live()
+        self._record.events.extend(self._abandoned.values())
+        self._abandoned.clear()
         self._wake()
 
     def _wake(self) -> None:
-        for turn, count in self._waiting.items():
+        for turn, (count, _) in self._waiting.items():
             if not turn.done() and (self.live or count <= len(self._record.events)):
                 turn.set_result(None)
 
@@ -290,6 +337,12 @@ def contrast(before: Sequence[Message] | None, now: Sequence[Message]) -> str:
     )
     old, new = (f"{'...' * bool(start)}{text[start : start + _SHOWN_CHARS]!r}" for text in (old, new))
     return f"it was {'something else' if before is None else old} and is now {new}"
+
+
+def _seconds(event: Event) -> float:
+    if type(event) is ModelCall:
+        return event.turn.latency_s + event.turn.queued_s if event.turn else event.waited_s
+    return (event.seconds or 0.0) if type(event) is Action else 0.0
 
 
 def _same_deed(stored: Any, action: Action) -> bool:
