@@ -34,6 +34,13 @@ class Reply(dict[str, Any]):
     """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
 
 
+class ReplyCall(dict[str, Any]):
+    """One of a reply's `tool_calls`. It knows its reply, since a server may give the same id in several."""
+
+    __slots__ = ("position",)
+    position: int
+
+
 class _Conversation:
     """The messages of an earlier request, encoded for the model. A request that begins with them adds to them."""
 
@@ -193,6 +200,9 @@ class AgentModel(Role):
             raise ContextOverflow("The messages do not fit the model's context window.")
         reply = Reply(assistant_message(turn))
         reply.finish, reply.usage = turn.finish, copy(turn.usage)
+        for at, made in enumerate(reply.get("tool_calls", ())):
+            reply["tool_calls"][at] = own = ReplyCall(made)
+            own.position = conversation.call
         episode.record.known[digest_of(reply)] = conversation.call
         return reply
 

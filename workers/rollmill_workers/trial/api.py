@@ -1,5 +1,6 @@
 """`Trial`: all that an agent function is handed."""
 
+from base64 import b32encode
 from collections.abc import Coroutine, Mapping
 from copy import deepcopy
 from random import Random
@@ -9,7 +10,7 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import ToolCall
 from rollmill_workers.models.wire.codec import encode
-from rollmill_workers.trial.agent_model import AgentModel
+from rollmill_workers.trial.agent_model import AgentModel, ReplyCall
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, ModelCall, digest_of
 
@@ -70,12 +71,20 @@ class Trial:
     def _action(self, call: Mapping[str, Any], reply: Message | None) -> Action:
         if not isinstance(call, Mapping) or not isinstance((function := call.get("function", call)).get("name"), str):
             raise TypeError('call takes one of a reply\'s tool_calls, or {"name": ..., "arguments": {...}}.')
-        episode, name, arguments = self._episode, function["name"], function.get("arguments", "{}")
+        name, arguments = function["name"], function.get("arguments", "{}")
         text = arguments if isinstance(arguments, str) else encode(arguments).decode()
         if reply is not None:
             return Action(name, text, None, self._position_of(reply))
-        call_id = str(call.get("id") or f"a{len(episode.record.events):08}")
-        return Action(name, text, call_id, self._reply_making(ToolCall(call_id, name, text)))
+        if not call.get("id"):
+            return Action(name, text, self._new_id(name, text), NONE)
+        made = ToolCall(str(call["id"]), name, text)
+        return Action(name, text, made.id, self._reply_making(made, call.position if type(call) is ReplyCall else NONE))
+
+    def _new_id(self, name: str, arguments: str) -> str:
+        """From the call and how often it has been made, which do not depend on how far other branches have come."""
+        sent, call = self._episode.record.sent, digest_of([name, arguments])
+        sent[call] = sent.get(call, 0) + 1
+        return "a" + b32encode(digest_of(sent[call], call).to_bytes(8)[:5]).decode().lower()
 
     async def respond(self, text: str | None, *, reply: Message | None = None) -> Message | None:
         """Say something to the user. Return their answer, or None if the episode is over.
@@ -95,13 +104,18 @@ class Trial:
             raise ValueError("`reply` must be what a model gave in this trial, unchanged.")
         return position
 
-    def _reply_making(self, call: ToolCall) -> int:
+    def _reply_making(self, call: ToolCall, claimed: int) -> int:
+        """A copy of a call has lost its reply. If that could be any of several with other words, none was said."""
         events = self._episode.record.events
-        for position in range(len(events) - 1, -1, -1):
-            event = events[position]
-            if type(event) is ModelCall and event.request and event.turn and call in event.turn.calls:
-                return position
-        return NONE
+        turn = self._episode.turn_at(claimed) if claimed < len(events) else None
+        if turn and call in turn.calls:
+            return claimed
+        texts = {
+            position: event.turn.text
+            for position, event in enumerate(events)
+            if type(event) is ModelCall and event.request and event.turn and call in event.turn.calls
+        }
+        return max(texts) if len(set(texts.values())) == 1 else NONE
 
     def _preempting(self, action: Action) -> str | None:
         """The tool that the benchmark runs instead of the other calls in the same reply."""

@@ -16,7 +16,7 @@ class Record:
         self.known: dict[int, int] = {}
         """By digest, the messages that need not be spelled out again. For a reply, the position of its call."""
         self.sent: dict[int, int] = {}
-        """How often each request has been made."""
+        """How often each request, and each tool call of the agent's own, has been made."""
         self.concurrent = False
         self.saved = 0
         """How many events the journal has. A replay saves none, which leaves an earlier attempt's as they are."""
