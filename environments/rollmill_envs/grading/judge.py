@@ -42,5 +42,5 @@ class Judge:
         if len(verdicts) > 1 and found[0].re is _VERDICTS[0]:  # The judge was told to end with its verdict.
             verdicts = {found[-1][1].lower()}
         if len(verdicts) != 1:
-            raise UnusableReply(f"The judge answered neither yes nor no, or both: {reply[-200:]!r}", reply)
+            raise UnusableReply(f"The judge answered neither yes nor no, or both: {reply!r}", reply)
         return verdicts == {"yes"}

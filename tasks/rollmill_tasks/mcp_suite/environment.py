@@ -61,7 +61,7 @@ class World:
         if not answer.error:
             with suppress(orjson.JSONDecodeError):
                 return orjson.loads(answer.text or "{}")
-        raise InfrastructureError(f"The MCP tool {tool} should answer with JSON, but said: {answer.text!s:.500}")
+        raise InfrastructureError(f"The MCP tool {tool} should answer with JSON, but said: {answer.text}")
 
     async def read(self) -> dict[str, Any]:
         if self._state_tool:
@@ -142,7 +142,7 @@ class McpSuite(BaseSuite):
                 if _INIT in self._served:
                     answer = await world.ask(_INIT, config=task.entry.init)
                     if isinstance(answer, dict) and answer.get("status") == "error":
-                        raise InfrastructureError(f"{_INIT} failed for task {task.entry.id}: {answer!s:.500}")
+                        raise InfrastructureError(f"{_INIT} failed for task {task.entry.id}: {answer}")
                 world.start = BaseState(await world.read())
                 yield world
             finally:

@@ -114,7 +114,7 @@ class ReflectionUser(VerifyUser):
 def _after(marker: str, text: str) -> str:
     parts = text.split(marker)
     if len(parts) != 2:
-        raise UnusableReply(f"The simulated user's reply must hold {marker!r} once, but was {text[:200]!r}.", text)
+        raise UnusableReply(f"The simulated user's reply must hold {marker!r} once, but was {text!r}.", text)
     return parts[1].strip()
 
 

@@ -1,6 +1,6 @@
 """Making a cell ready to run on this worker: its suite, its agent and its models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -34,9 +34,15 @@ _SAME_EVERYWHERE = (
 
 class Setups:
     def __init__(
-        self, job: Job, models: ModelPool, markers: CrashMarkers, journal: Journal | None, admission: Admission
+        self,
+        job: Job,
+        models: ModelPool,
+        markers: CrashMarkers,
+        journal: Journal | None,
+        admission: Admission,
+        scrub: Callable[[str], str],
     ) -> None:
-        self._job, self._models = job, models
+        self._job, self._models, self._scrub = job, models, scrub
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
@@ -73,6 +79,7 @@ class Setups:
             journal=self._journal,
             markers=self._markers,
             admission=self._admission,
+            scrub=self._scrub,
         )
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:

@@ -56,7 +56,9 @@ class Worker:
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
         self._journal = Journal(scratch, self._mask)
         journal = self._journal if job.journaled else None
-        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, self._capacity.admission)
+        self._setups = Setups(
+            job, self._models, markers or CrashMarkers(), journal, self._capacity.admission, self._scrub
+        )
         self.log = LogBuffer(self._scrub)
         self._closing = False
         self._gather_s = 0.0

@@ -72,7 +72,8 @@ class Format1Replay(Replay):
                 self._exhausted()
             else:
                 before = self._messages[since : since + len(messages)] if role == AGENT and self._messages else None
-                self._differ(f"what the {role}'s model is shown", contrast(before, messages), messages)
+                detail = contrast(before, messages, self._setup.scrub)
+                self._differ(f"what the {role}'s model is shown", detail, messages)
             return None
         self.replayed_s += entry.turn.latency_s + entry.turn.queued_s
         return ModelCall(role, key, entry.turn)
@@ -83,7 +84,7 @@ class Format1Replay(Replay):
         if self._entries[AGENT] or self._entries[USER]:
             self._differ("the episode's end", "it comes earlier than it did")
         elif self.ended and self._messages and msgspec.json.decode(encode(shown)) != self._messages:
-            self._differ("the conversation's end", contrast(self._messages, shown), shown)
+            self._differ("the conversation's end", contrast(self._messages, shown, self._setup.scrub), shown)
 
     def _read_transcript(self, opening: int) -> None:
         """At the agent's first request, which shows how many messages are the opening."""

@@ -254,7 +254,7 @@ class RecordReplay(Replay):
 
     def _was(self, digests: Sequence[int], shown: Sequence[Message]) -> str:
         stored = [m for m in msgspec.json.decode(self.stored.messages or "[]") if digest_of(m) in digests]
-        return contrast(stored[: len(digests)] or None, shown)
+        return contrast(stored[: len(digests)] or None, shown, self._setup.scrub)
 
     async def _unknown(self, subject: str, detail: str, got: Any = None) -> None:
         """What the record lacks is a difference, unless it was under way, or still to come, when the record ends."""
@@ -327,9 +327,9 @@ class RecordReplay(Replay):
                 turn.set_result(None)
 
 
-def contrast(before: Sequence[Message] | None, now: Sequence[Message]) -> str:
-    """Two versions of some messages, from a little before where they part."""
-    old, new = ("\n".join(str(message.get("content")) for message in side) for side in (before or (), now))
+def contrast(before: Sequence[Message] | None, now: Sequence[Message], scrub: Callable[[str], str]) -> str:
+    """Two versions of some messages, from a little before where they part. A key that was cut could not be scrubbed."""
+    old, new = (scrub("\n".join(str(message.get("content")) for message in side)) for side in (before or (), now))
     start = max(
         0,
         next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new)))

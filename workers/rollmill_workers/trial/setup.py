@@ -49,6 +49,8 @@ class Setup:
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)
     admission: Admission | None = None
+    scrub: Callable[[str], str] = str
+    """Takes the keys out of a text."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def adapt(self, prompt: Prompt) -> tuple[tuple[str, ...], Toolset]:
