@@ -61,7 +61,7 @@ def run(
     """
     import uvloop
 
-    from rollmill.threads import AbandonableExecutor
+    from rollmill.threads import AbandonableExecutor, closing_loop
 
     _refuse_on_the_suite_thread()
     launch = _prepare(sweep, out, simulate, overrides, reuse, accept_changes)
@@ -69,8 +69,8 @@ def run(
     loop.set_default_executor(AbandonableExecutor())
 
     def work() -> "Outcome":
-        with asyncio.Runner(loop_factory=lambda: loop) as runner:
-            return runner.run(launch.run(address, stop, quiet))
+        with closing_loop(loop):
+            return loop.run_until_complete(launch.run(address, stop, quiet))
 
     # A loop in a thread of its own neither disturbs the caller's nor is torn apart by Ctrl-C.
     with ThreadPoolExecutor(1, "rollmill") as thread:

@@ -15,7 +15,7 @@ import typer
 
 from rollmill.cli import WORK_LEFT, report
 from rollmill.terminal import as_argument, plain
-from rollmill.threads import AbandonableExecutor
+from rollmill.threads import AbandonableExecutor, closing_loop
 
 if TYPE_CHECKING:
     from rollmill.runtime.runner import Launch
@@ -44,10 +44,10 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
 
     resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
     command = plain(shlex.join(resume))
-    runner = asyncio.Runner(loop_factory=uvloop.new_event_loop)
-    runner.get_loop().set_default_executor(AbandonableExecutor())
-    with runner, _stopping_on_signals(runner.get_loop(), command) as stop:
-        outcome = runner.run(launch.run(address, stop))
+    loop = uvloop.new_event_loop()
+    loop.set_default_executor(AbandonableExecutor())
+    with closing_loop(loop), _stopping_on_signals(loop, command) as stop:
+        outcome = loop.run_until_complete(launch.run(address, stop))
     if outcome.complete or (not stop.is_set() and any(arm.scored for arm in outcome.progress.arms)):
         report.command([launch.location])
     if not outcome.complete:

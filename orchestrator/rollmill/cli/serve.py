@@ -38,6 +38,7 @@ def command(
     from rollmill.runtime.display import log_to_stderr
     from rollmill.serve.server import serve
     from rollmill.sweep.load import load_sweep, parse_assignments
+    from rollmill.threads import closing_loop
 
     log_to_stderr()
     loaded = load_sweep(sweep, parse_assignments(assignments or []) | ({"simulate": True} if simulate else {}))
@@ -54,7 +55,10 @@ def command(
             allow_test_split=allow_test_split,
             address=address,
         )
-    uvloop.run(_until_a_signal(serve(loaded, feed, host=host, port=port, ack_timeout=ack_timeout), feed is not None))
+    with closing_loop(uvloop.new_event_loop()) as loop:
+        loop.run_until_complete(
+            _until_a_signal(serve(loaded, feed, host=host, port=port, ack_timeout=ack_timeout), feed is not None)
+        )
     if feed:
         stats = feed.stats
         dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in stats.dropped.most_common())

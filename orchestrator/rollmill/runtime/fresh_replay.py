@@ -13,6 +13,7 @@ from tempfile import TemporaryDirectory
 
 import msgspec
 
+from rollmill.threads import closing_loop
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Orders, Report
 from rollmill_workers.rows import ErrorRow
@@ -68,5 +69,7 @@ async def _replay_twice(job: Job, orders: bytes) -> list[ErrorRow]:
 
 
 if __name__ == "__main__":
-    Path(sys.argv[1]).write_bytes(msgspec.msgpack.encode(asyncio.run(_replay_twice(*pickle.load(sys.stdin.buffer)))))
+    with closing_loop(asyncio.new_event_loop()) as loop:
+        replayed = loop.run_until_complete(_replay_twice(*pickle.load(sys.stdin.buffer)))
+    Path(sys.argv[1]).write_bytes(msgspec.msgpack.encode(replayed))
     os._exit(0)  # a suite's threads must not keep it

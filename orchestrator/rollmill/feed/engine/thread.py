@@ -9,6 +9,8 @@ from typing import Any, Generic, TypeVar
 
 import uvloop
 
+from rollmill.threads import closing_loop
+
 T = TypeVar("T")
 R = TypeVar("R")
 
@@ -48,8 +50,8 @@ class Host(Generic[T]):
                 await self._closing.wait()
 
         try:
-            with asyncio.Runner(loop_factory=lambda: self._loop) as runner:
-                runner.run(hold())
+            with closing_loop(self._loop):
+                self._loop.run_until_complete(hold())
         except BaseException as error:
             (self.closed if self.opened.done() else self.opened).set_exception(error)
         if not self.closed.done():
