@@ -48,6 +48,7 @@ class Model:
             try:
                 turn = await self.client.send(chat, caller, self._urls[replica], calls.read_headers, max_output)
             except CallError as error:
+                caller.retried = True
                 retries = retries or Retries(self.spec.endpoint.max_attempts)
                 delay = self._failed(call, caller, error, retries, began_at)
             except BaseException:

@@ -14,7 +14,7 @@ import pytest
 from rollmill import Suite, Task
 from rollmill_workers.trial import replay
 from tests.support.counter import serving
-from tests.support.function_model import FunctionModel, after, rows, run, sweep_on, write
+from tests.support.function_model import FunctionModel, after, outage, rows, run, sweep_on, write
 
 
 def ask(text):
@@ -96,6 +96,20 @@ def test_an_uncaught_limit_on_anything_else_is_an_error_that_keeps_the_abandoned
     outages.clear()
     row, calls = play(agent, answer=lambda body: "right")
     assert (row["passed"], calls) == (False, 0)
+
+
+def test_a_limit_that_an_outage_used_up_is_an_error_even_if_caught(tmp_path):
+    async def agent(trial):
+        call = asyncio.ensure_future(trial.model.chat(ask("Go.")))
+        while len(model.requests) < 2:
+            await asyncio.sleep(0.01)
+        call.cancel()
+        await asyncio.wait([call])
+
+    with serving(FunctionModel(lambda body: outage())) as model:
+        sweep = sweep_on(model, Suite("s", tasks=[Task("t", "Go.", says=["right"])]), agent={"strategy": agent})
+        sweep["endpoints"]["e"]["max_attempts"] = 5
+        assert [row["kind"] for row in rows(run(sweep, tmp_path), "errors")] == ["agent_endpoint"]
 
 
 def test_a_deadline_over_several_calls_replays(play):

@@ -128,3 +128,5 @@ class Caller(Struct, gc=False):
     """For a policy in this process: the tokens in the trial's first prompt."""
     waiting: str = "the {}'s model"
     """With a place for the role."""
+    retried: bool = False
+    """An attempt at this call has failed."""

@@ -11,7 +11,7 @@ from xxhash import xxh3_64_intdigest
 
 from rollmill_envs.protocol import Environment, Message
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import Finish, Turn, Usage, assistant_message
+from rollmill_workers.models.turn import CallError, Finish, Remedy, Turn, Usage, assistant_message
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
@@ -95,6 +95,8 @@ class AgentModel(Role):
                 turn = stored.turn if stored else await self._call(conversation.sampler, conversation.chat, caller)
             except asyncio.CancelledError as error:
                 error.add_note(GAVE_UP)
+                if caller.retried and not (episode.end or episode.error):  # the endpoint used up the agent's time
+                    self._fail(CallError("the agent gave up on a call that was being retried", Remedy.FAIL_ATTEMPT))
                 self._abandon(key, request, started)
                 raise
             if episode.end:
