@@ -1,3 +1,4 @@
+import asyncio
 import copy
 import gc
 import heapq
@@ -19,7 +20,8 @@ from pydantic import BaseModel
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import differences, row_changes
-from rollmill_envs.state.snapshot import BaseState
+from rollmill_envs.state.snapshot import BaseState, Snapshot
+from rollmill_envs.state.suspending import Suspending
 
 KEYS = "abcde"
 
@@ -78,6 +80,7 @@ DICT_WRITES = [
     lambda d, k, v: d.clear() if k == "a" else None,
     lambda d, k, v: (len(d), bool(d), k in d, list(reversed(d)), sorted(d), d == copy.deepcopy(d), d != v, repr(d)),
     write_while_scanning,
+    lambda d, k, v: isinstance(d, Snapshot) or (defaultdict(int, copy.deepcopy(d)) == d) or 1 / 0,
 ]
 LIST_WRITES = [
     lambda items, k, v: items.append(v),
@@ -184,8 +187,9 @@ def test_code_that_goes_around_dict_methods_cannot_reach_the_base(base):
         dict.__getitem__(row, "meta")["x"].append(2)
     with pytest.raises(InfrastructureError):
         dict(base.fork()["t"].shared_items())["a"]["n"] = 0
+    assert orjson.loads(orjson.dumps(db["t"])) == db["t"]
     with pytest.raises(TypeError):
-        orjson.dumps(db["t"])
+        orjson.dumps(BaseState({"t": dict.fromkeys(map(str, range(5000)))}).fork()["t"])
     assert orjson.loads(orjson.dumps(row)) == row
     assert Row.model_validate(row).meta == {"x": [1]}
 
@@ -279,3 +283,25 @@ def test_differences_name_the_row_and_field():
         Difference("t", "b", "n", "wrong_value", 1, 2),
         Difference("t", "a", "note", "extra_effect", "", "hi"),
     ]
+
+
+async def test_a_waiting_tool_holds_no_copy_of_a_tables_index():
+    rows = {str(number): {"n": number} for number in range(1000)}
+    go = asyncio.Event()
+
+    async def tool(db):
+        table = db["t"]
+        table["7"]["n"] = -1
+        await go.wait()
+        return defaultdict(dict, rows | {"7": {"n": -1}}) == table
+
+    db = BaseState({"t": rows}).fork()
+
+    async def call():
+        return await Suspending(tool(db), db)
+
+    calling = asyncio.create_task(call())
+    await asyncio.sleep(0)
+    assert [dict.__len__(table) for table in db.tables_in_use()] == [1]
+    go.set()
+    assert await calling

@@ -60,7 +60,8 @@ class Row(Attempt, kw_only=True, gc=False):
 
     reward: float
     passed: bool
-    stop_reason: str
+    stop_reason: str | None
+    """Null only in an import whose file does not say."""
     steps: int | None = None
     tool_calls: int | None = None
     tool_errors: int | None = None
@@ -71,6 +72,8 @@ class Row(Attempt, kw_only=True, gc=False):
     queued_s: float | None = None
     restarts: int = 0
     """Times that an interrupted trial could not be replayed and began again."""
+    symptom: str | None = None
+    """A sign that the server is set up wrongly."""
     failure: str | None = None
     """A failed trial's one signature."""
     difference_kinds: list[str] = []
@@ -89,6 +92,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: why the trial's group was not delivered."""
     tokens: bytes | None = None
     """Feeds only: token ids and logprobs."""
+    tool_exceptions: list[str] | None = None
+    """`tool: Type` for each call that raised an unexpected exception."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

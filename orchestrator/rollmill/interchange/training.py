@@ -20,7 +20,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import BaseSuite, Message
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.trial.api import Trial as AgentTrial
-from rollmill_workers.trial.offline import FixedReply, play_offline
+from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
 
 TRAINING_FORMATS = ("sft", "preference")
 _ALLOW = "--allow-test-split"
@@ -86,7 +86,8 @@ class TrainingData:
         async def look(trial: AgentTrial) -> None:
             tools.extend(map(dict, trial.tools))
 
-        asyncio.run(play_offline(self._suites[suite, arm], task_id, 0, look, FixedReply("Hello."), None))
+        setup = offline_setup(self._suites[suite, arm], look, FixedReply("Hello."))
+        asyncio.run(play_offline(setup, task_id, 0, graded=False))
         return tools
 
 

@@ -82,9 +82,9 @@ class Trial:
 
     def _new_id(self, name: str, arguments: str) -> str:
         """From the call and how often it has been made, which do not depend on how far other branches have come."""
-        sent, call = self._episode.record.sent, digest_of([name, arguments])
-        sent[call] = sent.get(call, 0) + 1
-        return "a" + b32encode(digest_of(sent[call], call).to_bytes(8)[:5]).decode().lower()
+        call = digest_of([name, arguments])
+        before = self._episode.record.count_request(call)
+        return "a" + b32encode(digest_of(before, call).to_bytes(8)[:5]).decode().lower()
 
     async def respond(self, text: str | None, *, reply: Message | None = None) -> Message | None:
         """Say something to the user. Return their answer, or None if the episode is over.

@@ -127,11 +127,11 @@ class Episode:
                 self.record.save()
         return self.end
 
-    async def grade(self, end: End, messages: Sequence[Message]) -> Grade:
+    async def grade(self, end: End, transcript: Transcript) -> Grade:
         if end.traceback:
             return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
         self.watch.begin(GRADE)
-        grade = await self.env.grade(Ending(end.stop_reason, messages))
+        grade = await self.env.grade(Ending(end.stop_reason, transcript.for_graders(), self.system))
         self.raise_if_failed()
         if not 0 <= grade.reward <= 1:
             raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")
@@ -181,7 +181,8 @@ class Episode:
         (action, answer), admission = self._actions.pop(0), self.setup.admission
         arguments = None if action.tool is None else parse_arguments(action.text)
         if stop := self._ruled_out(action, arguments):
-            self.finish(End(stop, action.reply))
+            words = action.text if action.tool is None else "" if action.call_id is None else None
+            self.finish(End(stop, action.reply, words=words))
             _say_it_is_over(action, answer)
             return
         if self.replay:
@@ -195,7 +196,9 @@ class Episode:
             assert arguments is not None
             self.watch.begin(sys.intern(f"tool {action.tool}"))
             if admission and (turn := admission.enter(self.lease.trial_id)):
-                await self._queue(turn)
+                self.watch.pause()
+                await turn
+                self.watch.resume()
             started = time.monotonic()
             result = await self.env.call(action.tool, arguments)
             if action.fault and not result.stop:
@@ -203,13 +206,10 @@ class Episode:
             else:
                 action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
             if admission and (turn := admission.go_on()):
-                await self._queue(turn)
+                self.watch.pause()
+                await turn
+                self.watch.resume()
         await self._answer(action, answer, result)
-
-    async def _queue(self, turn: asyncio.Future[None]) -> None:
-        self.watch.pause()
-        await turn
-        self.watch.resume()
 
     async def _answer(self, action: Action, answer: asyncio.Future[Message | None], result: Observation) -> None:
         rules, record, replay = self.setup.suite.info.rules, self.record, self.replay
@@ -219,7 +219,7 @@ class Episode:
         self.raise_if_failed()
         message = result_message(action, result.text, rules.name_tool_messages)
         action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
-        action.concurrent = record.concurrent
+        action.concurrent, action.exception = record.concurrent, result.exception
         record.known.setdefault(action.result, NONE)
         record.results.append(result.text)
         if not (replay and await self._add_stored(action, [message] if message else [])):

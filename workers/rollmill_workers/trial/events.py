@@ -52,7 +52,7 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
     """The agent has had several things under way at once, so order matters."""
     restarts: int = 0
     unusable: bool = False
-    """A user's or judge's reply that the suite could not read. A replay passes over it and asks again."""
+    """A user's or judge's reply that was of no use. A replay passes over it and asks again."""
     waited_s: float = 0.0
     """For how long an abandoned call was under way."""
     tokens: bytes | None = None
@@ -77,6 +77,8 @@ class Action(Struct, array_like=True, gc=False, tag=2):
     fault: str | None = None
     seconds: float | None = None
     concurrent: bool = False
+    exception: str | None = None
+    """The type of what the tool raised unexpectedly."""
 
 
 class End(Struct, array_like=True, gc=False, tag=3):
@@ -88,6 +90,8 @@ class End(Struct, array_like=True, gc=False, tag=3):
     traceback: str | None = None
     """Of the agent's crash."""
     grading_failed: bool = False
+    words: str | None = None
+    """What the agent was about to say of that reply, unless it was making one of its calls."""
 
 
 Event = Opening | ModelCall | Action | End
