@@ -55,5 +55,5 @@ def read_verdict(reply: str) -> bool:
         words = [opening[1], *_WORD_ALONE.findall(reply)]
     verdicts = {word.lower() for word in words}
     if len(verdicts) != 1:
-        raise UnusableReply(f"The judge answered neither yes nor no, or both: {reply[-200:]!r}", reply)
+        raise UnusableReply(f"The judge answered neither yes nor no, or both: {reply!r}", reply)
     return verdicts == {"yes"}
