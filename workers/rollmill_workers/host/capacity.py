@@ -34,6 +34,7 @@ _TRIAL_BYTES = 256 << 10
 _GUARANTEED_BYTES = 64 << 20
 """Trials may take this much however full the machine is."""
 _BATCH = 256
+_BACKED_UP_S = 0.005
 _RESERVE = 0.12
 """The share of memory and of descriptors that is kept free. Ray kills workers when 5% of memory is left."""
 
@@ -65,6 +66,8 @@ class ToolAdmission:
         self.inside: set[str] = set()
         self.peak = 0
         self.queue: deque[tuple[str, asyncio.Future[None]]] = deque()
+        self.backed_up = False
+        """Rows are being made faster than they are handed in."""
         self._returned = 0
         self._held: deque[asyncio.Future[None]] = deque()
 
@@ -91,6 +94,9 @@ class ToolAdmission:
         return turn
 
     def _next_batch(self) -> None:
+        if self._held and self.backed_up:
+            asyncio.get_running_loop().call_later(_BACKED_UP_S, self._next_batch)
+            return
         self._returned = min(len(self._held), _BATCH)
         for _ in range(self._returned):
             if not (turn := self._held.popleft()).cancelled():

@@ -27,7 +27,8 @@ from rollmill_workers.trial.watch import LOOKS
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
 _OLDEST = 10
-_BATCH = 256
+_BATCH = 512
+"""The most rows in one report. Larger ones only cost memory, here and in the driver."""
 _CLOSE_S = 2.0
 _SECRET_CHARS = 16
 """A shorter key is a stand-in such as EMPTY, and may well be an ordinary word of a transcript."""
@@ -145,6 +146,7 @@ class Worker:
                 self._stop_reason = result.error
         # Each finished trial is an idle slot until the coordinator hears of it.
         ended = len(self._rows) + len(self._errors)
+        self._capacity.admission.backed_up = ended >= 2 * _BATCH
         if ended * 2 >= len(self._trials) or ended >= _BATCH or self._stop_reason:
             self.wake()
         elif not self._gathering:
@@ -162,11 +164,13 @@ class Worker:
 
     def _report(self, load: Load | None = None) -> bytes:
         entries = self._journal.take()
-        report = Report(
-            self._quota.report(), self._rows, self._errors, entries, self._stop_reason, load, self.log.take()
-        )
-        self._rows, self._errors = [], []
-        self._due.clear()
+        count = len(self._rows) if self._closing else _BATCH
+        rows, self._rows = self._rows[:count], self._rows[count:]
+        report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
+        self._errors = []
+        self._capacity.admission.backed_up = len(self._rows) >= 2 * _BATCH
+        if not self._rows:
+            self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
