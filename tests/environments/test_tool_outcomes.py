@@ -66,7 +66,7 @@ async def test_a_result_arrives_whole(make, wanted):
 
 
 async def test_a_data_frame_arrives_with_its_cells_and_its_index():
-    pd = pytest.importorskip("pandas")
+    pd = pytest.importorskip("pandas", reason="needs pandas")
     frame = pd.DataFrame({"n": [1, 2], "on": pd.to_datetime(["2030-01-02", None])})
     cells = [{"n": 1, "on": "2030-01-02T00:00:00"}, {"n": 2, "on": None}]
     results = [frame, frame.set_index("n"), frame[1:], frame["n"], frame[["n", "n"]], frame.dtypes[:1]]

@@ -177,7 +177,7 @@ def test_a_patch_merges_with_a_dict_subclass(kind):
 
 
 async def test_data_frames():
-    pd = pytest.importorskip("pandas")
+    pd = pytest.importorskip("pandas", reason="needs pandas")
     frame = pd.DataFrame({"n": [1, 2], "note": [None, "x"], "tags": [[], []]}, index=[0, 0])
     db = BaseState({"df": frame}).fork()
     assert (len(db["df"]), db.changes()) == (2, [])

@@ -8,8 +8,8 @@ import sys
 import time
 
 import psutil
-from rollmill.runtime.growth import store_plan
 
+from rollmill.runtime.continuation import Continuation
 from rollmill.runtime.schedule import Schedule
 from rollmill.store.folder import open_folder
 from rollmill.store.writer import write_run
@@ -57,7 +57,7 @@ def main(finished=1_000_000):
         sweep = write_sweep(folder, model, tasks=TASKS, repeats=finished // TASKS + 1, run={"concurrency": 1})
         plan = make_plan(load_sweep(sweep))
         write_run(folder / "old", plan.manifest, finished_rows(plan, finished))
-        store_plan(open_folder(folder / "old"), plan)
+        Continuation(plan).store(open_folder(folder / "old"))
         fresh, resumed = (first_call(sweep, folder / out, model) for out in ("new", "old"))
     print(f"fresh: {fresh[0]:.2f} s, {fresh[1]} MiB; with {finished:,} finished: {resumed[0]:.2f} s, {resumed[1]} MiB")
     return verdict("delay of the first new trial", resumed[0] - fresh[0], "s", 5)
