@@ -74,6 +74,8 @@ class Ending:
     """The conversation after the system messages. An action that was written as text is in it as a call or as words."""
     system: Sequence[str] = ()
     """The system messages that the agent was given."""
+    raw_reply: str = ""
+    """The agent's last message as its model wrote it, reasoning included."""
 
     @property
     def speech(self) -> list[Message]:

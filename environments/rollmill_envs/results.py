@@ -114,7 +114,12 @@ def _unknown(value: Any) -> Any:
         return contents
     if (state := object.__getstate__(value)) is None or callable(value) or isinstance(value, ModuleType):
         raise _unwritable(value)
-    return (state[0] or {}) | state[1] if isinstance(state, tuple) else state
+    attributes: Any = (state[0] or {}) | state[1] if isinstance(state, tuple) else state
+    if any(name.startswith("_") for name in attributes):  # they may hold what the model must not see
+        if str(value) == object.__repr__(value):
+            raise _unwritable(value)
+        return str(value)
+    return attributes
 
 
 def _unwritable(value: Any) -> InfrastructureError:

@@ -161,12 +161,6 @@ class Suite(BaseSuite):
         }
         return {name: fingerprint(part) for name, part in parts.items() if part is not None}
 
-    def grades_unknown_words(self, task_id: str) -> bool:
-        """A grader reads the conversation, and the task does not say what a passing one is."""
-        prepared = self._prepared(task_id)
-        wants = prepared.rubric.wants
-        return "messages" in wants or ("reply" in wants and prepared.task.answer is None)
-
     def functions(self) -> Iterator[Callable[..., Any]]:
         """The tools, graders and generator that the suite was given."""
         tasks = self._tasks.values()
@@ -227,6 +221,11 @@ class Suite(BaseSuite):
             if task.user is not None:
                 needs.add("user")
         return needs
+
+
+def graders_want(suite: Suite, task_id: str) -> set[str]:
+    """The arguments that a task's functions ask for."""
+    return suite._prepared(task_id).rubric.wants
 
 
 def portable_identity(suite: BaseSuite, declared: Mapping[str, str]) -> dict[str, str]:

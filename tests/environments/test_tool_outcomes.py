@@ -1,8 +1,10 @@
 """What a tool returns or raises, and what becomes of it."""
 
+import asyncio
 import errno
 import importlib
 import json
+import math
 import sqlite3
 import subprocess
 import threading
@@ -166,3 +168,38 @@ class Count(BaseModel):
 async def test_other_failures_are_shown_and_the_unexpected_ones_named(work, arguments, exception):
     seen = await outcome(work, **arguments)
     assert (seen.error, seen.exception) == (True, exception)
+
+
+async def save():
+    pass
+
+
+def forgets_to_await():
+    save()
+
+
+async def forgets_to_await_later():
+    await asyncio.sleep(0)
+    save()
+
+
+@pytest.mark.parametrize("work", [forgets_to_await, forgets_to_await_later])
+async def test_a_forgotten_await_in_a_tool_is_an_error(work):
+    with pytest.raises(InfrastructureError, match="called save and never awaited it"):
+        await outcome(work)
+
+
+async def test_a_name_that_the_model_got_wrong_is_its_own_mistake():
+    assert (await outcome(lambda text: getattr(math, text), text="average")).exception == "AttributeError"
+    assert (await outcome(lambda text: eval(text.lower()), text="SQRT(4)")).exception == "NameError"
+
+
+async def test_private_attributes_never_reach_the_model():
+    class Puzzle:
+        def __init__(self):
+            self._answer = 42
+
+    with pytest.raises(InfrastructureError, match="Puzzle"):
+        await outcome(Puzzle)
+    Puzzle.__str__ = lambda self: "a puzzle"
+    assert (await outcome(Puzzle)).text == '"a puzzle"'

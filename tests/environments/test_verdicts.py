@@ -10,6 +10,7 @@ import numpy as np
 import pytest
 
 from rollmill import Grade, InputError, Suite, Task
+from rollmill_envs.errors import InfrastructureError
 from tests.support.episodes import Scripted, play
 
 both_ways = pytest.mark.parametrize("way", ["grade", "checks"])
@@ -52,7 +53,7 @@ async def through_a_helper(judge):
     [in_assert, in_failing_assert, in_and, dropped, through_a_helper, lambda judge: all([judge.ask("Polite?")])],
 )
 async def test_a_forgotten_await_is_a_bug_even_with_warnings_off(way, grader):
-    with warnings.catch_warnings(action="ignore"), pytest.raises(TypeError, match="never awaited"):
+    with warnings.catch_warnings(action="ignore"), pytest.raises(InfrastructureError, match="never awaited"):
         await passes(way, grader)
 
 
@@ -62,7 +63,7 @@ async def test_one_graders_forgotten_await_is_not_anothers():
         return True
 
     good, bad = await asyncio.gather(passes("grade", slow), passes("grade", in_and), return_exceptions=True)
-    assert (good, type(bad)) == (True, TypeError)
+    assert (good, type(bad)) == (True, InfrastructureError)
     with pytest.warns(RuntimeWarning, match="never awaited"):
         slow(None)
 

@@ -14,7 +14,7 @@ from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.grading.silence import refuse_if_it_cannot_fail
-from rollmill_envs.grading.unawaited import awaiting_all
+from rollmill_envs.grading.unawaited import AllAwaited
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_envs.signatures import is_async, name_of
@@ -23,7 +23,7 @@ from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.state.suspending import Suspending
 from rollmill_envs.task import Task, private_task
 
-_OFFERED = ("before", "judge", "messages", "reply", "stop_reason", "task")
+_OFFERED = ("before", "judge", "messages", "raw_reply", "reply", "stop_reason", "task")
 _STATE = ("db", "after", "state")
 """Names for the final state where it is not the first parameter."""
 
@@ -67,6 +67,10 @@ class Evidence:
         return "".join(self.replies[-1:])
 
     @property
+    def raw_reply(self) -> str:
+        return self.ending.raw_reply
+
+    @property
     def stop_reason(self) -> str:
         return self.ending.stop_reason
 
@@ -84,7 +88,7 @@ class Grader:
 
     async def __call__(self, evidence: Evidence) -> Any:
         """What it returns. A failed assert, or a row that is not there, gives False and the reason."""
-        with awaiting_all(self._name):
+        with AllAwaited("grader", self._name):
             try:
                 return await self._run(evidence)
             except (AssertionError, MissingRow) as error:

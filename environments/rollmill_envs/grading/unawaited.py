@@ -1,10 +1,10 @@
 """Noticing a forgotten `await`. A coroutine is true, so `assert judge.ask(...)` would always hold."""
 
 import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import Any
+
+from rollmill_envs.errors import InfrastructureError
 
 _dropped: ContextVar[list[str] | None] = ContextVar("dropped", default=None)
 _warn = warnings._warn_unawaited_coroutine  # type: ignore[attr-defined]
@@ -21,17 +21,22 @@ def _note(coroutine: Any) -> None:
 warnings._warn_unawaited_coroutine = _note  # type: ignore[attr-defined]
 
 
-@contextmanager
-def awaiting_all(grader: str) -> Iterator[None]:
-    """Raise if the code within, on whichever thread, drops a coroutine that it never awaited."""
-    dropped: list[str] = []
-    token = _dropped.set(dropped)
-    try:
-        yield
-    finally:
-        _dropped.reset(token)
-    if dropped:
-        raise TypeError(
-            f"The grader {grader} called {dropped[0]} and never awaited it. "
-            "Make the grader `async def`, and put `await` before the call."
-        )
+class AllAwaited:
+    """Raises if the code within, on whichever thread, drops a coroutine that it never awaited."""
+
+    __slots__ = ("_coroutines", "_kind", "_name", "_token")
+
+    def __init__(self, kind: str, name: str) -> None:
+        self._kind, self._name = kind, name
+        self._coroutines: list[str] = []
+
+    def __enter__(self) -> None:
+        self._token = _dropped.set(self._coroutines)
+
+    def __exit__(self, raised: type[BaseException] | None, *_: object) -> None:
+        _dropped.reset(self._token)
+        if self._coroutines and raised in (None, StopIteration):
+            raise InfrastructureError(
+                f"The {self._kind} {self._name} called {self._coroutines[0]} and never awaited it. "
+                "Put `await` before the call, in an `async def`."
+            )

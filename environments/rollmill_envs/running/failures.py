@@ -47,9 +47,10 @@ def is_broken(error: BaseException, tool: Callable[..., Any], arguments: dict[st
         # An UnboundLocalError depends on the path taken, and so on the arguments.
         missing = isinstance(link, NameError | ImportError) and not isinstance(link, UnboundLocalError)
         if missing or (isinstance(link, AttributeError) and isinstance(link.obj, ModuleType)):
-            files = [frame.f_code.co_filename for frame, _ in traceback.walk_tb(link.__traceback__)]
+            code = [frame.f_code for frame, _ in traceback.walk_tb(link.__traceback__)][-1:]
             name = getattr(link, "name", None)
-            if not name or files[-1:] == [own_file] or not _holds_word(arguments, name):
+            spelled_there = any(last.co_filename == own_file and name in last.co_names for last in code)
+            if not name or spelled_there or not _holds_word(arguments, name):
                 return True
     return False
 
@@ -57,7 +58,7 @@ def is_broken(error: BaseException, tool: Callable[..., Any], arguments: dict[st
 def _holds_word(value: Any, word: str) -> bool:
     if isinstance(value, dict | list):
         return any(_holds_word(item, word) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and re.search(rf"\b{re.escape(word)}\b", value) is not None
+    return isinstance(value, str) and re.search(rf"\b{re.escape(word)}\b", value, re.IGNORECASE) is not None
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

@@ -1,6 +1,6 @@
 """A set of tools with the prompt that offers them."""
 
-from collections.abc import Sequence
+from collections.abc import Awaitable, Sequence
 from functools import partial
 from typing import Any
 
@@ -10,6 +10,7 @@ from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError, ToolError
+from rollmill_envs.grading.unawaited import AllAwaited
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import Observation, Prompt, TrialContext
 from rollmill_envs.results import result_text
@@ -45,7 +46,7 @@ class Toolbox:
             return result
         try:
             while hasattr(result, "__await__"):
-                result = await Suspending(result, db)
+                result = await _RunningTool(result, db, name)
             observation = _observation(result)
         except (Exception, SystemExit) as error:
             observation = _failure(tool, arguments, error)
@@ -53,12 +54,28 @@ class Toolbox:
         return observation
 
 
+class _RunningTool(Suspending):
+    """It is watched step by step, so that a waiting trial holds nothing for that."""
+
+    __slots__ = ("_name",)
+
+    def __init__(self, work: Awaitable[Any], db: Snapshot, name: str) -> None:
+        Suspending.__init__(self, work, db)
+        self._name = name
+
+    def _step(self, advance: Any, *arguments: Any) -> Any:
+        with AllAwaited("tool", self._name):
+            return Suspending._step(self, advance, *arguments)
+
+
 def _start(tool: Tool, db: Snapshot, arguments: dict[str, Any]) -> Any:
     """The observation, or an awaitable for the result. Validators and lazy results run where the tool does."""
     work = None
     try:
         work = tool.bind(db, arguments)
-        if hasattr(result := work(), "__await__"):
+        with AllAwaited("tool", tool.name):
+            result = work()
+        if hasattr(result, "__await__"):
             return result
         observation = _observation(result)
     except (Exception, SystemExit) as error:

@@ -11,7 +11,7 @@ from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
 from rollmill.store.reader import StoredRun
-from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, TRUNCATED_PROMPT
+from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, REQUESTED_REASONING, TRUNCATED_PROMPT
 
 
 def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRemarks:
@@ -87,12 +87,17 @@ def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
             f"{arm}: in {counted(count, 'trial')} the server counted far fewer tokens than were sent, so it may have "
             "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH), and start a new run."
         )
+    if symptoms[REQUESTED_REASONING] and not any(part.trials["passed"].any() for part in parts):
+        yield (
+            f"{arm} never passed, and the prompt asks for reasoning in tags, which `reply` and `messages` leave out. "
+            "A grader that checks the tags must take `raw_reply`; then regrade."
+        )
     if count := symptoms[CALLS_AS_TEXT]:
         yield (
             f"{arm}: in {counted(count, 'failed trial')} the model wrote tool calls as text, and none ran. Switch on "
             "the server's tool-call parser (vLLM: --enable-auto-tool-choice --tool-call-parser; llama.cpp: --jinja)."
         )
-    elif symptoms[NO_TOOL_CALLED] and not any(part.sums["tool_calls"] for part in parts):
+    elif symptoms[NO_TOOL_CALLED] and not any(part.sums["tool_calls"] or len(part.errors) for part in parts):
         yield (
             f"{arm} never called a tool. Check that the model and its chat template support tools, and that the agent "
             "passes them; or use `agent.strategy: react`."

@@ -15,7 +15,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import FailedSolution
 from rollmill_envs.grading.rubric import FINAL_STATE
 from rollmill_envs.protocol import Call
-from rollmill_envs.suite import Suite
+from rollmill_envs.suite import Suite, graders_want
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.messages import Lease, Script
 from rollmill_workers.rows import ErrorRow, Row
@@ -36,10 +36,12 @@ class _Sample:
 
     @cached_property
     def solutions(self) -> dict[str, Sequence[Call]]:
-        solutions = {}
+        suite, solutions = self.selection.suite, {}
         for task_id in self.task_ids:
             with suppress(Exception):  # a generated task that cannot be made is an error of its own trials
-                if (solution := self.selection.suite.describe(task_id).solution) is not None:
+                # A solution that nothing is matched with may act on something outside the state.
+                matched = not isinstance(suite, Suite) or suite.task(task_id).match_solution
+                if matched and (solution := suite.describe(task_id).solution) is not None:
                     solutions[task_id] = solution
         return solutions
 
@@ -77,6 +79,8 @@ class _Sample:
             if task_ids:
                 which = f"{len(task_ids)} of {len(self.task_ids)} sampled tasks ({_listed(task_ids)})"
                 cause = f" It raised {next(iter(raised.values()))[:200]}." if task_ids is raised else ""
+                if any(map(self._solution_is_vacuous, task_ids)):
+                    cause = " Some solutions change nothing: tools must write to the state that they are handed."
                 yield f"{text.format(which)}{cause} {_AUDIT}"
 
     def _solution_is_vacuous(self, task_id: str) -> bool:
@@ -96,10 +100,14 @@ class _Sample:
                 yield task_id, f"not met: {_listed(failed)}" if failed else f"its reward is {end.reward:g}"
 
     def _needs_more_than_its_solution(self, task_id: str) -> bool:
-        suite = self.selection.suite
-        if isinstance(self.results["solution"][task_id], ErrorRow):
+        suite, solved, idle = self.selection.suite, self.results["solution"][task_id], self.results["idle"][task_id]
+        if isinstance(solved, ErrorRow):
             return False
-        return suite.grades_unknown_words(task_id) if isinstance(suite, Suite) else "user" in suite.info.needs
+        if isinstance(idle, Row) and solved.reward > idle.reward:  # a shaped reward may never reach 1
+            return True
+        if not isinstance(suite, Suite):
+            return "user" in suite.info.needs
+        return not graders_want(suite, task_id).isdisjoint({"messages", "reply", "raw_reply"})
 
 
 class Preflight:

@@ -69,6 +69,8 @@ async def not_rude(db, judge):
         (Task("u", "Go.", grade=lambda db: 1 / db["refunds"]), "raises when the agent does nothing in 1 of 2"),
         (Task("u", "Go.", solution=[call("refund")], grade=lambda db, reply: "42" in reply), "`answer`, fails 1 of 2"),
         (Task("u", "Go.", solution=[call("refund")], grade=not_rude), ""),
+        (Task("u", "Go.", solution=[call("refund")], grade=lambda db: 0.99 * db["refunds"]), "`answer`, fails 1 of 2"),
+        (Task("u", "Go.", solution=[call("refuse")], match_solution=False, grade=lambda db: db["refunds"] > 0), ""),
     ],
 )
 def test_lesser_doubts_get_a_line_that_a_resume_keeps(tmp_path, task, line):
@@ -155,3 +157,15 @@ def test_strict_audit_fails_on_an_unsound_task(tmp_path, step, code):
         suite = Suite("s", state={{"n": 0}}, tools=[refund, look, refuse], tasks=[task])
     """
     assert cli("audit", write(tmp_path, suite=source), "--strict").returncode == code
+
+
+@pytest.mark.parametrize(
+    ("grade", "passed"),
+    [(lambda reply: "<reasoning>" in reply, False), (lambda raw_reply: "<reasoning>" in raw_reply, True)],
+)
+def test_a_format_reward_reads_the_raw_reply_or_is_told_to(tmp_path, grade, passed):
+    suite = Suite("s", tasks=[Task("t", "Think in <reasoning> tags.", grade=grade)])
+    with serving(FunctionModel(lambda body: "<reasoning>Hm.</reasoning><answer>1</answer>")) as model:
+        result = run(sweep_on(model, suite), tmp_path)
+    assert rows(result)[0]["passed"] is passed
+    assert ("`raw_reply`" in warnings_of(result)) is not passed

@@ -22,6 +22,8 @@ from tests.support.scripted_http import answer, response, stream, talking
         ("maybe 42 </think> 41", "41"),
         ('I could say "42"</think>"41"', '"41"'),
         ("<think>It may be 42", ""),
+        ("<think> the answer may be 42, or", ""),
+        ("Let me check: <thinking>42</thinking> 41", "Let me check:  41"),
         ("**42**</think>**41**", "**41**"),
         ("<think>I end with `</think>` and 42</think>41", "41"),
         ("<think>42</think>It ends with </think>, then 41.", "It ends with </think>, then 41."),

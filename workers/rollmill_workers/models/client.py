@@ -45,7 +45,7 @@ class Client:
         self._routes: dict[str, Route] = {}
         self._token_in: dict[Route, LlamaTokens] = {}
         self._starts_in_reasoning = False
-        """A reply has shown that the model's template opens its reasoning."""
+        """The latest whole reply showed that the model's template opens its reasoning."""
 
     @property
     def max_output_tokens(self) -> int:
@@ -126,7 +126,8 @@ class Client:
     def _separate(self, turn: Turn) -> None:
         cut = turn.finish != "stop"
         parts = split(turn.text, cut=cut)
-        self._starts_in_reasoning |= parts.opener_missing
+        if not cut:
+            self._starts_in_reasoning = parts.opener_missing and bool(parts.speech or turn.calls)
         if self._starts_in_reasoning and cut and not (parts.thoughts or turn.reasoning):
             parts = Parts("", [turn.text])  # cut off before any marker
         separate(turn, parts)

@@ -28,6 +28,7 @@ _OPENING_QUOTE = re.compile(r"""(?:^|\s)[`"'“(*]+\Z""")
 _CLOSING_QUOTE = re.compile(r"""[`"'”)*]""")
 _IN_SENTENCE = re.compile(r"[\w,:] ")
 _SENTENCE_GOES_ON = re.compile(r"[.,;:?!)]| [a-z(]|\Z")
+_ABOUT_THE_MARKER = re.compile(r"[.,;:?!)]| (?:is|and|tags?|blocks?|marks|opens)\b")
 
 
 class Parts(NamedTuple):
@@ -81,6 +82,11 @@ def split(text: str, opened: str = "", *, cut: bool = False) -> Parts:
     return Parts(_FRAMING.sub("", "".join(speech) + text[start:]).strip(), thoughts, opener_missing)
 
 
+def opening_marker(written: str) -> str | None:
+    """The first marker in a reply."""
+    return found[0] if (found := _MARKER.search(written)) else None
+
+
 def separate(turn: Turn, parts: Parts) -> None:
     """Leave only speech in the turn's text."""
     if parts.thoughts:
@@ -97,10 +103,12 @@ def _closed_at(text: str, closer: str, position: int) -> int:
 
 
 def _mentions_opener(text: str, speech_start: int, marker: re.Match[str], cut: bool) -> bool:
-    if _is_literal(text, speech_start, marker) or _follows_a_word(text, marker):
+    closed = text.find(_CLOSERS[marker[0]], marker.end()) >= 0
+    introduced = closed and text.endswith(": ", 0, marker.start())
+    if _is_literal(text, speech_start, marker) or (_follows_a_word(text, marker) and not introduced):
         return True
-    unclosed = not cut and text.find(_CLOSERS[marker[0]], marker.end()) < 0
-    return unclosed and marker.end() < len(text) and bool(_SENTENCE_GOES_ON.match(text, marker.end()))
+    goes_on = _SENTENCE_GOES_ON if marker.start() else _ABOUT_THE_MARKER
+    return not (cut or closed) and marker.end() < len(text) and bool(goes_on.match(text, marker.end()))
 
 
 def _mentions_closer(text: str, marker: re.Match[str]) -> bool:

@@ -131,7 +131,9 @@ class Episode:
         if end.traceback:
             return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
         self.watch.begin(GRADE)
-        grade = await self.env.grade(Ending(end.stop_reason, transcript.for_graders(), self.system))
+        grade = await self.env.grade(
+            Ending(end.stop_reason, transcript.for_graders(), self.system, transcript.raw_reply)
+        )
         self.raise_if_failed()
         if not 0 <= grade.reward <= 1:
             raise ValueError(f"a reward must be between 0 and 1, not {grade.reward!r}")

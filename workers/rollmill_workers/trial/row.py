@@ -15,7 +15,7 @@ from rollmill_workers.rows import Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, ModelCall, pack, request_at
-from rollmill_workers.trial.symptoms import TRUNCATED_PROMPT, why_no_tool
+from rollmill_workers.trial.symptoms import REQUESTED_REASONING, TRUNCATED_PROMPT, asks_for_reasoning, why_no_tool
 from rollmill_workers.trial.transcript import Transcript
 
 
@@ -81,6 +81,8 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
     )
     if any(turn.truncated for turn in (call.turn for call in calls) if turn):
         row.symptom = TRUNCATED_PROMPT
+    elif not row.passed and asks_for_reasoning([*episode.system, *episode.opening], transcript.raw_reply):
+        row.symptom = REQUESTED_REASONING
     elif not (tools or row.passed or end.traceback):
         row.symptom = why_no_tool([call.turn for call in calls if call.request and call.turn], episode.tools)
     if episode.setup.keeps_tokens:

@@ -29,7 +29,7 @@ class Transcript:
         self.messages = list(opening)
         self.timeline: list[Step] = []
         self.first_reply = NONE
-        self.last_words = ""
+        self.last_words = self.raw_reply = ""
         self._named = named
         self._read = self._actions = 0
         self._reply = NONE
@@ -95,11 +95,12 @@ class Transcript:
 
     def _open(self, events: Sequence[Event], reply: int, text: str | None) -> Message:
         message: Message = {"role": "assistant", "content": text}
+        self.raw_reply = text or ""
         if reply != NONE:
             call = events[reply]
             assert type(call) is ModelCall and call.turn
             turn = call.turn
-            message = assistant_message(turn)
+            message, self.raw_reply = assistant_message(turn), turn.written or turn.text
             self.timeline.append(
                 Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output)
             )
