@@ -64,9 +64,15 @@ class AgentLoader:
         known, origin = frozenset().union(*(one.options for one in self._loaded.values())), self._sweep.origin
         for name in sorted(self._offered - known):
             hint = suggest(name, known) if known else " An agent function's further parameters are its options."
+            axis = f"agent.options.{name}"
+            if axis in self._sweep.matrix:
+                hint += f" To run without this axis, add --set matrix.{axis}=null."
+            elif not known:
+                hint += " To run without options, add --set agent.options={}."
             raise origin.error(("agent", "options", name), f"no agent in the sweep has this option.{hint}")
         if self._offered_models and all(one.built_in for one in self._loaded.values()):
-            raise origin.error(("agent", "models"), "would change nothing: the built-in agents call only their model.")
+            message = "would change nothing: the built-in agents call only their model."
+            raise origin.error(("agent", "models"), f"{message} To run without them, add --set agent.models={{}}.")
 
     def configure(
         self, strategy: Strategy, entry: AgentEntry, choices: Iterable[Choice]

@@ -111,6 +111,9 @@ def _override(data: dict[str, Any], key: str, value: Any, origin: Origin) -> dic
     elif section in ("matrix", "baseline") and rest:
         data[section] = dotted(current) if isinstance(current, Mapping) else {}
         path = (section, rest)
+        if section == "matrix" and value is None and rest in data[section]:
+            del data[section][rest]
+            return data
     elif section in ("models", "endpoints") and rest:
         # Names such as gpt-4.1 have dots of their own: the name ends where a known field begins.
         fields = (ModelEntry if section == "models" else Endpoint).model_fields

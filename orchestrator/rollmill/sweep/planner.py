@@ -130,6 +130,7 @@ class _CellBuilder:
     def cells(self) -> tuple[list[Cell], list[dict[str, Any]]]:
         cells = [self._cell(arm) for arm in self._arms]
         settings = [self._meaning(cell, arm) for cell, arm in zip(cells, self._arms, strict=True)]
+        self._tell_apart_by_labels(cells, settings)
         self._tell_apart_by_options(cells, settings)
         cells = [
             replace(cell, id=_cell_id(cell.suite, meaning, arm.identity))
@@ -199,13 +200,27 @@ class _CellBuilder:
             meaning |= _flat(section, model.sampling.model_dump(exclude_defaults=True))
         return meaning | _flat("suite.faults", cell.faults.model_dump(exclude_defaults=True) if cell.faults else {})
 
-    def _tell_apart_by_options(self, cells: list[Cell], settings: list[dict[str, Any]]) -> None:
-        """An axis that only selects tasks leaves the suite's identity alone, so its arms need the option to differ."""
+    def _tell_apart_by_labels(self, cells: list[Cell], settings: list[dict[str, Any]]) -> None:
+        """Closures of one function, or instances of one class, have the same name and code."""
+        for group in self._alike(cells, settings):
+            arms = {position: self._arms[position] for position in group}
+            if len({id(arm.agent_ref.use) for arm in arms.values() if callable(arm.agent_ref.use)}) > 1:
+                for position, arm in arms.items():
+                    for choice in arm.combination.choices:
+                        if choice.key == "agent.strategy":
+                            settings[position][choice.key] += f" ({choice.label})"
+
+    def _alike(self, cells: list[Cell], settings: list[dict[str, Any]]) -> Iterable[list[int]]:
+        """The cells' positions, grouped by the id that they would have."""
         groups: dict[tuple[int, str], list[int]] = {}
         for position, (cell, arm) in enumerate(zip(cells, self._arms, strict=True)):
             key = arm.entry, _cell_id(cell.suite, settings[position], arm.identity)
             groups.setdefault(key, []).append(position)
-        for first, *others in groups.values():
+        return groups.values()
+
+    def _tell_apart_by_options(self, cells: list[Cell], settings: list[dict[str, Any]]) -> None:
+        """An axis that only selects tasks leaves the suite's identity alone, so its arms need the option to differ."""
+        for first, *others in self._alike(cells, settings):
             for position in others:
                 arm = self._arms[position]
                 if _differ(self._arms[first].suite, arm.suite):
