@@ -24,6 +24,8 @@ class Stored(Struct, array_like=True, gc=False):
     stop_reason: str | None = None
     verdict: tuple[float, bool] | None = None
     restarts: int = 0
+    paced: bool = False
+    """The agent's time limits may have changed, so each reply takes nearly as long as it did."""
 
 
 class Policy(Struct):

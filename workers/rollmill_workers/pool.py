@@ -1,6 +1,7 @@
 """A worker's models. A call through one waits for quota and money, picks a replica, and is retried."""
 
 import asyncio
+import math
 import time
 
 from rollmill_envs.protocol import Prompt
@@ -38,7 +39,10 @@ class Model:
             call = Call(self._estimator, chat.size, may_lower_limit)
             if not calls.try_start(call, now):
                 caller.waiting = "the {}'s quota"
-                await calls.queue(call, caller.under_way or retries is not None)
+                try:
+                    await calls.queue(call, caller.under_way or retries is not None)
+                finally:
+                    caller.delayed_s += time.monotonic() - now
             caller.waiting = "the {}'s model"
             if caller.replica < 0:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
@@ -48,7 +52,6 @@ class Model:
             try:
                 turn = await self.client.send(chat, caller, self._urls[replica], calls.read_headers, max_output)
             except CallError as error:
-                caller.retried = True
                 retries = retries or Retries(self.spec.endpoint.max_attempts)
                 delay = self._failed(call, caller, error, retries, began_at)
             except BaseException:
@@ -64,7 +67,7 @@ class Model:
                 may_lower_limit, delay = False, 0
             finally:
                 replicas.in_flight[replica] -= 1
-            caller.waiting = "a retry of the {}'s call"
+            caller.waiting, caller.delayed_s = "a retry of the {}'s call", math.inf
             await asyncio.sleep(delay)
             now = time.monotonic()
 

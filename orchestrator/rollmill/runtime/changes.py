@@ -15,6 +15,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import changed_parts
 
+_STRATEGY = "agent.strategy"
 _CODE = frozenset({"code", "agent"})
 _FORMAT_1_CODE = frozenset({"tools", "generator", "grader"})
 """Format 1 digested code with these, in a way that cannot be done again."""
@@ -40,6 +41,12 @@ class Change:
     tasks: dict[str, list[str]] = field(default_factory=dict)
     unknown_code: bool = False
     """It was stored in format 1, whose digests of code say nothing now."""
+    agent_settings: bool = False
+    """The agent's function or its options are others."""
+
+    @property
+    def of_agent(self) -> bool:
+        return self.agent_settings or "agent" in self.shared
 
     def add(self, other: "Change | None") -> None:
         if other:
@@ -64,6 +71,7 @@ class Change:
 
 def compare(old: CellRecord, known: Identities, new: CellRecord, selection: Selection) -> Change:
     change = Change(new.suite)
+    change.agent_settings = any(name.startswith((_STRATEGY, "agent.options.")) for name in differing_settings(old, new))
 
     def differing(before: Mapping[str, str], now: Mapping[str, str], added: set[str]) -> list[str]:
         parts = [] if before == now else changed_parts(before, now)
@@ -82,11 +90,38 @@ def compare(old: CellRecord, known: Identities, new: CellRecord, selection: Sele
 
 def match_cells(stored: Sequence[CellRecord], planned: Sequence[CellRecord]) -> dict[int, CellRecord]:
     """By position in `planned`, the stored cell with the same settings that each one continues."""
+    moves = _moved_agents(stored, planned)
+    as_if_there = [
+        msgspec.structs.replace(cell, settings=cell.settings | {_STRATEGY: place})
+        if (place := moves.get(cell.settings.get(_STRATEGY)))
+        else cell
+        for cell in stored
+    ]
+    originals = dict(zip(map(id, as_if_there), stored, strict=True))
+    return {position: originals[id(cell)] for position, cell in _match_settings(as_if_there, planned).items()}
+
+
+def _moved_agents(stored: Sequence[CellRecord], planned: Sequence[CellRecord]) -> dict[str | None, str]:
+    """From each agent's file that the sweep has lost to a new one with the same code."""
+
+    def files(cells: Sequence[CellRecord]) -> dict[str, tuple[str | None, str]]:
+        names = ((cell.settings.get(_STRATEGY, ""), cell.suite_identity.get("agent")) for cell in cells)
+        return {name: (code, name.partition(".py:")[2]) for name, code in names if name.startswith("./")}
+
+    before, now = files(stored), files(planned)
+    moves: dict[str | None, str] = {}
+    for new in (name for name in now if name not in before):
+        if old := next((name for name in before if before[name] == now[new] and name not in {*now, *moves}), None):
+            moves[old] = new
+    return moves
+
+
+def _match_settings(stored: Sequence[CellRecord], planned: Sequence[CellRecord]) -> dict[int, CellRecord]:
     defaults: dict[str | None, dict[str, str]] = {}
     for cell in planned:
-        defaults.setdefault(cell.settings.get("agent.strategy"), {}).update(cell.option_defaults)
+        defaults.setdefault(cell.settings.get(_STRATEGY), {}).update(cell.option_defaults)
     cells = (*stored, *planned)
-    in_effect = {id(cell): _in_effect(cell, defaults.get(cell.settings.get("agent.strategy"), {})) for cell in cells}
+    in_effect = {id(cell): _in_effect(cell, defaults.get(cell.settings.get(_STRATEGY), {})) for cell in cells}
     as_written = {id(cell): _as_written(cell) for cell in cells}
     likenesses: list[Callable[[CellRecord], Any]] = [
         lambda cell: cell.id,

@@ -16,6 +16,7 @@ from rollmill.runtime.fresh_replay import replay_afresh
 from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key, ungraded_trials
 from rollmill.runtime.tally import Tally
 from rollmill.store.recovery import Done
+from rollmill.sweep.code import may_limit_time
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
@@ -78,7 +79,7 @@ class ReplayCheck(Replays):
         """Changes that went unchecked."""
         self._differences: list[_Difference] = []
         self._kinds: Counter[tuple[int, str]] = Counter()
-        self._plan = plan
+        self._plan, self._timed = plan, may_limit_time(plan.agent_sources)
         self._suspects_a_change = any(one.shared or one.tasks or one.unknown_code for one in self._changes.values())
         self._sample: set[tuple[object, str, bool | None]] = set()
         self._sampled_tasks: defaultdict[object, set[str]] = defaultdict(set)
@@ -94,7 +95,7 @@ class ReplayCheck(Replays):
         # A resume grades these without their agent, so only here can it show that they are no longer that agent's.
         ungraded = () if checking.grading_only or plan.is_feed else ungraded_trials(plan, records, done)
         self._ungraded = deque(
-            structs.replace(lease, stored=structs.replace(stored, mode="check"))
+            structs.replace(lease, stored=self._paced(lease.cell, structs.replace(stored, mode="check")))
             for lease, stored in ungraded
             if plan.selections[lease.cell].suite.info.replayable
             and self._is_chosen((lease.cell, lease.task_id, lease.repeat), None)
@@ -137,7 +138,12 @@ class ReplayCheck(Replays):
             self.notes[f"Format 1 stored no judge's replies, so its verdicts on {change.suite} are kept unchecked."] = (
                 None
             )
-        return super().stored(key, row)
+        stored = super().stored(key, row)
+        return stored and self._paced(key[0], stored)
+
+    def _paced(self, position: int, stored: Stored) -> Stored:
+        stored.paced = stored.mode == "check" and self._timed and self._changes[position].of_agent
+        return stored
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         assert isinstance(result, ErrorRow)
@@ -193,7 +199,10 @@ class ReplayCheck(Replays):
                 self._cannot_check(key, f"{difference.kind[1]} differs from one replay to the next")
             else:
                 change = self._changes[lease.cell].describe(lease.task_id)
-                change = change or f"something that {error.suite} relies on changed, such as a file or a library"
+                cell = self._plan.manifest.cells[lease.cell]
+                users = f"the agent or {error.suite}" if "agent" in cell.suite_identity else error.suite
+                change = change or f"something that {users} relies on changed, such as a file or a library"
+                change = f"in arm {cell.arm!r}, {change}"
                 grader = difference.kind[1] in ("the verdict", "a request to the judge")
                 raise ChangedSweep(self._location, f"{change}, and {trial} differs in {error.error}", grader=grader)
 

@@ -18,6 +18,7 @@ from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
 from rollmill.store.replies import journaled_records
+from rollmill.sweep.code import may_limit_time
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Lease, Stored
@@ -94,7 +95,7 @@ class Reuse(Replays):
         self._cells, self._changes = cells, changes_since(old.run, plan, cells)
         self._firsts = {at: first_hashes(manifest, cell, tasks) for at, cell in cells.items()}
         self._unfinished = unfinished_records(old, journaled_records(old.run.folder))
-        self._warned = False
+        self._warned, self._timed = False, may_limit_time(plan.agent_sources)
 
         positions = {(cell.suite, cell.stored_arm): at for at, cell in cells.items()}
         keys = old.rows("SELECT suite, arm, task_id, repeat FROM stored_trials")
@@ -145,4 +146,4 @@ class Reuse(Replays):
                 self._warned = True
                 structlog.get_logger().info("trials of format 1 whose prompts or settings changed are run afresh")
             return None
-        return structs.replace(stored, mode="reuse")
+        return structs.replace(stored, mode="reuse", paced=self._timed and self._changes[position].of_agent)

@@ -5,6 +5,7 @@ Syntax trees are digested, so comments, layout, docstrings, a file's place and t
 
 import ast
 import linecache
+import re
 import warnings
 from collections.abc import Callable, Iterable, Iterator
 from functools import lru_cache
@@ -15,6 +16,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.signatures import innermost, is_library_file
 
 _INERT_FIELDS = frozenset({"type_comment", "kind"})
+_TIME_LIMIT = re.compile(r"timeout|deadline|wait_for|call_later|call_at|move_on_after|fail_after|\.cancel\(", re.I)
 
 
 def source_of(function: Callable[..., Any]) -> str | None:
@@ -28,6 +30,11 @@ def code_digest(sources: Iterable[str]) -> str:
     """Of these files and cells, and of the modules beside them that they import, wherever in their code."""
     texts = [_text(file) for file in with_imports(sources)]
     return digest(sorted({_read(text)[0] for text in texts}))
+
+
+def may_limit_time(files: Iterable[str]) -> bool:
+    """Whether it is worth replaying this code at the pace of its record, which takes as long as the models did."""
+    return any(_TIME_LIMIT.search(_text(file)) for file in files)
 
 
 def with_imports(sources: Iterable[str]) -> set[str]:

@@ -133,5 +133,5 @@ class Caller(Struct, gc=False):
     """For a policy in this process: the tokens in the trial's first prompt."""
     waiting: str = "the {}'s model"
     """With a place for the role."""
-    retried: bool = False
-    """An attempt at this call has failed."""
+    delayed_s: float = 0.0
+    """How long this call has waited for quota or budget. Infinite once an attempt has come to nothing."""

@@ -16,7 +16,7 @@ from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
 from rollmill_workers.trial.events import End, join_record, pack
 from rollmill_workers.trial.format1 import Format1Replay, is_format_1
 from rollmill_workers.trial.play import play
-from rollmill_workers.trial.replay import Checked, Diverged, RecordReplay, Replay
+from rollmill_workers.trial.replay import Checked, Diverged, Outwaited, RecordReplay, Replay
 from rollmill_workers.trial.row import attempt_columns, scored_row
 from rollmill_workers.trial.setup import Setup
 from rollmill_workers.trial.watch import AGENT_CODE
@@ -82,6 +82,10 @@ class TrialActor:
             return self._error(*self._interruption)
         if isinstance(error, Checked):
             return self._error(UNCHANGED, "")
+        if isinstance(error, Outwaited):
+            self.episode = Episode(episode.setup, self.lease, RecordReplay(error.before), episode.record.restarts + 1)
+            self.started_at = time.time()
+            return None
         if isinstance(error, Diverged):
             assert replay
             if replay.mode == "resume" and not replay.ended:

@@ -23,6 +23,10 @@ from rollmill_workers.trial.symptoms import looks_truncated
 from rollmill_workers.trial.transcript import Transcript
 
 _KEPT_CONVERSATIONS = 4
+_MATERIAL = 0.1
+"""Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
+_LEAST_DELAY_S = 0.02
+_DELAYED = "the agent gave up on a call that was being retried, or had waited for quota or budget"
 
 
 class Reply(dict[str, Any]):
@@ -96,8 +100,9 @@ class AgentModel(Role):
                 turn = stored.turn if stored else await self._call(conversation.sampler, conversation.chat, caller)
             except asyncio.CancelledError as error:
                 error.add_note(GAVE_UP)
-                if caller.retried and not (episode.end or episode.error):  # the endpoint used up the agent's time
-                    self._fail(CallError("the agent gave up on a call that was being retried", Remedy.FAIL_ATTEMPT))
+                delayed = caller.delayed_s > max(_LEAST_DELAY_S, _MATERIAL * (time.monotonic() - started))
+                if delayed and not (episode.end or episode.error):
+                    self._fail(CallError(_DELAYED, Remedy.FAIL_ATTEMPT))
                 self._abandon(key, request, started)
                 raise
             if episode.end:
@@ -112,9 +117,10 @@ class AgentModel(Role):
     async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
         episode = self._episode
         assert episode.replay
+        system, messages = split_system(messages)
         episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
         try:
-            return await episode.replay.reply(self._name, key, split_system(messages)[1])
+            return await episode.replay.reply(self._name, key, messages, system)
         finally:
             episode.watch.resume()
 

@@ -129,7 +129,9 @@ class Episode:
 
     async def grade(self, end: End, transcript: Transcript) -> Grade:
         if end.traceback:
-            return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", end.traceback.splitlines()[-1])])
+            lines = (line.strip(" |") for line in reversed(end.traceback.splitlines()))
+            cause = next(line for line in lines if line.strip("+-"))  # an exception group is drawn in a frame
+            return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", cause)])
         self.watch.begin(GRADE)
         grade = await self.env.grade(Ending(end.stop_reason, transcript.for_graders(), self.system))
         self.raise_if_failed()

@@ -52,7 +52,9 @@ class Format1Replay(Replay):
         self._entries[entry.role].append(entry)
         self.restarts = max(self.restarts, entry.restarts)
 
-    async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
+    async def reply(
+        self, role: str, key: int, messages: Sequence[Message], system: Sequence[str] = ()
+    ) -> ModelCall | None:
         since = self._shown
         if role == AGENT:
             self._read_transcript(len(messages))

@@ -13,14 +13,28 @@ import msgspec
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.messages import Stored
-from rollmill_workers.trial.events import AGENT, JUDGE, Action, End, Event, ModelCall, Opening, digest_of, unpack
+from rollmill_workers.trial.events import (
+    AGENT,
+    JUDGE,
+    Action,
+    End,
+    Event,
+    ModelCall,
+    Opening,
+    digest_of,
+    request_at,
+    unpack,
+)
 from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.setup import Setup
 
 PATIENCE_S = 10.0
 """How much longer than the stored trial took a replay waits for its next event, before that is taken not to come."""
+_BLOCKED_S = 1.0
+"""The same, while the agent waits for something that an ended record lacks."""
 _SETTLING_TURNS = 8
 """Of the event loop, in which the agent acts on one reply before it gets the next, as it did when they took time."""
+_LOOK_S = 0.2
 _SHOWN_CHARS = 200
 
 
@@ -29,6 +43,14 @@ class Diverged(BaseException):
 
     got = ""
     """A digest of what came instead, by which two replays are compared."""
+
+
+class Outwaited(Diverged):
+    """A reused trial's agent now waits for a call that it abandoned. Finding that out has used up some of its time."""
+
+    def __init__(self, before: Stored) -> None:
+        self.before = before
+        """The record up to that call, on which the trial begins again."""
 
 
 class Checked(BaseException):
@@ -47,7 +69,7 @@ class Replay(ABC):
         self.stored, self.mode = stored, stored.mode
         self.live = False
         self.replayed_s = 0.0
-        """How long the replayed calls took when they were made."""
+        """How much longer the replayed calls took when they were made."""
         self.busy = 0
         """Steps under way that will bring the next event."""
 
@@ -63,7 +85,9 @@ class Replay(ABC):
         return None
 
     @abstractmethod
-    async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
+    async def reply(
+        self, role: str, key: int, messages: Sequence[Message], system: Sequence[str] = ()
+    ) -> ModelCall | None:
         """The stored answer to a request, once its turn has come. None: call the model."""
 
     def abandon(self, call: ModelCall, at_end: bool) -> bool:
@@ -122,8 +146,8 @@ class RecordReplay(Replay):
         self._abandoned: dict[int, ModelCall] = {}
         """By key, calls that the agent has given up on before their turn."""
         self._over = self._redrawn = False
-        self._waiting: dict[asyncio.Future[None], tuple[int, float]] = {}
-        """For how many events each waits, and for how long."""
+        self._waiting: dict[asyncio.Future[None], tuple[int, float, float]] = {}
+        """For how many events each waits, for how long, and for how long it has with nothing happening."""
         self._timer: asyncio.TimerHandle | None = None
         self.stop_reason, self.paid = self._end.stop_reason if self._end else None, bool(calls)
         self.grading_failed = self._end is not None and self._end.grading_failed
@@ -141,25 +165,31 @@ class RecordReplay(Replay):
         actions = (event for event in self._events if type(event) is Action)
         return [Action(action.tool, action.text, action.call_id, action.reply) for action in actions], self._end
 
-    async def reply(self, role: str, key: int, messages: Sequence[Message]) -> ModelCall | None:
+    async def reply(
+        self, role: str, key: int, messages: Sequence[Message], system: Sequence[str] = ()
+    ) -> ModelCall | None:
         if role == JUDGE:
             return self._verdict(key)
         position, subject = self._calls.get(key), f"a request to the {role}'s model"
         if self._was_abandoned(key):
-            await self._wait(len(self._events) + 1, self._lead_s, subject, "it is no longer given up on")
+            await self._await_giving_up(self._calls[key], subject)
             self._count_restart()
             return None
         if self.live:
             return None
         if position is None:
-            await self._unknown(subject, "it is not one that was stored", key)
+            shown = "" if self.mode == "reuse" else self._contrast_request(role, messages, system)
+            await self._unknown(subject, f"it is not one that was stored{shown}", key)
             return None
-        await self._until(position, subject, "it comes earlier than it did")
         call = self._events[position]
-        assert type(call) is ModelCall
+        assert type(call) is ModelCall and call.turn
+        held_s = max(0.0, call.turn.latency_s - _jitter(call.turn.latency_s)) if self.stored.paced else 0.0
+        if held_s:
+            await asyncio.sleep(held_s)
+        await self._until(position, subject, "it comes earlier than it did")
         for _ in range(_SETTLING_TURNS if self._concurrent else 0):
             await asyncio.sleep(0)
-        self.replayed_s += _seconds(call)
+        self.replayed_s += _seconds(call) - held_s
         return call
 
     def abandon(self, call: ModelCall, at_end: bool) -> bool:
@@ -252,6 +282,33 @@ class RecordReplay(Replay):
             return f"it was {stored.stop_reason} and is now {event.stop_reason}"
         return None
 
+    def _contrast_request(self, role: str, messages: Sequence[Message], system: Sequence[str]) -> str:
+        """How a request differs from the role's next stored one."""
+        for position in range(len(self._record.events), len(self._events)):
+            if type(call := self._events[position]) is ModelCall and call.role == role and call.request:
+                old_system, digests = request_at(self._events, position)
+                if old_system is not None and old_system != tuple(system):
+                    old, new = ([{"content": text} for text in side] for side in (old_system, system))
+                    return f"; in its system prompt, {contrast(old, new, self._setup.scrub)}"
+                if added := [message for message in messages if digest_of(message) not in digests]:
+                    gone = [one for one in map(msgspec.json.decode, call.request.written) if one not in messages]
+                    return f"; in its messages, {contrast(gone or None, added, self._setup.scrub)}"
+                break
+        return ""
+
+    async def _await_giving_up(self, position: int, subject: str) -> None:
+        """Wait for the agent to abandon a call again. If it clearly waits longer than it did, that is a difference."""
+        limit_s = self._lead_s + PATIENCE_S
+        if self.stored.paced:  # its limit may span earlier steps, which have been quicker this time
+            waited_s = _seconds(self._events[position])
+            tools_s = sum(_seconds(event) for event in self._events[:position] if type(event) is Action)
+            limit_s = waited_s + 2 * _jitter(waited_s) + self.replayed_s + tools_s
+        if await self._in_time(len(self._events) + 1, limit_s):
+            return
+        if self.mode == "reuse":
+            self._stop(Outwaited(msgspec.structs.replace(self.stored, entries=self.stored.entries[:position])))
+        self._differ(subject, f"it was given up on after {_seconds(self._events[position]):.1f} s, and no longer is")
+
     def _was(self, digests: Sequence[int], shown: Sequence[Message]) -> str:
         stored = [m for m in msgspec.json.decode(self.stored.messages or "[]") if digest_of(m) in digests]
         return contrast(stored[: len(digests)] or None, shown, self._setup.scrub)
@@ -281,39 +338,40 @@ class RecordReplay(Replay):
         if self.live or len(self._record.events) >= count:
             return
         if self._concurrent and not self._over:
-            await self._wait(count, self._lead_s if expected else 0.0, subject, detail, got)
-        else:
-            self._differ(subject, detail, got)
+            if await self._in_time(count, self._lead_s + PATIENCE_S if expected else _BLOCKED_S):
+                return
+            self._count_restart()
+        self._differ(subject, detail, got)
 
-    async def _wait(self, count: int, lead_s: float, subject: str, detail: str, got: Any = None) -> None:
+    async def _in_time(self, count: int, limit_s: float) -> bool:
+        """False if nothing happens for `limit_s` before the record has so many events."""
         if self.live:
-            return
+            return True
         turn: asyncio.Future[None] = asyncio.get_running_loop().create_future()
-        self._waiting[turn] = count, lead_s + PATIENCE_S
+        self._waiting[turn] = count, limit_s, 0.0
         if not self._timer:
-            self._look_later(0.0)
+            self._look_later()
         try:
             await turn
         except TimeoutError:
-            self._count_restart()
-            self._differ(subject, detail, got)
+            return False
         finally:
             del self._waiting[turn]
+        return True
 
-    def _look_later(self, idle_s: float) -> None:
-        step_s = PATIENCE_S / 4
-        loop = asyncio.get_running_loop()
-        self._timer = loop.call_later(step_s, self._give_up, len(self._record.events), idle_s + step_s)
+    def _look_later(self) -> None:
+        self._timer = asyncio.get_running_loop().call_later(_LOOK_S, self._give_up, len(self._record.events))
 
-    def _give_up(self, count: int, idle_s: float) -> None:
+    def _give_up(self, seen: int) -> None:
+        """Looks are counted rather than seconds, so that a worker that stalls loses no patience."""
         self._timer = None
-        if self.busy or len(self._record.events) > count:
-            idle_s = 0.0
-        for turn, (_, limit_s) in self._waiting.items():
-            if idle_s >= limit_s and not turn.done():
+        idle = not self.busy and len(self._record.events) == seen
+        for turn, (count, limit_s, idle_s) in self._waiting.items():
+            self._waiting[turn] = count, limit_s, idle_s + _LOOK_S if idle else 0.0
+            if idle and idle_s >= limit_s and not turn.done():
                 turn.set_exception(TimeoutError())
         if self._waiting:
-            self._look_later(idle_s)
+            self._look_later()
 
     def _go_live(self) -> None:
         super()._go_live()
@@ -322,7 +380,7 @@ class RecordReplay(Replay):
         self._wake()
 
     def _wake(self) -> None:
-        for turn, (count, _) in self._waiting.items():
+        for turn, (count, _, _) in self._waiting.items():
             if not turn.done() and (self.live or count <= len(self._record.events)):
                 turn.set_result(None)
 
@@ -343,6 +401,11 @@ def _seconds(event: Event) -> float:
     if type(event) is ModelCall:
         return event.turn.latency_s + event.turn.queued_s if event.turn else event.waited_s
     return (event.seconds or 0.0) if type(event) is Action else 0.0
+
+
+def _jitter(seconds: float) -> float:
+    """By how much the same wait may differ from one play to the next."""
+    return 0.2 + seconds / 10
 
 
 def _same_deed(stored: Any, action: Action) -> bool:

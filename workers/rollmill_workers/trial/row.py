@@ -28,6 +28,8 @@ def attempt_columns(cell: Cell, episode: Episode, transcript: Transcript, starte
         assert call.turn
         turns[call.role.partition(".")[0]].append(call.turn)
     columns = lease.columns(cell) | _usage(turns[AGENT]) | {"started_at": started_at}
+    if any(type(event) is ModelCall and not event.turn for event in events):
+        columns["cost_usd"] = None  # an abandoned call may be billed, and reports no usage
     columns["model"] = next(
         (c.turn.model for c in reversed(calls) if c.role == AGENT and c.turn and c.turn.model), None
     )
