@@ -69,6 +69,9 @@ def test_a_limit_that_our_own_queue_used_up_is_an_error(model, tmp_path):
     sweep["models"] = {"m": {"limits": {"max_in_flight": 1}}}
     errors = rows(run(sweep, tmp_path / "run"), "errors")
     assert {(row["kind"], "waited for quota" in row["error"]) for row in errors} == {("agent_endpoint", True)}
+    model.answer = lambda body: "right"
+    restarts = {row["trial_id"]: row["restarts"] for row in rows(run(sweep, tmp_path / "run"))}
+    assert [restarts[row["trial_id"]] for row in errors] == [1] * len(errors)
 
 
 @pytest.mark.parametrize(("seconds", "priced"), [(0, True), (30, False)])

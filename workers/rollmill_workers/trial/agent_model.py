@@ -102,6 +102,7 @@ class AgentModel(Role):
                 error.add_note(GAVE_UP)
                 delayed = caller.delayed_s > max(_LEAST_DELAY_S, _MATERIAL * (time.monotonic() - started))
                 if delayed and not (episode.end or episode.error):
+                    self._count_restart(key)
                     self._fail(CallError(_DELAYED, Remedy.FAIL_ATTEMPT))
                 self._abandon(key, request, started)
                 raise
@@ -123,6 +124,12 @@ class AgentModel(Role):
             return await episode.replay.reply(self._name, key, messages, system)
         finally:
             episode.watch.resume()
+
+    def _count_restart(self, key: int) -> None:
+        """The next attempt asks again, which favours quick replies, so the report must give its bound."""
+        record = self._episode.record
+        record.events.append(ModelCall(self._name, key, None, None, restarts=record.restarts + 1, unusable=True))
+        record.save()
 
     def _abandon(self, key: int, request: Request, started: float) -> None:
         """Put on record that no reply came in time. Asking again would be a second draw for slow replies alone."""

@@ -134,7 +134,10 @@ class RecordReplay(Replay):
         calls = [event for event in events if type(event) is ModelCall]
         self._verdicts = {call.key: call for call in calls if call.role == JUDGE}
         """A judge's replies come in no order that matters."""
-        self._events = [event for event in events if not (type(event) is ModelCall and event.role == JUDGE)]
+        # An unusable call with no reply only counts a restart.
+        self._events = [
+            e for e in events if not (type(e) is ModelCall and (e.role == JUDGE or (e.unusable and not e.turn)))
+        ]
         self._calls = {event.key: at for at, event in enumerate(self._events) if type(event) is ModelCall}
         self._actions = [at for at, event in enumerate(self._events) if type(event) is Action]
         self._claimed: set[int] = set()
