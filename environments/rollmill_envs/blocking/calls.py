@@ -1,6 +1,7 @@
 """Awaiting synchronous code from a trial."""
 
 import asyncio
+import threading
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -15,14 +16,18 @@ from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Activity, TrialContext
 
+_QUICK_S = 0.002
+
 
 class _Batches:
     """One event loop's jobs, on their way out and back. Waking a thread costs more than a quick call does."""
 
     def __init__(self) -> None:
-        self._outgoing: list[Job] = []
+        self._outgoing: list[_AwaitedJob] = []
         self._ended: deque[asyncio.Future[None]] = deque()
         self._collecting = False
+        self._last: tuple[asyncio.Future[None], threading.Lock] | None = None
+        """The last job of the batch that the loop is waiting for, and what ends that wait."""
 
     def send(self, job: "_AwaitedJob") -> None:
         if not self._outgoing:
@@ -31,10 +36,24 @@ class _Batches:
 
     def _flush(self) -> None:
         jobs, self._outgoing = self._outgoing, []
-        suite_thread.submit(jobs)
+        if not suite_thread.is_idle():
+            suite_thread.submit(jobs)
+            return
+        # Quick calls cost less if the loop waits for them than if both threads keep trading the interpreter's lock.
+        done = threading.Lock()
+        done.acquire()
+        self._last, self._collecting = (jobs[-1].future, done), True
+        try:
+            suite_thread.submit(jobs)
+            done.acquire(timeout=_QUICK_S)
+        finally:
+            self._last = None
+            self._collect()
 
     def send_back(self, future: asyncio.Future[None]) -> None:
         self._ended.append(future)
+        if (last := self._last) and last[0] is future:
+            last[1].release()
         if not self._collecting:
             self._collecting = True
             with suppress(RuntimeError):  # The loop has closed.

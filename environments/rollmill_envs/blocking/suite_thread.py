@@ -47,6 +47,9 @@ class SuiteThread:
     def is_current(self) -> bool:
         return threading.get_ident() in self._threads
 
+    def is_idle(self) -> bool:
+        return not (self._busy or self._queue)
+
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
             self._queue.extend(jobs)
