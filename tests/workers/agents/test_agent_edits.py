@@ -8,7 +8,7 @@ import pytest
 
 from rollmill import Suite, Task
 from rollmill_envs.errors import InputError
-from rollmill_workers.trial import replay
+from rollmill_workers.trial import record_replay
 from tests.support.counter import serving
 from tests.support.function_model import FunctionModel, after, rows, run, sweep_on, write
 
@@ -106,7 +106,7 @@ def test_an_agent_that_has_moved_keeps_its_rows(model, tmp_path, reuse):
 
 
 def test_a_request_that_an_ended_record_lacks_is_not_waited_out(model, tmp_path, monkeypatch):
-    monkeypatch.setattr(replay, "PATIENCE_S", 3600)
+    monkeypatch.setattr(record_replay, "PATIENCE_S", 3600)
     prompts = ["Check it."]
 
     async def agent(trial):

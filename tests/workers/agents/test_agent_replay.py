@@ -12,7 +12,7 @@ from copy import deepcopy
 import pytest
 
 from rollmill import Suite, Task
-from rollmill_workers.trial import replay
+from rollmill_workers.trial import record_replay
 from tests.support.counter import serving
 from tests.support.function_model import FunctionModel, after, outage, rows, run, sweep_on, write
 
@@ -35,7 +35,7 @@ def by_request(body):
 @pytest.fixture
 def play(tmp_path, monkeypatch):
     """Gives the row, or else the latest error, and the number of calls that were made."""
-    monkeypatch.setattr(replay, "PATIENCE_S", 0.3)
+    monkeypatch.setattr(record_replay, "PATIENCE_S", 0.3)
     suite = Suite("s", tools=[look], tasks=[Task("t", "Go.", says=["right"])])
     with ExitStack() as stack:
         model = stack.enter_context(serving(FunctionModel(by_request)))

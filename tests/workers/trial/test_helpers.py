@@ -22,7 +22,7 @@ from rollmill_workers.trial.events import split_record
 from rollmill_workers.trial.format1 import Format1Replay
 from rollmill_workers.trial.offline import FixedReply
 from rollmill_workers.trial.play import play
-from rollmill_workers.trial.replay import RecordReplay
+from rollmill_workers.trial.record_replay import RecordReplay
 from rollmill_workers.trial.setup import Sampler, Setup
 from tests.support.api_streams import chat_chunk, sse
 from tests.support.scripted_http import serving, stream

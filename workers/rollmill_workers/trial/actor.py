@@ -16,7 +16,8 @@ from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
 from rollmill_workers.trial.events import End, join_record, pack
 from rollmill_workers.trial.format1 import Format1Replay, is_format_1
 from rollmill_workers.trial.play import play
-from rollmill_workers.trial.replay import Checked, Diverged, Outwaited, RecordReplay, Replay
+from rollmill_workers.trial.record_replay import RecordReplay
+from rollmill_workers.trial.replay import Checked, Diverged, Outwaited, Replay
 from rollmill_workers.trial.row import attempt_columns, scored_row
 from rollmill_workers.trial.setup import Setup
 from rollmill_workers.trial.watch import AGENT_CODE
