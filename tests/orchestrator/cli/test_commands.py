@@ -11,6 +11,7 @@ import sys
 from typing import NamedTuple
 
 import pytest
+import structlog
 
 import rollmill
 from rollmill.cli import COMMANDS, demo, main
@@ -29,6 +30,7 @@ class Ended(NamedTuple):
 
 @pytest.fixture
 def cli(capsys, monkeypatch, tmp_path):
+    structlog.reset_defaults()  # as in a new process, whatever an earlier test has set up
     monkeypatch.chdir(tmp_path)
     handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
