@@ -4,9 +4,9 @@ import asyncio
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
-from copy import copy
 from typing import Any
 
+from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
 from rollmill_envs.protocol import Environment, Message
@@ -217,7 +217,7 @@ class AgentModel(Role):
         if turn.finish == "overflow":
             raise ContextOverflow("The messages do not fit the model's context window.")
         reply = Reply(assistant_message(turn))
-        reply.finish, reply.usage = turn.finish, copy(turn.usage)
+        reply.finish, reply.usage = turn.finish, replace(turn.usage)
         for at, made in enumerate(reply.get("tool_calls", ())):
             reply["tool_calls"][at] = own = ReplyCall(made)
             own.position = conversation.call
