@@ -6,6 +6,7 @@ from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
@@ -23,6 +24,7 @@ from rollmill_workers.trial.symptoms import looks_truncated
 from rollmill_workers.trial.transcript import Transcript
 
 _KEPT_CONVERSATIONS = 4
+_pack = msgspec.msgpack.Encoder().encode
 _MATERIAL = 0.1
 """Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
 _LEAST_DELAY_S = 0.02
@@ -56,7 +58,7 @@ class _Conversation:
         self.chat: Chat = sampler.model.chat(prompt)
         self.call = NONE
         self.count = self.size = self.digest = 0
-        """Of the messages: their number, and the length and digest of their JSON."""
+        """Of the messages: their number, and the length and digest of their bytes."""
         self.chain = 0
         """A digest of their digests."""
 
@@ -158,7 +160,7 @@ class AgentModel(Role):
             messages = self._reviser.apply(messages)
 
         # Encoding it all again is quick, and notices a message that was edited in place.
-        encoded = memoryview(encode(messages))[:-1]
+        encoded = _packed(messages)
         similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
         for conversation in reversed(similar):
             if conversation.count <= len(messages) and conversation.digest == xxh3_64_intdigest(
@@ -237,6 +239,14 @@ class AgentModel(Role):
             calls = (event for event in self._episode.record.events if type(event) is ModelCall)
             self._tokens = TokenLog(call.tokens for call in calls if call.tokens)
         return self._tokens.add(turn)
+
+
+def _packed(messages: Sequence[Message]) -> bytes | memoryview:
+    """The messages without the list's header. MessagePack copies text where JSON has to escape it."""
+    try:
+        return memoryview(_pack(messages))[1 if len(messages) < 16 else 3 if len(messages) < 65536 else 5 :]
+    except (UnicodeEncodeError, TypeError, OverflowError):
+        return encode(messages)[:-1]
 
 
 class _Reviser:

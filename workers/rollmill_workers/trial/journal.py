@@ -4,11 +4,13 @@ They travel with the next report. They are also written to a local file at once:
 crashes a tool lost with the worker, the trial would get a second draw that a harmless reply does not get.
 """
 
+import mmap
 import os
 import struct
 import time
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
+from functools import partial
 from itertools import chain
 from pathlib import Path
 
@@ -19,6 +21,7 @@ from rollmill_workers.messages import JournalEntry
 RECENT = "recent-"
 _KEEP_S = 2.0
 """By then the coordinator has had an entry, and made it durable."""
+_SPARE_BYTES = 64 << 10
 _LENGTH = struct.Struct("<I")
 
 _encode = msgspec.msgpack.Encoder().encode
@@ -29,7 +32,9 @@ class Journal:
     def __init__(self, folder: Path | None, mask: Callable[[bytes], bytes]) -> None:
         self._folder, self._mask = folder, mask
         self._unsent: dict[str, list[JournalEntry]] = {}
-        self._file: int | None = None
+        self._file: mmap.mmap | None = None
+        """Mapped, since a system call for each reply would be among a trial's larger costs."""
+        self._used = 0
         self._number, self._opened_at = 0, time.monotonic()
 
     def add(self, entries: list[JournalEntry]) -> None:
@@ -38,13 +43,26 @@ class Journal:
         if not self._folder:
             return
         data = self._mask(_encode(entries))
+        start = self._used + _LENGTH.size
+        end = start + len(data)
         try:
-            if self._file is None:
-                self._folder.mkdir(parents=True, exist_ok=True)
-                self._file = os.open(self._path(self._number), os.O_WRONLY | os.O_CREAT | os.O_APPEND, 0o600)
-            os.write(self._file, _LENGTH.pack(len(data)) + data)
+            file = self._file if self._file is not None and end <= len(self._file) else self._grow(end)
         except OSError:  # a full disk is for the run's own journal to report
             self.close()
+            return
+        file[start:end] = data
+        _LENGTH.pack_into(file, self._used, len(data))  # last, so that a torn entry is never read
+        self._used = end
+
+    def _grow(self, size: int) -> mmap.mmap:
+        """With zeros that are really written: a hole would raise SIGBUS on a full disk."""
+        assert self._folder
+        self._folder.mkdir(parents=True, exist_ok=True)
+        with open(self._path(self._number), "a+b", opener=partial(os.open, mode=0o600)) as file:
+            file.write(bytes(max(0, 2 * size + _SPARE_BYTES - file.tell())))
+            file.flush()
+            self._file = mmap.mmap(file.fileno(), 0)
+        return self._file
 
     def forget(self, trial_id: str) -> None:
         """Its row makes its entries needless."""
@@ -53,7 +71,7 @@ class Journal:
     def take(self) -> list[JournalEntry]:
         """What the next report carries."""
         if self._file is not None and time.monotonic() - self._opened_at > _KEEP_S:
-            os.close(self._file)
+            self._used = 0
             self._path(self._number - 1).unlink(missing_ok=True)
             self._file, self._number, self._opened_at = None, self._number + 1, time.monotonic()
         entries = list(chain.from_iterable(self._unsent.values()))
@@ -61,8 +79,6 @@ class Journal:
         return entries
 
     def close(self) -> None:
-        if self._file is not None:
-            os.close(self._file)
         if self._folder:
             for number in (self._number - 1, self._number):
                 with suppress(OSError):
@@ -75,7 +91,7 @@ class Journal:
 
 
 def read_recent(files: Iterable[bytes]) -> Iterator[JournalEntry]:
-    """The entries in a dead worker's files, oldest first, up to one that it did not finish writing."""
+    """The entries in a dead worker's files, oldest first, each up to the zeros with which it ends."""
     for data in files:
         start = 0
         while start < len(data):
@@ -83,5 +99,5 @@ def read_recent(files: Iterable[bytes]) -> Iterator[JournalEntry]:
                 end = start + _LENGTH.size + _LENGTH.unpack_from(data, start)[0]
                 yield from _decode(data[start + _LENGTH.size : end])
             except (struct.error, msgspec.DecodeError):
-                return
+                break
             start = end

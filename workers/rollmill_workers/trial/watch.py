@@ -26,7 +26,8 @@ class Watch(Activity):
 
     def pause(self) -> None:
         self._paused += 1
-        self._mark()
+        if self._slot is not None:
+            self._mark()
 
     def resume(self) -> None:
         self._paused -= 1
