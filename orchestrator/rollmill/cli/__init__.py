@@ -58,17 +58,29 @@ def main() -> None:
         timer = threading.Timer(_SECONDS_FOR_THREADS, _stop_waiting_for_threads, [code])
         timer.daemon = True
         timer.start()
-        atexit.register(timer.cancel)  # Python gets to this once its threads have ended.
+        atexit.register(_after_threads, timer, code)
+
+
+def _after_threads(timer: threading.Timer, code: int) -> None:
+    timer.cancel()
+    # Ray waits for a lost head in native code, which can crash when Python is taken down around it.
+    if (connect := sys.modules.get("rollmill.cluster.connect")) and connect.lost_its_cluster.is_set():
+        _exit_now(code)
 
 
 def _stop_waiting_for_threads(code: int) -> None:
     """Python would wait without end for a thread that a suite's code has left running."""
     if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]  # Not if a program called `main` and went on.
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(code)
+        _exit_now(code)
+
+
+def _exit_now(code: int) -> None:
+    atexit.unregister(_after_threads)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
 
 
 def _run_command() -> None:

@@ -67,6 +67,8 @@ class _Connection:
 
 
 _connection = _Connection()
+lost_its_cluster = threading.Event()
+"""Set once Ray could not be shut down."""
 
 
 def _await_leaving() -> None:
@@ -161,6 +163,7 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
             leaving.join(_LEAVE_S)
             if leaving.is_alive():  # it waits for a head that is gone, as would Ray's second try at exit
                 atexit.unregister(ray.shutdown)
+                lost_its_cluster.set()
 
 
 @contextmanager
