@@ -5,11 +5,12 @@ A trial is: `reset`, then `call` for each tool call and `respond` for each reply
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal, Protocol, TypeVar
 
+from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Grade
 
 Message = dict[str, Any]
@@ -35,6 +36,8 @@ class Call:
 
     name: str
     arguments: Mapping[str, Any]
+    by_user: bool = False
+    """The simulated user makes it, at the agent's request."""
 
 
 def call(name: str, /, **arguments: Any) -> Call:
@@ -110,13 +113,42 @@ class HelperModel(Protocol):
 
 
 class RetryingModel(ABC):
-    """A `HelperModel` that can ask again when a reply is of no use."""
+    """A `HelperModel` that can ask again when a reply is of no use. Every trial's helpers are of this kind."""
 
     __slots__ = ()
 
     @abstractmethod
     async def read(self, messages: Sequence[Message], reader: Callable[[str], T], question: str = "") -> T:
         """What `reader` makes of the first reply for which it does not raise `UnusableReply`."""
+
+
+class ActingModel(RetryingModel):
+    """A simulated user's model as a second agent, with the `chat` and `call` that the first one has."""
+
+    __slots__ = ()
+
+    @abstractmethod
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        check: Callable[[Message], object] | None = None,
+    ) -> Message:
+        """The first assistant message for which `check` does not raise `UnusableReply`."""
+
+    @abstractmethod
+    async def call(self, call: Message, run: Callable[[str, dict[str, Any]], Awaitable[Observation]]) -> Message:
+        """Carry out one of a reply's `tool_calls` with `run`, and return the tool message. The row keeps both."""
+
+
+def acting(model: HelperModel | None) -> ActingModel:
+    if not isinstance(model, ActingModel):
+        raise InfrastructureError("The task's user has tools, so it needs a model. Set `user: {model: ...}`.")
+    return model
+
+
+def bad_arguments(name: str) -> Observation:
+    return Observation(f"Error: the arguments of {name} are not a valid JSON object.", error=True)
 
 
 async def read_reply(
@@ -190,7 +222,7 @@ class Environment(ABC):
 
     def reject(self, name: str, arguments: str) -> Observation:
         """Answer a call whose arguments are not a JSON object."""
-        return Observation(f"Error: the arguments of {name} are not a valid JSON object.", error=True)
+        return bad_arguments(name)
 
     def revise(self, messages: Sequence[Message]) -> Sequence[Message] | None:
         """After a step, return a rewritten history of the same length for the model to see, or None to keep it."""

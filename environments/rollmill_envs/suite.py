@@ -18,7 +18,7 @@ from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
-from rollmill_envs.running.environment import PreparedTask, TableEnvironment
+from rollmill_envs.running.environment import PreparedTask, TableEnvironment, owner_of
 from rollmill_envs.running.failures import validation_problems
 from rollmill_envs.running.toolbox import Toolbox
 from rollmill_envs.state.diff import as_data
@@ -120,7 +120,12 @@ class Suite(BaseSuite):
         return self._prepared(task_id).task if self._generated else self._tasks[task_id]
 
     def describe(self, task_id: str) -> TaskInfo:
-        return self.task(task_id).info
+        task = self.task(task_id)
+        if not (task.user_tools and task.solution):
+            return task.info
+        agents, users = self._toolboxes(task)
+        steps = [replace(step, by_user=owner_of(step.name, agents, users) is users) for step in task.solution]
+        return replace(task.info, solution=steps)
 
     def open(self, task_id: str, trial: TrialContext) -> TableEnvironment:
         return TableEnvironment(self._prepared(task_id), trial)
@@ -146,13 +151,17 @@ class Suite(BaseSuite):
     def parts(self, task: Task) -> dict[str, str]:
         """Digests of a task's data."""
         solution = task.solution if task.match_solution else None
-        tools = (tool if isinstance(tool, str) else self._tool(tool).identity for tool in task.tools or ())
+        tools, user_tools = (
+            [tool if isinstance(tool, str) else self._tool(tool).identity for tool in given or ()]
+            for given in (task.tools, task.user_tools)
+        )
         parts = {
             "prompt": task.prompt,
             "system": task.system,
             "user": task.user,
             "state": task.state,
-            "tool_schemas": None if task.tools is None else list(tools),
+            "tool_schemas": None if task.tools is None else tools,
+            "user_tools": user_tools or None,
             "grader": [
                 None if solution is None else [[step.name, as_data(dict(step.arguments))] for step in solution],
                 [[item.name, item.guardrail] if isinstance(item, Check) else None for item in task.checks],
@@ -166,9 +175,9 @@ class Suite(BaseSuite):
         tasks = self._tasks.values()
         tools = [
             *self._given_tools,
-            *(tool for task in tasks for tool in task.tools or () if not isinstance(tool, str)),
+            *(tool for task in tasks for tool in (*(task.tools or ()), *task.user_tools)),
         ]
-        yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools)
+        yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools if not isinstance(tool, str))
         yield from (item.test if isinstance(item, Check) else item for task in tasks for item in task.checks)
         yield from filter(
             None, [self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)]
@@ -192,23 +201,28 @@ class Suite(BaseSuite):
                 task = suite_thread.run(partial(self._scope.context().run, self._generated.make, task_id))
             else:
                 task = self._tasks[task_id]
-            toolbox, rubric = self._equip(task)
+            toolbox, rubric, user_toolbox = self._equip(task)
             start = self._state.patched(task.state) if task.state else self._state
-            prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric)
+            prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric, user_toolbox)
         return prepared
 
-    def _equip(self, task: Task) -> tuple[Toolbox, Rubric]:
+    def _toolboxes(self, task: Task) -> tuple[Toolbox, Toolbox | None]:
+        """The agent's and the user's."""
+        agents = self._toolbox(self._system if task.system is None else task.system, task.tools)
+        return agents, self._toolbox("", task.user_tools) if task.user_tools else None
+
+    def _equip(self, task: Task) -> tuple[Toolbox, Rubric, Toolbox | None]:
         if self._unordered or self._ignore or self._grade:
             unordered, ignore = (*self._unordered, *task.unordered), (*self._ignore, *task.ignore)
             task = replace(task, unordered=unordered, ignore=ignore, grade=task.grade or self._grade)
         try:
             task.validate()
-            toolbox = self._toolbox(self._system if task.system is None else task.system, task.tools)
+            toolbox, user_toolbox = self._toolboxes(task)
             for step in task.solution or ():
-                _check_step(step, toolbox)
+                _check_step(step, toolbox, user_toolbox)
             rubric = Rubric(task, self._scope)
             rubric.refuse_if_empty()
-            return toolbox, rubric
+            return toolbox, rubric, user_toolbox
         except InputError as error:
             raise InputError(f"Task {task.id}: {error}") from None
 
@@ -244,9 +258,10 @@ def _by_id(suite: str, tasks: Sequence[Task]) -> dict[str, Task]:
     return {task.id: task for task in tasks}
 
 
-def _check_step(step: Call, toolbox: Toolbox) -> None:
+def _check_step(step: Call, agents: Toolbox, users: Toolbox | None) -> None:
     if not isinstance(step, Call):
         raise InputError(f'its solution holds {step!r}. Write each step as call("tool", argument=...).')
+    toolbox = owner_of(step.name, agents, users)
     if step.name not in toolbox.tools:
         raise InputError(
             f"its solution calls {step.name!r}, which it does not have.{did_you_mean(step.name, toolbox.tools)}"

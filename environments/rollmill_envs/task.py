@@ -44,6 +44,8 @@ class Task:
     """Replaces the suite's tools: some of them by name, or the task's own."""
     user: str | None = None
     """Instructions for a simulated user, who answers the agent until the matter is settled."""
+    user_tools: Sequence[str | Tool | Callable[..., Any]] = ()
+    """The simulated user's own tools, which act on the same state. A solution may call them."""
     answer: str | None = None
     """A final reply that passes after the solution's calls."""
     domain: str | None = None
@@ -54,7 +56,7 @@ class Task:
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", str(self.id))
-        for name in ("solution", "unordered", "ignore", "checks", "says", "tools"):
+        for name in ("solution", "unordered", "ignore", "checks", "says", "tools", "user_tools"):
             value = getattr(self, name)
             if value is not None and type(value) is not tuple:
                 object.__setattr__(self, name, as_tuple(value))
@@ -67,6 +69,8 @@ class Task:
     def validate(self) -> None:
         if self.prompt is None and self.user is None:
             raise InputError("it needs a prompt, or a simulated user to open the conversation.")
+        if self.user_tools and self.user is None:
+            raise InputError("it has user_tools, but no `user` with instructions for whoever uses them.")
         for name in ("prompt", "system", "user", "answer", "domain", "group"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be a string, not {value!r}.")

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 Json = Annotated[bytes, Meta(title="json")]
 """UTF-8 JSON, stored as text."""
@@ -46,6 +46,8 @@ class Attempt(Struct, kw_only=True, gc=False):
     messages: Json = b"[]"
     user_turns: Json | None = None
     """Every reply of the simulated user's model, in order."""
+    user_calls: Json | None = None
+    """A list of `UserCall`, where the simulated user has made any."""
     record: bytes | None = None
     """The trial's events, from which it replays: a MessagePack list. Null in rows of format 1 and in imports."""
     traceback: str | None = None
@@ -118,3 +120,21 @@ class Step(Struct, omit_defaults=True, gc=False):
     output_tokens: int | None = None
     error: bool = False
     fault: str | None = None
+
+
+class UserCall(Struct, gc=False):
+    """A call that the simulated user made to a tool of its own."""
+
+    message: int
+    """The position in `messages` of the user's words that followed it."""
+    name: str
+    arguments: str
+    result: str
+    error: bool
+
+
+def user_calls_by_message(column: str | None) -> dict[int, list[UserCall]]:
+    found: dict[int, list[UserCall]] = {}
+    for call in json.decode(column or "[]", type=list[UserCall]):
+        found.setdefault(call.message, []).append(call)
+    return found

@@ -1,7 +1,8 @@
 """One trial of a `Task`."""
 
-from collections.abc import Coroutine, Sequence
+from collections.abc import Awaitable, Coroutine, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 from rollmill_envs.grade import Grade
@@ -9,7 +10,7 @@ from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.rubric import Expected, Rubric, run_solution
 from rollmill_envs.protocol import Ending, Environment, Message, Observation, Prompt, TrialContext
 from rollmill_envs.running.toolbox import Toolbox
-from rollmill_envs.running.user import SimulatedUser
+from rollmill_envs.running.user import SimulatedUser, UserTools
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task
 
@@ -22,6 +23,7 @@ class PreparedTask:
     start: BaseState
     toolbox: Toolbox
     rubric: Rubric
+    user_toolbox: Toolbox | None = None
 
 
 class TaskEnvironment(Environment):
@@ -33,10 +35,10 @@ class TaskEnvironment(Environment):
         self._trial = trial
         self._user: SimulatedUser | None = None
 
-    async def _opening(self, task: Task) -> list[Message]:
+    async def _opening(self, task: Task, tools: UserTools | None = None) -> list[Message]:
         opening = task.prompt
         if task.user is not None:
-            self._user = SimulatedUser(self._trial.user, task.user)
+            self._user = SimulatedUser(self._trial.user, task.user, tools)
             opening = await self._user.open(opening)
         return [{"role": "user", "content": opening}]
 
@@ -56,7 +58,9 @@ class TableEnvironment(TaskEnvironment):
     async def reset(self) -> tuple[Prompt, Sequence[Message]]:
         # First, so that a broken solution costs no model call.
         self._expected = await self._shared.rubric.expected(self._solve, self._trial.activity)
-        return self._shared.toolbox.prompt, await self._opening(self._shared.task)
+        own = self._shared.user_toolbox
+        tools = UserTools(own.prompt.tools, partial(own.call, self.db, trial=self._trial)) if own else None
+        return self._shared.toolbox.prompt, await self._opening(self._shared.task, tools)
 
     def call(self, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
         return self._shared.toolbox.call(self.db, name, arguments, self._trial)
@@ -67,6 +71,16 @@ class TableEnvironment(TaskEnvironment):
         return await shared.rubric.grade(Evidence(shared.task, shared.start, self.db, ending, self._trial), expected)
 
     async def _solve(self) -> Snapshot:
-        solver = TableEnvironment(self._shared, self._trial)
-        await run_solution(self._shared.task, solver.call)
-        return solver.db
+        shared = self._shared
+        db = shared.start.fork(self._trial.seed)
+
+        def call(name: str, arguments: dict[str, Any]) -> Awaitable[Observation]:
+            return owner_of(name, shared.toolbox, shared.user_toolbox).call(db, name, arguments, self._trial)
+
+        await run_solution(shared.task, call)
+        return db
+
+
+def owner_of(tool: str, agents: Toolbox, users: Toolbox | None) -> Toolbox:
+    """Who makes a call of a solution: the agent, unless only the user has the tool."""
+    return users if users and tool in users.tools and tool not in agents.tools else agents

@@ -1,9 +1,12 @@
 """The simulated user of a task that has one."""
 
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 from rollmill_envs.errors import InfrastructureError, UnusableReply
-from rollmill_envs.protocol import HelperModel, Message, Observation, read_reply
+from rollmill_envs.protocol import HelperModel, Message, Observation, acting, read_reply
 
 STOP = "###STOP###"
 
@@ -14,19 +17,32 @@ _ROLE = f"""You play a person who is writing to an AI agent. This is your situat
 Write only your next message, briefly and in your own words. Give details when asked for them, not all at once. \
 If your situation does not say something, you do not know it: invent nothing. Never do the agent's work. \
 Once the agent has finished, or has made clear that it cannot help, reply with {STOP} and nothing else."""
+_OWN_TOOLS = """
+
+You have tools of your own, which the agent cannot use or see. Use one only when the agent asks you to, or your \
+situation says so, and then tell the agent what happened."""
 _GREETING = "Hello. How can I help?"
+_MOST_REPLIES_WITH_CALLS = 30
+"""In a row. A user who never gets back to the agent is a helper's failure, and must not become the agent's."""
+
+
+@dataclass(frozen=True, slots=True)
+class UserTools:
+    schemas: Sequence[Mapping[str, Any]]
+    run: Callable[[str, dict[str, Any]], Awaitable[Observation]]
 
 
 class SimulatedUser:
-    """Holds the conversation from the user's side: the agent's words are its input, and tool calls are hidden."""
+    """Holds the conversation from the user's side: the agent's words are its input. Neither sees the other's calls."""
 
-    __slots__ = ("_messages", "_model")
+    __slots__ = ("_messages", "_model", "_tools")
 
-    def __init__(self, model: HelperModel | None, instruction: str) -> None:
+    def __init__(self, model: HelperModel | None, instruction: str, tools: UserTools | None = None) -> None:
         if model is None:
             raise InfrastructureError("The task has a simulated user. Set `user: {model: ...}` in the sweep.")
-        self._model = model
-        self._messages: list[Message] = [{"role": "system", "content": _ROLE.format(instruction=instruction)}]
+        self._model, self._tools = model, tools
+        system = _ROLE.format(instruction=instruction) + _OWN_TOOLS * bool(tools)
+        self._messages: list[Message] = [{"role": "system", "content": system}]
 
     async def open(self, prompt: str | None) -> str:
         if prompt is not None:
@@ -40,9 +56,31 @@ class SimulatedUser:
 
     async def _say(self, heard: str, check: Callable[[str], str] = str) -> str:
         self._messages.append({"role": "user", "content": heard})
-        reply = await read_reply(self._model, tuple(self._messages), check)
-        self._messages.append({"role": "assistant", "content": reply})
-        return reply
+        if self._tools:
+            words = await self._act(self._tools, check)
+        else:
+            words = await read_reply(self._model, tuple(self._messages), check)
+        self._messages.append({"role": "assistant", "content": words})
+        return words
+
+    async def _act(self, tools: UserTools, check: Callable[[str], str]) -> str:
+        """Make the user's calls until it speaks."""
+        model, messages, replies = acting(self._model), self._messages, 0
+        while True:
+            usable = partial(_check_reply, check, may_call=replies < _MOST_REPLIES_WITH_CALLS)
+            reply = await model.chat(tuple(messages), tools.schemas, usable)
+            if not (calls := reply.get("tool_calls")):
+                return str(reply["content"])
+            messages += [reply, *[await model.call(call, tools.run) for call in calls]]
+            replies += 1
+
+
+def _check_reply(check: Callable[[str], str], reply: Message, *, may_call: bool) -> None:
+    if not reply.get("tool_calls"):
+        check(reply["content"])
+    elif not may_call:
+        problem = f"The simulated user still calls tools after {_MOST_REPLIES_WITH_CALLS} replies without a word."
+        raise UnusableReply(problem, reply["content"] or "")
 
 
 def _asks_something(reply: str) -> str:

@@ -9,6 +9,7 @@ import msgspec
 
 from rollmill.terminal import plain
 from rollmill_envs.grade import Change, CheckResult, Difference, Grade
+from rollmill_workers.rows import user_calls_by_message
 
 Line = tuple[str, str | None]
 """Text that is safe to print, and its colour."""
@@ -21,8 +22,13 @@ def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any
     shown = row or errors[-1]
     yield _heading(f"Trial {shown['trial_id']}{' (simulated)' * bool(shown['simulated'])}")
     yield from _body(f"suite {shown['suite']}, task {shown['task_id']}, arm {shown['arm']}, repeat {shown['repeat']}")
-    for message in json.loads(shown["messages"]):
-        yield from _message(message)
+    messages, user_calls = json.loads(shown["messages"]), user_calls_by_message(shown.get("user_calls"))
+    for position in range(len(messages) + 1):
+        for call in user_calls.get(position, ()):
+            yield _heading("user's own tool, unseen by the agent", _ROLE_COLOURS["user"], gap=True)
+            yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
+        for message in messages[position : position + 1]:
+            yield from _message(message)
     if row and row["traceback"]:
         yield _heading("Traceback", "red", gap=True)
         yield from _body(row["traceback"])

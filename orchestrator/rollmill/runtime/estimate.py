@@ -131,14 +131,15 @@ async def _typical_episode(selection: Selection) -> _TaskSize:
 async def _play(suite: BaseSuite, task_id: str) -> _TaskSize:
     prompts: list[bytes] = []
     results: list[str] = []
+    user = FixedReply(suite.info.simulated_user[0])
 
     async def agent(trial: Trial) -> None:
         prompts.append(encode([trial.messages, trial.tools]))
         for call in suite.describe(task_id).solution or ():
             results.append("")  # a call that ends the episode does not return
-            results[-1] = await make_call(trial, call)
+            results[-1] = await make_call(trial, call, user)
 
-    setup = offline_setup(suite, agent, FixedReply(suite.info.simulated_user[0]))
+    setup = offline_setup(suite, agent, user)
     await play_offline(setup, task_id, 0, graded=False)
     prompt_tokens = len(prompts[0]) / _BYTES_A_TOKEN
     if not results:

@@ -3,6 +3,7 @@
 import math
 import re
 from collections.abc import Sequence
+from dataclasses import replace
 from random import Random
 from typing import Any
 
@@ -34,7 +35,7 @@ def with_mistake(solution: Sequence[Call], random: Random) -> list[Call]:
     if kind == "drop":
         del calls[position]
     else:
-        wrong = Call(calls[position].name, altered(dict(calls[position].arguments), random))
+        wrong = replace(calls[position], arguments=altered(dict(calls[position].arguments), random))
         calls[position : position + 1] = [wrong] if kind == "alter" else [calls[position], wrong]
     return calls
 

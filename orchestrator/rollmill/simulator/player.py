@@ -11,11 +11,13 @@ from rollmill.simulator.catalogue import Catalogue, Suites
 from rollmill.simulator.mistakes import mistake_chance, with_mistake
 from rollmill.simulator.recordings import Recordings
 from rollmill.simulator.request import Function, Reply, Request, Trial
+from rollmill_envs.protocol import Call
 from rollmill_workers.agents.text_actions import RESPOND
 from rollmill_workers.trial.faults import FAULTS
 from rollmill_workers.trial.transcript import RESULT_PREFIX
 
 _GIVING_UP = "I am sorry, I cannot help with that."
+_PLEASE_CALL = "Please use your tool "
 _INJECTED_FAULTS = {prefix + (fault.text or "") for fault in FAULTS.values() for prefix in ("", RESULT_PREFIX)}
 
 
@@ -57,7 +59,12 @@ class Player:
         go_on, stop = suite.info.simulated_user
         if self._recordings:
             return _nth(self._recordings.replies(trial), request.turn, stop)
-        # The agent speaks only when it has finished, so all that the user says before that is its opening line.
+        if latest.startswith(_PLEASE_CALL):
+            name, _, arguments = latest.removeprefix(_PLEASE_CALL).partition(" with ")
+            return Reply("", (Function(name, arguments),))
+        if request.body.messages[-1].role == "tool":
+            return Reply(go_on)
+        # Otherwise the agent speaks only when it has finished, so all that comes before is the opening line.
         return Reply(stop if request.turn or task.answer in latest or _GIVING_UP in latest else go_on)
 
     def _write_script(self, trial: Trial, model: str, temperature: float) -> list[Reply]:
@@ -69,10 +76,17 @@ class Player:
         place = f"{self._behaviour.seed} {trial.suite} {trial.task_id}"
         if random.random() < mistake_chance(self._behaviour.mistakes, place, model, temperature):
             calls = with_mistake(calls, random)
-        return [*(Reply("", (Function(call.name, _json(call.arguments)),)) for call in calls), Reply(task.answer)]
+        return [*map(_making, calls), Reply(task.answer)]
 
     def _random(self, trial: Trial, purpose: str) -> Random:
         return Random(f"{self._behaviour.seed} {trial} {purpose}")
+
+
+def _making(call: Call) -> Reply:
+    arguments = _json(call.arguments)
+    if call.by_user:
+        return Reply(f"{_PLEASE_CALL}{call.name} with {arguments}")
+    return Reply("", (Function(call.name, arguments),))
 
 
 def _nth(replies: Sequence[Reply], turn: int, afterwards: str) -> Reply:

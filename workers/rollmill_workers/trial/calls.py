@@ -1,21 +1,23 @@
 """A trial's model calls, for every role: answered from a stored record if possible, and put on record."""
 
 import asyncio
-from collections.abc import Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from struct import Struct
+from typing import Any
 
 import msgspec
 from xxhash import xxh3_64_intdigest
 
 from rollmill_envs.errors import UnusableReply
 from rollmill_envs.grade import JudgeReply
-from rollmill_envs.protocol import Message, RetryingModel, T
+from rollmill_envs.protocol import ActingModel, Message, Observation, T, bad_arguments
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
+from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, assistant_message
+from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import JUDGE, ModelCall, digest_of
-from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
+from rollmill_workers.trial.prompts import NO_TOOLS, Toolset, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
 
 _numbers = Struct("<3Q").pack
@@ -84,7 +86,7 @@ class Role:
         episode.abort(error)
 
 
-class Helper(Role, RetryingModel):
+class Helper(Role, ActingModel):
     """The simulated user's or the judge's model, as environments see it."""
 
     __slots__ = ("replies", "used")
@@ -98,21 +100,48 @@ class Helper(Role, RetryingModel):
         return await self.read(messages, str)
 
     async def read(self, messages: Sequence[Message], reader: Callable[[str], T], question: str = "") -> T:
+        def read(turn: Turn) -> T:
+            value = reader(turn.text)
+            if self._name == JUDGE:
+                self.replies.append(JudgeReply(turn.text, question))
+            return value
+
+        return await self._ask(messages, NO_TOOLS, read)
+
+    async def chat(
+        self,
+        messages: Sequence[Message],
+        tools: Sequence[Mapping[str, Any]] = (),
+        check: Callable[[Message], object] | None = None,
+    ) -> Message:
+        def read(turn: Turn) -> Message:
+            reply = assistant_message(turn)
+            if check:
+                check(reply)
+            return reply
+
+        return await self._ask(messages, toolset_of(tools), read)
+
+    async def call(self, call: Message, run: Callable[[str, dict[str, Any]], Awaitable[Observation]]) -> Message:
+        name, text = call["function"]["name"], call["function"]["arguments"]
+        arguments = parse_arguments(text)
+        result = bad_arguments(name) if arguments is None else await run(name, arguments)
+        self._episode.record.note_user_call(name, text, result)
+        return {"role": "tool", "tool_call_id": call["id"], "content": result.text or ""}
+
+    async def _ask(self, messages: Sequence[Message], tools: Toolset, reader: Callable[[Turn], T]) -> T:
         """A reply of no use stays on record, marked. A replay passes over it, so each attempt has all its tries."""
         tries = 0
         while True:
-            call, new = await self._next_call(messages)
+            call, new = await self._next_call(messages, tools)
             if call.unusable or not call.turn:
                 continue
             tries += new
-            flaw = self._flaw(call.turn) if new else None
+            flaw = self._flaw(call.turn, tools) if new else None
             call.unusable = bool(flaw)
             try:
                 if not flaw:
-                    value = reader(call.turn.text)
-                    if self._name == JUDGE:
-                        self.replies.append(JudgeReply(call.turn.text, question))
-                    return value
+                    return reader(call.turn)
             except UnusableReply:
                 call.unusable = True
                 if tries == _HELPER_TRIES:
@@ -125,28 +154,33 @@ class Helper(Role, RetryingModel):
                 self._fail(CallError(problem, Remedy.FAIL_ATTEMPT))
                 self._episode.raise_if_failed()
 
-    async def _next_call(self, messages: Sequence[Message]) -> tuple[ModelCall, bool]:
+    async def _next_call(self, messages: Sequence[Message], tools: Toolset) -> tuple[ModelCall, bool]:
         """One more reply to these messages, and whether it is new rather than stored."""
         episode, record = self._episode, self._episode.record
         sampler = episode.setup.samplers[self._name]
         system, messages = split_system(messages)
-        prompt = shared_prompt(system, NO_TOOLS)
+        prompt = shared_prompt(system, tools)
         key, caller = self._identify(sampler, prompt.digest, digest_of(messages))
         stored = call = await episode.replay.reply(self._name, key, messages) if episode.replay else None
         if call is None:
             chat = sampler.model.chat(prompt)
+            acted = {digest_of(assistant_message(c.turn)): c.turn for c in self.used if c.turn and c.turn.native}
             for message in messages:
-                chat.add(message)
+                if acted and (own := acted.get(digest_of(message))):
+                    chat.add_turn(own)  # providers want back the reasoning that came with calls
+                else:
+                    chat.add(message)
             turn = await self._call(sampler, chat, caller)
-            turn.native = turn.tokens = turn.written = None
+            turn.tokens = turn.written = None
+            turn.native = turn.native if turn.calls else None
             episode.add(call := ModelCall(self._name, key, turn, None, record.concurrent, record.restarts))
         elif self._name != JUDGE or not any(event is call for event in reversed(record.events)):
             episode.add(call)
         self.used.append(call)
         return call, stored is None
 
-    def _flaw(self, turn: Turn) -> str | None:
-        whole, spoke = turn.finish == "stop", bool(turn.text.strip())
+    def _flaw(self, turn: Turn, tools: Toolset) -> str | None:
+        whole, spoke = turn.finish == "stop", bool(turn.text.strip() or (turn.calls and tools.schemas))
         lenient = self._episode.setup.suite.info.rules.use_partial_helper_replies
         return None if ((whole or spoke) if lenient else (whole and spoke)) else _FLAWS[turn.finish]
 
@@ -154,6 +188,8 @@ class Helper(Role, RetryingModel):
         """Mark a reply that the suite could not read, so that the next attempt asks again."""
         record = self._episode.record
         for position, event in enumerate(record.events):
-            if type(event) is ModelCall and event.role == self._name and event.turn and event.turn.text == text:
+            turn = event.turn if type(event) is ModelCall and event.role == self._name else None
+            if turn and turn.text == text and not turn.calls:  # calls that were made cannot be taken back
+                assert type(event) is ModelCall
                 event.unusable = True
                 record.save(position)

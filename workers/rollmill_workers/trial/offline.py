@@ -7,7 +7,8 @@ from rollmill_envs.protocol import BaseSuite, Call, Prompt
 from rollmill_envs.state.diff import as_data
 from rollmill_workers.messages import Lease, Script
 from rollmill_workers.models.chat import Chat, MessageChat
-from rollmill_workers.models.turn import Caller, Turn, Usage
+from rollmill_workers.models.turn import Caller, ToolCall, Turn, Usage
+from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import JUDGE, USER
@@ -15,25 +16,33 @@ from rollmill_workers.trial.play import play
 from rollmill_workers.trial.setup import Sampler, Setup
 
 _IDLE_REPLY = "I am sorry, I cannot help with that."
+_OVER_TO_YOU = "Please take the next step on your side."
 _MOST_REPLIES = 50
 
 
 class FixedReply:
-    """A model that always says `text`."""
+    """A model that always says `text`, once it has made any `calls`."""
 
     def __init__(self, text: str) -> None:
         self.text = text
+        self.calls: list[ToolCall] = []
 
     def chat(self, prompt: Prompt) -> Chat:
         return MessageChat(prompt)
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
-        return Turn(self.text, [], "stop", Usage())
+        calls, self.calls = self.calls, []
+        return Turn("" if calls else self.text, calls, "stop", Usage())
 
 
-async def make_call(trial: Trial, call: Call) -> str:
-    """Run one call of a solution, and return its result."""
-    return str((await trial.call({"name": call.name, "arguments": as_data(dict(call.arguments))}))["content"])
+async def make_call(trial: Trial, call: Call, user: FixedReply) -> str:
+    """Run one call of a solution, or have the user run it, and return what the agent is told."""
+    arguments = as_data(dict(call.arguments))
+    if not call.by_user:
+        return str((await trial.call({"name": call.name, "arguments": arguments}))["content"])
+    user.calls = [ToolCall("u0", call.name, encode(arguments).decode())]
+    answer = await trial.respond(_OVER_TO_YOU)
+    return str(answer["content"]) if answer else ""
 
 
 def offline_setup(
@@ -51,7 +60,7 @@ def scripted_setup(suite: BaseSuite, task_id: str, script: Script) -> Setup:
         task = suite.describe(task_id)
         calls, answer = (task.solution or (), task.answer) if script == "solution" else ((), _IDLE_REPLY)
         for call in calls:
-            await make_call(trial, call)
+            await make_call(trial, call, user)
         user.text = goodbye
         for _ in range(_MOST_REPLIES):
             if await trial.respond(answer) is None:

@@ -1,18 +1,33 @@
 """A live trial's record."""
 
+from rollmill_envs.protocol import Observation
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.trial.events import End, Event, pack
+from rollmill_workers.rows import UserCall
+from rollmill_workers.trial.events import NONE, End, Event, Opening, pack
 from rollmill_workers.trial.journal import Journal
 
 
 class Record:
-    __slots__ = ("_journal", "_sent", "_trial_id", "concurrent", "events", "known", "restarts", "results", "saved")
+    __slots__ = (
+        "_journal",
+        "_sent",
+        "_trial_id",
+        "concurrent",
+        "events",
+        "known",
+        "restarts",
+        "results",
+        "saved",
+        "user_calls",
+    )
 
     def __init__(self, trial_id: str, journal: Journal | None, restarts: int) -> None:
         self._trial_id, self._journal, self.restarts = trial_id, journal, restarts
         self.events: list[Event] = []
         self.results: list[str | None] = []
         """The text of each action's result."""
+        self.user_calls: list[UserCall] | None = None
+        """With their results. Until the row is made, `message` counts the actions that were complete."""
         self.known: dict[int, int] = {}
         """By digest, the messages that need not be spelled out again. For a reply, the position of its call."""
         self._sent = b""
@@ -27,6 +42,12 @@ class Record:
         before = self._sent.count(packed)
         self._sent += packed
         return before
+
+    def note_user_call(self, name: str, arguments: str, result: Observation) -> None:
+        opened = any(type(event) is Opening for event in self.events)
+        self.user_calls = self.user_calls or []
+        done = len(self.results) if opened else NONE
+        self.user_calls.append(UserCall(done, name, arguments, result.text or "", bool(result.error)))
 
     def set_grading_failed(self, failed: bool) -> None:
         for position, event in enumerate(self.events):

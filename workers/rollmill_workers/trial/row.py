@@ -5,6 +5,7 @@ from collections.abc import Iterable
 from typing import Any
 
 import msgspec
+from msgspec.structs import replace
 
 from rollmill_envs.grade import Grade
 from rollmill_workers.job import Cell
@@ -41,6 +42,9 @@ def attempt_columns(cell: Cell, episode: Episode, transcript: Transcript, starte
     system = [{"role": "system", "content": text} for text in _system(episode, transcript)]
     for step in transcript.timeline:
         step.message += len(system)
+    if made := episode.record.user_calls:
+        places = (transcript.answers.get(call.message, len(transcript.messages)) + len(system) for call in made)
+        columns["user_calls"] = _json([replace(call, message=at) for call, at in zip(made, places, strict=True)])
     return columns | {"messages": _json(system + transcript.messages)}
 
 
@@ -91,7 +95,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         versions = (call.turn.policy_version for call in calls if call.role == AGENT and call.turn)
         row.policy_version = min((version for version in versions if version is not None), default=None)
         row.tokens = join_records(call.tokens for call in calls if call.tokens)
-        events = [msgspec.structs.replace(e, tokens=None) if type(e) is ModelCall else e for e in events]
+        events = [replace(e, tokens=None) if type(e) is ModelCall else e for e in events]
     row.record = pack(events)
     return row
 

@@ -28,6 +28,8 @@ class Transcript:
     def __init__(self, opening: Sequence[Message], named: bool) -> None:
         self.messages = list(opening)
         self.timeline: list[Step] = []
+        self.answers = {NONE: max(len(opening) - 1, 0)}
+        """Where the user's words stand: those that opened, and those that answered each action by its number."""
         self.first_reply = NONE
         self.last_words = self.raw_reply = ""
         self._named = named
@@ -59,6 +61,7 @@ class Transcript:
             self._calls = []
             if action.tool is None:
                 self._said(action.text)
+                self.answers[self._actions] = len(self.messages)
             else:
                 self._called(action.tool, action, text)
             self.last_words = action.text if action.tool is None else self.last_words

@@ -9,7 +9,7 @@ from typing import Any
 import msgspec
 import orjson
 
-from rollmill_workers.rows import Step
+from rollmill_workers.rows import Step, UserCall, user_calls_by_message
 
 
 @dataclass
@@ -36,6 +36,8 @@ class Turn:
     step: Step | None = None
     number: int | None = None
     """Counts the agent's turns."""
+    user_calls: list[Call] = field(default_factory=list)
+    """What the simulated user did before saying this."""
 
     @property
     def action(self) -> Hashable:
@@ -44,7 +46,7 @@ class Turn:
 
     @property
     def content(self) -> Hashable:
-        return self.action, self.text, tuple(call.result for call in self.calls)
+        return self.action, self.text, tuple(call.result for call in self.calls), repr(self.user_calls)
 
 
 @dataclass
@@ -73,7 +75,7 @@ def turns_of(record: Mapping[str, Any]) -> list[Turn]:
     steps = {step.message: step for step in msgspec.json.decode(record.get("timeline") or "[]", type=list[Step])}
     turns: list[Turn] = []
     unanswered: list[tuple[str | None, Call]] = []
-    replies = 0
+    replies, user_calls = 0, user_calls_by_message(record.get("user_calls"))
     for position, message in enumerate(json.loads(record["messages"] or "[]")):
         role, text, step = str(message.get("role")), _text(message.get("content")), steps.get(position)
         if role == "tool" and unanswered:
@@ -87,7 +89,15 @@ def turns_of(record: Mapping[str, Any]) -> list[Turn]:
         replies += role == "assistant"
         number = replies if role == "assistant" else None
         turns.append(Turn(role, text, reasoning, [call for _, call in unanswered], step, number))
-    return turns
+        turns[-1].user_calls = list(map(_user_call, user_calls.pop(position, ())))
+    # The episode ended before the user spoke.
+    return turns + [Turn("user", "", user_calls=list(map(_user_call, last))) for last in user_calls.values()]
+
+
+def _user_call(made: UserCall) -> Call:
+    call = _call({"name": made.name, "arguments": made.arguments})
+    call.result, call.step = made.result, Step(0, error=made.error)
+    return call
 
 
 def _text(content: Any) -> str:
