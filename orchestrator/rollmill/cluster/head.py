@@ -19,6 +19,8 @@ import psutil
 
 _OBJECT_STORE_BYTES = 512 << 20
 """Only batches in transit pass through it."""
+_INLINE_BYTES = 4 << 20
+"""A smaller report travels in the reply itself, which spares several messages to the object store."""
 
 
 def main() -> None:
@@ -63,6 +65,10 @@ def _start(scratch: Path) -> str:
         "enable_metrics_collection": False,
         "task_events_report_interval_ms": 0,
         "free_objects_period_milliseconds": 0,  # each batch then reuses the pages of the last
+        "max_direct_call_object_size": _INLINE_BYTES,
+        # A spare process that Ray started ahead for a worker keeps waking, so it goes once workers have had their pick.
+        "num_workers_soft_limit": 0,
+        "idle_worker_killing_time_threshold_ms": 3000,
     }
     parameters = RayParams(
         node_ip_address="127.0.0.1",
