@@ -6,7 +6,9 @@ from collections.abc import Callable
 from time import monotonic, process_time, sleep
 
 _TICK_S = 0.01
-_TICKS_TO_REST = 100
+_QUIET_TICK_S = 0.05
+"""While no call is caught running. Each tick takes the interpreter's lock from the event loop."""
+_TICKS_TO_REST = 20
 
 
 class Watchdog:
@@ -41,7 +43,7 @@ class Watchdog:
     def _run(self) -> None:
         while True:
             wall, cpu = monotonic(), process_time()
-            sleep(_TICK_S)
+            sleep(_TICK_S if self._watched else _QUIET_TICK_S)
             with self.lock:
                 if self._watched:
                     # Native code that keeps the interpreter's lock delays ticks, and has run all that time.

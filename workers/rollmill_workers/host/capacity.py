@@ -33,8 +33,6 @@ _TRIAL_BYTES = 256 << 10
 """The least that a new trial is assumed to need."""
 _GUARANTEED_BYTES = 64 << 20
 """Trials may take this much however full the machine is."""
-_BATCH = 256
-_BACKED_UP_S = 0.005
 _RESERVE = 0.12
 """The share of memory and of descriptors that is kept free. Ray kills workers when 5% of memory is left."""
 
@@ -66,10 +64,6 @@ class ToolAdmission:
         self.inside: set[str] = set()
         self.peak = 0
         self.queue: deque[tuple[str, asyncio.Future[None]]] = deque()
-        self.backed_up = False
-        """Rows are being made faster than they are handed in."""
-        self._returned = 0
-        self._held: deque[asyncio.Future[None]] = deque()
 
     def enter(self, trial_id: str) -> asyncio.Future[None] | None:
         if trial_id in self.inside or len(self.inside) < self.limit:
@@ -78,31 +72,6 @@ class ToolAdmission:
         turn = asyncio.get_running_loop().create_future()
         self.queue.append((trial_id, turn))
         return turn
-
-    def go_on(self) -> asyncio.Future[None] | None:
-        """When very many tools return at once, their agents go on in batches, one to each turn of the event loop.
-
-        The first then get their replies, and free their memory, before the last have built their requests.
-        """
-        loop = asyncio.get_running_loop()
-        if not self._returned:
-            loop.call_soon(self._next_batch)
-        self._returned += 1
-        if self._returned <= _BATCH and not self._held:
-            return None
-        self._held.append(turn := loop.create_future())
-        return turn
-
-    def _next_batch(self) -> None:
-        if self._held and self.backed_up:
-            asyncio.get_running_loop().call_later(_BACKED_UP_S, self._next_batch)
-            return
-        self._returned = min(len(self._held), _BATCH)
-        for _ in range(self._returned):
-            if not (turn := self._held.popleft()).cancelled():
-                turn.set_result(None)
-        if self._returned:
-            asyncio.get_running_loop().call_soon(self._next_batch)
 
     def leave(self, trial_id: str) -> None:
         self.inside.discard(trial_id)

@@ -12,6 +12,7 @@ import msgspec
 
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
+from rollmill_workers.host.pacing import Pacing
 from rollmill_workers.host.setups import Setups
 from rollmill_workers.job import Job
 from rollmill_workers.logs import LogBuffer, current_trial
@@ -22,6 +23,7 @@ from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.journal import Journal
+from rollmill_workers.trial.setup import Admission
 from rollmill_workers.trial.watch import LOOKS
 
 POLL_S = 0.5
@@ -57,9 +59,9 @@ class Worker:
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
         self._journal = Journal(scratch, self._mask)
         journal = self._journal if job.journaled else None
-        self._setups = Setups(
-            job, self._models, markers or CrashMarkers(), journal, self._capacity.admission, self._scrub
-        )
+        pacing = Pacing(lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH)
+        admission = Admission(self._capacity.admission.enter, pacing.go_on)
+        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, admission, self._scrub)
         self.log = LogBuffer(self._scrub)
         self._closing = False
         self._gather_s = 0.0
@@ -146,7 +148,6 @@ class Worker:
                 self._stop_reason = result.error
         # Each finished trial is an idle slot until the coordinator hears of it.
         ended = len(self._rows) + len(self._errors)
-        self._capacity.admission.backed_up = ended >= 2 * _BATCH
         if ended * 2 >= len(self._trials) or ended >= _BATCH or self._stop_reason:
             self.wake()
         elif not self._gathering:
@@ -168,7 +169,6 @@ class Worker:
         rows, self._rows = self._rows[:count], self._rows[count:]
         report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
         self._errors = []
-        self._capacity.admission.backed_up = len(self._rows) >= 2 * _BATCH
         if not self._rows:
             self._due.clear()
         if self._gathering:

@@ -47,7 +47,7 @@ class Role:
         setup, lease = episode.setup, episode.lease
         self._episode, self._name = episode, name
         self._caller = Caller(setup.suite_name, lease.task_id, setup.arm, lease.repeat, name, lease.seed)
-        self._owner = asyncio.current_task()
+        self._owner = asyncio.current_task(episode.loop)
         """The task whose calls come in a fixed order."""
 
     def _identify(self, sampler: Sampler, prompt: int, messages: int) -> tuple[int, Caller]:
@@ -55,7 +55,7 @@ class Role:
         request = xxh3_64_intdigest(_numbers(sampler.digest, prompt, messages))
         before = self._episode.record.count_request(request)
         key = xxh3_64_intdigest(_numbers(request, before, 0)) if before else request
-        if asyncio.current_task() is self._owner:
+        if asyncio.current_task(self._episode.loop) is self._owner:
             self._caller.calls += 1
             return key, msgspec.structs.replace(self._caller, calls=self._caller.calls - 1)
         # Concurrent calls start in no fixed order, so counting them would not give the same seeds again.

@@ -59,6 +59,7 @@ class Episode:
         "error",
         "failed_call",
         "lease",
+        "loop",
         "opening",
         "pending",
         "record",
@@ -72,6 +73,8 @@ class Episode:
         "watch",
     )
     env: Environment
+    loop: asyncio.AbstractEventLoop
+    """Kept, since asking for it is a system call in Python 3.11."""
 
     def __init__(self, setup: Setup, lease: Lease, replay: Replay | None = None, restarts: int = 0) -> None:
         self.setup, self.lease, self.replay = setup, lease, replay
@@ -101,7 +104,7 @@ class Episode:
 
     async def play(self, agent: "Agent") -> End:
         """Run the agent on `env` until the episode ends."""
-        loop = asyncio.get_running_loop()
+        loop = self.loop
         await self._reset()
         script = self.replay and self.replay.script()
         acting = self._repeat(*script) if script else self._run_agent(agent)
@@ -273,7 +276,7 @@ class Episode:
         try:
             if self.replay:
                 await self.replay.before(action)
-            answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+            answer: asyncio.Future[Message | None] = self.loop.create_future()
             self._actions.append((action, answer))
             self._wake()
             return await answer
@@ -287,7 +290,7 @@ class Episode:
         if len(self.record.events) > _MOST_EVENTS + 100 * self.setup.settings.max_steps:
             self.finish(End("max_steps"))
             return False
-        task = asyncio.current_task()
+        task = asyncio.current_task(self.loop)
         if task and task is not self.agent_task:
             self._tasks = {other for other in self._tasks or () if not other.done()} | {task}
             self.record.concurrent = True
@@ -370,14 +373,14 @@ class Episode:
             task.cancel()
         if self.replay:
             self.replay.close()
-        asyncio.get_running_loop().call_soon(self._cancel_agent)  # once it has had its last answer
+        self.loop.call_soon(self._cancel_agent)  # once it has had its last answer
 
     def _cancel_agent(self) -> None:
         assert self.agent_task
         if self.error or self.pending:
             self.agent_task.cancel()
         elif not self.agent_task.done():
-            asyncio.get_running_loop().call_later(_GRACE_S, self.agent_task.cancel)
+            self.loop.call_later(_GRACE_S, self.agent_task.cancel)
         self.agent_task = None
 
 

@@ -1,5 +1,6 @@
 """Opening, playing, grading and closing one episode. Sweeps, feeds, `serve`, `audit` and the estimate all come here."""
 
+import asyncio
 from collections.abc import Awaitable
 
 from msgspec.structs import replace
@@ -16,6 +17,7 @@ from rollmill_workers.trial.transcript import Transcript
 
 async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Grade]:
     setup, lease = episode.setup, episode.lease
+    episode.loop = asyncio.get_running_loop()
     user = Helper(episode, USER) if USER in setup.samplers else None
     judge = Helper(episode, JUDGE) if JUDGE in setup.samplers else None
     try:

@@ -3,7 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any, Protocol
+from typing import Any
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.protocol import BaseSuite, Prompt
@@ -25,12 +25,12 @@ class Sampler:
     """Gives the same model with an agent's sampling keywords."""
 
 
-class Admission(Protocol):
-    def enter(self, trial_id: str) -> asyncio.Future[None] | None:
-        """What to await before the trial's tools may run, if anything."""
-
-    def go_on(self) -> asyncio.Future[None] | None:
-        """What to await before the agent is given a tool's result, if anything."""
+@dataclass(frozen=True, slots=True)
+class Admission:
+    enter: Callable[[str], asyncio.Future[None] | None]
+    """Given a trial's id: what to await before its tools may run, if anything."""
+    go_on: Callable[[], asyncio.Future[None] | None]
+    """What to await before the agent is given a tool's result, if anything."""
 
 
 @dataclass(eq=False)

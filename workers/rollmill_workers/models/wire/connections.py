@@ -65,6 +65,7 @@ class Link:
             self._pool.dialled(self)
         assert self._connection.protocol is not None
         self._protocol = self._connection.protocol
+        self._protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
         if (closed := self._protocol.closed) is not None:
             closed.add_done_callback(self._on_closed)
 
@@ -79,7 +80,6 @@ class Link:
         protocol = self._protocol
         if protocol.transport is None or protocol.transport.is_closing():
             raise ServerDisconnectedError
-        protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
         protocol.transport.write(request)
 
     async def response(self) -> RawResponseMessage:

@@ -33,15 +33,14 @@ class Framer:
                 return []
             block = bytes(pending)
             pending.clear()
-        events = block.split(b"\n\n")
-        pending += events.pop()
-        found = []
-        for event in events:
-            # 10 is the line feed: looking for a number is several times quicker than looking for bytes.
-            data = event[6:] if 10 not in event and event[:6] == b"data: " else _data_of(event)
-            if data:
-                found.append(data)
-        return found
+        whole, blank_line, rest = block.rpartition(b"\n\n")
+        pending += rest
+        if not blank_line:
+            return []
+        events = whole[6:].split(b"\n\ndata: ")
+        if whole[:6] == b"data: " and whole.count(b"\n") == 2 * len(events) - 2 and all(events):
+            return events  # Each was one line of data, as is usual.
+        return list(filter(None, map(_data_of, whole.split(b"\n\n"))))
 
     def finish(self) -> list[bytes]:
         """The last event of a body that ends without a blank line."""
@@ -55,5 +54,8 @@ def too_large() -> CallError:
 
 
 def _data_of(event: bytes) -> bytes:
+    # 10 is the line feed: looking for a number is several times quicker than looking for bytes.
+    if 10 not in event and event[:6] == b"data: ":
+        return event[6:]
     lines = event.removeprefix(_BOM).split(b"\n")
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line[:5] == b"data:"]).strip()
