@@ -15,6 +15,7 @@ from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.references import expand
 from rollmill_envs.signatures import named_parameters
 from rollmill_tasks import user_code
 from rollmill_tasks.options import anchored, validated
@@ -57,13 +58,13 @@ def resolve_ref(use: str | BaseSuite, options: Mapping[str, Any], base_dir: Path
     """Validate a suite's options and make its paths absolute. Defaults are not filled in."""
     ref = _locate(use, Path(base_dir))
     values = _validate(_label(ref), _definition(ref), options)
-    return replace(ref, options=anchored(values, Path(base_dir)))
+    return replace(ref, options=anchored(values, options, Path(base_dir)))
 
 
 def load_suite(ref: SuiteRef) -> BaseSuite:
     """The suite that `ref` names, made once per process."""
     definition = _definition(ref)
-    key = (id(definition), repr(sorted(ref.options.items())))
+    key = (id(definition), repr(sorted(expand(ref.options).items())))
     if key not in _loaded:
         _loaded[key] = definition, _with_sources(_build(ref, definition), ref)
     return _loaded[key][1]

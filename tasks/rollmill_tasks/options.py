@@ -8,6 +8,8 @@ from typing import Any
 
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
+from rollmill_envs.references import expand, needs_expanding
+from rollmill_envs.secret_filter import hide_in_error
 
 
 def validated(
@@ -24,11 +26,22 @@ def validated(
     return {name: _convert(owner, parameters[name], value) for name, value in options.items()}
 
 
-def anchored(values: Mapping[str, Any], base_dir: Path) -> dict[str, Any]:
-    """As plain data for another process, with paths made absolute."""
+def with_references(values: Mapping[str, Any], written: Mapping[str, Any]) -> dict[str, Any]:
+    """Validated options, but as written where they refer to a variable. These may be stored and digested."""
+    return {name: written[name] if needs_expanding(written[name]) else value for name, value in values.items()}
+
+
+def anchored(values: Mapping[str, Any], written: Mapping[str, Any], base_dir: Path) -> dict[str, Any]:
+    """As plain data for another process, which reads variables itself. Paths are filled in and made absolute."""
     from pydantic_core import to_jsonable_python
 
+    paths = {name: value for name, value in values.items() if _is_path(value)}
+    values = with_references(values, written) | paths
     return {name: to_jsonable_python(absolute(value, base_dir), fallback=str) for name, value in values.items()}
+
+
+def _is_path(value: Any) -> bool:
+    return any(map(_is_path, value)) if isinstance(value, list | tuple) else isinstance(value, Path)
 
 
 def absolute(value: Any, base_dir: Path) -> Any:
@@ -38,15 +51,23 @@ def absolute(value: Any, base_dir: Path) -> Any:
 
 
 def _convert(owner: str, option: inspect.Parameter, value: Any) -> Any:
-    from pydantic import ConfigDict, TypeAdapter, ValidationError
+    from pydantic import ConfigDict, SecretBytes, SecretStr, TypeAdapter, ValidationError
 
+    try:
+        filled = expand(value)
+    except InputError as error:
+        raise InputError(f"{owner} cannot take {option.name}: {error}") from None
     config = ConfigDict(coerce_numbers_to_str=True, arbitrary_types_allowed=True)
     try:
-        return TypeAdapter(tuple[option.annotation], config=config).validate_python((value,))[0]  # type: ignore[name-defined]
+        converted = TypeAdapter(tuple[option.annotation], config=config).validate_python((filled,))[0]  # type: ignore[name-defined]
     except ValidationError as error:
         problems = "; ".join(
             # A part with a bracket is the name of a union's alternative.
             " ".join([*(str(part) for part in problem["loc"][1:] if "[" not in str(part)), problem["msg"]])
             for problem in error.errors(include_url=False)
         )
-        raise InputError(f"{owner} cannot take {option.name}: {value!r}. {problems}.") from None
+        raise InputError(f"{owner} cannot take {option.name}: {value!r}. {hide_in_error(problems)}.") from None
+    if isinstance(converted, SecretStr | SecretBytes) and not needs_expanding(value):
+        fix = "Put it in an environment variable, and write ${NAME} in its place."
+        raise InputError(f"{owner} declares {option.name} a secret, and options are stored with the run. {fix}")
+    return converted

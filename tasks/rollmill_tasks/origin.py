@@ -10,6 +10,7 @@ from pydantic_core import ErrorDetails
 
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
+from rollmill_envs.secret_filter import hide
 
 KeyPath = tuple[str | int, ...]
 Model = TypeVar("Model", bound=BaseModel)
@@ -51,7 +52,7 @@ class Origin:
         try:
             yield
         except InputError as error:
-            raise self.error(path, str(error)) from None
+            raise self.error(path, hide(str(error))) from None
 
     def validate(self, model: type[Model], data: Any, at: KeyPath = (), context: Any = None) -> Model:
         """Check `data`, found at `at`. Messages quote no values, since any of them may be a pasted key."""

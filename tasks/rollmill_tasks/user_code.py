@@ -19,6 +19,7 @@ from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.hints import did_you_mean
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_envs.signatures import is_library_file
 from rollmill_tasks.options import absolute
 
@@ -148,7 +149,7 @@ def blamed_on(label: str) -> Iterator[None]:
         fix = ". Install it, or put it beside the suite's file." if isinstance(error, ModuleNotFoundError) else ""
         if advice := thread_advice(error):
             cause, fix = cause.rstrip("."), f". {advice}"
-        raise InputError(f"{place}: {cause}{fix}") from error
+        raise InputError(f"{place}: {hide_in_error(cause)}{fix}") from error
 
 
 def _import_if_present(name: str, folder: _Folder) -> ModuleType | None:

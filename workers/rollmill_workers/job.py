@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from rollmill_tasks.loader import SuiteRef
+from rollmill_workers.key_command import KeyCommand
 from rollmill_workers.settings import AgentSettings, Endpoint, Faults, Limits, Price, RunSettings, Sampling
 
 
@@ -27,6 +28,7 @@ class ModelSpec:
     revision: str | None = None
     chosen: frozenset[str] = frozenset()
     """The sampling settings that the arm itself sets or omits, which an agent's keywords cannot change."""
+    key_command: KeyCommand | None = None
 
 
 @dataclass(frozen=True)
@@ -94,6 +96,8 @@ class Job:
     """Trials' records are handed in as they grow."""
     capture_tokens: bool = False
     """Ask the agent's server for token ids and logprobs."""
+    secret_variables: tuple[str, ...] = ()
+    """The names of those whose values are never stored."""
 
     def for_checking(self) -> Self:
         """For replays that call no model and leave nothing behind."""

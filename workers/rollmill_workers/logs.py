@@ -1,11 +1,13 @@
 """Workers' logs. A line that is written on behalf of a trial carries its id, and goes to the run's log file."""
 
 from collections import deque
-from collections.abc import Callable, MutableMapping
+from collections.abc import MutableMapping
 from contextvars import ContextVar
 from typing import Any
 
 import structlog
+
+from rollmill_envs.secret_filter import hide_in_error
 
 _MOST_LINES = 2000
 """Between two reports. Beyond that the oldest are dropped."""
@@ -14,14 +16,13 @@ _MOST_LINES = 2000
 class LogBuffer:
     """Lines of JSON that wait for the next report. Any thread may add one."""
 
-    def __init__(self, scrub: Callable[[str], str]) -> None:
-        self._scrub = scrub
+    def __init__(self) -> None:
         self._lines: deque[str] = deque(maxlen=_MOST_LINES)
 
     def add(self, level: str, event: MutableMapping[str, Any]) -> None:
         for processor in _RENDER:
             event = processor(None, level, event)  # type: ignore[assignment]
-        self._lines.append(self._scrub(str(event)))
+        self._lines.append(hide_in_error(str(event)))
 
     def take(self) -> list[str]:
         return [self._lines.popleft() for _ in range(len(self._lines))]

@@ -4,6 +4,7 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.job import Cell
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
@@ -70,7 +71,7 @@ class Lease(Struct, array_like=True, gc=False):
 
     def failed(self, cell: Cell, kind: str, error: str) -> ErrorRow:
         """The error row of an attempt that could not give its own."""
-        return ErrorRow(**self.columns(cell), kind=kind, error=error)
+        return ErrorRow(**self.columns(cell), kind=kind, error=hide_in_error(error))
 
 
 class JournalEntry(Struct, array_like=True, gc=False):

@@ -9,6 +9,7 @@ from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.logs import log
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.client import Client
+from rollmill_workers.models.renewal import client_type
 from rollmill_workers.models.retries import Replicas, Retries
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.connections import Connections
@@ -95,7 +96,7 @@ class ModelPool:
         self._replicas: dict[str, Replicas] = {}
 
     def model(self, spec: ModelSpec, *, capture_tokens: bool = False) -> Model:
-        client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
+        client = client_type(spec)(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
         replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
         return Model(spec, client, self._quota.queue_for(spec), replicas)
 

@@ -52,6 +52,10 @@ class Endpoint(Settings):
     """One URL, or one for each replica."""
     server: Server | None = None
     api_key_env: str | None = None
+    api_key_command: tuple[str, ...] | None = None
+    """A program and its arguments. It prints a key, and runs again when that is refused."""
+    headers: dict[str, str] = {}
+    """Sent with every request, in place of ours of the same name."""
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     max_attempts: PositiveInt = 8

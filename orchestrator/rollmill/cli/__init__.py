@@ -82,8 +82,13 @@ def _run_command() -> None:
     try:
         _application(wanted)(prog_name="rollmill")
     except InputError as error:
-        print(f"error: {plain(str(error))}", file=sys.stderr)
+        _complain(f"error: {error}")
         sys.exit(BAD_INPUT)
+    except Exception:
+        import traceback
+
+        _complain(traceback.format_exc().rstrip())
+        sys.exit(1)
     except (KeyboardInterrupt, SystemExit) as ending:
         if isinstance(ending.__context__, BrokenPipeError):  # As under `| head`. typer's 1 would mean a bug.
             sys.exit(128 + signal.SIGPIPE)
@@ -92,6 +97,12 @@ def _run_command() -> None:
         advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade"))
         print(f"Stopped.{advice}", file=sys.stderr)
         sys.exit(WORK_LEFT)
+
+
+def _complain(text: str) -> None:
+    from rollmill_envs.secret_filter import hide
+
+    print(plain(hide(text)), file=sys.stderr)
 
 
 class _WithoutPandas:

@@ -96,8 +96,9 @@ def _pointing_at(base_url: str, sweep: "Sweep", aliases: list[str]) -> list[str]
     settings = []
     for name, endpoint in sweep.endpoints.items():
         settings.append(f"endpoints.{name}.base_url={base_url}")
-        for field, wanted in (("api", "openai-chat"), ("server", "vllm"), ("api_key_env", None)):
-            if getattr(endpoint, field) not in (wanted, None):
+        keys = dict.fromkeys(("api_key_env", "api_key_command", "headers"))
+        for field, wanted in ({"api": "openai-chat", "server": "vllm"} | keys).items():
+            if getattr(endpoint, field) not in (wanted, None, {}):
                 settings.append(f"endpoints.{name}.{field}={wanted or 'null'}")
     if len(sweep.endpoints) > 1:  # A model that names none of them would be called at its provider.
         unplaced = [alias for alias in aliases if alias not in sweep.models or not sweep.models[alias].endpoint]

@@ -7,8 +7,12 @@ from pathlib import Path
 
 import structlog
 
+from rollmill.cluster.git_ignore import ignored_by_git
+from rollmill.sweep.code import with_imports
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
+from rollmill_envs.references import referenced
+from rollmill_envs.secret_filter import hide, may_hold_secret
 from rollmill_envs.signatures import is_library_file
 from rollmill_tasks.data_home import data_home
 from rollmill_tasks.loader import BUILT_IN, SuiteRef
@@ -23,26 +27,33 @@ _TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".
 _DATA = (".parquet", ".arrow", ".db", ".sqlite", ".sqlite3", ".duckdb", ".npy", ".npz", ".pkl", ".gz", ".xlsx", ".pdf")
 _NOT_PART = ("pyvenv.cfg", "run.json", "conda-meta")
 """A folder that holds one of these is an environment or a run."""
-_SHORTEST_KEY = 12
-"""Shorter ones are placeholders, such as EMPTY, which any file may contain."""
 
 _log = structlog.get_logger()
 
 
 def secrets_of(job: Job) -> Secrets:
+    """Only those that workers use: a key for a model that this run does not call stays on the driver."""
     servers = [cell.source.options for cell in job.cells if cell.source.use == "mcp"]
     names = [name for options in servers for name in (*(options.get("pass_env") or ()), options.get("token_env"))]
-    return Secrets(job.keys, {name: os.environ[name] for name in names if name})
+    for cell in job.cells:
+        real = [model for model in cell.models if not model.endpoint.simulated]
+        requests = [(model.endpoint.base_url, model.endpoint.headers, model.sampling.extra_body) for model in real]
+        names += referenced([cell.source.options, cell.strategy.options, requests])
+    return Secrets(job.keys, {name: os.environ[name] for name in names if name and name in os.environ})
 
 
 def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
     """What the suites say they read. For other machines, also the code and data that lie with a user's suite."""
     named = {source for selection in set(plan.selections) for source in selection.suite.info.sources}
-    named.update(Path(file) for file in plan.agent_sources if not is_library_file(file))
+    scripts = with_imports(str(file) for file in named if file.suffix == ".py") if remote else ()
+    named.update(Path(file) for file in (*plan.agent_sources, *scripts) if not is_library_file(file))
     homes: set[Path] = set()
     sources: list[SuiteRef | AgentRef] = [ref for cell in plan.job.cells for ref in (cell.source, cell.strategy)]
     for source in sources if remote else ():
-        if isinstance(source.use, str) and source.use not in BUILT_IN:
+        if source.use == "mcp":
+            if source.options.get("command"):  # the server starts in the task file's folder
+                homes.add(Path(source.options["task_file"]).parent)
+        elif isinstance(source.use, str) and source.use not in BUILT_IN:
             if home := source.root or (source.use.endswith(".py") and os.path.dirname(source.use)):
                 homes.add(Path(home))
             paths = (value for value in source.options.values() if isinstance(value, str) and value.startswith("/"))
@@ -59,19 +70,23 @@ def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
             f"Move what they do not need out of their folders, starting with {max(files, key=os.path.getsize)}"
         )
     for folder in homes:
-        files.update(list(_beside(folder, files, secrets_of(plan.job))))
+        files.update(list(_beside(folder, files)))
     listed = sorted(files)
     return Bundle(listed, stamp(listed), str(data_home()))
 
 
-def _beside(home: Path, packed: Collection[str], secrets: Secrets) -> Iterator[str]:
+def _beside(home: Path, packed: Collection[str]) -> Iterator[str]:
     """The suite may never read these, so those that do not fit stay behind and the run goes on."""
     found = list(islice(_files(home), MAX_FILES + 1))
     if len(found) > MAX_FILES:
         _log.warning(f"only the first {MAX_FILES:,} files under {home} go to workers: give the suite its own folder")
-    values = (value.strip() for value in (*secrets.keys.values(), *secrets.variables.values()))
-    keys = [os.fsencode(value) for value in values if len(value) >= _SHORTEST_KEY]
-    wanted = (file for file in found if file not in packed and file.lower().endswith(_CODE + _TEXT + _DATA))
+    wanted = {file for file in found if file not in packed and file.lower().endswith(_CODE + _TEXT + _DATA)}
+    if ignored := ignored_by_git(wanted, home):
+        wanted -= ignored
+        _log.warning(
+            f"files that git ignores, such as {min(ignored)}, do not go to workers: "
+            "name those that the suite reads in its options"
+        )
     room = BESIDE_BYTES
     for size, file in sorted((os.path.getsize(file), file) for file in wanted if os.access(file, os.R_OK)):
         if size > room:
@@ -79,12 +94,15 @@ def _beside(home: Path, packed: Collection[str], secrets: Secrets) -> Iterator[s
                 f"{file} and larger files do not go to workers: name those that the suite reads in its options"
             )
             return
-        content = Path(file).read_bytes() if keys else b""
-        if any(key in content for key in keys):
+        if _holds_a_secret(Path(file).read_bytes()):
             _log.warning(f"{file} holds a key, so it does not go to workers")
         else:
             room -= size
             yield file
+
+
+def _holds_a_secret(content: bytes) -> bool:
+    return may_hold_secret(content) and hide(text := content.decode(errors="replace")) != text
 
 
 def _files(place: Path) -> Iterator[str]:

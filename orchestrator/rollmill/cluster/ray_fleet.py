@@ -51,6 +51,7 @@ class RayFleet:
             secrets=secrets_of(job),
             archive=ray.put(bundle.pack()) if shared else None,
             block_timeout=job.run.block_timeout,
+            has_key_commands=any(model.key_command for cell in job.cells for model in cell.models),
         )
         self._bundle = bundle
         self._orders: tuple[Job, bytes] = job, self._pickled(job)

@@ -16,6 +16,7 @@ from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_workers.crash_markers import suspects
 from rollmill_workers.host.bundle import Secrets
 from rollmill_workers.host.ray_actor import actor_class, read_remains
+from rollmill_workers.key_command import KeyCommand, keys
 from rollmill_workers.messages import JournalEntry
 from rollmill_workers.trial.journal import read_recent
 
@@ -33,6 +34,7 @@ class Setup:
     archive: Any
     """A reference to the suites' files, where workers may be on other machines."""
     block_timeout: float
+    has_key_commands: bool
 
     def __post_init__(self) -> None:
         options: dict[str, Any] = {"num_cpus": 0, "enable_task_events": False}
@@ -56,6 +58,7 @@ class RayLink:
         self._recent: list[bytes] = []
         self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
         self._actor: Any = None
+        self._relaying: asyncio.Task[None] | None = None
         self._markers: bytes | None = b""
         """As last read; None when the node did not answer."""
 
@@ -67,6 +70,18 @@ class RayLink:
             if setup.archive is None:
                 raise InfrastructureError("a suite's files changed during the run, so a new worker cannot load them")
             await self._result(self._actor.start.remote(*arguments, setup.archive))
+        if setup.has_key_commands:
+            self._relaying = asyncio.create_task(self._relay_keys())
+
+    async def _relay_keys(self) -> None:
+        answer: str | InputError | None = None
+        with suppress(RayError):  # `exchange` reports a worker that is lost
+            while True:
+                request: tuple[KeyCommand, str] = await self._actor.relay_keys.remote(answer)
+                try:
+                    answer = await keys.other_than(*request)
+                except InputError as error:
+                    answer = error
 
     async def exchange(self, orders: bytes) -> bytes:
         answer = asyncio.ensure_future(self._result(self._actor.exchange.remote(orders)))
@@ -88,6 +103,8 @@ class RayLink:
 
     async def close(self) -> None:
         self._on_close(self._node, self._markers is None)
+        if self._relaying:
+            self._relaying.cancel()
         if self._actor is not None:
             with suppress(TimeoutError, RayError):
                 await asyncio.wait_for(abandonable(lambda: ray.kill(self._actor)), _KILL_S)

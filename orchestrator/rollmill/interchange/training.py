@@ -18,7 +18,10 @@ from rollmill.sweep.suites import SUITE_OBJECT
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import BaseSuite, Message
+from rollmill_envs.references import map_texts
+from rollmill_envs.secret_filter import hide
 from rollmill_tasks.loader import BUILT_IN
+from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.trial.api import Trial as AgentTrial
 from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
 
@@ -84,7 +87,7 @@ class TrainingData:
         tools: list[dict[str, Any]] = []
 
         async def look(trial: AgentTrial) -> None:
-            tools.extend(map(dict, trial.tools))
+            tools.extend(map_texts(msgspec.json.decode(encode(trial.tools)), hide))
 
         setup = offline_setup(self._suites[suite, arm], look, FixedReply("Hello."))
         asyncio.run(play_offline(setup, task_id, 0, graded=False))

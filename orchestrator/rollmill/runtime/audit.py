@@ -9,6 +9,7 @@ from msgspec import Struct
 from rollmill.sweep.plan import trial_seed
 from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Script
 from rollmill_workers.trial.offline import play_offline, scripted_setup
 
@@ -46,7 +47,7 @@ def _noting_errors(audit: TaskAudit) -> Iterator[None]:
     try:
         yield
     except Exception as error:
-        audit.error = audit.error or f"{type(error).__name__}: {error}"
+        audit.error = audit.error or hide_in_error(f"{type(error).__name__}: {error}")
 
 
 async def _play(suite: BaseSuite, task_id: str, script: Script) -> Grade:

@@ -10,6 +10,7 @@ import structlog
 from rollmill.progress import ArmProgress, Progress
 from rollmill.sweep.plan import Plan
 from rollmill.terminal import duration, plain
+from rollmill_envs.secret_filter import hide
 from rollmill_workers.logs import divert_trial_lines
 
 if TYPE_CHECKING:
@@ -46,7 +47,7 @@ def log_to_stderr() -> None:
 
 
 def _harmless(_logger: Any, _level: str, line: MutableMapping[str, Any]) -> str:
-    return plain(str(line))
+    return plain(hide(str(line)))
 
 
 class Display:

@@ -16,6 +16,7 @@ from rollmill.feed.groups import Group
 from rollmill.serve.access import refusal
 from rollmill.sweep.keys import same_host
 from rollmill_envs.errors import InputError
+from rollmill_envs.references import referenced
 
 B = TypeVar("B", bound="_Body")
 _MAX_ROLLOUT_TRIALS = 100_000
@@ -108,9 +109,14 @@ class FeedRoutes:
         return {"groups": await self._feed.rollout(body.task_ids, body.n)}
 
     async def _policy(self, body: _Policy) -> None:
-        endpoint = self._feed.plan.job.cells[0].agent.endpoint
+        agents = [cell.agent for cell in self._feed.plan.job.cells]
+        endpoint = agents[0].endpoint
+        in_bodies = referenced([agent.sampling.extra_body for agent in agents])
+        has_key = endpoint.api_key_env or endpoint.api_key_command or endpoint.headers or in_bodies
         for url in [body.base_url] if isinstance(body.base_url, str) else body.base_url or ():
-            if endpoint.api_key_env and not any(same_host([url, known]) for known in endpoint.replicas):
+            if referenced(url):
+                raise InputError("base_url: only the sweep may refer to a variable.")
+            if has_key and not any(same_host([url, known]) for known in endpoint.replicas):
                 raise InputError("base_url: the endpoint's key goes only to servers that the sweep names.")
         await self._feed.set_policy(body.version, model=body.model, base_url=body.base_url)
 

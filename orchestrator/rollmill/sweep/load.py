@@ -9,6 +9,7 @@ from typing import Any
 
 from rollmill.store.manifest import Manifest
 from rollmill.sweep.arms import find_label
+from rollmill.sweep.secrets import as_plain_text, without_spelled_secrets
 from rollmill.sweep.shorthand import ROLES, dotted, label_of, suite_entries, with_value
 from rollmill.sweep.spec import ModelEntry, Sweep
 from rollmill.sweep.suites import ENTRY_KEYS, SUITE_OBJECT, options_of
@@ -30,7 +31,7 @@ def load_sweep(source: SweepSource, overrides: Mapping[str, Any] | None = None) 
         data, origin = dict(source), Origin()
     else:
         data, origin = _read(Path(source))
-    return _validated(data, origin, overrides or {})
+    return _safe_to_store(_validated(data, origin, overrides or {}))
 
 
 def stored_sweep(manifest: Manifest, overrides: Mapping[str, Any] | None = None) -> Sweep:
@@ -41,7 +42,14 @@ def stored_sweep(manifest: Manifest, overrides: Mapping[str, Any] | None = None)
         raise InputError("this run's suite was a Python object. Call rollmill.run with it again, and the same `out`.")
     if SUITE_OBJECT in repr([manifest.sweep.get(section) for section in ("agent", "arms", "matrix")]):
         raise InputError("this run's agent was a Python object. Call rollmill.run with it again, and the same `out`.")
-    return _validated(dict(manifest.sweep), Origin("run.json"), overrides or {})
+    data = as_plain_text(manifest.sweep) if manifest.format_version == 1 else dict(manifest.sweep)
+    return _safe_to_store(_validated(data, Origin("run.json"), overrides or {}), manifest.sweep)
+
+
+def _safe_to_store(sweep: Sweep, stored: dict[str, Any] | None = None) -> Sweep:
+    data, origin = sweep.as_data(), sweep.origin
+    safe = without_spelled_secrets(data, origin, stored or {})
+    return sweep if safe is data else origin.validate(Sweep, safe, context=origin)
 
 
 def parse_assignments(assignments: Iterable[str]) -> dict[str, Any]:

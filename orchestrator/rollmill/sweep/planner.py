@@ -17,13 +17,16 @@ from rollmill.sweep.code import with_imports
 from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.roles import ModelFinder, role_settings
+from rollmill.sweep.secrets import secret_variables
 from rollmill.sweep.shorthand import canonical
 from rollmill.sweep.spec import AgentEntry, RoleEntry, Sweep
 from rollmill.sweep.suites import SUITE_OBJECT, LoadedSuite, SuiteLoader
 from rollmill_envs.digest import digest
 from rollmill_envs.fingerprint import fingerprint
+from rollmill_envs.secret_filter import add_variables, hide
 from rollmill_tasks.origin import KeyPath
 from rollmill_workers.job import AgentRef, Cell, Job, ModelSpec
+from rollmill_workers.key_command import KeyCommand
 from rollmill_workers.settings import AgentSettings
 
 UNSERVED_URL = "http://127.0.0.1:1/rollmill-simulated/v1"
@@ -54,6 +57,7 @@ class _Arm:
 def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool = True) -> Plan:
     """Check everything that can be checked without a model call. `simulated_url` replaces every endpoint."""
     simulated_url = simulated_url or (UNSERVED_URL if sweep.simulate else None)
+    add_variables(secrets := secret_variables(sweep.as_data()))
     arms = list(_arms(sweep))
     if not arms:
         raise sweep.origin.error(("exclude",), "leaves no arm to run.")
@@ -65,7 +69,7 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
     keys = keys_for(sweep, cells) if with_keys else {}
-    job = Job(tuple(cells), sweep.run, keys)
+    job = Job(tuple(cells), sweep.run, keys, secret_variables=secrets)
     require_prices(job)
     name = sweep.name or re.sub(r"[^\w.]+", "-", f"{cells[0].suite}-{cells[0].agent.alias}").strip("-.")
     manifest = Manifest(
@@ -154,7 +158,7 @@ class _CellBuilder:
             factors=factors,
             source=arm.suite.source,
             behaviour=AgentSettings(**{field: getattr(arm.agent, field) for field in AgentSettings.model_fields}),
-            agent=self._finder.spec(alias, arm.agent, self._written(arm, "agent"), _model_place(arm, "agent")),
+            agent=self._spec(alias, arm.agent, self._written(arm, "agent"), _model_place(arm, "agent")),
             user=self._helper(arm, "user") if "user" in needs else None,
             judge=self._helper(arm, "judge") if "judge" in needs else None,
             faults=arm.suite.faults,
@@ -162,6 +166,11 @@ class _CellBuilder:
             others={} if arm.strategy.built_in else self._other_models(arm),
             expected=arm.suite.expected,
         )
+
+    def _spec(self, alias: str, settings: RoleEntry, written: RoleEntry, place: KeyPath) -> ModelSpec:
+        spec = self._finder.spec(alias, settings, written, place)
+        words = spec.endpoint.api_key_command
+        return replace(spec, key_command=KeyCommand(words, str(self._sweep.directory))) if words else spec
 
     def _written(self, arm: _Arm, role: str) -> RoleEntry:
         kind = AgentEntry if role == "agent" else RoleEntry
@@ -172,7 +181,7 @@ class _CellBuilder:
         for name, entry in arm.agent.models.items():
             if entry.model is None:
                 raise self._sweep.origin.error(("agent", "models", name), "needs a model, as in `{critic: small}`.")
-            specs[name] = self._finder.spec(entry.model, entry, entry, ("agent", "models", name))
+            specs[name] = self._spec(entry.model, entry, entry, ("agent", "models", name))
         return specs
 
     def _helper(self, arm: _Arm, role: str) -> ModelSpec:
@@ -188,7 +197,7 @@ class _CellBuilder:
                 raise self._sweep.origin.error((role, "model"), message)
             alias = self._agent_models[0]
             self.notices[f"{role}.model is not set, so the agent's model, {alias}, also plays the {role}."] = None
-        return self._finder.spec(alias, settings, self._written(arm, role), _model_place(arm, role))
+        return self._spec(alias, settings, self._written(arm, role), _model_place(arm, role))
 
     def _meaning(self, cell: Cell, arm: _Arm) -> dict[str, Any]:
         """All that can change a trial's result, but for the suite's own content."""
@@ -285,7 +294,7 @@ def _record(cell: Cell, arm: _Arm, settings: dict[str, Any], repeats: int, basel
         repeats=repeats,
         baseline=baseline,
         simulated=cell.simulated,
-        notes=list(info.notes),
+        notes=list(map(hide, info.notes)),
         aside_domains=list(info.aside_domains),
         training=info.training,
         id=cell.id,

@@ -9,6 +9,7 @@ from pydantic import PositiveFloat, PositiveInt
 
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import add_variables
 
 
 def suite(
@@ -39,6 +40,7 @@ def suite(
     for name in [*(pass_env or ()), *([token_env] if token_env else ())]:
         if name not in os.environ:
             raise InputError("The mcp suite's pass_env or token_env names a variable that is not set. Export it.")
+        add_variables([name])
     try:
         words = shlex.split(command) if isinstance(command, str) else command or []
     except ValueError as error:

@@ -33,8 +33,10 @@ from rollmill_envs.protocol import (
     TaskInfo,
     TrialContext,
 )
+from rollmill_envs.references import map_texts
 from rollmill_envs.running.environment import TaskEnvironment
 from rollmill_envs.running.toolbox import unknown_tool
+from rollmill_envs.secret_filter import hide
 from rollmill_envs.state.diff import differences
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.tools import function_schema
@@ -124,7 +126,7 @@ class McpSuite(BaseSuite):
         server = self._server
         scripts = [digest(file.read_bytes()) for file in server.files]
         return {
-            "server": digest([server.command, server.env, scripts]),
+            "server": digest([*map_texts([server.command, server.env], hide), scripts]),
             "system": digest(self._system),
             "tool_schemas": digest(self.offered),
             "grader": digest(self._state_tool),

@@ -18,6 +18,7 @@ from mcp.client.streamable_http import streamable_http_client
 
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Observation
+from rollmill_envs.secret_filter import hide_in_error
 
 T = TypeVar("T")
 
@@ -110,7 +111,7 @@ class Session:
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
         reason = f"{type(cause).__name__}: {cause}" if cause else f"no answer in {self._server.timeout:g} s"
-        raise InfrastructureError(self._scrub(f"The MCP server failed ({reason}). {self._log}".strip()))
+        raise InfrastructureError(hide_in_error(f"The MCP server failed ({reason}). {self._log}".strip()))
 
     async def _stay_connected(self) -> Exception | None:
         try:
@@ -149,16 +150,10 @@ class Session:
         return stdio_client(StdioServerParameters(command="/bin/sh", args=arguments, env=env, cwd=server.folder), log)
 
     def _keep_tail(self, log: int) -> None:
-        # More than is shown, so that no secret is cut in two before it is scrubbed.
+        # More than is shown, so that no secret is cut in two before it is hidden.
         size = 10 * _LOG_TAIL
         text = os.pread(log, size, max(0, os.fstat(log).st_size - size)).decode(errors="replace")
-        self._log = f"Its log ends: {self._scrub(text)[-_LOG_TAIL:].strip()}" if text.strip() else ""
-
-    def _scrub(self, text: str) -> str:
-        for name in (*self._server.pass_env, self._server.token_env):
-            if name and (secret := os.environ.get(name)):
-                text = text.replace(secret, f"${name}")
-        return text
+        self._log = f"Its log ends: {hide_in_error(text)[-_LOG_TAIL:].strip()}" if text.strip() else ""
 
 
 _tls = cache(httpx2.create_ssl_context)

@@ -106,7 +106,7 @@ def test_a_key_that_a_tool_repeats_is_not_stored(tmp_path, model, monkeypatch):
     tool = "db['totals']['all']['key'] = os.environ['KEY']"
     sweep = write_sweep(tmp_path, model, tasks=1, tool=tool, endpoint={"api_key_env": "KEY"})
     stored = str(rollmill.run(sweep, out=tmp_path / "run", quiet=True).trials.to_table().to_pylist())
-    assert "*" * len(key) in stored and key not in stored
+    assert "[hidden:KEY]" in stored and key not in stored
 
 
 async def test_a_trial_that_is_cancelled_before_it_begins_is_reported(tmp_path, model):

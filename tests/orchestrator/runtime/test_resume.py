@@ -173,7 +173,7 @@ def test_a_key_reaches_no_file_and_is_read_afresh(tmp_path, model, monkeypatch):
     sweep, out = write_sweep(tmp_path, model, tool=tool, endpoint={"api_key_env": "KEY"}), tmp_path / "run"
     monkeypatch.setenv("KEY", "marker-first-0123456789")
     errors = run(sweep, out).errors.to_table().to_pylist()
-    assert [error["error"].endswith("[key]") for error in errors] == [True]
+    assert [error["error"].endswith("[hidden:KEY]") for error in errors] == [True]
     assert "marker" not in str(errors)
     assert not [path for path in out.rglob("*") if path.is_file() and b"marker" in path.read_bytes()]
     monkeypatch.setenv("KEY", "marker-second-0123456789")

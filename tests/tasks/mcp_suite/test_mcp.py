@@ -172,7 +172,7 @@ async def test_a_stdio_server_gets_no_keys_and_ends_with_its_trial(load, monkeyp
 
 async def test_a_crash_is_an_error_that_quotes_the_log_without_secrets(load, monkeypatch):
     monkeypatch.setenv("NOTES_TOKEN", "hush-hush")
-    with pytest.raises(InfrastructureError, match=r"out of ink \$NOTES_TOKEN"):
+    with pytest.raises(InfrastructureError, match=r"out of ink \[hidden:NOTES_TOKEN\]"):
         await play(load(IDLE, "tasks.jsonl", **STDIO, pass_env=["NOTES_TOKEN"]), [call("crash")])
 
 

@@ -207,7 +207,7 @@ def test_a_difference_shows_no_part_of_a_key(tmp_path, monkeypatch):
         sweep["agent"]["strategy"], sweep["endpoints"]["e"]["api_key_env"] = agent, "SOME_KEY"
         run(sweep, tmp_path)
         errors = [row["error"] for row in rows(run(sweep, tmp_path), "errors")]
-    assert any("403 for [key]" in error for error in errors) and key[:12] not in str(errors)
+    assert any("403 for [hidden:SOME_KEY]" in error for error in errors) and key[:12] not in str(errors)
 
 
 def test_a_process_ends_although_its_agent_catches_everything(tmp_path):

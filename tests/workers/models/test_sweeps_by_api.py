@@ -76,7 +76,7 @@ async def test_a_key_that_the_endpoint_echoes_is_in_no_file_or_log(tmp_path, mon
         written = everything_in(out)
         resumed = await asyncio.to_thread(cli, "resume", out)
     assert (stopped.returncode, resumed.returncode) == (3, 0)
-    assert "Echo: Bearer [hidden]" in stopped.stderr and written.count("Echo: Bearer [hidden]") >= 3
+    assert "Echo: Bearer [hidden:MARKER]" in stopped.stderr and written.count("Echo: Bearer [hidden:MARKER]") >= 3
     shown = stopped.stdout + stopped.stderr + resumed.stdout + resumed.stderr
     assert KEY.rpartition("/")[2] not in shown + written + everything_in(out)
 

@@ -13,7 +13,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.signatures import innermost, name_of, named_parameters
 from rollmill_tasks import user_code
-from rollmill_tasks.options import anchored, validated
+from rollmill_tasks.options import anchored, validated, with_references
 from rollmill_workers.job import AgentRef
 
 BUILT_IN = {
@@ -42,8 +42,10 @@ def with_options(ref: AgentRef, options: Mapping[str, Any], base_dir: Path) -> t
     """Also give the options that differ from their defaults, with paths as they were written."""
     parameters = agent_options(ref)
     values = validated(f"The agent {_label(ref)}", parameters, options, "under `agent.options`")
-    changed = {name: value for name, value in values.items() if value != parameters[name].default}
-    return replace(ref, options=anchored(values, base_dir)), changed
+    changed = {
+        name: value for name, value in with_references(values, options).items() if value != parameters[name].default
+    }
+    return replace(ref, options=anchored(values, options, base_dir)), changed
 
 
 def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:

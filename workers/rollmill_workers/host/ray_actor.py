@@ -21,6 +21,7 @@ from rollmill_workers.host.bundle import Secrets, code_version
 from rollmill_workers.host.capacity import Memory
 from rollmill_workers.host.worker import Worker
 from rollmill_workers.job import Job
+from rollmill_workers.key_command import Relay, keys
 from rollmill_workers.logs import log_everything_to
 from rollmill_workers.trial.journal import RECENT
 
@@ -57,7 +58,8 @@ class _TidyWorker(Worker):
     def __init__(self, job: Job, folder: Path, neighbours: int) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
         super().__init__(job, folder, _container_memory, neighbours, CrashMarkers(folder / _MARKERS))
-        self._folder = folder
+        self._folder, self.relay = folder, Relay()
+        keys.fetch = self.relay.fetch
 
     async def close(self) -> None:
         await super().close()
@@ -107,5 +109,8 @@ def actor_class() -> type:
 
         async def wake(self) -> None:
             self._worker.wake()
+
+        async def relay_keys(self, answer: Any) -> Any:
+            return await self._worker.relay.exchange(answer)
 
     return RayWorker

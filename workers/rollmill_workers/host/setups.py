@@ -1,6 +1,6 @@
 """Making a cell ready to run on this worker: its suite, its agent and its models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import Any
@@ -11,6 +11,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import BaseSuite, changed_parts
+from rollmill_envs.references import escape
 from rollmill_envs.suite import portable_identity
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.agents.loading import agent_function, load_agent
@@ -41,9 +42,8 @@ class Setups:
         markers: CrashMarkers,
         journal: Journal | None,
         admission: Admission,
-        scrub: Callable[[str], str],
     ) -> None:
-        self._job, self._models, self._scrub = job, models, scrub
+        self._job, self._models = job, models
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
@@ -83,7 +83,6 @@ class Setups:
             journal=self._journal,
             markers=self._markers,
             admission=self._admission,
-            scrub=self._scrub,
         )
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:
@@ -125,6 +124,7 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         hint = did_you_mean(name, Sampling.model_fields) or " The API's other fields go in extra_body={...}."
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
-    settings["extra_body"] = {**(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
+    # Only a sweep may refer to a variable: these may hold a model's words.
+    settings["extra_body"] = {**escape(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
     return replace(spec, sampling=Sampling(**settings))

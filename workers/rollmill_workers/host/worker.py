@@ -1,6 +1,7 @@
 """A worker: it hosts trial actors, and trades their results for new leases. It knows nothing of Ray."""
 
 import asyncio
+import os
 import sys
 import time
 from collections.abc import Callable
@@ -10,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
 from rollmill_workers.host.setups import Setups
@@ -19,6 +21,7 @@ from rollmill_workers.messages import Lease, Load, Orders, Report, Waiting
 from rollmill_workers.models.turn import Remedy
 from rollmill_workers.pool import ModelPool
 from rollmill_workers.quota.client import QuotaClient
+from rollmill_workers.redaction import pack_without_secrets, restored
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.actor import TrialActor
 from rollmill_workers.trial.journal import Journal
@@ -30,8 +33,6 @@ _OLDEST = 10
 _BATCH = 512
 """The most rows in one report. Larger ones only cost memory, here and in the driver."""
 _CLOSE_S = 2.0
-_SECRET_CHARS = 16
-"""A shorter key is a stand-in such as EMPTY, and may well be an ordinary word of a transcript."""
 
 _decode = msgspec.msgpack.Decoder(Orders).decode
 _encode = msgspec.msgpack.Encoder().encode
@@ -52,15 +53,18 @@ class Worker:
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
         self._quota = QuotaClient(job, self.wake)
-        self._secrets = [key.encode() for key in map(str.strip, job.keys.values()) if len(key) >= _SECRET_CHARS]
+        self._secrets = {name: os.environ.get(name, "") for name in job.secret_variables}
+        for model in (model for cell in job.cells for model in cell.models):
+            if name := model.endpoint.api_key_env:
+                self._secrets[name] = job.keys.get(model.endpoint_name) or self._secrets.get(name, "")
+        for name, value in self._secrets.items():
+            add_secret(name, value)
         self._models = ModelPool(job, self._quota)
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
-        self._journal = Journal(scratch, self._mask)
+        self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
-        self._setups = Setups(
-            job, self._models, markers or CrashMarkers(), journal, self._capacity.admission, self._scrub
-        )
-        self.log = LogBuffer(self._scrub)
+        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, self._capacity.admission)
+        self.log = LogBuffer()
         self._closing = False
         self._gather_s = 0.0
         self._trials: dict[str, TrialActor] = {}
@@ -117,8 +121,10 @@ class Worker:
 
     def _start(self, lease: Lease) -> None:
         lease.task_id, lease.task_hash = sys.intern(lease.task_id), sys.intern(lease.task_hash)  # repeats share them
+        if lease.stored:
+            lease.stored.entries = [restored(entry, self._secrets) for entry in lease.stored.entries]
         cell, setup = self._job.cells[lease.cell], self._setups.for_lease(lease)
-        trial = self._trials[lease.trial_id] = TrialActor(cell, setup, lease, self._scrub)
+        trial = self._trials[lease.trial_id] = TrialActor(cell, setup, lease)
         context = copy_context()
         context.run(current_trial.set, (self.log, lease.trial_id))
         trial.task = self._loop.create_task(trial.run(), name=lease.trial_id, context=context)
@@ -132,7 +138,7 @@ class Worker:
         except BaseException as error:
             if self._closing:
                 return
-            cell, cause = self._job.cells[trial.lease.cell], self._scrub(ascii(error))[:1000]
+            cell, cause = self._job.cells[trial.lease.cell], hide_in_error(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
         self._capacity.admission.leave(result.trial_id)
@@ -174,14 +180,4 @@ class Worker:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return self._mask(_encode(report))
-
-    def _scrub(self, text: str) -> str:
-        for key in filter(None, self._job.keys.values()):
-            text = text.replace(key, "[key]")
-        return text
-
-    def _mask(self, data: bytes) -> bytes:
-        for secret in self._secrets:  # a tool or a model may repeat one; stars of its length keep the encoding whole
-            data = data.replace(secret, b"*" * len(secret))
-        return data
+        return pack_without_secrets(report)

@@ -7,6 +7,8 @@ from dataclasses import replace
 from yarl import URL
 
 from rollmill_envs.protocol import Prompt
+from rollmill_envs.references import expand
+from rollmill_envs.secret_filter import add_secret
 from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
@@ -37,15 +39,24 @@ class Client:
         self, spec: ModelSpec, key: str | None, connections: Connections, capture_tokens: bool = False
     ) -> None:
         self._spec = spec
-        self._key = (key or "").strip()
         self._connections = connections
         self._simulated = spec.endpoint.simulated
-        self._dialect = _DIALECTS[spec.endpoint.api](spec, capture_tokens)
-        self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
-        self._routes: dict[str, Route] = {}
+        self._dialect = _DIALECTS[spec.endpoint.api](spec if self._simulated else _expanded(spec), capture_tokens)
+        self._use_key((key or "").strip())
         self._token_in: dict[Route, LlamaTokens] = {}
         self._starts_in_reasoning = False
         """The latest whole reply showed that the model's template opens its reasoning."""
+
+    def _use_key(self, key: str) -> None:
+        endpoint, dialect = self._spec.endpoint, self._dialect
+        headers = dialect.headers(key)
+        if not self._spec.key_command:
+            add_secret(endpoint.api_key_env or f"key of {self._spec.endpoint_name}", key)
+        elif dialect.server == "azure":  # Its own header is for keys, and takes no Entra token.
+            headers = dialect.headers(None) | {"Authorization": f"Bearer {key}"}
+        self._key = key
+        self._http = Http(self._connections, endpoint.timeouts, headers | expand(endpoint.headers, required=False))
+        self._routes: dict[str, Route] = {}
 
     @property
     def max_output_tokens(self) -> int:
@@ -58,7 +69,7 @@ class Client:
 
     def for_model(self, name: str) -> "Client":
         """A client for other weights at the same endpoint. It can go on with this one's chats."""
-        return Client(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
+        return type(self)(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
 
     def chat(self, prompt: Prompt) -> Chat:
         return Chat(self._dialect, self._dialect.opening(prompt))
@@ -115,7 +126,7 @@ class Client:
 
     def _route(self, base_url: str) -> Route:
         try:
-            url = self._dialect.url(URL(base_url.strip()))
+            url = self._dialect.url(URL(expand(base_url.strip(), required=False)))
         except ValueError:
             raise CallError(f"endpoint {self._spec.endpoint_name}: base_url is not a URL", Remedy.STOP_RUN) from None
         route = self._routes[base_url] = self._http.route(url)
@@ -139,13 +150,21 @@ class Client:
                 turn.cost_usd = cost
 
     def _publishable(self, error: CallError, route: Route) -> CallError:
-        return CallError(
-            without_secrets(f"{route.shown}: {error}", [self._key, *route.secrets]),
+        failure = CallError(
+            without_secrets(f"{route.shown}: {error}"),
             error.remedy,
             retry_after=error.retry_after,
             unreachable=error.unreachable,
             billable=error.billable,
         )
+        failure.status = error.status
+        return failure
+
+
+def _expanded(spec: ModelSpec) -> ModelSpec:
+    """Planning has required the variables of every model that will be called."""
+    extra_body = expand(spec.sampling.extra_body, required=False)
+    return replace(spec, sampling=spec.sampling.model_copy(update={"extra_body": extra_body}))
 
 
 def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:

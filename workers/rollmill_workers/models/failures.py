@@ -8,8 +8,8 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
-from urllib.parse import quote
 
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.codec import decode_loosely
 
@@ -68,7 +68,7 @@ _WAIT = re.compile(r'(?:"retrydelay": "|(?:try again|retry) (?:in|after) )(?:(\d
 _RESET = re.compile(r'"x-ratelimit-reset": "?(\d{13})')
 
 _ADVICE = {
-    401: "check the key in the variable that api_key_env names",
+    401: "check the key that api_key_env, api_key_command or headers give",
     402: "add credit or raise the spending limit, then resume",
     403: "check that the key may use this model",
     404: "check the model's name, the endpoint's api, and base_url (it usually ends in /v1)",
@@ -104,13 +104,9 @@ def classify_event(payload: Any) -> CallError:
     return error
 
 
-def without_secrets(text: str, secrets: Iterable[str]) -> str:
+def without_secrets(text: str) -> str:
     """One printable line of bounded length. Secrets go first, so that the cut cannot leave half of one."""
-    for secret in secrets:
-        if len(secret) >= 4:  # Anything shorter is a placeholder, and would blot out ordinary words.
-            for form in (secret, json.dumps(secret)[1:-1], quote(secret, safe=""), secret.replace("/", "\\/")):
-                text = text.replace(form, "[hidden]")
-    line = " ".join(text.split())
+    line = " ".join(hide_in_error(text).split())
     if len(line) > _MAX_MESSAGE_CHARS:
         line = f"{line[:_MAX_MESSAGE_CHARS]} ..."
     return "".join(character if character.isprintable() else "?" for character in line)

@@ -92,6 +92,9 @@ class Remedy(Enum):
 class CallError(InfrastructureError):
     """A failed call. The message never holds a key."""
 
+    status: int | None = None
+    """Of the HTTP response, if that is what failed it."""
+
     def __init__(
         self,
         message: str,

@@ -4,8 +4,8 @@ import asyncio
 import math
 import time
 import traceback
-from collections.abc import Callable
 
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.job import Cell
 from rollmill_workers.logs import log
 from rollmill_workers.messages import Lease
@@ -27,11 +27,11 @@ _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
 
 
 class TrialActor:
-    __slots__ = ("_cell", "_interruption", "_scrub", "episode", "lease", "started_at", "task")
+    __slots__ = ("_cell", "_interruption", "episode", "lease", "started_at", "task")
     task: asyncio.Task[Row | ErrorRow]
 
-    def __init__(self, cell: Cell, setup: Setup, lease: Lease, scrub: Callable[[str], str]) -> None:
-        self._cell, self.lease, self._scrub = cell, lease, scrub
+    def __init__(self, cell: Cell, setup: Setup, lease: Lease) -> None:
+        self._cell, self.lease = cell, lease
         self._interruption: tuple[str, str] | None = None
         self.started_at = time.time()
         replay: Replay | None = None
@@ -123,7 +123,7 @@ class TrialActor:
 
     def _scrubbed(self, row: Row) -> Row:
         if row.traceback:
-            row.traceback = mend(self._scrub(row.traceback)[-_MAX_ERROR_CHARS:])
+            row.traceback = mend(hide_in_error(row.traceback)[-_MAX_ERROR_CHARS:])
             log.warning("the agent crashed", traceback=row.traceback)
         return row
 
@@ -134,8 +134,8 @@ class TrialActor:
         row = ErrorRow(
             **attempt_columns(self._cell, episode, episode.transcript(), self.started_at),
             kind=kind,
-            error=mend(self._scrub(summary)[:_MAX_ERROR_CHARS]),
-            traceback=trace and mend(self._scrub(trace)[-_MAX_ERROR_CHARS:]),
+            error=mend(hide_in_error(summary)[:_MAX_ERROR_CHARS]),
+            traceback=trace and mend(hide_in_error(trace)[-_MAX_ERROR_CHARS:]),
         )
         row.stop_reason = next((event.stop_reason for event in record.events if type(event) is End), None)
         if kind != "cancelled":

@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
+from rollmill_envs.secret_filter import without_keys
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode, mend
 
@@ -105,9 +106,9 @@ _split = msgspec.msgpack.Decoder(list[Raw]).decode
 def digest_of(value: Any, seed: int = 0) -> int:
     """64 bits for JSON-like data, whatever the order of its keys."""
     try:
-        return xxh3_64_intdigest(_canonical(value), seed)
+        return xxh3_64_intdigest(without_keys(_canonical(value)), seed)
     except (UnicodeEncodeError, TypeError):  # half a surrogate pair, or keys that are not text
-        return xxh3_64_intdigest(_canonical(mend(msgspec.json.decode(encode(value)))), seed)
+        return xxh3_64_intdigest(without_keys(_canonical(mend(msgspec.json.decode(encode(value))))), seed)
 
 
 def pack(events: Event | Sequence[Event]) -> bytes:

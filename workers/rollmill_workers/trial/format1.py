@@ -76,7 +76,7 @@ class Format1Replay(Replay):
                 self._exhausted()
             else:
                 before = self._messages[since : since + len(messages)] if role == AGENT and self._messages else None
-                detail = contrast(before, messages, self._setup.scrub)
+                detail = contrast(before, messages)
                 self._differ(f"what the {role}'s model is shown", detail, messages)
             return None
         self.replayed_s += entry.turn.latency_s + entry.turn.queued_s
@@ -94,7 +94,7 @@ class Format1Replay(Replay):
         if self._entries[AGENT] or self._entries[USER]:
             self._differ("the episode's end", "it comes earlier than it did")
         elif self.ended and self._messages and msgspec.json.decode(encode(shown)) != self._messages:
-            self._differ("the conversation's end", contrast(self._messages, shown, self._setup.scrub), shown)
+            self._differ("the conversation's end", contrast(self._messages, shown), shown)
 
     def _read_transcript(self, opening: int) -> None:
         """At the agent's first request, which shows how many messages are the opening."""

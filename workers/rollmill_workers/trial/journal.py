@@ -8,7 +8,7 @@ import mmap
 import os
 import struct
 import time
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -17,6 +17,7 @@ from pathlib import Path
 import msgspec
 
 from rollmill_workers.messages import JournalEntry
+from rollmill_workers.redaction import pack_without_secrets
 
 RECENT = "recent-"
 _KEEP_S = 2.0
@@ -24,13 +25,12 @@ _KEEP_S = 2.0
 _SPARE_BYTES = 64 << 10
 _LENGTH = struct.Struct("<I")
 
-_encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[JournalEntry]).decode
 
 
 class Journal:
-    def __init__(self, folder: Path | None, mask: Callable[[bytes], bytes]) -> None:
-        self._folder, self._mask = folder, mask
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
         self._unsent: dict[str, list[JournalEntry]] = {}
         self._file: mmap.mmap | None = None
         """Mapped, since a system call for each reply would be among a trial's larger costs."""
@@ -42,7 +42,7 @@ class Journal:
         self._unsent.setdefault(entries[0].trial_id, []).extend(entries)
         if not self._folder:
             return
-        data = self._mask(_encode(entries))
+        data = pack_without_secrets(entries)
         start = self._used + _LENGTH.size
         end = start + len(data)
         try:

@@ -202,10 +202,10 @@ class RecordReplay(Replay):
                 old_system, digests = request_at(self._events, position)
                 if old_system is not None and old_system != tuple(system):
                     old, new = ([{"content": text} for text in side] for side in (old_system, system))
-                    return f"; in its system prompt, {contrast(old, new, self._setup.scrub)}"
+                    return f"; in its system prompt, {contrast(old, new)}"
                 if added := [message for message in messages if digest_of(message) not in digests]:
                     gone = [one for one in map(msgspec.json.decode, call.request.written) if one not in messages]
-                    return f"; in its messages, {contrast(gone or None, added, self._setup.scrub)}"
+                    return f"; in its messages, {contrast(gone or None, added)}"
                 break
         return ""
 
@@ -224,7 +224,7 @@ class RecordReplay(Replay):
 
     def _was(self, digests: Sequence[int], shown: Sequence[Message]) -> str:
         stored = [m for m in msgspec.json.decode(self.stored.messages or "[]") if digest_of(m) in digests]
-        return contrast(stored[: len(digests)] or None, shown, self._setup.scrub)
+        return contrast(stored[: len(digests)] or None, shown)
 
     async def _unknown(self, subject: str, detail: str, got: Any = None) -> None:
         """What the record lacks is a difference, unless it was under way, or still to come, when the record ends."""

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 from rollmill_envs.protocol import Message
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Stored
 from rollmill_workers.trial.events import (
     Action,
@@ -109,9 +110,11 @@ class Replay(ABC):
         raise error
 
 
-def contrast(before: Sequence[Message] | None, now: Sequence[Message], scrub: Callable[[str], str]) -> str:
-    """Two versions of some messages, from a little before where they part. A key that was cut could not be scrubbed."""
-    old, new = (scrub("\n".join(str(message.get("content")) for message in side)) for side in (before or (), now))
+def contrast(before: Sequence[Message] | None, now: Sequence[Message]) -> str:
+    """Two versions of some messages, from a little before where they part."""
+    old, new = (
+        hide_in_error("\n".join(str(message.get("content")) for message in side)) for side in (before or (), now)
+    )
     start = max(
         0,
         next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new)))

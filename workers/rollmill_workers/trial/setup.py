@@ -49,7 +49,6 @@ class Setup:
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)
     admission: Admission | None = None
-    scrub: Callable[[str], str] = str
     """Takes the keys out of a text."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 

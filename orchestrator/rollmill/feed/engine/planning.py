@@ -14,7 +14,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.models.chat import ChatModel
-from rollmill_workers.models.client import Client
+from rollmill_workers.models.renewal import client_type
 from rollmill_workers.models.turn import Caller, CallError, Remedy
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.policy.steering import LocalAgentJob
@@ -87,7 +87,7 @@ async def require_token_ids(plan: Plan) -> None:
     if spec.endpoint.api != "openai-chat":
         raise _no_ids(spec, f"the {spec.endpoint.api} API has no token ids")
     connections = Connections()
-    client = Client(spec, plan.job.keys.get(spec.endpoint_name), connections, capture_tokens=True)
+    client = client_type(spec)(spec, plan.job.keys.get(spec.endpoint_name), connections, capture_tokens=True)
     chat = client.chat(Prompt(()))
     chat.add({"role": "user", "content": "Hello."})
     caller = Caller(cell.suite, plan.selections[0].task_ids[0], cell.arm, 0, "agent", plan.seed)

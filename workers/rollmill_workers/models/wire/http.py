@@ -88,7 +88,9 @@ class Http:
                     await self._receive(link, response, receiver, sent_at + self._attempt_s)
                     return receiver, link.waited_s
                 if response.code >= 400:
-                    raise classify_response(response.code, response.headers, await self._error_body(link))
+                    error = classify_response(response.code, response.headers, await self._error_body(link))
+                    error.status = response.code
+                    raise error
                 route = self._redirected(route, response)
                 link.hang_up()
             raise CallError("too many redirects; check base_url", Remedy.STOP_RUN)

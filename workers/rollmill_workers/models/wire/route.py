@@ -8,13 +8,15 @@ from contextlib import suppress
 from urllib.request import getproxies, proxy_bypass
 
 from aiohttp import ClientRequest
+from multidict import CIMultiDict
 from yarl import URL
 
+from rollmill_envs.secret_filter import add_secret
 from rollmill_workers.models.turn import CallError, Remedy
 
 
 class Route:
-    __slots__ = ("dial", "head", "origin", "secrets", "shown", "url")
+    __slots__ = ("dial", "head", "origin", "shown", "url")
 
     def __init__(self, url: URL, headers: Mapping[str, str]) -> None:
         if url.scheme not in ("http", "https") or not url.host:
@@ -25,32 +27,34 @@ class Route:
         """The URL without its credentials and query."""
         proxy = _proxy_for(url)
         self.dial = ClientRequest("POST", url.origin(), proxy=proxy, loop=asyncio.get_running_loop())
-        fields = {
+        ours = {
             "Host": str(url.host_port_subcomponent),
             "User-Agent": "rollmill",
             "Accept": "application/json, text/event-stream",
             "Accept-Encoding": "identity",
             "Content-Type": "application/json",
         }
-        self.secrets = [value for name, value in url.query.items() if name != "api-version"]
         target = url.raw_path_qs
         if url.user:
-            fields["Authorization"] = self._basic(url)
+            ours["Authorization"] = self._basic(url)
         if proxy and proxy.user:
             credentials = self._basic(proxy)
             if url.scheme == "http":  # Over TLS the connector gives them to the proxy alone.
-                fields["Proxy-Authorization"] = credentials
+                ours["Proxy-Authorization"] = credentials
         if proxy and url.scheme == "http":
             target = self.origin + target
-        fields.update(headers)
+        fields = CIMultiDict(ours)
+        for name, value in headers.items():
+            fields[name] = value
         if not all(value.isascii() and value.isprintable() for value in fields.values()):
-            raise CallError("the API key holds a line break or a character outside ASCII", Remedy.STOP_RUN)
+            raise CallError("the API key or a header holds a line break or a character outside ASCII", Remedy.STOP_RUN)
         lines = [f"POST {target} HTTP/1.1", *(f"{name}: {value}" for name, value in fields.items())]
         self.head = "\r\n".join([*lines, "Content-Length: "]).encode()
 
     def _basic(self, url: URL) -> str:
         token = b64encode(f"{url.user}:{url.password or ''}".encode()).decode()
-        self.secrets += [token, url.password or ""]
+        for secret in (token, url.password or ""):
+            add_secret(f"credentials for {url.host}", secret)
         return f"Basic {token}"
 
 
