@@ -1,8 +1,8 @@
 # From the repository's root:  docker build -f deploy/Dockerfile -t rollmill:0.1.0 .
 FROM python:3.11-slim-bookworm
 
-# KubeRay's health probes use wget.
-RUN apt-get update && apt-get install -y --no-install-recommends wget && rm -rf /var/lib/apt/lists/*
+# KubeRay's health probes use wget, and git says which files must not go to workers.
+RUN apt-get update && apt-get install -y --no-install-recommends git wget && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRAS=cluster,automationbench,mcp,thinkingbox
 COPY pyproject.toml README.md /src/

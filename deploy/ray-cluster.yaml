@@ -1,4 +1,7 @@
-# An autoscaling cluster on AWS, with spot workers. From the repository's root:
+# An autoscaling cluster on AWS, with spot workers. Set `ImageId` to the id that this prints, which differs by region:
+#   aws ssm get-parameter --region us-west-2 --query Parameter.Value --output text \
+#     --name /aws/service/canonical/ubuntu/server/24.04/stable/current/amd64/hvm/ebs-gp3/ami-id
+# Then, from the repository's root:
 #   uv build --wheel
 #   ray get-auth-token --generate
 #   RAY_AUTH_MODE=token ray up deploy/ray-cluster.yaml
@@ -20,12 +23,16 @@ available_node_types:
     resources: {CPU: 0}  # the head runs the driver and no trials
     node_config:
       InstanceType: m6i.xlarge
+      ImageId: &image ami-YOUR-UBUNTU-24-04  # Ray's default, Ubuntu 18.04, is too old for pyarrow's wheels
+      BlockDeviceMappings: &disk [{DeviceName: /dev/sda1, Ebs: {VolumeSize: 100}}]
   worker:
     min_workers: 0
     max_workers: 16
     resources: {}
     node_config:
       InstanceType: m6i.2xlarge
+      ImageId: *image
+      BlockDeviceMappings: *disk
       InstanceMarketOptions: {MarketType: spot}
 
 file_mounts:
@@ -33,9 +40,12 @@ file_mounts:
   ~/.ray/auth_token: ~/.ray/auth_token
 
 setup_commands:
-  - pip install uv && uv venv --allow-existing --python 3.11 ~/venv
+  # A new machine runs apt itself at first.
+  - cloud-init status --wait; sudo apt-get update && sudo apt-get -o DPkg::Lock::Timeout=300 install -y python3-venv
+  - test -d ~/venv || python3 -m venv ~/venv
   # Ray is pinned, since a node that starts next week must match today's head.
-  - uv pip install --python ~/venv --reinstall-package rollmill "$(ls ~/dist/rollmill-*.whl)[cluster]" ray==2.61.0 boto3
+  - ~/venv/bin/pip install "$(ls ~/dist/rollmill-*.whl)[cluster]" ray==2.61.0 boto3
+  - ~/venv/bin/pip install --force-reinstall --no-deps ~/dist/rollmill-*.whl
   - >-
     grep -q RAY_AUTH_MODE ~/.bashrc ||
     echo 'export PATH=~/venv/bin:$PATH RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0' >> ~/.bashrc

@@ -7,8 +7,9 @@ kind: RayJob
 metadata:
   name: rollmill
 spec:
-  # The run must outlive the head's pod. For tau-bench, put `rollmill data get tau-bench &&` first.
-  entrypoint: rollmill run /sweep/sweep.yaml --out s3://YOUR-BUCKET/runs/sweep
+  # The run must outlive the head's pod. KubeRay pastes this line into a shell of its own, so keep any further
+  # command, and a URL with `&`, inside the single quotes.
+  entrypoint: sh -c 'rollmill run /sweep/sweep.yaml --out "s3://YOUR-BUCKET/runs/sweep"'
   # Each retry gets a new cluster and resumes the run.
   backoffLimit: 3
   shutdownAfterJobFinishes: true

@@ -50,6 +50,16 @@ def test_the_rayjob_fits_kuberays_definition():
     assert not validator.is_valid(job)
 
 
+def test_the_whole_entrypoint_reaches_ray_through_kuberays_shell():
+    entrypoint = read("rayjob.yaml")["spec"]["entrypoint"].replace("rollmill run", "true && rollmill run")
+    words = sh("bash", "-c", f"printf '%s\\n' {entrypoint} ;").splitlines()
+    assert words[:2] == ["sh", "-c"] and words[2].startswith("true && rollmill run /sweep/sweep.yaml --out")
+
+
+def test_every_node_type_names_an_image():
+    assert all("ImageId" in node["node_config"] for node in read("ray-cluster.yaml")["available_node_types"].values())
+
+
 def test_the_launcher_file_fits_rays_schema():
     schema = json.loads(files("ray").joinpath("autoscaler/ray-schema.json").read_text())
     jsonschema.validate(read("ray-cluster.yaml"), schema)

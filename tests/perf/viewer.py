@@ -64,7 +64,7 @@ def measure(location, stack):
     stack.callback(server.terminate)
     url = server.stdout.readline().strip()
     for name, address in {"start and first page": "/", **addresses}.items():
-        load(url + address)
+        load(url + address.removeprefix("."))
         print(f"{name:32} {time.perf_counter() - started:6.2f} s wall {cpu_of_children() - used:6.2f} s CPU")
         load(url + "/viewer.js")  # Leaves the page, which may go on searching.
         time.sleep(0.5)

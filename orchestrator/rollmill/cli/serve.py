@@ -76,6 +76,6 @@ async def _until_a_signal(server: AbstractAsyncContextManager[str], has_feed: bo
     async with server as url:
         stop = stop_on_a_signal()
         print(url, flush=True)
-        feed = f"The feed is at {url}/feed/next." if has_feed else "Add --out RUN to serve the RL feed too."
-        print(f"Serving OpenEnv at {url}; Ctrl-C stops it. {feed}", file=sys.stderr, flush=True)
+        feed = "The feed is under it, at /feed/next." if has_feed else "Add --out RUN to serve the RL feed too."
+        print(f"Serving OpenEnv at that URL; Ctrl-C stops it. {feed}", file=sys.stderr, flush=True)
         await stop.wait()

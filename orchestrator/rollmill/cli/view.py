@@ -37,12 +37,13 @@ async def _serve(snapshots: "SnapshotCache", port: int | None, browser: bool) ->
     import webbrowser
 
     from rollmill.cli.running import stop_on_a_signal
+    from rollmill.url_token import new_token
     from rollmill.viewer.server import serve
 
-    stop = stop_on_a_signal()
-    async with serve(snapshots, port) as url:
+    stop, ticket = stop_on_a_signal(), new_token() if browser else None
+    async with serve(snapshots, port, ticket) as url:
         print(url, flush=True)
         print("Serving the viewer; Ctrl-C stops it.", file=sys.stderr, flush=True)
         if browser:
-            threading.Thread(target=webbrowser.open, args=(url,), daemon=True).start()
+            threading.Thread(target=webbrowser.open, args=(f"{url.rpartition('/')[0]}/{ticket}",), daemon=True).start()
         await stop.wait()

@@ -8,6 +8,7 @@ from contextlib import suppress
 from aiohttp import web
 from aiohttp.typedefs import Handler, Middleware
 
+from rollmill.url_token import path_after
 from rollmill_envs.errors import InputError
 
 TOKEN_VARIABLE = "ROLLMILL_TOKEN"
@@ -15,7 +16,7 @@ _SHORTEST_TOKEN = 16
 
 
 def read_token(host: str) -> str | None:
-    """It comes from the environment, as other users can read a command line."""
+    """The user's own, if any. It comes from the environment, as other users can read a command line."""
     token = os.environ.get(TOKEN_VARIABLE, "").strip()
     make_one = f"Run `export {TOKEN_VARIABLE}=$(openssl rand -hex 16)`, and give clients the same value."
     if not token and not is_loopback(host):
@@ -31,16 +32,12 @@ def is_loopback(host: str) -> bool:
     return host == "localhost"
 
 
-def guard(token: str | None) -> Middleware:
+def guard(token: str) -> Middleware:
     @web.middleware
     async def check(request: web.Request, handler: Handler) -> web.StreamResponse:
-        if token is not None:
-            given = request.headers.get("Authorization", "").encode(errors="replace")
-            if not hmac.compare_digest(given, f"Bearer {token}".encode()):
-                return refusal(401, "send the server's token, as the header `Authorization: Bearer TOKEN`.")
-        elif "Origin" in request.headers or not is_loopback(_host_of(request)):
-            # A web page can make the user's browser call loopback, directly or under a name of its own.
-            return refusal(403, "without a token, only programs that call 127.0.0.1 or localhost are served.")
+        given = request.headers.get("Authorization", "").encode(errors="replace")
+        if not hmac.compare_digest(given, f"Bearer {token}".encode()) and path_after(token, request.path) is None:
+            return refusal(401, "use the URL that the server printed, or send `Authorization: Bearer TOKEN`.")
         return await handler(request)
 
     return check
@@ -48,9 +45,3 @@ def guard(token: str | None) -> Middleware:
 
 def refusal(status: int, message: str) -> web.Response:
     return web.json_response({"error": message}, status=status)
-
-
-def _host_of(request: web.Request) -> str:
-    with suppress(ValueError):
-        return request.url.host or ""
-    return ""

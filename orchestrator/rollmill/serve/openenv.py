@@ -5,6 +5,7 @@ A client is sent what a model would see, and the reward. Checks, expected state 
 
 import asyncio
 from contextlib import AsyncExitStack
+from functools import partial
 from importlib.metadata import version
 from typing import Annotated, Any, Literal
 
@@ -166,10 +167,10 @@ class OpenEnvRoutes:
         schemas = {name: msgspec.json.schema(shape) for name, shape in shapes.items()}
         documents = {"/health": {"status": "healthy"}, "/metadata": about, "/schema": schemas}
 
-        async def document(request: web.Request) -> web.Response:
-            return web.json_response(documents[request.path])
+        async def document(path: str, _: web.Request) -> web.Response:
+            return web.json_response(documents[path])
 
-        return [web.get("/ws", self._converse), *(web.get(path, document) for path in documents)]
+        return [web.get("/ws", self._converse), *(web.get(path, partial(document, path)) for path in documents)]
 
     async def _converse(self, request: web.Request) -> web.WebSocketResponse:
         socket, session = web.WebSocketResponse(max_msg_size=MAX_MESSAGE_BYTES), _Session(self._episodes)

@@ -125,7 +125,7 @@ class ObjectFolder(Folder):
             )
         self.location = self.address = location
         try:
-            self._files, self._root = FileSystem.from_uri(location)
+            self._files, self._root = FileSystem.from_uri(_with_single_requests(location))
         except (OSError, ValueError) as error:
             raise InputError(f"cannot use {location}: {error}") from error
 
@@ -152,6 +152,13 @@ class ObjectFolder(Folder):
 
     def arrow(self, name: str) -> tuple[Any, str]:
         return self._files, f"{self._root}/{name}"
+
+
+def _with_single_requests(location: str) -> str:
+    """Otherwise pyarrow writes even a few bytes to S3 as a multipart upload, in three requests."""
+    if not location.startswith("s3://") or "allow_delayed_open=" in location:
+        return location
+    return f"{location}{'&' if '?' in location else '?'}allow_delayed_open=true"
 
 
 def open_folder(location: str | os.PathLike[str]) -> Folder:

@@ -3,10 +3,11 @@
 import fcntl
 import os
 import socket
+import threading
 import time
 import uuid
 from abc import ABC, abstractmethod
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from pathlib import Path
 
 import msgspec
@@ -41,7 +42,7 @@ class Lock(ABC):
 
     @abstractmethod
     def confirm(self) -> None:
-        """Keep the lock, or raise OSError if it was lost. Call before each write, and every second."""
+        """Keep the lock, or raise OSError if it was lost. Call before each write."""
 
     @abstractmethod
     def release(self) -> None: ...
@@ -150,6 +151,10 @@ class LeaseLock(Lock):
     EXPIRY_S = 20.0
     _SETTLE_S = 0.5
 
+    def __init__(self, folder: Folder) -> None:
+        super().__init__(folder)
+        self._renewing, self._released = threading.Lock(), threading.Event()
+
     def holder(self) -> Holder | None:
         lease = self._recorded()
         if lease and not self._died_here(lease) and time.time() - lease.renewed_at < self.EXPIRY_S:
@@ -168,24 +173,35 @@ class LeaseLock(Lock):
         time.sleep(self._SETTLE_S)  # of two that start together, the later write wins
         if self._recorded() != self._me:
             raise self._refusal()
+        threading.Thread(target=self._keep, name="rollmill-lease", daemon=True).start()
 
     def confirm(self) -> None:
-        if time.time() - self._me.renewed_at >= self.RENEWAL_S:
-            if not self._mine():
-                raise OSError("another process has taken over the run")
-            self._renew()
+        with self._renewing:
+            if time.time() - self._me.renewed_at >= self.RENEWAL_S and not self._released.is_set():
+                if not self._mine():
+                    raise OSError("another process has taken over the run")
+                self._renew()
 
     def release(self) -> None:
+        with self._renewing:
+            self._released.set()
         if self._mine():
             self._folder.remove(_NAME)
+
+    def _keep(self) -> None:
+        """Opening or closing a run can take longer than a lease lasts, with no write to confirm."""
+        while not self._released.wait(self.RENEWAL_S / 2):
+            with suppress(OSError):  # the next write meets it too
+                self.confirm()
 
     def _mine(self) -> bool:
         lease = self._recorded()
         return lease is not None and lease.token == self._me.token
 
     def _renew(self) -> None:
-        self._me.renewed_at = time.time()
-        self._folder.publish(_NAME, msgspec.json.encode(self._me))
+        lease = msgspec.structs.replace(self._me, renewed_at=time.time())
+        self._folder.publish(_NAME, msgspec.json.encode(lease))
+        self._me = lease
 
     def _died_here(self, lease: Holder) -> bool:
         import psutil

@@ -1,4 +1,4 @@
-"""The viewer's HTTP server: read-only, on loopback, and with no address that names a file."""
+"""The viewer's HTTP server: read-only, on loopback behind a token, and with no address that names a file."""
 
 import asyncio
 import errno
@@ -12,6 +12,7 @@ from typing import Any
 from aiohttp import web
 
 from rollmill.reducer.html.rendering import asset
+from rollmill.url_token import new_token, path_after
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.pages import overview, progress, tasks, trials
 from rollmill.viewer.pages.query import Query
@@ -45,16 +46,24 @@ _LONGEST_ADDRESS = 1 << 16
 
 
 @asynccontextmanager
-async def serve(snapshots: SnapshotCache, port: int | None = None) -> AsyncIterator[str]:
-    """Serve, and give the URL. Without a port: the usual one, or any if that is taken."""
+async def serve(snapshots: SnapshotCache, port: int | None = None, ticket: str | None = None) -> AsyncIterator[str]:
+    """Serve, and give the URL, which ends in a new token. Without a port: the usual one, or any if that is taken.
+
+    `ticket` stands for the token once. It is for a browser's command line, which other users can read.
+    """
+    token = new_token()
     with ThreadPoolExecutor(1) as pages:  # Neither matplotlib nor the snapshot cache may be used by two threads.
 
         async def handle(request: web.BaseRequest) -> web.Response:
-            response = _refusal(request)
-            if response is None:
-                response = await asyncio.wrap_future(
-                    pages.submit(respond, snapshots, Query(request.path, request.query))
-                )
+            nonlocal ticket
+            path = path_after(token, request.path)
+            if ticket and path_after(ticket, request.path) is not None:
+                ticket, path = None, ""
+            response = _refusal(request, path)
+            if response is None and not path:  # Relative links need the slash.
+                response = web.Response(status=302, headers={"Location": f"/{token}/"})
+            elif response is None:
+                response = await asyncio.wrap_future(pages.submit(respond, snapshots, Query(path or "", request.query)))
             response.headers.update(_HEADERS)
             return response
 
@@ -63,7 +72,7 @@ async def serve(snapshots: SnapshotCache, port: int | None = None) -> AsyncItera
         await runner.setup()
         try:
             await _listen(runner, port)
-            yield f"http://127.0.0.1:{runner.addresses[0][1]}"
+            yield f"http://127.0.0.1:{runner.addresses[0][1]}/{token}"
         finally:
             await runner.cleanup()
 
@@ -77,9 +86,13 @@ async def _listen(runner: web.ServerRunner, port: int | None) -> None:
         await _listen(runner, 0)
 
 
-def _refusal(request: web.BaseRequest) -> web.Response | None:
+def _refusal(request: web.BaseRequest, path: str | None) -> web.Response | None:
     if not _LOOPBACK_HOST.fullmatch(request.headers.get("Host", "")):
         return web.Response(status=403, text="The viewer answers only as localhost or 127.0.0.1.")
+    if path is None:
+        return web.Response(
+            status=401, text="Open the URL that `rollmill view` printed. Its token is new at each start."
+        )
     if request.method not in ("GET", "HEAD"):
         return web.Response(status=405, text="The viewer is read-only.", headers={"Allow": "GET, HEAD"})
     return None

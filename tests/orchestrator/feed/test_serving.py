@@ -34,12 +34,12 @@ def secretive():
 
 @asynccontextmanager
 async def client(sweep, feed=None, **options):
-    async with serve(load_sweep(sweep), feed, **options) as url, aiohttp.ClientSession(url) as session:
+    async with serve(load_sweep(sweep), feed, **options) as url, aiohttp.ClientSession(f"{url}/") as session:
         yield session
 
 
 async def post(session, path, status=200, **body):
-    async with session.post(f"/feed/{path}", json=body) as response:
+    async with session.post(f"feed/{path}", json=body) as response:
         assert response.status == status, await response.text()
         return await response.json()
 
@@ -72,11 +72,11 @@ async def test_unacknowledged_groups_come_again(server, tmp_path):
         (group,) = (await post(session, "next"))["groups"]
         assert group["policy_version"] == 9 and len(group["trials"][1]["sequences"][0]["loss_mask"]) == 21
         assert (await post(session, "ack", group_ids=stale))["acknowledged"] == []
-        stats = await (await session.get("/feed/stats")).json()
+        stats = await (await session.get("feed/stats")).json()
         assert stats["dropped"]["stale"] >= 1 and stats["unacknowledged"] == 1
         dropped = sum(stats["dropped"].values())
         assert stats["drop_rate"] == dropped / (dropped + stats["delivered"] + stats["ready"] + 1)
-        assert (await (await session.get("/feed/state")).json())["version"] == 9
+        assert (await (await session.get("feed/state")).json())["version"] == 9
     rows = rollmill.open(tmp_path).trials.to_table().to_pylist()
     assert sorted(row["group_id"] for row in rows if not row["dropped"]) == sorted([first[0], *again] * 2)
 
@@ -104,10 +104,11 @@ async def test_bad_requests_are_explained_and_the_key_stays_with_its_host(server
             "key"
             in (await post(session, "policy", 400, base_url=server.url.replace("127.0.0.1", "localhost")))["error"]
         )
+        assert "variable" in (await post(session, "policy", 400, base_url=server.url + "/${POLICY_KEY}"))["error"]
         for size in ({"n": 8}, {}):  # 8 is also the default
             assert "at most" in (await post(session, "rollout", 400, task_ids=["nope"] * 12_501, **size))["error"]
         await post(session, "policy", base_url=server.url)
-        assert (await session.post("/feed/next", data=b"[" * 100_000)).status == 400
+        assert (await session.post("feed/next", data=b"[" * 100_000)).status == 400
         assert len((await post(session, "rollout", task_ids=["t1"], n=2))["groups"][0]["trials"]) == 2
 
 
@@ -116,20 +117,29 @@ async def test_access(monkeypatch):
     with pytest.raises(InputError, match="needs a token"):
         async with client(secretive(), host="0.0.0.0"):
             pass
-    async with client(secretive()) as session:
-        for headers, status in [({}, 200), ({"Host": "site.example"}, 403), ({"Origin": "http://site.example"}, 403)]:
-            assert (await session.get("/health", headers=headers)).status == status
+    async with serve(load_sweep(secretive())) as url, aiohttp.ClientSession() as session:
+        origin, _, token = url.rpartition("/")
+        for address, headers, status in [
+            (url, {}, 200),
+            (origin, {"Authorization": f"Bearer {token}"}, 200),
+            (origin, {}, 401),
+            (url[:-1], {}, 401),
+            (f"{origin}/é", {}, 401),
+        ]:
+            assert (await session.get(f"{address}/schema", headers=headers)).status == status
+        with pytest.raises(aiohttp.WSServerHandshakeError):
+            await session.ws_connect(f"{origin}/ws")
     monkeypatch.setenv("ROLLMILL_TOKEN", TOKEN)
     async with client(secretive()) as session:
         for given, status in [("", 401), (f"Bearer {TOKEN}é", 401), (f"Bearer {TOKEN}", 200)]:
-            assert (await session.get("/schema", headers={"Authorization": given})).status == status
+            assert (await session.get("schema", headers={"Authorization": given})).status == status
         with pytest.raises(aiohttp.WSServerHandshakeError):
-            await session.ws_connect("/ws")
+            await session.ws_connect("ws")
 
 
 async def test_episodes_are_apart_and_golden_state_never_crosses_the_wire():
     async with client(secretive()) as session:
-        one, other, third = [await session.ws_connect("/ws") for _ in range(3)]
+        one, other, third = [await session.ws_connect("ws") for _ in range(3)]
         heard = [await say(other, "step", content="Hi"), await say(other, "reset", task_id="guess")]
         assert heard[0]["code"] == "SESSION_ERROR"
         assert [message["content"] for message in heard[1]["observation"]["messages"]] == ["Be brief.", "Pick."]
@@ -148,7 +158,7 @@ async def test_episodes_are_apart_and_golden_state_never_crosses_the_wire():
 
         heard += [await say(other, "reset", task_id="broken"), await say(other, "step", content="Done.")]
         assert heard[-1]["code"] == "EXECUTION_ERROR"
-        heard += [await (await session.get(path)).text() for path in ("/metadata", "/schema")]
+        heard += [await (await session.get(path)).text() for path in ("metadata", "schema")]
         assert str(SECRET) not in json.dumps(heard)
 
         await say(one, "reset", task_id="guess")
@@ -161,7 +171,7 @@ async def test_episodes_are_apart_and_golden_state_never_crosses_the_wire():
 async def test_a_closed_connection_frees_its_episode():
     async with client(secretive()) as session:
         for _ in range(5):
-            async with session.ws_connect("/ws") as socket:
+            async with session.ws_connect("ws") as socket:
                 assert "observation" in await say(socket, "reset", seed=3)
 
 

@@ -11,6 +11,7 @@ import pytest
 import rollmill
 from rollmill.store.folder import open_folder
 from rollmill.store.lock import LeaseLock
+from rollmill.store.writer import claim
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, cli, start, wait_until, write_sweep
 
@@ -68,8 +69,25 @@ def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, mon
     monkeypatch.setattr(LeaseLock, "EXPIRY_S", 1)
     monkeypatch.setattr(LeaseLock, "RENEWAL_S", 0.5)
     silent, successor = LeaseLock(open_folder(bucket)), LeaseLock(open_folder(bucket))
-    silent.acquire()
+    with monkeypatch.context() as paused:
+        paused.setattr(LeaseLock, "_keep", lambda _: None)
+        silent.acquire()
     successor.acquire()
     successor.confirm()
     with pytest.raises(OSError, match="taken over"):
         silent.confirm()
+    successor.release()
+
+
+def test_a_lease_is_renewed_while_its_holder_writes_nothing(bucket, monkeypatch):
+    monkeypatch.setattr(LeaseLock, "RENEWAL_S", 0.1)
+    folder = open_folder(bucket)
+    with claim(folder):
+        with pytest.raises(InputError, match="in use"):
+            LeaseLock(folder).acquire()
+        folder.publish("small", b"0.5")
+        files, path = folder.arrow("small")
+        with files.open_input_file(path) as file:
+            assert b"-" not in file.metadata()["ETag"]  # a multipart upload's ends in its number of parts
+    time.sleep(0.2)
+    assert LeaseLock(folder).holder() is None

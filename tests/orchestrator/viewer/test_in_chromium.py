@@ -59,7 +59,7 @@ async def test_from_the_overview_to_a_state_difference_within_three_clicks(brows
             '"refunded"',
             '"cancelled"',
         ]
-        assert page.url.endswith(link("/trial", id="shop/weak/7/0"))
+        assert page.url.endswith(link("/trial", id="shop/weak/7/0")[1:])
 
 
 async def test_the_keyboard_goes_the_same_way(browser, tmp_path):
@@ -96,7 +96,7 @@ async def test_markup_stays_text_and_narrow_pages_do_not_overflow(browser, tmp_p
     trials = [link("/trial", task=7, arm=SCRIPT, q="<script>"), link("/trial", id=f"{SCRIPT}/{SCRIPT}/3/0")]
     async with viewing(browser, run, viewport={"width": 390, "height": 800}) as (page, url):
         for address in ["/", link("/tasks", q=SCRIPT), link("/trials", q=SCRIPT), "/task?task=7", "/progress", *trials]:
-            await page.goto(url + address)
+            await page.goto(url + address.removeprefix("."))
             assert SCRIPT in await page.locator("main").text_content(), address
             assert await page.locator("body script, img").count() == 0, address
             assert await page.evaluate("[window.ran, document.documentElement.scrollWidth]") == [None, 390], address

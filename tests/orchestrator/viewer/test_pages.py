@@ -29,7 +29,7 @@ class Site:
         url = URL(address, encoded=True)
         response = respond(self.snapshots, Query(url.path, url.query))
         if response.status == 302:
-            return self.get(response.headers["Location"], status)
+            return self.get(response.headers["Location"].removeprefix("."), status)
         assert response.status == status, response.text
         return response.text
 
@@ -40,7 +40,7 @@ class Site:
         return re.findall(r'<th scope="row"[^>]*><a [^>]*>([^<]*)', self.get(f"/tasks?{query}"))
 
     def count(self, query):
-        return self.get(f"/trials?{query}").count('href="/trial?')
+        return self.get(f"/trials?{query}").count('href="./trial?')
 
 
 @pytest.fixture(scope="module")
@@ -60,7 +60,7 @@ def test_the_overview_has_the_reducers_numbers_and_every_chart(site):
 def test_no_link_is_dead(site):
     @cache
     def links(address):
-        return {html.unescape(found) for found in re.findall(r'<a [^>]*href="(/[^"]*)"', site.get(address))}
+        return {html.unescape(found) for found in re.findall(r'<a [^>]*href="\.(/[^"]*)"', site.get(address))}
 
     found = set().union(*map(links, [*LISTS, "/task?task=3", "/trial?task=7&arm=weak"]))
     assert len(found) > 100

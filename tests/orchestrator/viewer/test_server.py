@@ -6,6 +6,7 @@ from http.client import HTTPConnection
 
 import psutil
 import pytest
+from aiohttp import ClientSession
 from yarl import URL
 
 from rollmill.viewer.data.snapshot import SnapshotCache
@@ -27,16 +28,16 @@ def viewer(tmp_path_factory):
     command = [sys.executable, "-m", "rollmill", "view", str(folder / "run"), "--port", "0"]
     with psutil.Popen(command, stdout=subprocess.PIPE, text=True) as process:
         try:
-            yield process, URL(process.stdout.readline().strip()).port
+            yield process, URL(process.stdout.readline().strip())
         finally:
             process.send_signal(signal.SIGINT)
         assert process.wait(60) == 0
     assert files_in(folder) == before
 
 
-def ask(viewer, path, method="GET", **headers):
-    connection = HTTPConnection("127.0.0.1", viewer[1], timeout=60)
-    connection.request(method, path, headers=headers)
+def ask(viewer, path, method="GET", root=None, **headers):
+    connection = HTTPConnection("127.0.0.1", viewer[1].port, timeout=60)
+    connection.request(method, (viewer[1].path if root is None else root) + path, headers=headers)
     with connection.getresponse() as response:
         result = response.status, response.headers, response.read().decode()
     connection.close()
@@ -53,6 +54,17 @@ def test_it_listens_only_on_loopback(viewer):
 )
 def test_the_host_header_must_name_this_machine(viewer, host, status):
     assert ask(viewer, "/trials", Host=host)[0] == status
+
+
+@pytest.mark.parametrize("path", ["/", "/trials", "/trial.json?id=shop/weak/7/0", "/viewer.css"])
+def test_nothing_is_served_without_the_token(viewer, path):
+    assert [ask(viewer, path, root=root)[0] for root in (None, "", viewer[1].path[:-1], "/%ff")] == [200, 401, 401, 401]
+
+
+async def test_a_browsers_ticket_works_once(tmp_path):
+    async with serve(SnapshotCache([two_arms(tmp_path).location]), 0, "ticket") as url, ClientSession() as session:
+        first, second = [await session.get(URL(url).with_path("/ticket")) for _ in range(2)]
+        assert (first.status, str(first.url), second.status) == (200, f"{url}/", 401)
 
 
 @pytest.mark.parametrize("method", ["POST", "PUT", "DELETE"])

@@ -41,10 +41,10 @@ async def feed(bench, groups):
 
 async def served_feed(bench, groups):
     async def trainer(url):
-        async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        async with aiohttp.ClientSession(f"{url}/", raise_for_status=True) as session:
 
             async def post(path, **body):
-                async with session.post(f"/feed/{path}", json=body) as response:
+                async with session.post(f"feed/{path}", json=body) as response:
                     return await response.json()
 
             taken = 0
@@ -63,7 +63,7 @@ async def served_feed(bench, groups):
 
 async def openenv(bench, episodes, turns=4):
     async def agent(session):
-        async with session.ws_connect("/ws") as connection:
+        async with session.ws_connect("ws") as connection:
 
             async def send(kind, **data):
                 await connection.send_json({"type": kind, "data": data})
@@ -76,7 +76,7 @@ async def openenv(bench, episodes, turns=4):
                 expect("was the reward", (await send("step", content="Done."))["reward"], 1)
 
     async def agents(url):
-        async with aiohttp.ClientSession(url) as session:
+        async with aiohttp.ClientSession(f"{url}/") as session:
             await asyncio.gather(*(agent(session) for _ in range(CLIENTS)))
 
     sweep = {"suites": [WAREHOUSE | {"turns": turns}], "agent": {"max_steps": turns + 1}}

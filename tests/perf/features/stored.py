@@ -117,15 +117,15 @@ async def show(bench, trials):
 
 async def view(bench, trials, along="repeats"):
     async def browse(url):
-        async with aiohttp.ClientSession(url, raise_for_status=True) as session:
+        async with aiohttp.ClientSession(raise_for_status=True) as session:
 
             async def get(page):
-                async with session.get(page) as response:
+                async with session.get(url + page) as response:
                     return await response.text()
 
             text = "".join([await get(page) for page in PAGES])
             for link in ("/task", "/trial"):
-                page = await get(re.search(rf'href="({link}\?[^"]+)"', text)[1].replace("&amp;", "&"))
+                page = await get(re.search(rf'href="\.({link}\?[^"]+)"', text)[1].replace("&amp;", "&"))
                 expect("is whether a conversation is shown", "assistant" in page, True)
 
     return await bench.serve(["view", await copied(bench, trials, along), "--no-browser"], browse)

@@ -37,8 +37,9 @@ def asset(name: str) -> str:
 
 
 def link(path: str, **values: Any) -> str:
+    """Relative, since the viewer's pages lie under its token."""
     query = urlencode({name: value for name, value in values.items() if value not in (None, "", [])}, doseq=True)
-    return f"{path}?{query}" if query else path
+    return f".{path}?{query}" if query else f".{path}"
 
 
 def _visible(value: Any) -> Any:
