@@ -21,10 +21,11 @@ RAY_AUTH_TOKEN=$(python -c 'import secrets; print(secrets.token_hex(32))')
 RAY_TMPDIR=$(mktemp -d "${RAY_TMPDIR:-/tmp}/rollmill-XXXXXX")
 export RAY_AUTH_TOKEN RAY_TMPDIR RAY_AUTH_MODE=token RAY_USAGE_STATS_ENABLED=0 RAY_worker_niceness=0
 
-# Ray on this machine, until a TERM. Its folder goes with it.
+# Ray on this machine, until a TERM. Its folder goes at once, since after scancel a KILL may come before Ray has ended.
 node() {
+    set +e
     ray start --block "$@" >&2 &
-    trap 'kill $! 2>/dev/null || true' TERM
+    trap 'kill $! 2>/dev/null; rm -rf "$RAY_TMPDIR"' TERM
     wait $! || wait
     rm -rf "$RAY_TMPDIR"
 }

@@ -18,28 +18,37 @@ _WORD = re.compile(r"[a-z _-]{,15}|[A-Z _-]{,15}|[A-Z][a-z]{,14}|[\d.]{,15}")
 """A stand-in such as `not-needed`, which a transcript may well hold for reasons of its own."""
 _KEPT_VALUES = 8
 """Of one name. Trials under way may still hold a token that has been replaced."""
-_PROBE_BYTES = 32
 _MARK = "[hidden:"
 _NAMELESS = "[hidden]"
-_MARKED = re.compile(r"\[hidden:(?::|(\w+)(?::(\d))?\])")
 
 
 def _in_json(text: str) -> str:
     return json.dumps(text, ensure_ascii=False)[1:-1]
 
 
-_SPELLINGS: tuple[Callable[[str], str], ...] = (
-    str,
-    _in_json,
-    lambda text: json.dumps(text)[1:-1],
-    lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
-    lambda text: _in_json(_in_json(text)),
-    lambda text: repr(text)[1:-1],
-    lambda text: quote(text, errors="replace"),
-    lambda text: quote(text, safe="", errors="replace"),
-    lambda text: quote_plus(text, errors="replace"),
-)
-"""Stored records name these by position, so new ones go last."""
+_ESCAPES: dict[str, Callable[[str], str]] = {
+    "j": _in_json,
+    "a": lambda text: json.dumps(text)[1:-1],
+    "s": lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
+    "r": lambda text: repr(text)[1:-1],
+    "p": lambda text: quote(text, errors="replace"),
+    "u": lambda text: quote(text, safe="", errors="replace"),
+    "q": lambda text: quote_plus(text, errors="replace"),
+}
+"""By the letters with which a mark says how its secret was escaped, as in `[hidden:NAME:jj]` for JSON within JSON."""
+_DEEPEST = 3
+_NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_.~-]{4,32}")
+_MARKED = re.compile(rf"\[hidden:(?::|(\w+)(?::([{''.join(_ESCAPES)}]{{1,{_DEEPEST}}}))?\])")
+
+
+def _spellings(value: str) -> dict[str, str]:
+    """Each way in which text may hold a value, with its escapes."""
+    found = {value: ""}
+    for depth in range(_DEEPEST):
+        for text, letters in list(found.items()):
+            for letter in "jasr" if depth else _ESCAPES:
+                found.setdefault(_ESCAPES[letter](text), letters + letter)
+    return found
 
 
 def is_stand_in(value: str) -> bool:
@@ -55,18 +64,27 @@ class _Filter:
         """By each spelling of each secret, what takes its place."""
         self.error_marks: dict[str, str] = {}
         """Also for those that look like stand-ins."""
-        keys: set[str] = set()
+        self.keys: dict[bytes, set[bytes]] = {}
+        """By a short part to search for, the spellings in JSON of those that are digested as `[hidden]`."""
+        probes = set()
         for name, versions in values.items():
             for value in versions:
-                for number, spell in reversed(list(enumerate(_SPELLINGS))):
-                    mark = f"{_MARK}{name}{f':{number}' * bool(number)}]" if name.isidentifier() else _NAMELESS
-                    self.error_marks[spell(value)] = mark
-                    if not is_stand_in(value):
-                        self.marks[spell(value)] = mark
-                        keys.update([] if " " in value else [spell(value)])
-        self.keys = sorted({_bytes(_in_json(key)) for key in keys}, key=len, reverse=True)
-        self.probes = {_bytes(text)[-_PROBE_BYTES:] for one in self.marks for text in (one, _in_json(one))}
-        self.probes.update([_MARK.encode()] if self.marks else [])
+                marks = {text: _mark(name, letters) for text, letters in _spellings(value).items()}
+                self.error_marks |= marks
+                if is_stand_in(value):
+                    continue
+                self.marks |= marks
+                in_json = {_bytes(_in_json(text)) for text in marks}
+                part = max(reversed(_NEVER_ESCAPED.findall(value)), key=len, default="").encode()
+                own = [part] if part else [*in_json, *map(_bytes, marks)]
+                probes.update([*own, _MARK.encode()])
+                for probe in () if " " in value else own:
+                    self.keys.setdefault(probe, set()).update(in_json)
+        self.probes = tuple(probes)
+
+
+def _mark(name: str, escapes: str) -> str:
+    return f"{_MARK}{name}{':' * bool(escapes)}{escapes}]" if name.isidentifier() else _NAMELESS
 
 
 def _bytes(text: str) -> bytes:
@@ -82,6 +100,8 @@ def add_secret(name: str, value: str) -> None:
     global _filter
     value = value.strip()
     with _adding:
+        if _filter.values.get(name, ())[-1:] == (value,):
+            return
         values = dict(_filter.values)
         older = tuple(one for one in values.pop(name, ()) if one != value)
         if len(value) >= _SHORTEST:
@@ -117,14 +137,15 @@ def restore(text: str, secrets: Mapping[str, str]) -> str:
     """Undo `hide_reversibly` with today's values of the sweep's variables. One that is not set is empty."""
 
     def original(match: re.Match[str]) -> str:
-        name, spelling = match[1], int(match[2] or 0)
-        if name is None:
+        if (name := match[1]) is None:
             return _MARK
-        if name not in secrets or spelling >= len(_SPELLINGS):
+        if name not in secrets:
             return match[0]
         if not (value := secrets[name].strip()):
             raise InputError(f"a stored trial held the value of {name}, and needs it to replay: `export {name}=...`")
-        return _SPELLINGS[spelling](value)
+        for letter in match[2] or "":
+            value = _ESCAPES[letter](value)
+        return value
 
     return _MARKED.sub(original, text)
 
@@ -146,7 +167,8 @@ def without_keys(data: bytes) -> bytes:
 
     A value with a space in it stays: it is likelier a setting, whose change a replay must notice.
     """
-    for key in _filter.keys:
-        if key in data:
-            data = data.replace(key, _NAMELESS.encode())
+    for probe in (keys := _filter.keys):
+        if probe in data:
+            for key in sorted(keys[probe], key=len, reverse=True):
+                data = data.replace(key, _NAMELESS.encode())
     return data

@@ -19,10 +19,10 @@ SPELLINGS = [
     ODD,
     json.dumps(ODD),
     json.dumps(json.dumps(ODD, ensure_ascii=False), ensure_ascii=False),
-    repr(ODD),
+    repr(json.dumps(ODD)),
     quote(ODD),
 ]
-LOOK_ALIKES = ["[hidden:ODD]", "[hidden::", "[hidden:ODD:1]", "[hidden]", "[hidden:", ":", "ODD]"]
+LOOK_ALIKES = ["[hidden:ODD]", "[hidden::", "[hidden:ODD:j]", "[hidden]", "[hidden:", ":", "ODD]"]
 
 
 @given(st.lists(st.sampled_from(SPELLINGS + LOOK_ALIKES) | st.text(max_size=3), max_size=6).map("".join))

@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import sys
 
 import pytest
@@ -87,6 +88,10 @@ def set_markers(monkeypatch, version):
         monkeypatch.setenv(name, f"{MARK}-{name}-{version}" + '/"\\é&' * (name == "PASSWORD"))
 
 
+def leaks(text):
+    return re.findall(f".{{,80}}{MARK}.{{,40}}", text)
+
+
 def everything_in(folder):
     files = [path for path in folder.rglob("*") if path.is_file()]
     return repr([read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes() for path in files])
@@ -127,7 +132,7 @@ def test_replays_give_the_same_scores_and_pay_for_nothing_twice_even_with_new_se
         f"{MARK}-QUERY-first",
         f"{MARK}-BODY-first",
     }
-    assert MARK not in everything_in(out) and "[hidden:PASSWORD]" in rows(first)[0]["messages"]
+    assert leaks(everything_in(out)) == [] and "[hidden:PASSWORD]" in rows(first)[0]["messages"]
 
     set_markers(monkeypatch, "second-and-longer")
     monkeypatch.delenv("BROKEN")
@@ -147,6 +152,7 @@ def test_replays_give_the_same_scores_and_pay_for_nothing_twice_even_with_new_se
 
 def test_ray_workers_get_every_secret_and_a_new_key_from_the_driver(tmp_path, model, monkeypatch):
     set_markers(monkeypatch, "first")
+    monkeypatch.delenv("KEY")
     # It fails on a Ray worker, and it prints another key each time.
     script = 'test -z "$RAY_JOB_ID" && echo >> runs && echo "$1-$(wc -l < runs)"'
     sweep = sweep_for(tmp_path, model, api_key_command=["sh", "-c", script, "-", "${ARGUMENT}"])
@@ -157,7 +163,7 @@ def test_ray_workers_get_every_secret_and_a_new_key_from_the_driver(tmp_path, mo
     assert [row["passed"] for row in rows(rollmill.open(tmp_path / "out"))] == [True, True]
     assert (tmp_path / "runs").read_text() == "\n\n"
     stored = everything_in(tmp_path / "out")
-    assert "looking" in stored and MARK not in stored + done.stdout + done.stderr
+    assert "looking" in stored and leaks(stored + done.stdout + done.stderr) == []
 
 
 def test_what_is_written_ahead_of_a_crash_holds_no_secret(tmp_path, model, monkeypatch):
@@ -180,12 +186,14 @@ def test_a_rehearsal_needs_no_key_and_stores_none(tmp_path, monkeypatch):
         return os.environ["KEY"]
 
     set_markers(monkeypatch, "first")
-    suite = rollmill.Suite("s", tools=[look], tasks=[rollmill.Task("t", "Go.", solution=[rollmill.call("look")])])
+    suite = rollmill.Suite(
+        "s", tools=[look], tasks=[rollmill.Task("t", "Go.", solution=[rollmill.call("look")], says="Done")]
+    )
     endpoint = {"base_url": "http://127.0.0.1:1", "api_key_env": "KEY", "headers": {"X-Team": "${UNSET}"}}
     agent = {"model": "m", "extra_body": {"k": "${UNSET}"}}
     sweep = {"suites": [suite], "endpoints": {"e": endpoint}, "agent": agent, "run": {"workers": 0}}
     assert run(sweep, tmp_path, simulate=True).complete
-    assert MARK not in everything_in(tmp_path) and "[hidden:KEY]" in everything_in(tmp_path)
+    assert leaks(everything_in(tmp_path)) == [] and "[hidden:KEY]" in everything_in(tmp_path)
 
 
 def test_an_mcp_server_gets_its_secrets_and_a_new_one_is_no_change(tmp_path, monkeypatch):
@@ -212,6 +220,6 @@ def test_an_mcp_server_gets_its_secrets_and_a_new_one_is_no_change(tmp_path, mon
     ) as model:
         [row] = rows(run(sweep_on(model, {"use": "mcp", **options}), tmp_path / "out"))
     assert row["passed"] and "[hidden:BODY] [hidden:KEY]" in row["messages"]
-    assert MARK not in everything_in(tmp_path / "out")
+    assert leaks(everything_in(tmp_path / "out")) == []
     set_markers(monkeypatch, "second")
     assert load_suite(resolve_ref("mcp", options)).identity() == before

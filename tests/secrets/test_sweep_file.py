@@ -17,7 +17,7 @@ from rollmill import Suite, Task
 def suite(text: str = "", password: str = "", url: str = "", port: int = 0, file: Path = Path(), pin: SecretStr = ""):
     if text.startswith("fail"):
         raise ValueError(text)
-    return Suite("s", system=repr([text, port, str(file)]), tasks=[Task("t", "Go.", says="Done")])
+    return Suite(repr([text, port, str(file)]), tasks=[Task("t", "Go.", says="Done")])
 """
 
 
@@ -35,7 +35,7 @@ def plan(tmp_path, monkeypatch):
 
 
 def options_got(plan):
-    return load_suite(plan.job.cells[0].source).system
+    return load_suite(plan.job.cells[0].source).info.name
 
 
 def test_references_are_filled_in_before_types_are_checked(plan, tmp_path, monkeypatch):

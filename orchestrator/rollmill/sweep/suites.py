@@ -16,6 +16,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import hide
 from rollmill_envs.suite import Suite, portable_identity
 from rollmill_tasks.loader import (
     BUILT_IN,
@@ -100,7 +101,9 @@ class SuiteLoader:
                 imported = isinstance(use, str) and use not in BUILT_IN and self._sweep.run.workers != 0
                 expected = Expected(portable_identity(suite, parts), suite_hash(identity)) if imported else None
             selection = Selection(suite, self._select(index, suite), suite_hash(identity))
-            self._loaded[variant] = LoadedSuite(entry.name or suite.info.name, source, selection, identity, expected)
+            self._loaded[variant] = LoadedSuite(
+                entry.name or hide(suite.info.name), source, selection, identity, expected
+            )
         return replace(self._loaded[variant], faults=None if faults == Faults() else faults)
 
     def _written(self, index: int) -> tuple[str | BaseSuite, dict[str, Any]]:
