@@ -52,6 +52,12 @@ def test_a_secret_inside_a_longer_one_leaves_no_part_of_it():
     assert hide("a-hunter22-b hunter22") == "[hidden:LONG] [hidden:SHORT]"
 
 
+def test_a_value_with_several_names_is_marked_with_one_that_can_restore_it():
+    for name in ("OURS", "OF_AN_EARLIER_SWEEP", "OURS", "key of a command"):
+        add_secret(name, "hunter22")
+    assert hide("hunter22") == "[hidden:OURS]"
+
+
 def test_a_secret_in_a_task_id_breaks_no_resume(tmp_path, monkeypatch):
     monkeypatch.setenv("KEY", "task-001")
     suite = rollmill.Suite("s", tasks=[rollmill.Task("task-001", "Go.", says="task-001")])

@@ -14,6 +14,7 @@ import rollmill
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from rollmill_tasks.loader import load_suite, resolve_ref
+from tests.support import token_server
 from tests.support.counter import cli, serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
 
@@ -223,3 +224,13 @@ def test_an_mcp_server_gets_its_secrets_and_a_new_one_is_no_change(tmp_path, mon
     assert leaks(everything_in(tmp_path / "out")) == []
     set_markers(monkeypatch, "second")
     assert load_suite(resolve_ref("mcp", options)).identity() == before
+
+
+def test_a_feeds_groups_and_checkpoint_hold_no_secret(tmp_path, monkeypatch):
+    set_markers(monkeypatch, "first")
+    with serving(token_server.TokenServer()) as server:
+        server.alter = lambda _, chunk: chunk["choices"][0]["delta"].update(reasoning=f"{MARK}-ARGUMENT-first")
+        sweep = token_server.sweep_for(server, endpoint={"api_key_command": ["printenv", "ARGUMENT"]})
+        with rollmill.Feed(sweep, out=tmp_path, group_size=2, drop_flat=False) as feed:
+            shown = repr([next(feed), feed.borrow(), feed.state_dict()])
+    assert "[hidden]" in everything_in(tmp_path / "feed") and leaks(everything_in(tmp_path) + shown) == []

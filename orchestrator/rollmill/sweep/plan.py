@@ -8,6 +8,7 @@ from rollmill.store.identities import FirstHashes, task_hash
 from rollmill.store.manifest import Manifest
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import hide
 from rollmill_workers.job import Job
 
 
@@ -52,7 +53,7 @@ class Selection:
         """The task's domain and group."""
         if task_id not in self._labels:
             task = self.suite.describe(task_id)
-            self._labels[task_id] = task.domain, task.group
+            self._labels[task_id] = task.domain and hide(task.domain), task.group and hide(task.group)
         return self._labels[task_id]
 
 
