@@ -217,6 +217,11 @@ class Environment(ABC):
         """Answer a reply that has no tool call."""
         return Observation(None, stop="finished")
 
+    @property
+    def has_user(self) -> bool:
+        """Someone answers what the agent says. Valid after `reset`."""
+        return type(self).respond is not Environment.respond
+
     def overhear(self, text: str) -> None:  # noqa: B027
         """Take note of text that came along with tool calls."""
 

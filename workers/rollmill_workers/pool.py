@@ -11,7 +11,7 @@ from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.client import Client
 from rollmill_workers.models.renewal import client_type
 from rollmill_workers.models.retries import Replicas, Retries
-from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.quota.estimator import UsageEstimator
@@ -44,7 +44,7 @@ class Model:
                     await calls.queue(call, caller.under_way or retries is not None)
                 finally:
                     caller.delayed_s += time.monotonic() - now
-            caller.waiting = "the {}'s model"
+            caller.waiting = ON_THE_WIRE
             if caller.replica < 0:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
             replica = caller.replica

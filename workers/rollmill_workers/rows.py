@@ -96,6 +96,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: token ids and logprobs."""
     tool_exceptions: list[str] | None = None
     """`tool: Type` for each call that raised an unexpected exception."""
+    output: str | None = None
+    """What the agent's program printed."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

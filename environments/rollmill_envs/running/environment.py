@@ -42,6 +42,10 @@ class TaskEnvironment(Environment):
             opening = await self._user.open(opening)
         return [{"role": "user", "content": opening}]
 
+    @property
+    def has_user(self) -> bool:
+        return self._user is not None
+
     async def respond(self, text: str) -> Observation:
         return await (self._user.respond(text) if self._user else super().respond(text))
 

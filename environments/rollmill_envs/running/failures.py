@@ -13,7 +13,7 @@ from rollmill_envs.errors import InfrastructureError, ToolError
 from rollmill_envs.signatures import innermost
 
 # By name, so that no client library is imported: requests, urllib3, httpx, aiohttp, the model SDKs, redis, the stdlib.
-_OUTAGES = frozenset({
+OUTAGE_TYPES = frozenset({
     "APIConnectionError", "BrokenExecutor", "ChunkedEncodingError", "ClientConnectionError", "ClientPayloadError",
     "ConnectionError", "IncompleteRead", "MaxRetryError", "MemoryError", "NetworkError", "ProtocolError", "RetryError",
     "SSLError", "Timeout", "TimeoutError", "TimeoutException", "TimeoutExpired", "TransportError", "URLError",
@@ -82,7 +82,7 @@ def _is_outage(error: BaseException) -> bool:
     names = {kind.__name__ for kind in type(error).__mro__}
     return (
         isinstance(error, InfrastructureError)
-        or bool(names & _OUTAGES)
+        or bool(names & OUTAGE_TYPES)
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
         or (bool(names & {"DatabaseError", "RuntimeError"}) and str(error).startswith(_OUTAGE_MESSAGES))
         or ("OperationalError" in names and type(error).__module__.startswith("psycopg"))

@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 _LISTED = 20
 _SHORT_ID = 12
-_EVIDENCE = ("messages", "user_calls", "grade", "traceback")
+_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output")
 _IDS = """
     SELECT DISTINCT trial_id FROM (SELECT trial_id FROM stored_trials UNION ALL SELECT trial_id FROM stored_errors)
     WHERE starts_with(trial_id, ?) LIMIT 2

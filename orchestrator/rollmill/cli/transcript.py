@@ -29,6 +29,9 @@ def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any
             yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
         for message in messages[position : position + 1]:
             yield from _message(message)
+    if row and row.get("output"):
+        yield _heading("The program's output", gap=True)
+        yield from _body(row["output"])
     if row and row["traceback"]:
         yield _heading("Traceback", "red", gap=True)
         yield from _body(row["traceback"])

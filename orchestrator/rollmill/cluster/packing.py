@@ -16,6 +16,7 @@ from rollmill_envs.secret_filter import hide, may_hold_secret
 from rollmill_envs.signatures import is_library_file
 from rollmill_tasks.data_home import data_home
 from rollmill_tasks.loader import BUILT_IN, SuiteRef
+from rollmill_workers.agents.loading import PROGRAM
 from rollmill_workers.host.bundle import Bundle, Secrets, stamp
 from rollmill_workers.job import AgentRef, Job
 
@@ -53,6 +54,8 @@ def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
         if source.use == "mcp":
             if source.options.get("command"):  # the server starts in the task file's folder
                 homes.add(Path(source.options["task_file"]).parent)
+        elif source.use == PROGRAM:
+            homes.add(Path(source.options["folder"]))
         elif isinstance(source.use, str) and source.use not in BUILT_IN:
             if home := source.root or (source.use.endswith(".py") and os.path.dirname(source.use)):
                 homes.add(Path(home))

@@ -39,7 +39,7 @@ class Trial(Struct):
     policy_version: int | None
     """The oldest among its turns."""
     sequences: list[TokenSequence]
-    """One, unless the chat template or the environment rewrote the history."""
+    """One, and one more for each side call and each time that the history was rewritten."""
     turns: list[TurnInfo]
     messages: list[Message]
 
@@ -83,13 +83,18 @@ def _trial(row: Row, baseline: float) -> Trial:
 
 
 def _merge(records: Iterable[TurnRecord]) -> list[TokenSequence]:
-    sequences = [TokenSequence([], [], [])]
+    sequences = [current := TokenSequence([], [], [])]
     for turn in records:
+        new_ids = turn.new_ids
         if turn.forks:
-            _extend(fork := TokenSequence([], [], []), sequences[-1].token_ids[: turn.shared])
-            sequences.append(fork)
-        _extend(sequences[-1], turn.new_ids)
-        _extend(sequences[-1], turn.output_ids, turn.logprobs)
+            # After a side call, the conversation that it interrupted goes on.
+            prompt = current.token_ids[: turn.shared] + new_ids
+            begun = (one for one in sequences if one.token_ids == prompt[: len(one.token_ids)])
+            if (longest := max(begun, key=lambda one: len(one.token_ids), default=None)) is None:
+                sequences.append(longest := TokenSequence([], [], []))
+            current, new_ids = longest, prompt[len(longest.token_ids) :]
+        _extend(current, new_ids)
+        _extend(current, turn.output_ids, turn.logprobs)
     return [sequence for sequence in sequences if 1 in sequence.loss_mask]
 
 

@@ -119,7 +119,7 @@ class LocalPolicy:
 
         while True:
             try:
-                turn = await self.steering.take_turn(lambda: self.steering.attempt(send))
+                turn = await self.steering.take_turn(caller, lambda: self.steering.attempt(send))
                 break
             except CallError as error:
                 await asyncio.sleep(retries.delay(error, 0))

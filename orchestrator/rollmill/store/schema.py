@@ -37,7 +37,9 @@ def _schema(record: type[Attempt]) -> Any:
     return pa.schema(sorted(fields, key=lambda field: field.name in BULKY))
 
 
-BULKY = frozenset({"messages", "user_turns", "user_calls", "record", "grade", "timeline", "tokens", "traceback"})
+BULKY = frozenset(
+    {"messages", "user_turns", "user_calls", "record", "grade", "timeline", "tokens", "traceback", "output"}
+)
 """Columns of evidence. They come last, and have neither dictionaries nor statistics."""
 TRIALS = _schema(Row)
 ERRORS = _schema(ErrorRow)

@@ -4,16 +4,32 @@ import os
 from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 from rollmill.sweep.arms import Choice
 from rollmill.sweep.code import code_digest, source_of
 from rollmill.sweep.spec import AgentEntry, Sweep
+from rollmill_envs.errors import InputError
+from rollmill_envs.references import escape
 from rollmill_envs.signatures import name_of
 from rollmill_tasks import user_code
 from rollmill_tasks.origin import KeyPath, suggest
-from rollmill_workers.agents.loading import BUILT_IN, agent_function, agent_options, locate_agent, with_options
+from rollmill_workers.agents.loading import (
+    BUILT_IN,
+    OURS,
+    PROGRAM,
+    agent_function,
+    agent_options,
+    locate_agent,
+    with_options,
+)
 from rollmill_workers.job import AgentRef
+
+_PROGRAM_SETTINGS = ("env", "timeout")
+_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+_SETTINGS = (".yaml", ".yml", ".toml", ".md")
+"""Other files that a command names may be ones that it writes."""
 
 
 @dataclass(frozen=True)
@@ -26,13 +42,15 @@ class Strategy:
 
     @property
     def built_in(self) -> bool:
-        return isinstance(self.ref.use, str) and self.ref.use in BUILT_IN
+        return isinstance(self.ref.use, str) and self.ref.use in OURS
 
     def takes(self, choice: Choice) -> bool:
         """An axis multiplies only the agents that have a use for it."""
         if choice.section != "agent":
             return True
         setting, *name = choice.path
+        if setting in _PROGRAM_SETTINGS:
+            return self.ref.use == PROGRAM
         return not (
             (setting == "options" and name and name[0] not in self.options) or (setting == "models" and self.built_in)
         )
@@ -44,10 +62,14 @@ class AgentLoader:
         self._loaded: dict[object, Strategy] = {}
         self._offered: set[str] = set()
         self._offered_models = False
+        self._offered_to_programs: set[str] = set()
 
     def load(self, entry: AgentEntry, choices: Iterable[Choice]) -> Strategy:
         self._offered.update(entry.options)
         self._offered_models |= bool(entry.models)
+        self._offered_to_programs.update(name for name in _PROGRAM_SETTINGS if getattr(entry, name))
+        if entry.command:
+            return self._load_program(entry, choices)
         key = entry.strategy if isinstance(entry.strategy, str) else id(entry.strategy)
         if key not in self._loaded:
             with self._sweep.origin.blame(_place(choices, "agent.strategy")):
@@ -58,6 +80,18 @@ class AgentLoader:
                 defaults = {name: one.default for name, one in options.items() if one.default is not one.empty}
                 self._loaded[key] = Strategy(ref, frozenset(options), sources, identity, defaults)
         return self._loaded[key]
+
+    def _load_program(self, entry: AgentEntry, choices: Iterable[Choice]) -> Strategy:
+        assert entry.command
+        if entry.strategy != AgentEntry().strategy:
+            problem = "and agent.strategy both say what the agent is. To compare them, give each an item of `arms`."
+            raise self._sweep.origin.error(_place(choices, "agent.command"), problem)
+        if entry.command not in self._loaded:
+            with self._sweep.origin.blame(_place(choices, "agent.command")):
+                sources = _program_files(entry.command, self._sweep.directory)
+            identity = {"agent": code_digest(sources)} if sources else {}
+            self._loaded[entry.command] = Strategy(AgentRef(PROGRAM), frozenset(), sources, identity, {})
+        return self._loaded[entry.command]
 
     def refuse_unused(self) -> None:
         """Call this once every arm's agent is loaded."""
@@ -70,6 +104,9 @@ class AgentLoader:
             elif not known:
                 hint += " To run without options, add --set agent.options={}."
             raise origin.error(("agent", "options", name), f"no agent in the sweep has this option.{hint}")
+        if all(one.ref.use != PROGRAM for one in self._loaded.values()):
+            for name in sorted(self._offered_to_programs):
+                raise origin.error(("agent", name), "would change nothing: it is for an `agent.command`.")
         if self._offered_models and all(one.built_in for one in self._loaded.values()):
             message = "would change nothing: the built-in agents call only their model."
             raise origin.error(("agent", "models"), f"{message} To run without them, add --set agent.models={{}}.")
@@ -78,6 +115,10 @@ class AgentLoader:
         self, strategy: Strategy, entry: AgentEntry, choices: Iterable[Choice]
     ) -> tuple[AgentRef, dict[str, Any]]:
         """The agent with its options, and what of that is part of the arm's meaning."""
+        if entry.command:
+            meaning = {"command": list(entry.command), "env": entry.env, "timeout": entry.timeout}
+            given = meaning | {"command": escape(meaning["command"]), "folder": escape(str(self._sweep.directory))}
+            return AgentRef(PROGRAM, options=given), {name: value for name, value in meaning.items() if value}
         options = {name: value for name, value in entry.options.items() if name in strategy.options}
         with self._sweep.origin.blame(_place(choices, "agent.options")):
             ref, changed = with_options(strategy.ref, options, self._sweep.directory)
@@ -96,6 +137,26 @@ class AgentLoader:
         if isinstance(ref.use, str) and ref.use not in BUILT_IN:
             files.append(getattr(user_code.import_located(ref.use, ref.root), "__file__", None))
         return tuple(filter(None, files))
+
+
+def _program_files(command: Iterable[str], folder: Path) -> tuple[str, ...]:
+    """Those of the sweep's folder that a command names."""
+    files = []
+    for word in command:
+        if word.startswith("{dir}/") and "{" not in word[1:]:
+            place = folder / word.removeprefix("{dir}/")
+            if not place.exists() and place.suffix in _SCRIPTS:
+                raise InputError(f"there is no file {place}.")
+            if place.is_file() and (place.suffix in _SCRIPTS + _SETTINGS or _has_interpreter(place)):
+                files.append(os.path.normpath(place))
+        elif Path(word[:255]).suffix in _SCRIPTS and not os.path.isabs(word) and os.path.isfile(folder / word):
+            raise InputError(f'the program starts in an empty folder, so write "{{dir}}/{word.removeprefix("./")}".')
+    return tuple(files)
+
+
+def _has_interpreter(file: Path) -> bool:
+    with file.open("rb") as opened:
+        return opened.read(2) == b"#!"
 
 
 def _place(choices: Iterable[Choice], key: str) -> KeyPath:

@@ -301,7 +301,7 @@ def _record(cell: Cell, arm: _Arm, settings: dict[str, Any], repeats: int, basel
         settings=settings,
         # A default may come from the environment, and be a key.
         option_defaults={f"agent.options.{name}": digest([_plain(one)]) for name, one in arm.strategy.defaults.items()},
-        written_options=[f"agent.options.{name}" for name in arm.agent_ref.options],
+        written_options=[f"agent.options.{name}" for name in arm.agent_ref.options if name in arm.strategy.options],
         models={
             _section(role): (model.alias, digest(sorted(model.endpoint.replicas)))
             for role, model in cell.roles.items()

@@ -110,7 +110,7 @@ def _takes_references(path: KeyPath) -> bool:
             return option not in _ENTRY_KEYS
         case ["endpoints", _, setting, *_]:
             return setting in ("base_url", "headers", "api_key_command")
-        case ["agent", "options", *_]:
+        case ["agent", "options" | "env", *_]:
             return True
         case [role, *rest]:
             return role in ROLES and "extra_body" in rest

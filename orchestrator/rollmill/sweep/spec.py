@@ -1,5 +1,6 @@
 """The sweep file's schema. A validated `Sweep` holds the text of the files that it names, and no key."""
 
+import shlex
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Literal, Self, get_origin
@@ -8,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    PositiveFloat,
     PositiveInt,
     PrivateAttr,
     ValidationInfo,
@@ -85,6 +87,22 @@ class AgentEntry(RoleEntry, AgentSettings):
     """The function's further parameters."""
     models: dict[str, RoleEntry] = Field(default_factory=dict)
     """Further models for the function to call, by the names that it uses."""
+
+    command: tuple[str, ...] | None = Field(default=None, min_length=1)
+    """A program to run for each trial, in place of a function."""
+    env: dict[str, str] = Field(default_factory=dict)
+    """Further variables for the program."""
+    timeout: PositiveFloat | None = None
+    """The program's seconds, without those that it waits for quota or a pause."""
+
+    @field_validator("command", mode="before")
+    @classmethod
+    def _words(cls, command: Any) -> Any:
+        if isinstance(command, list | tuple) and any(isinstance(word, dict) for word in command):
+            raise ValueError('YAML needs quotes around a word that starts with a placeholder, as in "{python}"')
+        if isinstance(command, list | tuple):
+            return [str(word) if isinstance(word, Path) else word for word in command]
+        return shlex.split(command) if isinstance(command, str) else command
 
     @field_validator("models", mode="before")
     @classmethod

@@ -21,6 +21,8 @@ BUILT_IN = {
     "act": ("rollmill_workers.agents.text_actions", "act"),
     "react": ("rollmill_workers.agents.text_actions", "react"),
 }
+PROGRAM = "agent.command"
+OURS = BUILT_IN | {PROGRAM: ("rollmill_workers.agents.program", "agent")}
 AgentFunction = Callable[..., Awaitable[str | None]]
 
 
@@ -51,9 +53,7 @@ def with_options(ref: AgentRef, options: Mapping[str, Any], base_dir: Path) -> t
 def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
     function = agent_function(ref)
     options = validated(f"The agent {_label(ref)}", agent_options(ref), ref.options, "under `agent.options`")
-    module = (
-        user_code.import_located(ref.use, ref.root) if isinstance(ref.use, str) and ref.use not in BUILT_IN else None
-    )
+    module = user_code.import_located(ref.use, ref.root) if isinstance(ref.use, str) and ref.use not in OURS else None
     scope = user_code.scope_of(module) if module else Scope()
 
     def agent(trial: Any) -> Awaitable[str | None]:
@@ -67,8 +67,8 @@ def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
 
 def agent_function(ref: AgentRef) -> AgentFunction:
     function: Any = ref.use
-    if isinstance(ref.use, str) and ref.use in BUILT_IN:
-        module_name, name = BUILT_IN[ref.use]
+    if isinstance(ref.use, str) and ref.use in OURS:
+        module_name, name = OURS[ref.use]
         function = getattr(import_module(module_name), name)
     elif isinstance(ref.use, str):
         if (module := user_code.import_located(ref.use, ref.root)) is None:

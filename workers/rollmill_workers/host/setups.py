@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -23,10 +23,15 @@ from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
 from rollmill_workers.pool import ModelPool
 from rollmill_workers.settings import Sampling
+from rollmill_workers.trial.api import Trial
+from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
-from rollmill_workers.trial.setup import Admission, Sampler, Setup
+from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
+
+if TYPE_CHECKING:
+    from rollmill_workers.gateway.server import Gateway
 
 _SAME_EVERYWHERE = (
     "A suite must build the same tasks in every process: sort what comes from a set or a folder, seed random numbers, "
@@ -47,6 +52,7 @@ class Setups:
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
+        self._gateway: Gateway | None = None
         self._verified: set[object] = set()
         for cell in job.cells:  # in the driver's order, and before any tool can be in the way
             load_suite(cell.source)
@@ -83,7 +89,18 @@ class Setups:
             journal=self._journal,
             markers=self._markers,
             admission=self._admission,
+            open_gateway=self._open_gateway,
         )
+
+    def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:
+        from rollmill_workers.gateway.server import Gateway
+
+        self._gateway = self._gateway or Gateway()
+        return self._gateway.open(trial, episode)
+
+    async def close(self) -> None:
+        if self._gateway:
+            await self._gateway.close()
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:
         def meaning(spec: ModelSpec) -> int:
@@ -92,14 +109,15 @@ class Setups:
             return digest_of([role, spec.name, spec.revision, spec.endpoint.simulated, sampling, cut])
 
         if role == AGENT and isinstance(self._job, LocalAgentJob):
-            return Sampler(self._job.agent, meaning(spec))
+            return Sampler(self._job.agent, meaning(spec), name=spec.name)
 
         @lru_cache(maxsize=256)
         def varied(keywords: bytes) -> Sampler:
             other = _with_defaults(spec, msgspec.json.decode(keywords))
             return plain if other == spec else Sampler(self._model(cell, role, other), meaning(other))
 
-        plain = Sampler(self._model(cell, role, spec), meaning(spec), lambda keywords: varied(encode(keywords)))
+        model = self._model(cell, role, spec)
+        plain = Sampler(model, meaning(spec), lambda keywords: varied(encode(keywords)), spec.name, spec.endpoint.api)
         return plain
 
     def _model(self, cell: Cell, role: str, spec: ModelSpec) -> ChatModel:

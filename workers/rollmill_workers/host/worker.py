@@ -115,6 +115,7 @@ class Worker:
             task.cancel()
         if tasks:
             await asyncio.wait(tasks, timeout=_CLOSE_S)
+        await self._setups.close()
         await self._models.close()
         self._journal.close()
 

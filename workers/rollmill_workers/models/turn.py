@@ -9,6 +9,8 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Message
 
 Finish = Literal["stop", "length", "refusal", "overflow"]
+ON_THE_WIRE = "the {}'s model"
+"""What a caller waits for while nothing on our side holds its call up."""
 
 
 class ToolCall(Struct, array_like=True, gc=False):
@@ -134,7 +136,7 @@ class Caller(Struct, gc=False):
     """Assistant messages in the trial's main conversation so far."""
     first_prompt: int = 0
     """For a policy in this process: the tokens in the trial's first prompt."""
-    waiting: str = "the {}'s model"
+    waiting: str = ON_THE_WIRE
     """With a place for the role."""
     delayed_s: float = 0.0
     """How long this call has waited for quota or budget. Infinite once an attempt has come to nothing."""

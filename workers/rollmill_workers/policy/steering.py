@@ -9,7 +9,7 @@ from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
 from rollmill_workers.models.chat import Chat, ChatModel
-from rollmill_workers.models.turn import Caller, CallError, Turn
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Turn
 from rollmill_workers.models.wire.http import OnHeaders
 from rollmill_workers.pool import Model
 
@@ -38,10 +38,12 @@ class Steering:
         else:
             self._going.set()
 
-    async def take_turn(self, call: Callable[[], Awaitable[Turn]]) -> Turn:
+    async def take_turn(self, caller: Caller, call: Callable[[], Awaitable[Turn]]) -> Turn:
         """Wait out a pause, and call again if an update got in the way. `call` must go through `attempt`."""
         while True:
+            caller.waiting = "the end of a pause"
             await self._going.wait()
+            caller.waiting = ON_THE_WIRE
             with suppress(_Overtaken):
                 return await call()
 
@@ -76,7 +78,7 @@ class SteeredModel:
         return self._client.chat(prompt)
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
-        return await self._steering.take_turn(lambda: self._model.reply(chat, caller))
+        return await self._steering.take_turn(caller, lambda: self._model.reply(chat, caller))
 
     async def send(
         self, chat: Chat, caller: Caller, base_url: str, on_headers: OnHeaders | None, max_output: int | None

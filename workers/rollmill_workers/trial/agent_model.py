@@ -117,6 +117,11 @@ class AgentModel(Role):
         assert turn
         return self._reply(conversation, ModelCall(self._name, key, turn, request), stored or None)
 
+    @property
+    def latest(self) -> int:
+        """The position in the record of the latest reply."""
+        return self._conversations[-1].call
+
     async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
         episode = self._episode
         assert episode.replay

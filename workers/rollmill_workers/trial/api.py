@@ -13,6 +13,7 @@ from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.trial.agent_model import AgentModel, ReplyCall
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, ModelCall, digest_of
+from rollmill_workers.trial.setup import TrialGateway
 
 
 class Trial:
@@ -43,6 +44,16 @@ class Trial:
         if self._models is None:
             self._models = _Models(self._episode)
         return self._models
+
+    @property
+    def gateway(self) -> TrialGateway:
+        """`model` and the tools behind HTTP, for a framework: it has `base_url`, `api_key`, `mcp_url` and `model`."""
+        episode = self._episode
+        if episode.gateway is None:
+            if episode.end or episode.error or not episode.setup.open_gateway:
+                raise InfrastructureError("The gateway is open only while a worker plays the episode.")
+            episode.gateway = episode.setup.open_gateway(self, episode)
+        return episode.gateway
 
     @property
     def rng(self) -> Random:
@@ -108,7 +119,7 @@ class Trial:
         """A copy of a call has lost its reply. If that could be any of several with other words, none was said."""
         events = self._episode.record.events
         turn = self._episode.turn_at(claimed) if claimed < len(events) else None
-        if turn and call in turn.calls:
+        if turn and any(made.id == call.id for made in turn.calls):
             return claimed
         texts = {
             position: event.turn.text

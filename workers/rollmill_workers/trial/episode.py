@@ -24,7 +24,7 @@ from rollmill_workers.trial.faults import FAULTS, draw_fault
 from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
 from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.replay import Replay
-from rollmill_workers.trial.setup import Setup
+from rollmill_workers.trial.setup import OpenGateway, Setup
 from rollmill_workers.trial.transcript import Transcript, result_message
 from rollmill_workers.trial.watch import AGENT_CODE, Watch
 
@@ -58,6 +58,7 @@ class Episode:
         "env",
         "error",
         "failed_call",
+        "gateway",
         "lease",
         "loop",
         "opening",
@@ -92,6 +93,7 @@ class Episode:
         self.error: BaseException | None = None
         self.failed_call: tuple[str, CallError] | None = None
         """The role whose endpoint failed the trial, and how."""
+        self.gateway: OpenGateway | None = None
         self.agent_task: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] | None = None
         self._actions: list[tuple[Action, asyncio.Future[Message | None]]] = []
@@ -119,6 +121,8 @@ class Episode:
         finally:
             self.error = self.error or (None if self.end else asyncio.CancelledError())
             self._stop_agent()
+            if self.gateway and (output := await self.gateway.close()) and self.end:
+                self.end.output = output
         while self.record.concurrent and self.pending and not self.error:  # calls under way go on record first
             self._wakeup = loop.create_future()
             await self._wakeup
@@ -313,6 +317,12 @@ class Episode:
         self.end = self.end or end
         self._wake()
 
+    def agent_ended(self, end: End) -> None:
+        try:
+            self.finish(self.gateway.explain(end) if self.gateway and not self.end else end)
+        except AgentFailed as failure:
+            self.abort(failure)
+
     def abort(self, error: BaseException) -> None:
         """End the trial without a score."""
         self.error = self.error or error
@@ -329,10 +339,14 @@ class Episode:
             if words is not None and not (self.end or self.error):
                 if not isinstance(words, str):
                     raise TypeError(f"An agent returns its final reply as a string, or None, not {type(words)}.")
+                if self.gateway:  # before the user can end the episode
+                    self.gateway.explain(End("finished"))
                 await self.act(Action(None, words, None, self.reply_saying(words)))
-            self.finish(End("finished"))
+            self.agent_ended(End("finished"))
         except GeneratorExit:
             raise
+        except AgentFailed as failure:
+            self.abort(failure)
         except BaseException as error:  # also sys.exit(), which would end the worker
             if not (self.end or self.error):
                 self._crashed(error)
@@ -364,7 +378,7 @@ class Episode:
             self.abort(failure)
         else:
             frames = error.__traceback__ and error.__traceback__.tb_next  # from the agent's own function on
-            self.finish(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
+            self.agent_ended(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
 
     def _stop_agent(self) -> None:
         for _, answer in self._actions:

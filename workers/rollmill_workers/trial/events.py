@@ -39,6 +39,7 @@ class Request(Struct, array_like=True, gc=False):
     """As JSON, those that the record does not have yet."""
     system: tuple[str, ...] | None = None
     """None where they are the base's or, without a base, the trial's."""
+    by_gateway: bool = False
 
 
 class ModelCall(Struct, array_like=True, gc=False, tag=1):
@@ -93,6 +94,8 @@ class End(Struct, array_like=True, gc=False, tag=3):
     grading_failed: bool = False
     words: str | None = None
     """What the agent was about to say of that reply, unless it was making one of its calls."""
+    output: str | None = None
+    """What the agent's program printed."""
 
 
 Event = Opening | ModelCall | Action | End

@@ -15,7 +15,7 @@ from rollmill_workers.policy.tokens import join_records
 from rollmill_workers.rows import Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, ModelCall, pack, request_at
+from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, End, ModelCall, pack, request_at
 from rollmill_workers.trial.symptoms import REQUESTED_REASONING, TRUNCATED_PROMPT, asks_for_reasoning, why_no_tool
 from rollmill_workers.trial.transcript import Transcript
 
@@ -70,6 +70,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         passed=bool(grade.passed),
         stop_reason=end.stop_reason,
         traceback=end.traceback,
+        output=next(event.output for event in reversed(events) if type(event) is End),
         steps=sum(call.role == AGENT for call in calls),
         tool_calls=len(tools),
         tool_errors=sum(action.error for action in tools),

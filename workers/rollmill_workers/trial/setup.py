@@ -3,13 +3,14 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.protocol import BaseSuite, Prompt
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.models.chat import ChatModel
-from rollmill_workers.settings import AgentSettings, Faults, RunSettings
+from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
+from rollmill_workers.trial.events import End
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.prompts import Toolset, toolset_of
 
@@ -23,6 +24,26 @@ class Sampler:
     """Of all about it that can change a reply."""
     vary: "Callable[[Mapping[str, Any]], Sampler] | None" = None
     """Gives the same model with an agent's sampling keywords."""
+    name: str = ""
+    api: Api | None = None
+    """None for a model in this process."""
+
+
+class TrialGateway(Protocol):
+    """Where a client of a provider's API reaches one trial, until that trial ends."""
+
+    base_url: str
+    api_key: str
+    mcp_url: str
+    model: str
+
+
+class OpenGateway(TrialGateway, Protocol):
+    def explain(self, end: End) -> End:
+        """How the episode ended, given what the agent was last told. Raises if that was not the agent's doing."""
+
+    async def close(self) -> str | None:
+        """Refuse the token from now on, stop the agent's program, and give its output."""
 
 
 @dataclass(frozen=True, slots=True)
@@ -49,6 +70,8 @@ class Setup:
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)
     admission: Admission | None = None
+    open_gateway: Callable[[Any, Any], OpenGateway] | None = None
+    """It takes a `Trial` and its `Episode`."""
     """Takes the keys out of a text."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 

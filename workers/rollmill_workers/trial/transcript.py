@@ -9,6 +9,7 @@ from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import assistant_message, call_as_dict
 from rollmill_workers.rows import Step
 from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall
+from rollmill_workers.trial.own_work import OwnWork
 
 RESULT_PREFIX = "API output: "
 
@@ -37,27 +38,38 @@ class Transcript:
         self._reply = NONE
         self._calls: list[Message] = []
         """Of the latest assistant message, which came from `_reply`."""
-        self._as_meant: dict[int, Message] = {}
-        """By position, what stands for a message that holds an action as text, or its result."""
+        self._as_meant: dict[int, Message | None] = {}
+        """By position, what stands for a message that holds an action as text, or its result. None hides it."""
+        self._own_work: OwnWork | None = None
+        self._shown = NONE
+        """The latest of the model's replies in `messages`."""
 
     def for_graders(self) -> list[Message]:
         """With each action that was written as text in its ordinary form, so that only the words said are speech."""
-        return [self._as_meant.get(position, message) for position, message in enumerate(self.messages)]
+        meant = (self._as_meant.get(position, message) for position, message in enumerate(self.messages))
+        return list(filter(None, meant))
 
     def update(self, events: Sequence[Event], results: Sequence[str | None]) -> list[Message]:
         """Take in the events that are new since the last update."""
-        for event in events[self._read :]:
+        for position, event in enumerate(events[self._read :], self._read):
             if type(event) is Action:
                 self._add_action(events, event, results[self._actions])
                 self._actions += 1
             elif type(event) is End and event.reply != NONE:
                 self._add_unfinished(events, event.reply, event.words)
+            elif type(event) is End:
+                self._add_own_work(events, NONE)
+            elif type(event) is ModelCall and event.request and event.request.by_gateway:
+                self._own_work = self._own_work or OwnWork()
+                self._own_work.note(position, event)
         self._read = len(events)
         return self.messages
 
     def _add_action(self, events: Sequence[Event], action: Action, text: str | None) -> None:
         if action.tool is None or action.call_id is None:
-            self._open(events, action.reply, action.text).pop("tool_calls", None)
+            opened = self._open(events, action.reply, action.text)
+            if opened.pop("tool_calls", None) and self._own_work:  # a program speaks through a tool
+                opened["content"] = action.text
             self._calls = []
             if action.tool is None:
                 self._said(action.text)
@@ -96,18 +108,31 @@ class Transcript:
         elif self._calls:
             self._calls[:] = assistant_message(call.turn)["tool_calls"]
 
+    def _add_own_work(self, events: Sequence[Event], reply: int) -> None:
+        """Graders do not get it: only the program says what its own tools did."""
+        if not self._own_work:
+            return
+        last = self._own_work.last(events, self._shown) if reply == NONE else NONE
+        for step in [*self._own_work.before(events, max(reply, last), self._shown), *[last] * (last != NONE)]:
+            self._as_meant[len(self.messages)] = None
+            self.messages.append(self._reply_at(events, step)[0] if isinstance(step, int) else step)
+
+    def _reply_at(self, events: Sequence[Event], reply: int) -> tuple[Message, str]:
+        """The message that is added next, and its text as it was written."""
+        call = events[reply]
+        assert type(call) is ModelCall and call.turn
+        turn, self._shown = call.turn, max(reply, self._shown)
+        self.timeline.append(Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output))
+        self.first_reply = reply if self.first_reply == NONE else self.first_reply
+        return assistant_message(turn), turn.written or turn.text
+
     def _open(self, events: Sequence[Event], reply: int, text: str | None) -> Message:
+        if reply != NONE or text is not None:
+            self._add_own_work(events, reply)
         message: Message = {"role": "assistant", "content": text}
         self.raw_reply = text or ""
         if reply != NONE:
-            call = events[reply]
-            assert type(call) is ModelCall and call.turn
-            turn = call.turn
-            message, self.raw_reply = assistant_message(turn), turn.written or turn.text
-            self.timeline.append(
-                Step(len(self.messages), round(turn.latency_s, 3), turn.usage.input, turn.usage.output)
-            )
-            self.first_reply = reply if self.first_reply == NONE else self.first_reply
+            message, self.raw_reply = self._reply_at(events, reply)
         self._reply, self.last_words = reply, message["content"] or ""
         self.messages.append(message)
         return message

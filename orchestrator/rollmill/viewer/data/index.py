@@ -23,7 +23,7 @@ _SHARED = ["position", "cell", "trial_id", "domain", "task_id", "repeat", "start
 _SCORED = ["passed", "reward", "failure", "steps", "duration_s", "queued_s", "policy_version", "dropped"]
 _LISTS = ["difference_fields", "error_tools"]
 _COLUMNS: dict[Table, list[str]] = {"trials": _SHARED + _SCORED + _LISTS, "errors": [*_SHARED, "kind"]}
-_EVIDENCE = ("messages", "user_calls", "grade", "timeline", "traceback")
+_EVIDENCE = ("messages", "user_calls", "grade", "timeline", "traceback", "output")
 _CODED = ("task_id", "failure", "dropped")
 
 
