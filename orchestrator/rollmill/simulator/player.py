@@ -13,6 +13,7 @@ from rollmill.simulator.recordings import Recordings
 from rollmill.simulator.request import Function, Reply, Request, Trial
 from rollmill_envs.protocol import Call
 from rollmill_workers.agents.text_actions import RESPOND
+from rollmill_workers.gateway.session import SPEAK
 from rollmill_workers.trial.faults import FAULTS
 from rollmill_workers.trial.transcript import RESULT_PREFIX
 
@@ -34,6 +35,8 @@ class Player:
         if request.trial.role == "user":
             return self._as_user(request)
         reply = self._as_agent(request)
+        if not reply.calls and f'"{SPEAK}"'.encode() in bytes(request.body.tools):  # words would end a program
+            return Reply("", (Function(SPEAK, _json({"message": reply.text})),))
         if request.has_tools:
             return reply
         instructions = "".join(message.text for message in request.body.messages if message.role == "system")

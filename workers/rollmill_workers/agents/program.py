@@ -46,6 +46,13 @@ _starting: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = Wea
 async def agent(
     trial: Trial, command: list[str], env: dict[str, str], folder: str, timeout: float | None = None
 ) -> str | None:
+    try:
+        return await _run(trial, command, env, folder, timeout)
+    except Exception as error:  # none of this code is the agent's
+        raise AgentFailed(f"The agent's program could not be run: {error!r}") from error
+
+
+async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: str, timeout: float | None) -> str | None:
     session = trial.gateway
     assert isinstance(session, Session)
     offered = _offered(trial, session)

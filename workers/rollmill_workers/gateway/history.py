@@ -32,15 +32,16 @@ class History:
             result.append(message)
         return result
 
-    def take_call(self, name: str, arguments: dict[str, Any]) -> tuple[int, ToolCall] | None:
+    def take_call(self, name: str, text: str) -> tuple[int, ToolCall] | None:
         """The model's call behind a program's. A framework may prefix a tool's name, and fill in arguments."""
+        arguments = parse_arguments(text)
         named = [pair for pair in self._open_calls if _same_tool(pair[1].name, name)]
         exact = [pair for pair in named if parse_arguments(pair[1].arguments) == arguments]
-        if not (found := exact or [pair for pair in named if _is_within(pair[1].arguments, arguments)]):
+        if not (found := exact or [pair for pair in named if _is_within(pair[1].arguments, arguments or {})]):
             return None
-        taken = max(found, key=lambda pair: pair[0])  # the first call of the latest reply
+        position, call = taken = max(found, key=lambda pair: pair[0])  # the first call of the latest reply
         self._open_calls.remove(taken)
-        return taken
+        return position, ToolCall(call.id, name, call.arguments if exact and arguments is not None else text)
 
 
 def _gist(message: Message) -> int:

@@ -12,7 +12,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-from rollmill_workers.gateway.session import Session, over
+from rollmill_workers.gateway.session import Session, is_connected
 from rollmill_workers.models.wire.codec import encode
 
 logging.getLogger("mcp.server").setLevel(logging.WARNING)  # it logs each request
@@ -29,8 +29,8 @@ class McpServer:
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=max_body_bytes
         )
-        self._under_way: dict[tuple[Session, str], str] = {}
-        """The tool that each request is waiting for, by its id."""
+        self._awaited: dict[web.BaseRequest, tuple[Session, str]] = {}
+        """Tool calls that are under way, and that their client has not cancelled, with their ids."""
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return self._manager.run()
@@ -62,8 +62,8 @@ class McpServer:
             notice = msgspec.json.decode(body, type=_Notice)
         except (msgspec.DecodeError, RecursionError):
             return  # the SDK says what is wrong with it
-        if tool := self._under_way.get((session, str(notice.params.get("requestId")))):
-            session.gave_up_on(tool)
+        cancelled = session, str(notice.params.get("requestId"))
+        self._awaited = {request: call for request, call in self._awaited.items() if call != cancelled}
 
     async def _list_tools(self, context: Any, _: object) -> types.ListToolsResult:
         session: Session = context.request.scope["rollmill"][0]
@@ -79,13 +79,11 @@ class McpServer:
 
     async def _call_tool(self, context: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         session, request = context.request.scope["rollmill"]
-        key = session, str(context.request_id)
-        self._under_way[key] = call.name
+        self._awaited[request] = session, str(context.request_id)
         try:
-            await asyncio.wait([task := session.call_tool(call.name, call.arguments or {})])
+            text, failed = await session.call_tool(
+                call.name, call.arguments or {}, lambda: request in self._awaited and is_connected(request)
+            )
         finally:
-            self._under_way.pop(key, None)
-        if request.transport is None or request.transport.is_closing():
-            session.gave_up_on(call.name)
-        text, failed = (str(over()), True) if task.cancelled() else task.result()
+            self._awaited.pop(request, None)
         return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)

@@ -18,7 +18,7 @@ from rollmill_workers.gateway.fronts.chat import ChatFront
 from rollmill_workers.gateway.fronts.front import Asked, Front, Refusal, unsupported
 from rollmill_workers.gateway.fronts.messages import MessagesFront
 from rollmill_workers.gateway.fronts.responses import ResponsesFront
-from rollmill_workers.gateway.session import Call, Session, over
+from rollmill_workers.gateway.session import Call, Session, is_connected, over
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import decode_loosely, encode, mend
 from rollmill_workers.trial.api import Trial
@@ -124,12 +124,11 @@ async def _body(request: web.BaseRequest) -> bytes:
 
 async def _answer(request: web.BaseRequest, session: Session, front: Front, body: bytes) -> web.StreamResponse:
     asked, streamed = _read(front, body)
-    is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-    call = session.call_for(xxh3_64_intdigest(body), is_retry, lambda: _is_connected(request), asked)
-    del body
+    call = session.call_for(xxh3_64_intdigest(body), request, asked)
+    del body, asked
     kind = {"Content-Type": "text/event-stream" if streamed else "application/json"}
     begun = await _wait(request, session, call, front if streamed else None, kind)
-    if not _is_connected(request):
+    if not is_connected(request):
         raise ConnectionResetError
     outcome = over() if call.task.cancelled() else call.task.result()
     if begun and isinstance(outcome, Refusal) and not streamed:
@@ -170,7 +169,7 @@ async def _wait(
     """
     patience_s = _patience_s(request)
     response, started = None, time.monotonic()
-    while not (await asyncio.wait([call.task], timeout=patience_s or _LOOK_S))[0] and _is_connected(request):
+    while not (await asyncio.wait([call.task], timeout=patience_s or _LOOK_S))[0] and is_connected(request):
         if response is None and (patience_s or session.is_held_up or time.monotonic() - started > _LONGEST_SILENCE_S):
             response = web.StreamResponse(headers=headers)
             await response.prepare(request)
@@ -188,10 +187,6 @@ def _patience_s(request: web.BaseRequest) -> float | None:
         )
         return min(_LONGEST_SILENCE_S, max(0.05, limit_s / 3))
     return None
-
-
-def _is_connected(request: web.BaseRequest) -> bool:
-    return request.transport is not None and not request.transport.is_closing()
 
 
 def _rest(front: Front, outcome: Turn | Refusal, streamed: bool) -> bytes:

@@ -7,14 +7,15 @@ from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
 
-from rollmill_envs.protocol import Message
+from aiohttp import web
+
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
 from rollmill_workers.gateway.history import History
 from rollmill_workers.gateway.translation import keywords_for
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import ON_THE_WIRE, Caller, Turn, call_as_dict
-from rollmill_workers.models.wire.codec import encode, parse_arguments
-from rollmill_workers.trial.agent_model import AgentModel, ReplyCall
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, ToolCall, Turn
+from rollmill_workers.models.wire.codec import encode
+from rollmill_workers.trial.agent_model import AgentModel
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import AgentFailed, ContextOverflow, Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request
@@ -36,14 +37,18 @@ def over() -> Refusal:
     return Refusal(410, "episode_over", "The episode is over.")
 
 
+def is_connected(request: web.BaseRequest) -> bool:
+    return request.transport is not None and not request.transport.is_closing()
+
+
 @dataclass(eq=False)
 class Call:
     """A model call, which outlives the connection that asked for it."""
 
     digest: int
     task: asyncio.Task[Turn | Refusal]
-    is_connected: Callable[[], bool]
-    """Of the latest request that waits for it."""
+    request: web.BaseRequest
+    """The latest that waits for it."""
 
 
 class _Model(AgentModel):
@@ -88,6 +93,7 @@ class Session:
         """Ends a program's processes, and gives its output."""
         self._model, self._history, self._context = _Model(episode), History(), copy_context()
         self._tasks: set[asyncio.Task[Any]] = set()
+        self._tool_calls: dict[asyncio.Task[Any], tuple[str, Callable[[], bool]]] = {}
         self._undelivered: list[Call] = []
         self._delivered: Call | None = None
         self._refusal: Refusal | None = None
@@ -96,18 +102,20 @@ class Session:
 
     # Model calls
 
-    def call_for(self, digest: int, is_retry: bool, is_connected: Callable[[], bool], asked: Asked) -> Call:
+    def call_for(self, digest: int, request: web.BaseRequest, asked: Asked) -> Call:
         """The call that answers a request. One that is sent again for want of its reply is the same call."""
+        self._refuse_if_given_up()
         for call in self._undelivered:
-            if call.digest == digest and not call.is_connected():
+            if call.digest == digest and not is_connected(call.request):
                 break
         else:
             # The client may have given up on a connection that is still open, or just as its reply was written.
+            is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
             known = [*self._undelivered, *filter(None, [self._delivered])] if is_retry else []
             if not (same := [call for call in known if call.digest == digest]):
-                self._undelivered.append(Call(digest, self._start(self._chat(asked)), is_connected))
+                self._undelivered.append(Call(digest, self._start(self._chat(asked)), request))
             call = (same or self._undelivered[-1:])[0]
-        call.is_connected = is_connected
+        call.request = request
         return call
 
     def delivered(self, call: Call) -> None:
@@ -160,29 +168,36 @@ class Session:
     def _may_speak(self) -> bool:
         return self.episode.env.has_user and all(s["function"]["name"] != SPEAK for s in self.episode.tools.schemas)
 
-    def call_tool(self, name: str, arguments: dict[str, Any]) -> asyncio.Task[tuple[str, bool]]:
+    async def call_tool(self, name: str, arguments: dict[str, Any], is_awaited: Callable[[], bool]) -> tuple[str, bool]:
         """The result's text, and whether it is an error."""
-        return self._start(self._call_tool(name, arguments))
+        self._refuse_if_given_up()
+        self._tool_calls[task := self._start(self._call_tool(name, arguments))] = name, is_awaited
+        try:
+            await asyncio.wait([task])
+            self._refuse_if_given_up()
+        finally:
+            del self._tool_calls[task]
+        return (str(over()), True) if task.cancelled() else task.result()
 
     async def _call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
-        position, made = self._history.take_call(name, arguments) or (NONE, None)
+        text = encode(arguments).decode()
         if name == SPEAK and self._may_speak:
             if not isinstance(words := arguments.get("message"), str):
                 return f"Error: {SPEAK} takes a `message`.", True
+            position, _ = self.call_behind(name, text) or (NONE, None)
             answer = await self.episode.act(Action(None, words, None, position))
             return (str(over()), True) if answer is None else (answer["content"], False)
-        call: Message = {"name": name, "arguments": arguments}
-        if made:
-            text = made.arguments if parse_arguments(made.arguments) == arguments else encode(arguments).decode()
-            call = own = ReplyCall(call_as_dict(made.id, name, text))
-            own.position = position
         # A tool's error is a result like any other. Some clients raise on one that is flagged, or reword it.
-        return (await self._trial.call(call))["content"], False
+        return (await self._trial.call({"name": name, "arguments": text}))["content"], False
 
-    def gave_up_on(self, tool: str) -> None:
-        """The program has gone on with an error of its own, in place of a result that the tool did give."""
-        if not self.episode.end:
-            self.episode.abort(AgentFailed(f"The agent stopped waiting for {tool}. Raise its MCP client's time limit."))
+    def call_behind(self, name: str, arguments: str) -> tuple[int, ToolCall] | None:
+        return self._history.take_call(name, arguments)
+
+    def _refuse_if_given_up(self) -> None:
+        """A client that times out goes on with an error of its own, in place of the result that the tool does give."""
+        for name, is_awaited in () if self.closed else self._tool_calls.values():
+            if not is_awaited():
+                self.episode.abort(AgentFailed(f"The agent stopped waiting for {name}. Raise its MCP time limit."))
 
     # The end
 
@@ -196,6 +211,7 @@ class Session:
         return end
 
     async def close(self) -> str | None:
+        self._refuse_if_given_up()
         self.closed = True
         self._on_close()
         for task in self._tasks:

@@ -86,6 +86,8 @@ class Trial:
         text = arguments if isinstance(arguments, str) else encode(arguments).decode()
         if reply is not None:
             return Action(name, text, None, self._position_of(reply))
+        if self._episode.gateway and (found := self._episode.gateway.call_behind(name, text)):
+            return Action(name, found[1].arguments, found[1].id, found[0])
         if not call.get("id"):
             return Action(name, text, self._new_id(name, text), NONE)
         made = ToolCall(str(call["id"]), name, text)
@@ -119,7 +121,7 @@ class Trial:
         """A copy of a call has lost its reply. If that could be any of several with other words, none was said."""
         events = self._episode.record.events
         turn = self._episode.turn_at(claimed) if claimed < len(events) else None
-        if turn and any(made.id == call.id for made in turn.calls):
+        if turn and call in turn.calls:
             return claimed
         texts = {
             position: event.turn.text

@@ -9,6 +9,7 @@ from weakref import WeakKeyDictionary
 from rollmill_envs.protocol import BaseSuite, Prompt
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.models.chat import ChatModel
+from rollmill_workers.models.turn import ToolCall
 from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
 from rollmill_workers.trial.events import End
 from rollmill_workers.trial.journal import Journal
@@ -39,6 +40,9 @@ class TrialGateway(Protocol):
 
 
 class OpenGateway(TrialGateway, Protocol):
+    def call_behind(self, name: str, arguments: str) -> tuple[int, ToolCall] | None:
+        """The model's call that this one carries out, with its reply's position in the record."""
+
     def explain(self, end: End) -> End:
         """How the episode ended, given what the agent was last told. Raises if that was not the agent's doing."""
 
