@@ -29,8 +29,8 @@ class McpServer:
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=max_body_bytes
         )
-        self._awaited: dict[web.BaseRequest, tuple[Session, str]] = {}
-        """Tool calls that are under way, and that their client has not cancelled, with their ids."""
+        self._awaited: dict[int, tuple[Session, str]] = {}
+        """Tool calls that are under way, and that their client has not cancelled, with their ids. By `id(request)`."""
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return self._manager.run()
@@ -55,6 +55,8 @@ class McpServer:
         scope = {"type": "http", "method": request.method, "path": "/mcp", "query_string": b"", "headers": headers}
         await self._manager.handle_request(scope | {"rollmill": (session, request)}, receive, send)
         response.body = b"".join(parts)
+        if response.status >= 500 or (b'"code":%d,' % types.INTERNAL_ERROR) in response.body[:200]:
+            raise RuntimeError(f"the MCP server failed: {response.body[:200]!r}")
         return response
 
     def _notice_giving_up(self, session: Session, body: bytes) -> None:
@@ -79,11 +81,11 @@ class McpServer:
 
     async def _call_tool(self, context: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         session, request = context.request.scope["rollmill"]
-        self._awaited[request] = session, str(context.request_id)
+        self._awaited[id(request)] = session, str(context.request_id)
         try:
             text, failed = await session.call_tool(
-                call.name, call.arguments or {}, lambda: request in self._awaited and is_connected(request)
+                call.name, call.arguments or {}, lambda: id(request) in self._awaited and is_connected(request)
             )
         finally:
-            self._awaited.pop(request, None)
+            self._awaited.pop(id(request), None)
         return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)

@@ -105,6 +105,10 @@ class Gateway:
             web.RequestPayloadError,
         ):  # the client has gone, or speaks no HTTP
             return web.Response(status=400)
+        except Exception as error:  # ours, so it must not become the agent's score
+            if not session.closed:
+                session.episode.abort(error)
+            return _error(front, over())
 
     async def _serve_mcp(self, request: web.BaseRequest, session: Session, body: bytes) -> web.StreamResponse:
         if self._mcp is None:

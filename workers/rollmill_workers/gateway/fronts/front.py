@@ -14,6 +14,7 @@ from rollmill_workers.settings import Api
 Json = dict[str, Any]
 
 OVERFLOW = "context_length_exceeded"
+SEND_ALL = "Nothing is stored, so send the whole conversation."
 _ALWAYS_READ = frozenset({"model", "stream", "tools", "temperature", "top_p", "tool_choice"})
 _BOOKKEEPING = frozenset({
     "background", "cache_control", "client_metadata", "metadata", "prompt_cache_key", "prompt_cache_options",

@@ -11,15 +11,19 @@ from rollmill_workers.models.wire.codec import encode, parse_arguments
 _STOPS = {"stop": "end_turn", "length": "max_tokens", "refusal": "refusal"}
 _ERRORS = {401: "authentication_error", 404: "not_found_error", 413: "request_too_large"}
 _CHOICES = {"auto": None, "any": "required", "none": "none"}
+_NO_THREADS = "thread_unsupported_request"
+"""On this code the SDK goes on without one."""
 _SIGNATURE = "rollmill"
 """The provider's own stays in the record, and goes back with the reply."""
 
 
 class MessagesFront(Front):
     api = "anthropic"
-    fields = frozenset({"max_tokens", "messages", "output_config", "stop_sequences", "system", "thinking"})
+    fields = frozenset({"max_tokens", "messages", "output_config", "stop_sequences", "system", "thinking", "thread"})
 
     def read(self, body: Json) -> Asked:
+        if body.get("thread"):
+            raise Refusal(400, _NO_THREADS, str(unsupported("`thread`", front.SEND_ALL)))
         choice, output = body.get("tool_choice") or {"type": "auto"}, body.get("output_config") or {}
         front.refuse_others("output_config", output, "effort", "format")
         messages = [front.spoken("system", text) for text in front.texts_of(body.get("system"))]
@@ -72,7 +76,8 @@ class MessagesFront(Front):
 
     def error(self, refusal: Refusal) -> Json:
         kind = _ERRORS.get(refusal.status, "invalid_request_error")
-        return {"type": "error", "error": {"type": kind, "message": str(refusal)}}
+        details = {"error_code": refusal.code}
+        return {"type": "error", "error": {"type": kind, "message": str(refusal), "details": details}}
 
     def error_event(self, refusal: Refusal) -> bytes:
         return front.named_events([self.error(refusal)])

@@ -10,7 +10,6 @@ from rollmill_workers.gateway.fronts.front import Asked, Front, Json, Refusal, s
 from rollmill_workers.models.turn import Turn, call_as_dict
 
 _UNFINISHED = {"length": "max_output_tokens", "refusal": "content_filter"}
-_SEND_ALL = "Nothing is stored, so send the whole conversation."
 
 
 class ResponsesFront(Front):
@@ -26,7 +25,7 @@ class ResponsesFront(Front):
 
     def read(self, body: Json) -> Asked:
         for name in front.only(body, "previous_response_id", "conversation"):
-            raise unsupported(f"`{name}`", _SEND_ALL)
+            raise unsupported(f"`{name}`", front.SEND_ALL)
         for wanted in set(body.get("include") or ()) - {"reasoning.encrypted_content"}:
             raise unsupported(f"`{wanted}` in `include`")
         reasoning, text = body.get("reasoning") or {}, body.get("text") or {}
@@ -126,7 +125,7 @@ def _messages(items: Iterable[Json]) -> list[Message]:
             else:
                 messages.append(front.spoken(role, text))
         elif kind != "reasoning":
-            raise unsupported(f"an input item of the type `{kind}`", _SEND_ALL * (kind == "item_reference"))
+            raise unsupported(f"an input item of the type `{kind}`", front.SEND_ALL * (kind == "item_reference"))
     return messages
 
 
