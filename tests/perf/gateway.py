@@ -4,7 +4,8 @@ python -m tests.perf.gateway verdicts --python NAME=PYTHON ...   examples/progra
 python -m tests.perf.gateway cpu --litellm PROGRAM
 python -m tests.perf.gateway live [--trials 5000]
 
-`verdicts` needs tau-bench's data and recorded conversations in $ROLLMILL_DATA. The exit status is 1 if a target is missed.
+`verdicts` needs tau-bench's data and recorded conversations in $ROLLMILL_DATA.
+The exit status is 1 if a target is missed.
 """
 
 import argparse

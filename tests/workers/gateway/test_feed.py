@@ -1,6 +1,7 @@
 """A feed of a program."""
 
 import json
+from itertools import islice
 
 from rollmill import Feed
 from tests.support import plain_program
@@ -21,13 +22,12 @@ class AnyRequest(TokenServer):
         return await super().complete(Read())
 
 
-async def test_a_programs_side_call_is_a_sequence_of_its_own_and_does_not_split_the_main_one(tmp_path):
+def test_a_programs_side_call_is_a_sequence_of_its_own_and_does_not_split_the_main_one(tmp_path):
     code = f"import runpy; runpy.run_path({plain_program.__file__!r})['main'](side_calls=True)"
     with serving(AnyRequest()) as server:
         sweep = sweep_for(server, tasks=1, concurrency=1)
         sweep["agent"] |= {"command": ["{python}", "-S", "-c", code], "system": "S"}
-        async with Feed(sweep, out=tmp_path, group_size=1, drop_flat=False) as feed:
-            [trial] = (await anext(feed)).trials
+        [[trial]] = (group.trials for group in islice(Feed(sweep, out=tmp_path, group_size=1, drop_flat=False), 1))
 
     def ids(text):
         return [*text.encode(), END]
