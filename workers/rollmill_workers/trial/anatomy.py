@@ -9,7 +9,7 @@ NO_STATE_CHANGE = "no_state_change"
 FAILED_CHECK = "failed_check"
 
 CUT_OFF = frozenset(
-    {"max_steps", "context_overflow", "output_limit", "refusal", "bad_arguments", "tool_crash"}
+    {"max_steps", "context_overflow", "output_limit", "refusal", "bad_arguments", "tool_crash", "timeout"}
     | {"user_limit", "agent_limit", "agent_error", "no_user_llm"}
 )
 """Stop reasons for which neither the agent nor the user called the work done."""
