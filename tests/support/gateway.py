@@ -3,8 +3,11 @@
 import json
 from contextlib import asynccontextmanager
 
+import aiohttp
+
 import rollmill
 from rollmill import Suite, Task, call
+from tests.support import plain_program
 from tests.support.api_streams import body_of
 from tests.support.scripted_http import serving, stream
 
@@ -20,6 +23,19 @@ def shop(**task):
 
 
 SHIP = {"text": "", "calls": [("ship", '{ "order":  "o1" }')]}
+PLAIN = ["{python}", "-S", plain_program.__file__]
+HELLO = [{"role": "user", "content": "Hello"}]
+
+
+async def post(gateway, messages=HELLO, *, key=None, seconds=None, data=None, retry="0"):
+    async with aiohttp.request(
+        "POST",
+        f"{gateway.base_url}/chat/completions",
+        data=data or json.dumps({"messages": messages}),
+        headers={"Authorization": f"Bearer {key or gateway.api_key}", "x-stainless-retry-count": retry},
+        timeout=aiohttp.ClientTimeout(seconds),
+    ) as reply:
+        return (await reply.json())["choices"][0]["message"] if reply.ok else reply.status
 
 
 def says(api="openai-chat", **said):
@@ -31,7 +47,7 @@ async def sweeping(out, *scripts, api="openai-chat", suite=None, endpoint=(), **
     """Gives a function from the agent's settings to the rows and errors, and the endpoint's requests."""
     async with serving(*scripts or [says(api)]) as server:
 
-        async def run(**agent):
+        async def run(how=(), **agent):
             settings = {
                 "suites": [{"use": suite or shop()}],
                 "endpoints": {"e": {"base_url": f"{server.url}/v1", "api": api, **dict(endpoint)}},
@@ -39,7 +55,7 @@ async def sweeping(out, *scripts, api="openai-chat", suite=None, endpoint=(), **
                 "agent": {"model": "m", **agent},
                 "run": {"workers": 0},
             }
-            result = await rollmill.run_async(settings | sweep, out=out, quiet=True)
+            result = await rollmill.run_async(settings | sweep, **{"out": out} | dict(how), quiet=True)
             return result.trials.to_table().to_pylist() + result.errors.to_table().to_pylist()
 
         yield run, server.requests

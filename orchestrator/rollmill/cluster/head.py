@@ -21,6 +21,7 @@ _OBJECT_STORE_BYTES = 512 << 20
 """Only batches in transit pass through it."""
 _INLINE_BYTES = 4 << 20
 """A smaller report travels in the reply itself, which spares several messages to the object store."""
+_CLEAN_UP_S = 1.0
 
 
 def main() -> None:
@@ -45,7 +46,14 @@ def _take_down(scratch: Path) -> None:
     try:
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stderr.fileno())  # a start that is cut short would complain
         family = psutil.Process().children(recursive=True)
+        # One with a session of its own, such as a program's supervisor, cleans up once its worker has gone.
+        ours = []
         for process in family:
+            with suppress(psutil.Error, OSError):
+                if os.getsid(process.pid) == os.getsid(0):
+                    process.kill()
+                    ours.append(process)
+        for process in psutil.wait_procs(set(family) - set(ours), timeout=_CLEAN_UP_S)[1]:
             with suppress(psutil.Error):
                 process.kill()
         psutil.wait_procs(family, timeout=0.1)

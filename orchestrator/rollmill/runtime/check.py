@@ -142,7 +142,8 @@ class ReplayCheck(Replays):
         return stored and self._paced(key[0], stored)
 
     def _paced(self, position: int, stored: Stored) -> Stored:
-        stored.paced = stored.mode == "check" and self._timed and self._changes[position].of_agent
+        timed = self._timed or stored.stop_reason == "timeout"
+        stored.paced = stored.mode == "check" and timed and self._changes[position].of_agent
         return stored
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:

@@ -16,13 +16,12 @@ import rollmill
 from rollmill.cli.transcript import trial_lines
 from rollmill_envs.errors import InputError
 from tests.support import plain_program
-from tests.support.gateway import SHIP, says, shop, spoken, sweeping
+from tests.support.gateway import PLAIN, SHIP, says, shop, spoken, sweeping
 from tests.support.scripted_http import response, serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
 
-PLAIN = ["{python}", "-S", plain_program.__file__]
-DAEMON = "setsid sleep 300 & echo $! $$ $PWD > {file}.new; mv {file}.new {file}; "
+DAEMON = "setsid sleep 60 & echo $! $$ $PWD > {file}.new; mv {file}.new {file}; "
 
 
 def is_gone(file):
@@ -129,3 +128,19 @@ async def test_nothing_outlives_a_killed_run_and_a_resume_repeats_only_the_call_
         result = await rollmill.run_async(tmp_path / "s.json", out=tmp_path / "run", quiet=True)
     [row] = result.trials.to_table().to_pylist()
     assert (row["passed"], row["restarts"], row["steps"], len(server.requests)) == (True, 0, 2, 3)
+
+
+@pytest.mark.parametrize("victim", ["$PPID", "$(cut -d' ' -f4 /proc/$PPID/stat)"])
+async def test_nothing_outlives_a_killed_supervisor(tmp_path, victim):
+    file = tmp_path / "pids"
+    async with sweeping(tmp_path / "run") as (run, _):
+        await run(command=["sh", "-c", DAEMON.format(file=file) + f"kill -9 {victim}; sleep 0.1"])
+    assert is_gone(file)
+
+
+async def test_a_run_with_a_timed_out_program_can_grow_however_fast_the_replay_is(tmp_path):
+    once = f"[ -e {tmp_path}/ran ] || {{ touch {tmp_path}/ran; sleep 300; }}; echo Done"
+    for repeats in (1, 2):
+        async with sweeping(tmp_path / "run", repeats=repeats) as (run, _):
+            rows = await run(command=["sh", "-c", once], timeout=1)
+    assert sorted(row["stop_reason"] for row in rows) == ["finished", "timeout"]

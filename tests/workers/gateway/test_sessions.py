@@ -10,23 +10,10 @@ from mcp import Client
 
 from rollmill import Suite, Task
 from rollmill_workers.gateway.server import MAX_BODY_BYTES
-from tests.support.gateway import SHIP, says, shop, spoken, sweeping
+from tests.support.gateway import HELLO, SHIP, post, says, shop, spoken, sweeping
 from tests.support.scripted_http import response
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
-
-HELLO = [{"role": "user", "content": "Hello"}]
-
-
-async def post(gateway, messages=HELLO, *, key=None, seconds=None, data=None):
-    async with aiohttp.request(
-        "POST",
-        f"{gateway.base_url}/chat/completions",
-        data=data or json.dumps({"messages": messages}),
-        headers={"Authorization": f"Bearer {key or gateway.api_key}"},
-        timeout=aiohttp.ClientTimeout(seconds),
-    ) as reply:
-        return (await reply.json())["choices"][0]["message"] if reply.ok else reply.status
 
 
 async def test_a_token_opens_its_own_live_trial_and_nothing_else(tmp_path):
@@ -140,3 +127,37 @@ async def test_a_client_that_gives_up_on_a_tool_makes_an_error_and_no_score(tmp_
     async with sweeping(tmp_path, suite=suite) as (run, _):
         rows = await run(strategy=agent)
     assert rows and all("stopped waiting for slow" in row["error"] for row in rows)
+
+
+async def test_retries_on_new_connections_find_each_its_own_call(tmp_path):
+    texts = []
+
+    async def agent(trial):
+        for attempt in "01":  # as if the client had given up on each reply while it was being written
+            replies = await asyncio.gather(*(post(trial.gateway, retry=attempt) for _ in range(3)))
+            texts.append(sorted(reply["content"] for reply in replies))
+
+    async with sweeping(tmp_path, *(says(text=text) for text in "abcd")) as (run, requests):
+        await run(strategy=agent)
+    assert (texts, len(requests)) == ([["a", "b", "c"]] * 2, 3)
+
+
+async def test_a_programs_fields_neither_undo_the_arms_nor_get_lost_beside_them(tmp_path):
+    async def agent(trial):
+        form = {"type": "json_schema", "json_schema": {"schema": {"type": "object"}}}
+        fields = {"messages": HELLO, "tools": trial.tools, "tool_choice": "required", "response_format": form}
+        await post(trial.gateway, data=json.dumps(fields))
+
+    async with sweeping(tmp_path, api="anthropic") as (run, requests):
+        await run(strategy=agent, parallel_tool_calls=False, extra_body={"output_config": {"effort": "low"}})
+    assert requests[0].body["tool_choice"] == {"type": "any", "disable_parallel_tool_use": True}
+    assert set(requests[0].body["output_config"]) == {"effort", "format"}
+
+
+async def test_a_zero_that_switches_off_a_servers_default_is_passed_on(tmp_path):
+    async def agent(trial):
+        await post(trial.gateway, data=json.dumps({"messages": HELLO, "min_p": 0, "top_logprobs": 0}))
+
+    async with sweeping(tmp_path) as (run, requests):
+        await run(strategy=agent)
+    assert requests[0].body["min_p"] == 0

@@ -88,6 +88,16 @@ class Processes:
         outcome: int | str | None = json.loads(self._report.text or "null")
         return outcome
 
+    def waited_for_a_core_s(self) -> float:
+        """The longest that one of its present threads has been ready while the machine ran others. Linux tells."""
+        longest = 0
+        with suppress(psutil.Error):
+            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
+                with suppress(OSError, IndexError):
+                    for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
+                        longest = max(longest, int(file.read_text().split()[1]))
+        return longest / 1e9
+
     async def stop(self) -> None:
         with suppress(BrokenPipeError):
             self._input.close()

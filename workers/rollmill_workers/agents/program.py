@@ -1,17 +1,18 @@
 """`agent.command`: a program as the agent. It reaches its trial through the gateway."""
 
 import asyncio
+import math
 import os
 import re
 import signal
 import sys
-import time
 from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.running.failures import OUTAGE_TYPES
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
+from rollmill_workers.gateway.clock import LOOK_S
 from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.trial.api import Trial
@@ -26,18 +27,23 @@ _INHERITED = re.compile(
 _QUIET = {"OPENAI_AGENTS_DISABLE_TRACING": "1", "LITELLM_LOCAL_MODEL_COST_MAP": "True", "DO_NOT_TRACK": "1"}
 """Without the first, that framework uploads each conversation to OpenAI."""
 _PLACEHOLDER = re.compile(r"(?<!\$)\{(\w+)\}")
-_OUTAGES = "|".join(
-    [*sorted(OUTAGE_TYPES), "ModuleNotFoundError", "ImportError", "APITimeoutError", r"Connection\w+Error"]
-)
+_RAISED = r"^[ |]*(?:\w+\.)*"
+_OUTAGE_NAMES = "|".join([*sorted(OUTAGE_TYPES), r"\w*Timeout(Error)?|\w*[Cc]onnect\w*Error|RemoteProtocolError"])
 _OUTAGE = re.compile(
-    rf"^[ |]*(?:\w+\.)*(?:{_OUTAGES})\b|Cannot find module|Cannot allocate memory|No space left|Too many open files",
+    rf"{_RAISED}(({_OUTAGE_NAMES})\b|(?i:McpError: .*timed out))|http\w+\.(Read|Write)Error|ECONN(RESET|REFUSED)"
+    r"|Cannot allocate memory|No space left|Too many open files",
     re.MULTILINE,
 )
 """What a program that crashed says on stderr, where a function would have raised it."""
+_MISSING = re.compile(rf"{_RAISED}(ModuleNotFoundError|ImportError)\b|Cannot find (module|package)", re.MULTILINE)
+_UNCHAINED_TRACEBACK = re.compile(
+    r"(?<!exception:\n\n)(?<!occurred:\n\n)^(  \+ Exception Group )?Traceback \(most", re.MULTILINE
+)
+_FROM_OUTSIDE = (signal.SIGKILL, signal.SIGTERM, signal.SIGHUP, signal.SIGINT)
+_KILLED = {None, *(-number for number in _FROM_OUTSIDE), *(128 + number for number in _FROM_OUTSIDE)}
 _NOT_STARTED = (126, 127)
 """A shell's, for a command that it cannot run or find."""
 _SHOWN_CHARS = 4000
-_LOOK_S = 0.1
 _STARTING_S = 10.0
 
 _starting: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = WeakKeyDictionary()
@@ -66,13 +72,13 @@ async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: st
     async with _turn_to_start(session):
         processes = Processes(list(map(filled, command)), variables)
         session.stop_program = lambda: _stop(processes, session)
-        clock = _Clock(session, timeout)
-        while clock.has_time() and clock.used_s < _STARTING_S and not session.heard_from.is_set():
-            if (await asyncio.wait([processes.ended], timeout=_LOOK_S / 5))[0]:
+        limit = _Limit(session, processes, timeout)
+        while limit.has_time() and session.clock.own_s < _STARTING_S and not session.heard_from.is_set():
+            if (await asyncio.wait([processes.ended], timeout=LOOK_S / 5))[0]:
                 break
-    while not (await asyncio.wait([processes.ended], timeout=_LOOK_S if timeout else None))[0]:
-        if not clock.has_time():
-            session.episode.finish(End("timeout"))
+    while not (await asyncio.wait([processes.ended], timeout=LOOK_S))[0]:
+        if not limit.has_time():
+            session.episode.agent_ended(End("timeout"))
             return None
     await processes.stop()
     return None if session.closed else _final_reply(processes, session, command[0])
@@ -104,23 +110,27 @@ async def _turn_to_start(session: Session) -> AsyncIterator[None]:
     async with slots:
         if episode.setup.admission and (turn := episode.setup.admission.enter(episode.lease.trial_id)):
             await turn
+        session.clock.look()  # while it still stands
         episode.watch.resume()
         yield
 
 
-class _Clock:
-    """A program's time. It stands still while a call waits on rollmill's side, and while the worker does not run."""
-
-    def __init__(self, session: Session, limit_s: float | None) -> None:
-        self._session, self._limit_s = session, limit_s
-        self._looked_at, self.used_s = time.monotonic(), 0.0
+class _Limit:
+    def __init__(self, session: Session, processes: Processes, seconds: float | None) -> None:
+        self._clock, self._processes, self._seconds = session.clock, processes, seconds or math.inf
+        replay = session.episode.replay
+        if replay and replay.mode == "check" and not replay.stored.paced:
+            self._seconds *= 2  # the same program, which only just made it, may be a little slower now
+        self._starved_s = 0.0
 
     def has_time(self) -> bool:
-        now = time.monotonic()
-        if not self._session.is_held_up:
-            self.used_s += min(now - self._looked_at, 5 * _LOOK_S)
-        self._looked_at = now
-        return self._limit_s is None or self.used_s + self._session.replayed_s < self._limit_s
+        self._clock.look()
+        if self._left_s() <= 0:  # only now, since it takes a search of all processes
+            self._starved_s = max(self._starved_s, self._processes.waited_for_a_core_s())
+        return self._left_s() > 0
+
+    def _left_s(self) -> float:
+        return self._seconds - self._clock.models_s - max(0.0, self._clock.own_s - self._starved_s)
 
 
 async def _stop(processes: Processes, session: Session) -> str:
@@ -130,14 +140,21 @@ async def _stop(processes: Processes, session: Session) -> str:
     return "\n".join(parts).replace(session.api_key, "[token]")
 
 
+def _names_an_outage(stderr: str) -> bool:
+    """An import that failed before the last traceback is not the cause, and may be in code that the model wrote."""
+    near_end = max(0, len(stderr) - _SHOWN_CHARS)
+    last = max((found.start() for found in _UNCHAINED_TRACEBACK.finditer(stderr)), default=near_end)
+    return bool(_MISSING.search(stderr, last) or _OUTAGE.search(stderr, min(last, near_end)))
+
+
 def _final_reply(processes: Processes, session: Session, program: str) -> str | None:
     outcome, episode = processes.outcome, session.episode
     complaint = processes.stderr.text[-_SHOWN_CHARS:].replace(session.api_key, "[token]").rstrip()
     if isinstance(outcome, str):
         episode.abort(AgentFailed(f"The agent's command, {program}, could not start: {outcome}"))
-    elif outcome in (None, -signal.SIGKILL, 128 + signal.SIGKILL):
+    elif outcome in _KILLED:
         episode.abort(AgentFailed(f"The agent's program was killed, perhaps for want of memory.\n{complaint}"))
-    elif outcome in _NOT_STARTED or (outcome and _OUTAGE.search(complaint)):
+    elif outcome in _NOT_STARTED or (outcome and _names_an_outage(processes.stderr.text)):
         episode.abort(
             AgentFailed(f"The agent's program failed with status {outcome}, not by its own doing.\n{complaint}")
         )

@@ -8,7 +8,6 @@ import ctypes
 import json
 import os
 import select
-import shutil
 import signal
 import sys
 import tempfile
@@ -23,16 +22,24 @@ def main() -> None:
     if not (line := sys.stdin.buffer.readline()).endswith(b"\n"):
         return
     command, variables = json.loads(line)
-    if sys.platform == "linux":  # orphans, such as daemons, then become this process's children
-        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
-    folder = tempfile.mkdtemp(prefix="rollmill-agent-")
-    try:
+    with tempfile.TemporaryDirectory(prefix="rollmill-agent-", ignore_cleanup_errors=True) as folder:
         os.chdir(folder)
+        # Either of two can finish the job, since one may be killed outright, as Ray kills a worker's children.
+        _adopt_orphans()
+        if inner := os.fork():
+            os.waitpid(inner, 0)
+            _stop_descendants()
+            return
+        _adopt_orphans()
         outcome = _run(command, variables | {"PWD": folder})
-    finally:
-        shutil.rmtree(folder, ignore_errors=True)
     with suppress(BrokenPipeError):
         os.write(report, json.dumps(outcome).encode())
+    os._exit(0)
+
+
+def _adopt_orphans() -> None:
+    if sys.platform == "linux":  # daemons, too, then become this process's children
+        ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
 
 
 def _run(command: list[str], variables: dict[str, str]) -> int | str | None:
@@ -57,12 +64,12 @@ def _run(command: list[str], variables: dict[str, str]) -> int | str | None:
                     return os.waitstatus_to_exitcode(ended[1])
         return None
     finally:
-        _stop_descendants(program)
+        with suppress(ProcessLookupError, PermissionError):
+            os.killpg(program, signal.SIGKILL)
+        _stop_descendants()
 
 
-def _stop_descendants(program: int) -> None:
-    with suppress(ProcessLookupError, PermissionError):
-        os.killpg(program, signal.SIGKILL)
+def _stop_descendants() -> None:
     with suppress(ChildProcessError):  # none is left
         while True:
             if os.waitpid(-1, os.WNOHANG)[0]:

@@ -12,7 +12,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
-from rollmill_workers.gateway.session import Session, is_connected
+from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.wire.codec import encode
 
 logging.getLogger("mcp.server").setLevel(logging.WARNING)  # it logs each request
@@ -29,8 +29,6 @@ class McpServer:
         self._manager = StreamableHTTPSessionManager(
             server, json_response=True, stateless=True, max_request_body_size=max_body_bytes
         )
-        self._awaited: dict[int, tuple[Session, str]] = {}
-        """Tool calls that are under way, and that their client has not cancelled, with their ids. By `id(request)`."""
 
     def running(self) -> AbstractAsyncContextManager[None]:
         return self._manager.run()
@@ -64,8 +62,8 @@ class McpServer:
             notice = msgspec.json.decode(body, type=_Notice)
         except (msgspec.DecodeError, RecursionError):
             return  # the SDK says what is wrong with it
-        cancelled = session, str(notice.params.get("requestId"))
-        self._awaited = {request: call for request, call in self._awaited.items() if call != cancelled}
+        if notice.method == "notifications/cancelled":
+            session.cancelled(str(notice.params.get("requestId")))
 
     async def _list_tools(self, context: Any, _: object) -> types.ListToolsResult:
         session: Session = context.request.scope["rollmill"][0]
@@ -81,11 +79,5 @@ class McpServer:
 
     async def _call_tool(self, context: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         session, request = context.request.scope["rollmill"]
-        self._awaited[id(request)] = session, str(context.request_id)
-        try:
-            text, failed = await session.call_tool(
-                call.name, call.arguments or {}, lambda: id(request) in self._awaited and is_connected(request)
-            )
-        finally:
-            self._awaited.pop(id(request), None)
+        text, failed = await session.call_tool(call.name, call.arguments or {}, str(context.request_id), request)
         return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)

@@ -174,7 +174,9 @@ async def _wait(
     patience_s = _patience_s(request)
     response, started = None, time.monotonic()
     while not (await asyncio.wait([call.task], timeout=patience_s or _LOOK_S))[0] and is_connected(request):
-        if response is None and (patience_s or session.is_held_up or time.monotonic() - started > _LONGEST_SILENCE_S):
+        if response is None and (
+            patience_s or session.clock.is_held_up or time.monotonic() - started > _LONGEST_SILENCE_S
+        ):
             response = web.StreamResponse(headers=headers)
             await response.prepare(request)
             await response.write(stream.opening() if stream else b" ")

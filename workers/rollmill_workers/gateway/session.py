@@ -2,20 +2,24 @@
 
 import asyncio
 import secrets
+import time
+from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from dataclasses import dataclass
 from typing import Any, TypeVar
+from weakref import WeakSet
 
 from aiohttp import web
 
+from rollmill_workers.gateway.clock import Clock, is_retried
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
 from rollmill_workers.gateway.history import History
 from rollmill_workers.gateway.translation import keywords_for
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import ON_THE_WIRE, Caller, ToolCall, Turn
 from rollmill_workers.models.wire.codec import encode
-from rollmill_workers.trial.agent_model import AgentModel
+from rollmill_workers.trial.agent_model import DELAYED, MATERIAL, AgentModel, Reply
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import AgentFailed, ContextOverflow, Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request
@@ -31,6 +35,7 @@ _SPEAK_SCHEMA = {
 }
 _TOO_LONG = "prompt is too long: it exceeds this model's maximum context length."
 """In the words for which clients of either provider look."""
+_KEPT_REPLIES = 32
 
 
 def over() -> Refusal:
@@ -41,42 +46,72 @@ def is_connected(request: web.BaseRequest) -> bool:
     return request.transport is not None and not request.transport.is_closing()
 
 
-@dataclass(eq=False)
+@dataclass(eq=False, slots=True)
 class Call:
     """A model call, which outlives the connection that asked for it."""
 
     digest: int
     task: asyncio.Task[Turn | Refusal]
-    request: web.BaseRequest
+    request: web.BaseRequest | None = None
     """The latest that waits for it."""
+    attempt: int = 0
+    """That request's number, as its client counts."""
+    in_background: bool = False
+    """The program has had another reply while it still waited for this one."""
+
+    @property
+    def is_awaited(self) -> bool:
+        return self.request is not None and is_connected(self.request)
 
 
 class _Model(AgentModel):
-    __slots__ = ("callers", "replayed_s")
+    __slots__ = ("_clock", "_delayed", "_under_way")
 
-    def __init__(self, episode: Episode) -> None:
+    def __init__(self, episode: Episode, clock: Clock) -> None:
         super().__init__(episode, AGENT)
-        self._owner = None
-        self.callers: list[Caller] = []
-        self.replayed_s = 0.0
+        self._owner, self._clock = None, clock
+        self._under_way: dict[object, tuple[Caller, float]] = {}
+        self._delayed: WeakSet[Any] = WeakSet()
+
+    def was_delayed(self, task: object) -> bool:
+        """The call that this task made was retried, or has spent a good part of its time in our queues."""
+        if task not in self._under_way:
+            return task in self._delayed
+        caller, started = self._under_way[task]
+        return caller.waiting != ON_THE_WIRE or caller.delayed_s > MATERIAL * (time.monotonic() - started)
 
     async def _call(self, sampler: Sampler, chat: Chat, caller: Caller) -> Turn:
-        self.callers.append(caller)
+        clock, task = self._clock, asyncio.current_task(self._episode.loop)
+        self._under_way[task] = caller, time.monotonic()
+        clock.callers.append(caller)
         try:
-            return await super()._call(sampler, chat, caller)
+            turn = await super()._call(sampler, chat, caller)
         finally:
-            self.callers = [other for other in self.callers if other is not caller]
+            if self.was_delayed(task):
+                self._delayed.add(task)
+            del self._under_way[task]
+            clock.callers = [other for other in clock.callers if other is not caller]
+        clock.models_s += turn.latency_s * is_retried(caller)
+        return turn
 
     async def _stored(self, key: int, messages: Any) -> ModelCall | None:
-        stored = await super()._stored(key, messages)
-        if stored and stored.turn and self._episode.pending == 1:
-            self.replayed_s += stored.turn.latency_s
-        return stored
+        self._clock.replaying += 1
+        try:
+            return await super()._stored(key, messages)
+        finally:
+            self._clock.replaying -= 1
 
     def _prepare(self, *arguments: Any) -> tuple[Any, Request]:
         conversation, request = super()._prepare(*arguments)
-        request.by_gateway = True
+        request.models_s = 0.0
         return conversation, request
+
+    def _reply(self, conversation: Any, call: ModelCall, stored: ModelCall | None) -> Reply:
+        assert call.request
+        if stored and stored.request and stored.request.models_s is not None:
+            self._clock.models_s = stored.request.models_s
+        call.request.models_s = self._clock.models_s
+        return super()._reply(conversation, call, stored)
 
 
 class Session:
@@ -91,36 +126,46 @@ class Session:
         self.heard_from = asyncio.Event()
         self.stop_program: Callable[[], Awaitable[str]] | None = None
         """Ends a program's processes, and gives its output."""
-        self._model, self._history, self._context = _Model(episode), History(), copy_context()
+        self.clock = Clock(episode.watch)
+        self._model, self._history, self._context = _Model(episode, self.clock), History(), copy_context()
         self._tasks: set[asyncio.Task[Any]] = set()
-        self._tool_calls: dict[asyncio.Task[Any], tuple[str, Callable[[], bool]]] = {}
+        self._tool_calls: dict[asyncio.Task[Any], tuple[str, web.BaseRequest]] = {}
+        self._tool_names: dict[str, str] = {}
+        """Of all calls over MCP, by the ids that their clients gave them."""
         self._undelivered: list[Call] = []
-        self._delivered: Call | None = None
+        self._delivered: deque[Call] = deque(maxlen=_KEPT_REPLIES)
         self._refusal: Refusal | None = None
         """Of the latest request for a model."""
-        self._answered = self.closed = False
+        self._has_spoken = self.closed = False
+        """The model's latest reply called no tool, so that its work may be done."""
 
     # Model calls
 
     def call_for(self, digest: int, request: web.BaseRequest, asked: Asked) -> Call:
         """The call that answers a request. One that is sent again for want of its reply is the same call."""
         self._refuse_if_given_up()
-        for call in self._undelivered:
-            if call.digest == digest and not is_connected(call.request):
-                break
-        else:
+        count = request.headers.get("x-stainless-retry-count", "")
+        attempt = int(count) if count.isdecimal() and len(count) < 9 else 0
+        for other in self._undelivered:
+            other.in_background &= other.is_awaited
+        same = [call for call in self._undelivered if call.digest == digest and not call.is_awaited]
+        if attempt and not same:
             # The client may have given up on a connection that is still open, or just as its reply was written.
-            is_retry = request.headers.get("x-stainless-retry-count", "0") != "0"
-            known = [*self._undelivered, *filter(None, [self._delivered])] if is_retry else []
-            if not (same := [call for call in known if call.digest == digest]):
-                self._undelivered.append(Call(digest, self._start(self._chat(asked)), request))
-            call = (same or self._undelivered[-1:])[0]
-        call.request = request
-        return call
+            known = (*self._undelivered, *reversed(self._delivered))
+            same = [call for call in known if call.digest == digest and call.attempt < attempt]
+        if not same:
+            same = [Call(digest, self._start(self._chat(asked)))]
+            self._undelivered += same
+        same[0].request, same[0].attempt = request, attempt
+        return same[0]
 
     def delivered(self, call: Call) -> None:
         self._undelivered = [other for other in self._undelivered if other is not call]
-        self._delivered = call
+        for other in self._undelivered:
+            other.in_background |= other.is_awaited
+        if call not in self._delivered:
+            self._delivered.append(call)
+        call.request = None
 
     def refused(self, refusal: Refusal) -> None:
         self._refusal = refusal
@@ -132,7 +177,7 @@ class Session:
             await self._model.chat(self._history.restored(asked.messages), asked.tools, **keywords)
         except ContextOverflow:
             self._refusal = Refusal(400, OVERFLOW, _TOO_LONG)
-            self._answered = True
+            self._has_spoken = True
             return self._refusal
         except Refusal as refusal:
             self._refusal = refusal
@@ -144,19 +189,8 @@ class Session:
         turn = episode.turn_at(position)
         assert turn
         self._history.add(position, turn)
-        self._refusal, self._answered = None, True
+        self._refusal, self._has_spoken = None, not turn.calls
         return turn
-
-    @property
-    def is_held_up(self) -> bool:
-        """A call of this trial, of any role, waits for quota, a retry or the end of a pause."""
-        callers = [*self._model.callers, *filter(None, [self.episode.watch.caller])]
-        return any(caller.waiting != ON_THE_WIRE for caller in callers)
-
-    @property
-    def replayed_s(self) -> float:
-        """How long the model took over the replies that came from the record."""
-        return self._model.replayed_s
 
     # Tools
 
@@ -168,10 +202,13 @@ class Session:
     def _may_speak(self) -> bool:
         return self.episode.env.has_user and all(s["function"]["name"] != SPEAK for s in self.episode.tools.schemas)
 
-    async def call_tool(self, name: str, arguments: dict[str, Any], is_awaited: Callable[[], bool]) -> tuple[str, bool]:
+    async def call_tool(
+        self, name: str, arguments: dict[str, Any], call_id: str, request: web.BaseRequest
+    ) -> tuple[str, bool]:
         """The result's text, and whether it is an error."""
         self._refuse_if_given_up()
-        self._tool_calls[task := self._start(self._call_tool(name, arguments))] = name, is_awaited
+        self._tool_calls[task := self._start(self._call_tool(name, arguments))] = name, request
+        self._tool_names[call_id] = name
         try:
             await asyncio.wait([task])
             self._refuse_if_given_up()
@@ -193,11 +230,20 @@ class Session:
     def call_behind(self, name: str, arguments: str) -> tuple[int, ToolCall] | None:
         return self._history.take_call(name, arguments)
 
+    def cancelled(self, call_id: str) -> None:
+        """Its client has given up on a request, perhaps just as the result went out."""
+        if name := self._tool_names.get(call_id):
+            self._gave_up_on(name)
+
     def _refuse_if_given_up(self) -> None:
+        for name, request in self._tool_calls.values():
+            if not is_connected(request):
+                self._gave_up_on(name)
+
+    def _gave_up_on(self, tool: str) -> None:
         """A client that times out goes on with an error of its own, in place of the result that the tool does give."""
-        for name, is_awaited in () if self.closed else self._tool_calls.values():
-            if not is_awaited():
-                self.episode.abort(AgentFailed(f"The agent stopped waiting for {name}. Raise its MCP time limit."))
+        if not self.closed:
+            self.episode.abort(AgentFailed(f"The agent stopped waiting for {tool}. Raise its MCP time limit."))
 
     # The end
 
@@ -206,12 +252,15 @@ class Session:
         refusal = self._refusal
         if refusal and refusal.code == OVERFLOW:
             return End("context_overflow") if end.traceback else end
-        if refusal and (end.traceback or not self._answered):
+        if refusal and (end.traceback or not self._has_spoken):
             raise AgentFailed(f"The agent ended after the gateway refused its request: {refusal}")
         return end
 
     async def close(self) -> str | None:
         self._refuse_if_given_up()
+        for call in self._undelivered:
+            if not (call.is_awaited or call.in_background) and self._model.was_delayed(call.task):
+                self.episode.abort(AgentFailed(f"{DELAYED.capitalize()}. Raise its time limit."))
         self.closed = True
         self._on_close()
         for task in self._tasks:

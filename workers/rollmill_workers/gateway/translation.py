@@ -20,9 +20,9 @@ def keywords_for(asked: Asked, api: Api | None) -> Json:
     wanted["json_object" if asked.schema and len(asked.schema) == 1 else "json_schema"] = asked.schema
     write, able = _WRITERS.get(api or "", (lambda _: {}, ()))
     for name, value in wanted.items():
-        if value and not (name in able or (name in asked.native and api == asked.api)):
+        if (value or name in asked.native) and not (name in able or (name in asked.native and api == asked.api)):
             raise unsupported(f"`{name}` to {f'an endpoint of the API {api}' if api else 'a policy in this process'}")
-    extra = {name: value for name, value in (write(asked) | asked.native).items() if value}
+    extra = {name: value for name, value in write(asked).items() if value} | asked.native
     return keywords | ({"extra_body": extra} if extra else {})
 
 
@@ -44,8 +44,6 @@ def _messages(asked: Asked) -> Json:
     choice = asked.tool_choice
     if choice:
         choice = {"type": "tool", **choice} if isinstance(choice, dict) else {"type": choice.replace("required", "any")}
-        if asked.sampling.get("parallel_tool_calls") is False and choice["type"] != "none":
-            choice["disable_parallel_tool_use"] = True
     output = asked.schema and {"format": {"type": "json_schema", "schema": asked.schema["schema"]}}
     return {"tool_choice": choice, "stop_sequences": asked.stop, "output_config": output}
 

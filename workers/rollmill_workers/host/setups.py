@@ -143,6 +143,14 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
     # Only a sweep may refer to a variable: these may hold a model's words.
-    settings["extra_body"] = {**escape(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
+    extra = dict(escape(keywords.pop("extra_body", None) or {}))
+    for name, value in settings["extra_body"].items():
+        both_have_parts = isinstance(value, dict) and isinstance(extra.get(name), dict) and "type" not in value
+        extra[name] = extra[name] | value if both_have_parts else value
+    settings["extra_body"] = extra
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
+    if spec.endpoint.api == "anthropic" and settings["parallel_tool_calls"] is False:  # it is part of this field there
+        choice = extra.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") != "none":
+            extra["tool_choice"] = choice | {"disable_parallel_tool_use": True}
     return replace(spec, sampling=Sampling(**settings))

@@ -25,10 +25,10 @@ from rollmill_workers.trial.transcript import Transcript
 
 _KEPT_CONVERSATIONS = 4
 _pack = msgspec.msgpack.Encoder().encode
-_MATERIAL = 0.1
+MATERIAL = 0.1
 """Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
 _LEAST_DELAY_S = 0.02
-_DELAYED = "the agent gave up on a call that was being retried, or had waited for quota or budget"
+DELAYED = "the agent gave up on a call that was being retried, or had waited for quota or budget"
 
 
 class Reply(dict[str, Any]):
@@ -102,10 +102,10 @@ class AgentModel(Role):
                 turn = stored.turn if stored else await self._call(conversation.sampler, conversation.chat, caller)
             except asyncio.CancelledError as error:
                 error.add_note(GAVE_UP)
-                delayed = caller.delayed_s > max(_LEAST_DELAY_S, _MATERIAL * (time.monotonic() - started))
+                delayed = caller.delayed_s > max(_LEAST_DELAY_S, MATERIAL * (time.monotonic() - started))
                 if delayed and not (episode.end or episode.error):
                     self._count_restart(key)
-                    self._fail(CallError(_DELAYED, Remedy.FAIL_ATTEMPT))
+                    self._fail(CallError(DELAYED, Remedy.FAIL_ATTEMPT))
                 self._abandon(key, request, started)
                 raise
             if episode.end:

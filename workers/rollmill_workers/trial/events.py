@@ -39,7 +39,8 @@ class Request(Struct, array_like=True, gc=False):
     """As JSON, those that the record does not have yet."""
     system: tuple[str, ...] | None = None
     """None where they are the base's or, without a base, the trial's."""
-    by_gateway: bool = False
+    models_s: float | None = None
+    """Set if it came through the gateway: how long a program had waited for models once it was answered."""
 
 
 class ModelCall(Struct, array_like=True, gc=False, tag=1):

@@ -56,6 +56,8 @@ class RecordReplay(Replay):
         self._concurrent = any(type(event) in (ModelCall, Action) and event.concurrent for event in events)  # type: ignore[union-attr]
         self._end = next((event for event in events if type(event) is End), None)
         self._without_agent = self._end is not None and self.mode in ("resume", "regrade", "check grading")
+        if self.mode == "check" and not stored.paced and self._end and self._end.stop_reason == "timeout":
+            self._without_agent = True  # the same program would not be stopped at the same point again
         self._abandoned: dict[int, ModelCall] = {}
         """By key, calls that the agent has given up on before their turn."""
         self._over = self._redrawn = False

@@ -59,7 +59,7 @@ class Transcript:
                 self._add_unfinished(events, event.reply, event.words)
             elif type(event) is End:
                 self._add_own_work(events, NONE)
-            elif type(event) is ModelCall and event.request and event.request.by_gateway:
+            elif type(event) is ModelCall and event.request and event.request.models_s is not None:
                 self._own_work = self._own_work or OwnWork()
                 self._own_work.note(position, event)
         self._read = len(events)

@@ -35,6 +35,10 @@ class Watch(Activity):
             self._looks = 0
         self._mark()
 
+    @property
+    def pauses(self) -> int:
+        return self._paused
+
     def overdue(self) -> bool:
         """Take one look."""
         self._looks += self.step is not None and not self._paused

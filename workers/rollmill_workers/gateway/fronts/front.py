@@ -71,6 +71,7 @@ class Front(ABC):
 
     def parse(self, body: Json) -> Asked:
         given = {name: value for name, value in body.items() if value not in (None, False, [], {}, "")}
+        given |= {name: 0 for name in ("min_p", "top_k") if body.get(name) == 0}  # a server's default may be another
         if given.get("background"):
             raise unsupported("`background`")
         others = given.keys() - self.fields - _ALWAYS_READ - _BOOKKEEPING
