@@ -1,6 +1,7 @@
 """Whose doing it is when a program fails or runs out of time."""
 
 import asyncio
+import os
 import time
 
 import aiohttp
@@ -105,3 +106,17 @@ time.sleep(0.3)
         agent = {"command": ["{python}", "-S", "-c", code], "timeout": 4}
         rows = await run(**agent) + await run({"out": tmp_path / "new", "reuse": tmp_path / "old"}, **agent)
     assert ([row["stop_reason"] for row in rows], len(requests)) == (["finished"] * 2, 10)
+
+
+async def test_waiting_for_a_core_is_not_the_programs_time(tmp_path):
+    code = """
+import os, time
+os.sched_setaffinity(0, [min(os.sched_getaffinity(0))])
+for _ in range(4):
+    if os.fork() == 0:
+        while True: pass
+while time.process_time() < 0.3: pass
+"""
+    async with sweeping(tmp_path) as (run, _):
+        [row] = await run(command=["{python}", "-S", "-c", code], timeout=1)
+    assert row["stop_reason"] == "finished" or not os.path.exists("/proc/self/schedstat")

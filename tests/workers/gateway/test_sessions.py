@@ -161,3 +161,31 @@ async def test_a_zero_that_switches_off_a_servers_default_is_passed_on(tmp_path)
     async with sweeping(tmp_path) as (run, requests):
         await run(strategy=agent)
     assert requests[0].body["min_p"] == 0
+
+
+async def test_a_stream_that_is_given_up_and_asked_for_in_one_piece_is_one_call(tmp_path):
+    async def agent(trial):
+        streamed = asyncio.ensure_future(post(trial.gateway, data=json.dumps({"messages": HELLO, "stream": True})))
+        while not requests:
+            await asyncio.sleep(0.01)
+        streamed.cancel()
+        await asyncio.sleep(0.05)
+        await post(trial.gateway)
+
+    async with sweeping(tmp_path, [0.5, *says()]) as (run, requests):
+        [row] = await run(strategy=agent)
+    assert (row["steps"], len(requests)) == (1, 1)
+
+
+async def test_broken_arguments_that_a_client_reads_as_none_do_not_run_the_tool(tmp_path):
+    def wipe(db, only: str = "") -> str:
+        return "wiped"
+
+    async def agent(trial):
+        await post(trial.gateway)
+        await trial.call({"name": "wipe", "arguments": {}})  # as a reply in Messages shows the call
+
+    suite = Suite("s", tools=[wipe], tasks=[Task("t", "Go.", says="Done")])
+    async with sweeping(tmp_path, says(text="", calls=[("wipe", '{"only": "o')]), suite=suite) as (run, _):
+        [row] = await run(strategy=agent)
+    assert row["tool_errors"] == 1 and "wiped" not in row["messages"]

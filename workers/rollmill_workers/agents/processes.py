@@ -88,15 +88,14 @@ class Processes:
         outcome: int | str | None = json.loads(self._report.text or "null")
         return outcome
 
-    def waited_for_a_core_s(self) -> float:
-        """The longest that one of its present threads has been ready while the machine ran others. Linux tells."""
-        longest = 0
-        with suppress(psutil.Error):
-            for process in psutil.Process(self._supervisor.pid).children(recursive=True):
-                with suppress(OSError, IndexError):
-                    for file in Path(f"/proc/{process.pid}/task").glob("*/schedstat"):
-                        longest = max(longest, int(file.read_text().split()[1]))
-        return longest / 1e9
+    def waited_for_a_core_s(self) -> float | None:
+        """For how long it has been ready while the machine ran others. None while it is being started or cleared up."""
+        try:
+            inner, *programs = psutil.Process(self._supervisor.pid).children(recursive=True)
+        except (psutil.Error, ValueError):
+            return None if self._supervisor.poll() is None else 0.0
+        waits = [_longest_wait_s(process.pid) for process in programs]
+        return _longest_wait_s(self._supervisor.pid) + _longest_wait_s(inner.pid) + max(waits) if waits else None
 
     async def stop(self) -> None:
         with suppress(BrokenPipeError):
@@ -109,6 +108,13 @@ class Processes:
             _live.discard(self._supervisor.pid)
             self.stdout.finish()
             self.stderr.finish()
+
+
+def _longest_wait_s(pid: int) -> float:
+    """Of a process's threads, for a core. Only Linux tells."""
+    with suppress(OSError, IndexError, ValueError):
+        return max(int(file.read_text().split()[1]) for file in Path(f"/proc/{pid}/task").glob("*/schedstat")) / 1e9
+    return 0.0
 
 
 def programs_bytes() -> int:

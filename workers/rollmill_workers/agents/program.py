@@ -126,7 +126,9 @@ class _Limit:
     def has_time(self) -> bool:
         self._clock.look()
         if self._left_s() <= 0:  # only now, since it takes a search of all processes
-            self._starved_s = max(self._starved_s, self._processes.waited_for_a_core_s())
+            if (waited_s := self._processes.waited_for_a_core_s()) is None:
+                return True
+            self._starved_s = max(self._starved_s, waited_s)
         return self._left_s() > 0
 
     def _left_s(self) -> float:

@@ -21,8 +21,8 @@ class Clock:
         """Calls that wait for the record."""
         self.own_s = self.models_s = 0.0
         """With no model at work, and with any. The second goes on record, since a replay does not spend it again."""
-        self._began: dict[int, float] = {}
-        """`models_s` as each call was first seen, by the id of its caller."""
+        self._began: dict[int, tuple[Caller, float]] = {}
+        """`models_s` as each call was first seen, by the id of its caller. Holding that keeps the id its own."""
 
     @property
     def is_held_up(self) -> bool:
@@ -34,8 +34,8 @@ class Clock:
     def look(self) -> None:
         now, callers = time.monotonic(), self._all_callers()
         passed_s, self._looked_at = min(now - self._looked_at, 5 * LOOK_S), now
-        self._began = {id(caller): self._began.get(id(caller), self.models_s) for caller in callers}
-        if retried := [self._began[id(caller)] for caller in callers if is_retried(caller)]:
+        self._began = {id(caller): self._began.get(id(caller), (caller, self.models_s)) for caller in callers}
+        if retried := [began_s for caller, began_s in self._began.values() if is_retried(caller)]:
             self.models_s = min(self.models_s, *retried)  # failed attempts are the endpoint's time
         elif not self.is_held_up:
             if callers or self.replaying:

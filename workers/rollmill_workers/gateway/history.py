@@ -37,6 +37,8 @@ class History:
         arguments = parse_arguments(text)
         named = [pair for pair in self._open_calls if _same_tool(pair[1].name, name)]
         exact = [pair for pair in named if parse_arguments(pair[1].arguments) == arguments]
+        if arguments == {} and not exact:  # Messages has no way to show broken arguments
+            exact = [pair for pair in named if parse_arguments(pair[1].arguments) is None]
         if not (found := exact or [pair for pair in named if _is_within(pair[1].arguments, arguments or {})]):
             return None
         position, call = taken = max(found, key=lambda pair: pair[0])  # the first call of the latest reply

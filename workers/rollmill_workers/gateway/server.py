@@ -128,7 +128,7 @@ async def _body(request: web.BaseRequest) -> bytes:
 
 async def _answer(request: web.BaseRequest, session: Session, front: Front, body: bytes) -> web.StreamResponse:
     asked, streamed = _read(front, body)
-    call = session.call_for(xxh3_64_intdigest(body), request, asked)
+    call = session.call_for(xxh3_64_intdigest(encode(asked)), request, asked)  # not of ids, or of `stream`
     del body, asked
     kind = {"Content-Type": "text/event-stream" if streamed else "application/json"}
     begun = await _wait(request, session, call, front if streamed else None, kind)

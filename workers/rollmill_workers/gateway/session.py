@@ -35,7 +35,7 @@ _SPEAK_SCHEMA = {
 }
 _TOO_LONG = "prompt is too long: it exceeds this model's maximum context length."
 """In the words for which clients of either provider look."""
-_KEPT_REPLIES = 32
+_KEPT_REPLIES = 16
 
 
 def over() -> Refusal:
