@@ -50,6 +50,24 @@ class Expected:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """The stored trial from which all of a cell's trials go on."""
+
+    record: bytes = field(repr=False)
+    messages: str = field(repr=False)
+    step: int
+    """How many of the agent's replies are kept."""
+    seed: int
+    """The stored trial's, which the environment and `trial.rng` need in order to replay."""
+    salt: int
+    """Gives requests other seeds than the stored trial's, and than those of forks at another step."""
+    changed: bool
+    """Settings or code are not the stored trial's."""
+    other_models: frozenset[str]
+    """The roles that another model now plays."""
+
+
+@dataclass(frozen=True)
 class Cell:
     """One arm on one suite."""
 
@@ -68,6 +86,7 @@ class Cell:
     others: dict[str, ModelSpec] = field(default_factory=dict)
     """The agent's further models, by name."""
     expected: Expected | None = None
+    fork: Fork | None = None
 
     @property
     def roles(self) -> dict[str, ModelSpec]:

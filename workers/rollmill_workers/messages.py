@@ -9,7 +9,7 @@ from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
 Script = Literal["solution", "idle"]
-ReplayMode = Literal["resume", "reuse", "regrade", "check", "check grading"]
+ReplayMode = Literal["resume", "reuse", "regrade", "fork", "check", "check grading"]
 """A check calls no model and gives no row. `check grading` also leaves the agent out, as `regrade` does."""
 
 

@@ -40,6 +40,7 @@ COMMANDS = {
     "import": "Make a run of another tool's result files.",
     "export": "Write a run's trials in another tool's format.",
     "regrade": "Apply a changed grader to the trials of a run.",
+    "fork": "Go on from a step of a stored trial, or find the reply that lost it.",
     "audit": "Find tasks that are unsolvable or pass for free.",
     "data": "Get benchmark data.",
     "simulate": "Serve the simulated model for a sweep.",
@@ -101,7 +102,7 @@ def _run_command() -> None:
             sys.exit(128 + signal.SIGPIPE)
         if isinstance(ending, SystemExit) and ending.code != _TYPER_INTERRUPTED:
             raise
-        advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade"))
+        advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade", "fork"))
         print(f"Stopped.{advice}", file=sys.stderr)
         sys.exit(WORK_LEFT)
 

@@ -17,6 +17,7 @@ def command(
     accept_changes: AcceptChanges = False,
 ) -> None:
     """Do what is left of a run, with the sweep that it stores. Trials that ended in an error are tried again."""
+    from rollmill.runtime.fork import parent_of
     from rollmill.runtime.runner import prepare
     from rollmill.store.reader import StoredRun
     from rollmill.sweep.load import parse_assignments, stored_sweep
@@ -25,6 +26,7 @@ def command(
     manifest = StoredRun(run).manifest
     sweep = stored_sweep(manifest, parse_assignments(assignments or []))
     original = StoredRun(manifest.regraded_from) if manifest.regraded_from else None
-    launch = prepare(sweep, run, regrades=original, started_in=started_in)
+    parent = parent_of(manifest.fork) if manifest.fork else None
+    launch = prepare(sweep, run, regrades=original, forks=parent, started_in=started_in)
     arguments = [as_argument(run), *(word for assignment in assignments or [] for word in ("--set", assignment))]
     run_to_the_end(replace(launch, accept_changes=accept_changes, resuming=True, sweep_arguments=arguments), address)

@@ -7,7 +7,7 @@ import signal
 import sys
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Annotated
 
@@ -36,8 +36,8 @@ _SECONDS_OF_ECHO = 2
 _SHOW_CURSOR = "\x1b[?25h"
 
 
-def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
-    """Run, print the table, and exit with 3 if work is left."""
+def run_to_the_end(launch: "Launch", address: str | None = None, show: Callable[[], None] | None = None) -> None:
+    """Run, print the table or what `show` does, and exit with 3 if work is left."""
     import uvloop
 
     from rollmill.runtime.runner import shortfall
@@ -49,7 +49,7 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
     with closing_loop(loop), _stopping_on_signals(loop, command) as stop:
         outcome = loop.run_until_complete(launch.run(address, stop))
     if outcome.complete or (not stop.is_set() and any(arm.scored for arm in outcome.progress.arms)):
-        report.command([launch.location])
+        show() if show else report.command([launch.location])
     if not outcome.complete:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
         print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)

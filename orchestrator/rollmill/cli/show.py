@@ -5,8 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
 
-from rollmill.terminal import columns, plain
-from rollmill_envs.errors import InputError
+from rollmill.terminal import columns
 
 if TYPE_CHECKING:
     from rollmill.query.tables import Tables
@@ -14,10 +13,6 @@ if TYPE_CHECKING:
 _LISTED = 20
 _SHORT_ID = 12
 _EVIDENCE = ("messages", "user_calls", "grade", "traceback")
-_IDS = """
-    SELECT DISTINCT trial_id FROM (SELECT trial_id FROM stored_trials UNION ALL SELECT trial_id FROM stored_errors)
-    WHERE starts_with(trial_id, ?) LIMIT 2
-"""
 
 
 def command(
@@ -28,26 +23,18 @@ def command(
 ) -> None:
     """Print one trial: its conversation, checks and state difference, and any attempt that ended in an error."""
     from rollmill.cli.transcript import trial_lines
-    from rollmill.query.tables import open_tables
+    from rollmill.query.tables import find_trial, open_tables
     from rollmill.store.reader import StoredRun
 
     with open_tables(StoredRun(run)) as tables:
         if trial_id is None:
             print(_listing(tables))
             return
-        found = sorted(row["trial_id"] for row in tables.rows(_IDS, [plain(trial_id.strip().lower())]))
-        if not found:
-            raise InputError(
-                f"no trial in {run} has an id that starts with {trial_id!r}. Leave the id out to list some."
-            )
-        if len(found) > 1:
-            raise InputError(
-                f"several ids start with {trial_id!r}, such as {found[0]} and {found[1]}. Give more of it."
-            )
-        rows, attempts = _rows(tables, "numbered", found[0])
+        found = find_trial(tables, trial_id)
+        rows, attempts = _rows(tables, "numbered", found)
         if not rows and not attempts:
             print("The sweep no longer has this trial, so it counts in no score.")
-            rows, attempts = _rows(tables, "source", found[0])
+            rows, attempts = _rows(tables, "source", found)
     for text, colour in trial_lines(rows[0] if rows else None, attempts):
         print(typer.style(text, fg=colour, bold=True) if colour and sys.stdout.isatty() else text)
 

@@ -17,6 +17,8 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.results import TABLES, Table
 from rollmill.store.schema import BULKY
 from rollmill.store.shards import SCHEMAS
+from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
 
 _BATCH_ROWS = 256
 """Few enough to hold with their transcripts."""
@@ -34,6 +36,10 @@ _LABELS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "task_id", "domain", "group", "task_hash"), pa.string())
     | {"dropped": pa.bool_()}
 )
+_IDS = """
+    SELECT DISTINCT trial_id FROM (SELECT trial_id FROM stored_trials UNION ALL SELECT trial_id FROM stored_errors)
+    WHERE starts_with(trial_id, ?) LIMIT 2
+"""
 _CELLS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "arm"), pa.string())
     | {"factors": pa.map_(pa.string(), pa.string()), "repeats": pa.int64(), "cell": pa.int32()}
@@ -88,6 +94,19 @@ class Tables:
 
 def open_tables(run: StoredRun) -> closing[Tables]:
     return closing(Tables(run))
+
+
+def find_trial(tables: Tables, start: str) -> str:
+    """The one stored id that starts so."""
+    found = sorted(row["trial_id"] for row in tables.rows(_IDS, [plain(start.strip().lower())]))
+    if not found:
+        location = tables.run.location
+        raise InputError(
+            f"no trial in {location} has an id that starts with {start!r}. `rollmill show RUN` lists some."
+        )
+    if len(found) > 1:
+        raise InputError(f"several ids start with {start!r}, such as {found[0]} and {found[1]}. Give more of it.")
+    return str(found[0])
 
 
 def select_list(table: Table, evidence: Collection[str]) -> str:

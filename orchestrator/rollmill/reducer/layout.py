@@ -79,13 +79,18 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
             }
             by_arm = grouped((tally for tally, _ in entries), lambda tally: tally.arm)
             for cell in cells:
-                own = by_arm.get(cell.arm, [])
+                own, fork = by_arm.get(cell.arm, []), run.manifest.fork
+                if fork and not cell.planned:
+                    continue
                 if not own or not (by or any(tally.suite == suite for tally in own)):
                     own.append(Tally(label, cell, suite, cell.arm, by and NO_VALUE))
                 _plan(own, tasks_seen, by, feed=run.manifest.kind == "feed")
                 for tally in own:
                     tally.arm = names[label, cell.arm]
                     tally.reused_from = run.manifest.reused_from
+                    if fork:
+                        tally.forked_from = fork.trial_id
+                        tally.suite = f"{suite} (forks of {fork.trial_id[:12]})" if len(runs) > 1 else suite
                 lines += own
     place = {suite: index for index, suite in enumerate(dict.fromkeys(line.cell.suite for line in lines))}
     return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, _natural(line.slice or "")))

@@ -28,6 +28,7 @@ class ArmSummary(Struct, kw_only=True):
     simulated: bool
     provisional: bool
     reused_from: str | None
+    forked_from: str | None
     tasks: int
     samples: int
     repeats: int

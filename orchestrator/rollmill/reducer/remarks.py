@@ -6,6 +6,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
+from rollmill.reducer.forks import fork_warnings
 from rollmill.reducer.formats.tables import counted
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
@@ -35,6 +36,8 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
             f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
             f"the score. For a fresh run: `{fresh}`"
         )
+    if run.manifest.fork:
+        yield from fork_warnings(run.manifest.fork)
     yield from run.manifest.unchecked_changes
     if left_out:
         yield (
@@ -49,7 +52,7 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
     if simulated:
         which = "these results" if len(simulated) == len(arms) else f"the results of {', '.join(simulated)}"
         yield f"Simulated: {which} come from the simulated model and say nothing about a real one."
-    if lines[0].suite != lines[0].cell.suite:
+    if lines[0].suite != lines[0].cell.suite and not lines[0].forked_from:
         yield f"These tasks are not part of {lines[0].cell.suite}'s headline score."
     scored, planned = sum(len(line.trials) for line in lines), sum(line.planned for line in lines)
     if any(line.provisional for line in lines):

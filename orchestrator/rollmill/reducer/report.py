@@ -59,7 +59,7 @@ class Report:
         comparisons, effects, warnings = [], [], []
         for rivals in grouped(lines, lambda line: line.slice).values():
             control = next((line for line in rivals if line.arm == baseline), None)
-            if control:
+            if control and not control.forked_from:
                 comparer = Comparer(rivals, control, self._codes, self._sources)
                 effects += comparer.main_effects()
                 comparisons += [] if factor else comparer.arms()
@@ -67,7 +67,7 @@ class Report:
             if factor and control:
                 rivals = layout.pool_by_factor(rivals, factor)
                 baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
-            arms = [summarise(line, line.arm == baseline) for line in rivals]
+            arms = [summarise(line, line.arm == baseline and not line.forked_from) for line in rivals]
             mark_frontier(arms)
             self.arms += arms
             self._lines += rivals

@@ -17,6 +17,8 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
     passes, most_results = int(scores.passes.sum()), int(scores.scored.max(initial=0))
     repeats = most_results if tally.open_ended else max(tally.cell.repeats, most_results)
     rates = spread(scores.rates, families(scores.task_id, scores.group)) if scored else None
+    if rates and tally.forked_from:  # the question is about this one trial, of which each fork is a sample
+        rates = rates._replace(balanced_samples=scored)
     all_pass = int((scores.passes == (scores.scored if tally.open_ended else repeats)).sum())
     durations = tally.trials["duration_s"][np.isfinite(tally.trials["duration_s"])]
     median, p95 = np.quantile(durations, [0.5, 0.95]).round(6).tolist() if len(durations) else (None, None)
@@ -32,6 +34,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         simulated=tally.cell.simulated,
         provisional=tally.provisional,
         reused_from=tally.reused_from,
+        forked_from=tally.forked_from,
         tasks=len(scores.task_id),
         samples=rates.samples if rates else 0,
         repeats=repeats,

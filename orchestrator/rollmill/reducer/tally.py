@@ -81,6 +81,8 @@ class Tally:
     open_ended: bool = False
     """There is no set number of repeats."""
     reused_from: str | None = None
+    forked_from: str | None = None
+    """The id of the trial from which these go on."""
     trials: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     errors: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     """Trials with a failed attempt and no row."""

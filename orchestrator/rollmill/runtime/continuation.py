@@ -145,6 +145,8 @@ def _check_kind(location: str, stored: Manifest, plan: Plan) -> None:
     new = plan.manifest
     if stored.kind != new.kind:
         raise InputError(f"{location} is a run of kind '{stored.kind}': choose another --out")
+    if stored.fork and new.fork and (stored.fork.trial_id, stored.fork.step) != (new.fork.trial_id, new.fork.step):
+        raise InputError(f"{location} holds forks of another trial or step: choose another --out")
     if stored.regraded_id != new.regraded_id:
         raise InputError(
             f"{location} holds the regrade of another run, then at {stored.regraded_from}: choose another --out"
@@ -152,6 +154,8 @@ def _check_kind(location: str, stored: Manifest, plan: Plan) -> None:
     if new.reused_id not in (None, stored.reused_id) or bool(stored.reused_from) != bool(new.reused_from):
         origin = f"reuses {stored.reused_from}" if stored.reused_from else "was started without --reuse"
         raise InputError(f"{location} holds a run that {origin}: choose another --out")
+    if stored.fork and new.fork and stored.fork.run_id != new.fork.run_id:
+        raise InputError(f"{location} holds forks from another run, then at {stored.fork.run}: choose another --out")
     if stored.sweep.get("seed", 0) != plan.seed:
         raise ChangedSweep(location, f"seed was {stored.sweep.get('seed', 0)} and is now {plan.seed}")
 

@@ -73,8 +73,8 @@ class Display:
         self._stream = sys.stderr
         _streams.append(self._stream)
         if not (self._live or self._quiet):
-            arms = len(self._plan.job.cells)
-            self._log.info("starting", out=self._out, trials=self._plan.size, arms=arms, **self._marks)
+            sizes = [cell.planned for cell in self._plan.manifest.cells]
+            self._log.info("starting", out=self._out, trials=sum(sizes), arms=len(sizes), **self._marks)
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -149,7 +149,8 @@ def panel(title: str, progress: Progress | None, height: int) -> "RenderableType
     bar = Table.grid(padding=(0, 2))
     bar.add_row(ProgressBar(planned, scored, width=30), line(f"{scored:,} of {planned:,}  {_pace(progress)}"))
 
-    shown = progress.arms[: max(1, height - _LINES_AROUND_THE_ARMS)]
+    planned_arms = [arm for arm in progress.arms if arm.planned]
+    shown = planned_arms[: max(1, height - _LINES_AROUND_THE_ARMS)]
     suites = len({arm.suite for arm in progress.arms}) > 1
     arms = Table(box=None, pad_edge=False, header_style="dim")
     for heading in ["suite"] * suites + ["arm"]:
@@ -162,7 +163,7 @@ def panel(title: str, progress: Progress | None, height: int) -> "RenderableType
         arms.add_row(*names, f"{arm.scored:,}/{arm.planned:,}", errors, _score(arm))
 
     parts: list[RenderableType] = [line(title, "bold"), bar, line(_load(progress), "dim"), "", arms]
-    if hidden := len(progress.arms) - len(shown):
+    if hidden := len(planned_arms) - len(shown):
         parts.append(line(f"and {hidden:,} more arms", "dim"))
     if progress.last_error:
         parts.append(line(f"last error: {progress.last_error}", "red"))

@@ -15,6 +15,7 @@ from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.check import Checking, ReplayCheck
 from rollmill.runtime.continuation import Continuation, continue_run
 from rollmill.runtime.coordinator import Coordinator
+from rollmill.runtime.fork import Bisection
 from rollmill.runtime.preflight import Preflight
 from rollmill.runtime.reuse import Reuse
 from rollmill.runtime.schedule import Schedule, Source
@@ -105,6 +106,20 @@ class Session:
             manifest.unchecked_changes = list(dict.fromkeys([*manifest.unchecked_changes, *self._check.notes]))
         with _using(self._folder):
             self._continuation.store(self._folder)
+
+    def follow(self, search: Bisection) -> None:
+        """Keep up with a plan that grows as its trials end."""
+
+        def count() -> None:
+            for arm, cell in zip(self.tally.progress.arms, self.plan.manifest.cells, strict=True):
+                arm.planned = cell.planned
+
+        def store() -> None:
+            count()
+            self._store_plan()
+
+        count()
+        search.store_plan = store
 
     def checked_first(self, trials: Source) -> Preflight:
         before = [cell.findings for cell in self.plan.manifest.cells]
@@ -205,6 +220,8 @@ async def execute(
             for cell, breaker in zip(session.plan.manifest.cells, schedule.breakers, strict=True):
                 breaker.retries = session.erred.get((cell.suite, cell.stored_arm), 0)
             source = session.checked_first(source)
+        if isinstance(source, Bisection):
+            session.follow(source)
         session.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
     if isinstance(source, Preflight) and source.refusal:

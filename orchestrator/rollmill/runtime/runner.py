@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING
 
 from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.display import Display
+from rollmill.runtime.fork import Bisection, Parent, fork_plan
 from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
 from rollmill.runtime.reuse import Reuse, changes_since, needed_origin, reuse_plan, reused_cells
 from rollmill.runtime.schedule import Schedule, Source
@@ -51,6 +52,7 @@ class Launch:
     """A regrade then also plays the trials of which its original has no whole episode."""
     sweep_arguments: Sequence[str] = ()
     """What gives `rollmill run` this sweep, if that is not the run's stored one."""
+    forks: Parent | None = None
 
     @property
     def location(self) -> str:
@@ -73,7 +75,7 @@ class Launch:
                 from rollmill.simulator import serve
 
                 url = await stack.enter_async_context(serve(plan.job.cells))
-                plan = _derived(make_plan(self.sweep, url), self.sweep, self.regrades, self.reuses, plan.manifest)
+                plan = _derived(make_plan(self.sweep, url), self, plan.manifest)
             start = partial(execute, out=self.location, address=address, on_progress=display.update, stop=stop)
             checking = Checking(self.accept_changes, grading_only=self.regrades is not None)
             try:
@@ -94,12 +96,12 @@ class Launch:
             return partial(Regrade, _tables(self.regrades, stack))
         if self.reuses:
             return partial(Reuse, _tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
-        return Schedule
+        return Bisection if self.forks and self.forks.step is None else Schedule
 
     def _how_to_reuse(self) -> str:
         stored = read_manifest(open_folder(self.location))
         replayable = any(selection.suite.info.replayable for selection in self.plan.selections)
-        if not (stored and replayable and stored.sweep.get("seed", 0) == self.plan.seed):
+        if self.forks or not (stored and replayable and stored.sweep.get("seed", 0) == self.plan.seed):
             return ""
         place, mark, query = as_argument(self.out).partition("?")
         new = f"{place.rstrip('/')}-2{mark}{query}"
@@ -131,6 +133,7 @@ def prepare(
     with_keys: bool = True,
     regrades: StoredRun | None = None,
     reuses: StoredRun | None = None,
+    forks: Parent | None = None,
     started_in: str | None = None,
 ) -> Launch:
     """`started_in` is the working directory from before any suite was imported, if loading the sweep did that."""
@@ -139,12 +142,16 @@ def prepare(
     if plan.size > MAX_TRIALS:
         message = f"the sweep has {plan.size:,} trials, and the limit is {MAX_TRIALS:,}. Set `limit` on its suites."
         raise sweep.origin.error(("suites",), message)
-    launch = Launch(sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades)
+    launch = Launch(
+        sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades, forks=forks
+    )
     folder = open_folder(launch.location)
     if reuses and reuses.folder.address == folder.address:
         raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
+    if forks and forks.run.folder.address == folder.address:
+        raise InputError(f"forks make a new run, and leave {forks.run.location} as it is: choose another --out")
     stored = None if regrades or reuses else read_manifest(folder)
-    if stored and stored.reused_from:
+    if stored and stored.reused_from and not forks:
         with suppress(InputError):
             reuses = StoredRun(stored.reused_from)
         if reuses is None or reuses.manifest.id != stored.reused_id:
@@ -153,7 +160,8 @@ def prepare(
         if reuses is None or not reused_cells(plan, reuses):
             notice = f"{stored.reused_from} can no longer be reused, so the trials that are left call the models."
             plan, reuses = replace(plan, notices=(*plan.notices, notice)), None
-    return replace(launch, plan=_derived(plan, sweep, regrades, reuses, stored), reuses=reuses)
+    launch = replace(launch, reuses=reuses)
+    return replace(launch, plan=_derived(plan, launch, stored))
 
 
 def _refuse_if_origin_is_needed(launch: Launch) -> None:
@@ -169,10 +177,11 @@ def _refuse_if_origin_is_needed(launch: Launch) -> None:
             )
 
 
-def _derived(
-    plan: Plan, sweep: Sweep, regrades: StoredRun | None, reuses: StoredRun | None, before: Manifest | None
-) -> Plan:
+def _derived(plan: Plan, launch: Launch, before: Manifest | None) -> Plan:
     """The plan, with what it says of the run that it comes from. `before` is what was said of that so far."""
+    sweep, regrades, reuses = launch.sweep, launch.regrades, launch.reuses
+    if launch.forks:
+        return fork_plan(plan, launch.forks, before)
     if regrades:
         plan = regrade_plan(plan, regrades)
         keys = read_keys((cell.judge for cell in plan.job.cells if cell.judge), sweep.endpoints, sweep.origin)

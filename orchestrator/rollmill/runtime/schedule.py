@@ -125,7 +125,7 @@ class Schedule:
 
 def lease_for(plan: Plan, position: int, task_id: str, repeat: int) -> Lease:
     cell, task_hash = plan.job.cells[position], plan.selections[position].task_hash(task_id)
-    seed = trial_seed(plan.seed, cell.suite, task_id, repeat)
+    seed = cell.fork.seed if cell.fork else trial_seed(plan.seed, cell.suite, task_id, repeat)
     first = plan.first_hashes[position] if plan.first_hashes else None
     first_hash = first.of(task_id, plan.selections[position].identity(task_id)) if first else task_hash
     return Lease(trial_id(cell.id, first_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)

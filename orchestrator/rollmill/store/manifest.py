@@ -53,12 +53,39 @@ class CellRecord(Struct, kw_only=True):
         return self.tasks * self.repeats
 
 
+class Finding(Struct):
+    """How a search for the reply that lost a trial ended."""
+
+    step: int | None
+    """The reply, from 1. None unless the search is sure of it."""
+    chances: dict[int, float]
+    """Of the likeliest replies, in that order."""
+    any_passed: bool
+
+
+class ForkRecord(Struct, kw_only=True):
+    """The stored trial from which all of a run's trials go on."""
+
+    run: str
+    run_id: str
+    trial_id: str
+    arm: str
+    task_id: str
+    seed: int
+    replies: int
+    step: int | None
+    """How many of its replies they keep. None in a search, which has a cell for each number."""
+    changes: list[str] = []
+    """Since that trial, as clauses for the report."""
+    finding: Finding | None = None
+
+
 class Manifest(Struct, kw_only=True):
     format_version: int = FORMAT_VERSION
     name: str
     id: str = ""
     """Drawn when the run is first started. It stays when the run grows or moves."""
-    kind: Literal["sweep", "feed", "regrade", "import"] = "sweep"
+    kind: Literal["sweep", "feed", "regrade", "fork", "import"] = "sweep"
     cells: list[CellRecord]
     dropped_cells: list[CellRecord] = []
     """Arms that the sweep no longer has. Their rows stay, and count again if they come back."""
@@ -71,6 +98,7 @@ class Manifest(Struct, kw_only=True):
     """The run whose replies were kept wherever the request was the same."""
     reused_id: str | None = None
     """None once this run has gone on without that one."""
+    fork: ForkRecord | None = None
     unchecked_changes: list[str] = []
     """Changes that a resume went on with although no replay could check them, as sentences for the report."""
     versions: dict[str, str] = {}

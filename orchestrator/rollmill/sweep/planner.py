@@ -54,7 +54,7 @@ class _Arm:
 def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool = True) -> Plan:
     """Check everything that can be checked without a model call. `simulated_url` replaces every endpoint."""
     simulated_url = simulated_url or (UNSERVED_URL if sweep.simulate else None)
-    arms = list(_arms(sweep))
+    arms = list(arms_of(sweep))
     if not arms:
         raise sweep.origin.error(("exclude",), "leaves no arm to run.")
     builder = _CellBuilder(sweep, simulated_url, arms)
@@ -83,7 +83,7 @@ def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
     return read_keys((model for cell in cells for model in cell.models), sweep.endpoints, sweep.origin)
 
 
-def _arms(sweep: Sweep) -> Iterator[_Arm]:
+def arms_of(sweep: Sweep) -> Iterator[_Arm]:
     loader, agents = SuiteLoader(sweep), AgentLoader(sweep)
     entries = range(len(sweep.suites))
     every = list(combinations(sweep))

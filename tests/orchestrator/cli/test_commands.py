@@ -8,41 +8,16 @@ import signal
 import socket
 import subprocess
 import sys
-from typing import NamedTuple
 
 import pytest
-import structlog
 
 import rollmill
-from rollmill.cli import COMMANDS, demo, main
+from rollmill.cli import COMMANDS, demo
 from tests.perf.harness import ROLLMILL, ROOT
 from tests.support.sweeps import write_sweep
 from tests.support.synthetic_runs import damage, error, relabelled, row, rows_of, stored_run
 
 IN_PROCESS = ("--set", "run.workers=0")
-
-
-class Ended(NamedTuple):
-    code: int
-    out: str
-    err: str
-
-
-@pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    structlog.reset_defaults()  # as in a new process, whatever an earlier test has set up
-    monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
-
-    def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rollmill", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return Ended(ending.value.code, *capsys.readouterr())
-
-    yield invoke
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
 
 
 @pytest.mark.parametrize("name", COMMANDS)

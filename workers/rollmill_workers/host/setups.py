@@ -79,6 +79,7 @@ class Setups:
             settings=cell.behaviour,
             run=job.run,
             faults=cell.faults,
+            fork=cell.fork,
             keeps_tokens=job.capture_tokens,
             journal=self._journal,
             markers=self._markers,

@@ -14,6 +14,7 @@ from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
 from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
 from rollmill_workers.trial.events import End, join_record, pack
+from rollmill_workers.trial.fork_replay import ForkReplay
 from rollmill_workers.trial.format1 import Format1Replay, is_format_1
 from rollmill_workers.trial.play import play
 from rollmill_workers.trial.record_replay import RecordReplay
@@ -24,6 +25,7 @@ from rollmill_workers.trial.watch import AGENT_CODE
 
 _MAX_ERROR_CHARS = 8000
 _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
+_NO_FORK = "The steps that the fork keeps do not replay, so it cannot go on from them"
 
 
 class TrialActor:
@@ -37,6 +39,8 @@ class TrialActor:
         replay: Replay | None = None
         if stored := lease.stored:
             replay = Format1Replay(stored) if is_format_1(stored) else RecordReplay(stored)
+        elif setup.fork:
+            replay = ForkReplay(setup.fork)
         self.episode = Episode(setup, lease, replay, lease.restarts + (replay.restarts if replay else 0))
 
     def interrupt(self, kind: str, reason: str) -> None:
@@ -92,7 +96,7 @@ class TrialActor:
             if replay.mode == "resume" and not replay.ended:
                 self._restart(str(error))
                 return None
-            advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
+            advice = {"resume": f". {_NO_SECOND_DRAW}.", "fork": f". {_NO_FORK}."}.get(replay.mode, "")
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
             role, failure = episode.failed_call
@@ -108,7 +112,8 @@ class TrialActor:
         assert old.replay
         if old.replay.paid:
             log.warning("the trial begins again, with a fresh draw", reason=reason)
-        self.episode = Episode(old.setup, self.lease, None, old.record.restarts + old.replay.paid)
+        kept = ForkReplay(old.setup.fork) if old.setup.fork else None
+        self.episode = Episode(old.setup, self.lease, kept, old.record.restarts + old.replay.paid)
         self.started_at = time.time()
 
     def _checked(self, row: Row) -> ErrorRow:

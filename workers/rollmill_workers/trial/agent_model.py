@@ -121,6 +121,7 @@ class AgentModel(Role):
         episode = self._episode
         assert episode.replay
         system, messages = split_system(messages)
+        messages = self._reviser.apply(messages) if self._reviser else messages
         episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
         try:
             return await episode.replay.reply(self._name, key, messages, system)

@@ -46,7 +46,8 @@ class Role:
     def __init__(self, episode: Episode, name: str) -> None:
         setup, lease = episode.setup, episode.lease
         self._episode, self._name = episode, name
-        self._caller = Caller(setup.suite_name, lease.task_id, setup.arm, lease.repeat, name, lease.seed)
+        seed = lease.seed ^ setup.fork.salt if setup.fork else lease.seed
+        self._caller = Caller(setup.suite_name, lease.task_id, setup.arm, lease.repeat, name, seed)
         self._owner = asyncio.current_task()
         """The task whose calls come in a fixed order."""
 

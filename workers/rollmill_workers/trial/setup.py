@@ -8,6 +8,7 @@ from weakref import WeakKeyDictionary
 
 from rollmill_envs.protocol import BaseSuite, Prompt
 from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.job import Fork
 from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.settings import AgentSettings, Faults, RunSettings
 from rollmill_workers.trial.journal import Journal
@@ -45,6 +46,7 @@ class Setup:
     settings: AgentSettings = field(default_factory=AgentSettings)
     run: RunSettings = field(default_factory=RunSettings)
     faults: Faults | None = None
+    fork: Fork | None = None
     keeps_tokens: bool = False
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)

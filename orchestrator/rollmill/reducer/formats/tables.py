@@ -76,7 +76,7 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
-    marks += ["REUSED"] * any(arm.reused_from for arm in arms)
+    marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
     return Section(one_line(remarks.suite), marks, warnings, tables, notes)
 
@@ -95,7 +95,7 @@ def _names(lines: Sequence[ArmSummary | Comparison], by: str | None) -> list[Col
 
 
 def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
-    repeats = max(arm.repeats for arm in arms)
+    repeats = 1 if arms[0].forked_from else max(arm.repeats for arm in arms)
     missing = any(arm.scored < arm.planned for arm in arms)
     restarted = any(arm.restarted for arm in arms)
 
@@ -123,8 +123,8 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
         footnotes.append(f"floor: pass@1 if every trial without a score{also} had failed.")
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* Only over the tasks that have that many results.")
-    title = "Scores"
-    if arms[0].slice is None and any(arm.tasks for arm in arms):
+    title = "Forks" if arms[0].forked_from else "Scores"
+    if arms[0].slice is None and not arms[0].forked_from and any(arm.tasks for arm in arms):
         tasks, samples = max((arm.tasks, arm.samples) for arm in arms)
         grouping = f" in {counted(samples, 'group')}" if samples < tasks else ""
         alike = len({(arm.tasks, arm.repeats) for arm in arms}) == 1
