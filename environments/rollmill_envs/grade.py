@@ -4,6 +4,9 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+LARGEST_METRIC = 1e100
+"""The squares of larger ones could not be added up."""
+
 
 class CheckResult(Struct, omit_defaults=True):
     name: str
@@ -52,3 +55,5 @@ class Grade(Struct, omit_defaults=True):
     differences: list[Difference] = []
     judge: list[JudgeReply] = []
     """The replies that the grader was given. The trial fills this in."""
+    metrics: dict[str, float] = {}
+    """Further numbers to report, by name. They count for nothing in the reward."""

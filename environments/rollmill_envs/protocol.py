@@ -198,6 +198,8 @@ class TaskInfo:
     solution: Sequence[Call] | None = None
     answer: str = "Done."
     """A final reply that passes after the solution's calls."""
+    metadata: dict[str, str] | None = None
+    """Short labels, which rows keep and reports can be cut by."""
 
 
 class Environment(ABC):

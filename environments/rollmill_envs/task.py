@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollmill_envs.tools import Tool
 
 StatePath = str | tuple[str, ...]
 """`table.key.field`, to any depth. Each part may be a glob; use a tuple for keys that contain dots."""
+_SHORT_CHARS = 100
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,7 +37,7 @@ class Task:
     says: Sequence[str] = ()
     """Words, phrases or numbers that the agent's replies must contain."""
     grade: Callable[..., Any] | None = None
-    """Takes the final state and returns a bool, a reward from 0 to 1, or a `Grade`."""
+    """Takes the final state and returns a bool, a reward from 0 to 1, a `Grade`, or a dict that has `reward`."""
     state: Mapping[str, Any] | None = None
     """Merged into the suite's state."""
     system: str | None = None
@@ -52,7 +54,7 @@ class Task:
     group: str | None = None
     """The task's family, where tasks are variations of one another."""
     metadata: Mapping[str, Any] | None = None
-    """Anything else, for graders to read."""
+    """Anything else, for graders to read. Its numbers, bools and short texts also label the task's rows."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", str(self.id))
@@ -64,7 +66,9 @@ class Task:
     @property
     def info(self) -> TaskInfo:
         answer = self.answer or (f"{'; '.join(map(str, self.says))}." if self.says else "Done.")
-        return TaskInfo(self.domain, self.group, self.solution, answer)
+        return TaskInfo(
+            self.domain, self.group, self.solution, answer, (self.metadata and _short_values(self.metadata)) or None
+        )
 
     def validate(self) -> None:
         if self.prompt is None and self.user is None:
@@ -109,6 +113,20 @@ class GeneratedTasks:
     make: Callable[[str], Task]
     needs: Collection[HelperRole] = ()
     """Name "user" and "judge" here if any task needs them."""
+
+
+def _short_values(metadata: Any) -> dict[str, str]:
+    short = {}
+    for key, value in metadata.items() if isinstance(metadata, Mapping) else ():
+        if isinstance(value, Enum):
+            value = value.value
+        elif getattr(value, "shape", None) == ():  # one of numpy's scalars
+            value = value.item()
+        if isinstance(key, str) and isinstance(value, str | int | float) and value == value:
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            if len(text) <= _SHORT_CHARS and text.isprintable() and key.isprintable():
+                short[str.__str__(key)] = text
+    return short
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

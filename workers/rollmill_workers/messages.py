@@ -26,6 +26,7 @@ class Stored(Struct, array_like=True, gc=False):
     restarts: int = 0
     paced: bool = False
     """The agent's time limits may have changed, so each reply takes nearly as long as it did."""
+    metrics: dict[str, float] | None = None
 
 
 class Policy(Struct):

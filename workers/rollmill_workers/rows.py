@@ -29,6 +29,8 @@ class Attempt(Struct, kw_only=True, gc=False):
     """A digest of the task's content, its suite's included."""
     domain: str | None = None
     group: str | None = None
+    metadata: dict[str, str] | None = None
+    """The short values of the task's."""
     started_at: Instant | None = None
     model: str | None = None
     """The name that the agent's server reported."""
@@ -96,6 +98,7 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: token ids and logprobs."""
     tool_exceptions: list[str] | None = None
     """`tool: Type` for each call that raised an unexpected exception."""
+    metrics: dict[str, float] | None = None
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

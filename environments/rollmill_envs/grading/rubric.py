@@ -143,3 +143,4 @@ def _merge(grade: Grade, part: Grade) -> None:
     grade.passed = grade.passed and part.passed
     grade.checks += part.checks
     grade.differences += part.differences
+    grade.metrics |= part.metrics

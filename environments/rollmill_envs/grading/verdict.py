@@ -3,24 +3,45 @@
 import math
 import re
 import reprlib
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollmill_envs.grade import CheckResult, Grade
+from rollmill_envs.grade import LARGEST_METRIC, CheckResult, Grade
 
 
 def as_grade(value: Any) -> Grade:
     """The verdict of a grade function."""
     value, detail = _with_detail(value)
-    given = value.reward if isinstance(value, Grade) else value
+    named = dict(value) if isinstance(value, Mapping) and "reward" in value else {}
+    given = value.reward if isinstance(value, Grade) else named.pop("reward", value)
     if (reward := _number(given)) is None or not 0 <= reward <= 1:
         raise ValueError(
-            f"The grade function returned {reprlib.repr(given)}. Return a bool, a number from 0 to 1, or a Grade."
+            f"The grade function returned {reprlib.repr(given)}. Return a bool, a number from 0 to 1, a Grade, "
+            "or a dict of numbers that has `reward`."
         )
     if isinstance(value, Grade):
-        return Grade(reward, _holds(value.passed, "A Grade has passed ="), value.checks, differences=value.differences)
-    passed = math.isclose(reward, 1)
-    return Grade(1.0 if passed else reward, passed, [CheckResult("grade", passed, "goal", detail)])
+        passed, metrics = _holds(value.passed, "A Grade has passed ="), as_metrics(value.metrics)
+        return Grade(reward, passed, value.checks, differences=value.differences, metrics=metrics)
+    is_whole = math.isclose(reward, 1)
+    passed = _holds(named.pop("passed"), "The grade function returned passed =") if "passed" in named else is_whole
+    checks = [CheckResult("grade", passed, "goal", detail)]
+    return Grade(1.0 if is_whole else reward, passed, checks, metrics=as_metrics(named) if named else {})
+
+
+def as_metrics(given: Any) -> dict[str, float]:
+    """Without those that are None, which do not apply to this trial."""
+    if not isinstance(given, Mapping | None):
+        raise TypeError(f"A Grade has metrics = {reprlib.repr(given)}. Give a dict from names to numbers.")
+    metrics = {}
+    for name, value in (given or {}).items():
+        if not (isinstance(name, str) and name and name.isprintable()):
+            raise TypeError(f"A metric's name must be one line of text, not {reprlib.repr(name)}.")
+        if value is not None:
+            if (number := _number(value)) is None or not abs(number) <= LARGEST_METRIC:
+                advice = "Give a finite number, or None where it does not apply."
+                raise ValueError(f"The metric {name!r} is {reprlib.repr(value)}. {advice}")
+            metrics[str.__str__(name)] = number
+    return metrics
 
 
 def as_answer(value: Any) -> tuple[bool, str]:

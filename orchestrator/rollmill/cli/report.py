@@ -11,7 +11,8 @@ def command(
     format: Annotated[str, typer.Option("--format", "-f", help="table, json, csv, md, latex or html.")] = "table",
     baseline: Annotated[str | None, typer.Option(metavar="ARM", help="Default: the first run's baseline.")] = None,
     by: Annotated[
-        str | None, typer.Option(metavar="FIELD", help="A factor, or domain, group, policy_version, model or repeat.")
+        str | None,
+        typer.Option(metavar="FIELD", help="A factor, metadata.KEY, domain, group, policy_version, model or repeat."),
     ] = None,
 ) -> None:
     """Print the ablation table of one or more runs."""

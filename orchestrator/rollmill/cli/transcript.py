@@ -65,6 +65,7 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
     sections = {
         "Checks": [*map(_check, grade.checks)],
+        "Metrics": [f"{name}: {value:g}" for name, value in (row.get("metrics") or {}).items()],
         "Judge": [f"{said.question or 'Reply:'}\n{indent(said.reply, '  ')}" for said in grade.judge],
         "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
         "Differences from the expected state": [*map(_difference, grade.differences)],

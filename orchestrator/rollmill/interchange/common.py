@@ -9,12 +9,14 @@ import msgspec
 from msgspec import Meta, Struct
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.grade import LARGEST_METRIC
 from rollmill_envs.protocol import Message
 from rollmill_workers.trial.transcript import RESULT_PREFIX
 
 Reward = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
+_Metric = Annotated[float, Meta(ge=-LARGEST_METRIC, le=LARGEST_METRIC)]
 
 Trial = dict[str, Any]
 """A stored row. That of a trial with no score comes from `errors/`, and has `error` but no `reward`."""
@@ -37,6 +39,9 @@ class Origin(Struct, omit_defaults=True):
     stop_reason: str | None = None
     cost_usd: Amount | None = None
     kind: str | None = None
+    baseline: bool = False
+    metadata: dict[str, str] | None = None
+    metrics: dict[Annotated[str, Meta(min_length=1)], _Metric] | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Origin":

@@ -110,7 +110,9 @@ class Export:
                     yield trial
 
     def _query(self, table: Table, view: str) -> str:
-        return f"SELECT {select_list(table, self._format.evidence)} FROM numbered.{view} WHERE cell IN ?"
+        baselines = [index for index, cell in enumerate(self._run.manifest.cells) if cell.baseline]
+        columns = f"{select_list(table, self._format.evidence)}, cell IN {baselines} AS baseline"
+        return f"SELECT {columns} FROM numbered.{view} WHERE cell IN ?"
 
 
 class _ByCell:

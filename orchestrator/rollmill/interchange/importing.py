@@ -40,6 +40,7 @@ class _Arm(NamedTuple):
 class _Cell:
     slots: defaultdict[str, set[_Slot]] = field(default_factory=lambda: defaultdict(set))
     sources: dict[str, None] = field(default_factory=dict)
+    baseline: bool = False
 
 
 def import_files(
@@ -82,6 +83,7 @@ class _Collection:
             earlier[trial] += "error" not in columns  # A result after an error is its retry, in the same slot.
             self._cells[suite, arm].slots[result.task_id].add(slot)
             self._cells[suite, arm].sources[result.source] = None
+            self._cells[suite, arm].baseline |= bool(result.origin and result.origin.baseline)
             pickle.dump(
                 (suite, arm, result.task_id, slot, columns), self._failed if "error" in columns else self._scored
             )
@@ -121,6 +123,7 @@ class _Collection:
                 factors=self._names[arm][1],
                 tasks=len(cell.slots),
                 repeats=max(map(len, cell.slots.values())),
+                baseline=cell.baseline,
                 simulated=arm.simulated,
                 notes=[f"Imported from a result file in the format of {source}." for source in cell.sources],
                 aside_domains=["simple"] if suite == "automationbench" else [],
@@ -128,7 +131,9 @@ class _Collection:
             for (suite, arm), cell in self._cells.items()
         ]
         for cells in grouped(records, lambda record: record.suite).values():
-            cells[0].baseline = True
+            chosen = max(cells, key=lambda cell: cell.baseline)
+            for cell in cells:
+                cell.baseline = cell is chosen
         return Manifest(name=name, kind="import", cells=records, versions={"rollmill": version("rollmill")})
 
     def replay(self, spool: IO[bytes]) -> Iterator[dict[str, Any]]:

@@ -1,16 +1,17 @@
 """Recognising a result file, and reading it."""
 
 import json
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from contextlib import suppress
 from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rollmill.interchange import automationbench, tau_bench, thinkingbox
+from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
 from rollmill.interchange.common import Result
 from rollmill_envs.errors import InputError
 
-_KNOWN = "tau-bench's result JSON, ThinkingBox's JSONL or AutomationBench's export"
+_KNOWN = "tau-bench's result JSON, ThinkingBox's or rollmill's JSONL, or AutomationBench's export"
 
 # NaN becomes null, which no reward may be.
 _decoder = json.JSONDecoder(parse_constant=lambda _: None)
@@ -35,9 +36,9 @@ def _recognised(path: Path) -> Iterator[Result]:
         start, first = next(lines, (0, ""))
         if not first:
             raise InputError(f"{path}: is empty.")
-        if _is_thinkingbox_line(first):
+        if read_line := _line_reader(first):
             for number, line in chain([(start, first)], lines):
-                yield thinkingbox.read_line(_parsed(line.rstrip(), path, number), f"{path}, line {number}")
+                yield read_line(_parsed(line.rstrip(), path, number), f"{path}, line {number}")
             return
         document = _parsed(first + file.read(), path, start)
     if isinstance(document, list) and document and isinstance(document[0], dict) and "task_id" in document[0]:
@@ -48,11 +49,13 @@ def _recognised(path: Path) -> Iterator[Result]:
         raise InputError(f"{path}: is not {_KNOWN}.")
 
 
-def _is_thinkingbox_line(line: str) -> bool:
-    try:
-        return line.lstrip().startswith("{") and '"uid"' in line and "uid" in _decoder.decode(line)
-    except ValueError:
-        return False
+def _line_reader(line: str) -> Callable[[Any, str], Result] | None:
+    """By a key that each line of the format has."""
+    for key, read_line in (("uid", thinkingbox.read_line), ("env", qitos.read_line)):
+        with suppress(ValueError):
+            if line.lstrip().startswith("{") and f'"{key}"' in line and key in _decoder.decode(line):
+                return read_line
+    return None
 
 
 def _parsed(text: str, path: Path, first_line: int) -> Any:

@@ -18,7 +18,7 @@ import pyarrow.parquet as pq
 
 from rollmill.store.reader import StoredRun
 from rollmill.store.results import Table
-from rollmill.store.schema import BULKY
+from rollmill.store.schema import BULKY, METRIC_NAMES
 
 _READ_ROWS = 1 << 15
 """Small columns are read about this many rows at a time. Bulky ones are read one row group at a time."""
@@ -53,6 +53,17 @@ class _Fragment:
             shard = pq.ParquetFile(file, metadata=fragment.metadata, page_checksum_verification=True)
             return shard.read_row_groups(row_groups, columns, use_threads=False)
 
+    def has_metrics(self) -> bool:
+        """A shard's footer says so, which spares most reports the column."""
+        if "metrics" not in self._fragment.physical_schema.names:
+            return False
+        if not self._is_shard:
+            return bool(self._read_stored(self.row_groups, ["metrics"])["metrics"].drop_null())
+        footer = self._fragment.metadata
+        column = [one.path for one in footer.schema].index(METRIC_NAMES)
+        counts = (footer.row_group(group).column(column).statistics for group in self.row_groups)
+        return any(count is None or count.num_values for count in counts)
+
     def row_groups_holding(self, positions: Any) -> list[int]:
         """Those with any of these sorted positions."""
         return list(np.flatnonzero(np.diff(np.searchsorted(positions, self.bounds))).tolist())
@@ -86,6 +97,9 @@ class Source(ds.InMemoryDataset):  # type: ignore[misc]
     def row_groups(self) -> list[range]:
         """The positions in each row group, which is the least that can be read to get a transcript."""
         return [range(*part.bounds[group : group + 2]) for part in self._fragments for group in part.row_groups]
+
+    def has_metrics(self) -> bool:
+        return any(fragment.has_metrics() for fragment in self._fragments)
 
     def scanner(self, columns: list[str] | None = None, filter: Any = None) -> Any:
         schema = pa.schema(map(self.schema.field, columns)) if columns else self.schema

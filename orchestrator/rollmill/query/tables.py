@@ -34,7 +34,7 @@ _SETTINGS: dict[str, Any] = {
 }
 _LABELS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "task_id", "domain", "group", "task_hash"), pa.string())
-    | {"dropped": pa.bool_()}
+    | {"dropped": pa.bool_(), "metadata": pa.map_(pa.string(), pa.string())}
 )
 _IDS = """
     SELECT DISTINCT trial_id FROM (SELECT trial_id FROM stored_trials UNION ALL SELECT trial_id FROM stored_errors)

@@ -17,6 +17,7 @@ SELECT
         c.factors AS factors,
         if(l.task_id IS NULL, r.domain, l.domain) AS domain,
         if(l.task_id IS NULL, r."group", l."group") AS "group",
+        if(l.task_id IS NULL, r.metadata, l.metadata) AS metadata,
         if(l.task_id IS NULL, r.task_hash, l.task_hash) AS task_hash
     ),
     c.cell
@@ -28,16 +29,20 @@ WHERE (c.repeats IS NULL OR r.repeat < c.repeats) AND l.dropped IS NOT TRUE;
 -- The views in `numbered` keep `position` and `cell`.
 CREATE VIEW numbered.trials AS FROM source.relabelled('source.trials');
 
--- An error row of format 1 has no domain or group, so takes them from any row of its task.
+-- An error row of format 1 or of a crash has no labels, so takes them from any row of its task.
 CREATE VIEW numbered.errors AS
-SELECT e.* REPLACE (coalesce(e.domain, known.domain) AS domain, coalesce(e."group", known."group") AS "group")
+SELECT e.* REPLACE (
+    coalesce(e.domain, known.domain) AS domain,
+    coalesce(e."group", known."group") AS "group",
+    coalesce(e.metadata, known.metadata) AS metadata
+)
 FROM source.relabelled('source.errors') e
 LEFT JOIN (
-    SELECT suite, task_id, any_value(domain) AS domain, any_value("group") AS "group"
+    SELECT suite, task_id, any_value(domain) AS domain, any_value("group") AS "group", any_value(metadata) AS metadata
     FROM (
-        SELECT suite, task_id, domain, "group" FROM numbered.trials
+        SELECT suite, task_id, domain, "group", metadata FROM numbered.trials
         UNION ALL
-        SELECT suite, task_id, domain, "group" FROM source.relabelled('source.errors')
+        SELECT suite, task_id, domain, "group", metadata FROM source.relabelled('source.errors')
     )
     SEMI JOIN (FROM source.errors WHERE domain IS NULL AND "group" IS NULL) USING (suite, task_id)
     GROUP BY suite, task_id

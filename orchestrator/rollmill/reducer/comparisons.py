@@ -7,6 +7,7 @@ import numpy as np
 
 from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
 from rollmill.reducer.layout import grouped
+from rollmill.reducer.metrics import correct_metrics, metric_differences
 from rollmill.reducer.records import Comparison
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally, TaskScores, families
@@ -24,6 +25,7 @@ class _Shared(NamedTuple):
     baseline: Array
     refused: Array
     """Tasks left out because their content differs between the runs."""
+    sides: list[tuple[TaskScores, TaskScores]]
 
 
 class Comparer:
@@ -90,6 +92,7 @@ class Comparer:
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
             lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
+            metrics=metric_differences(shared.sides, shared.task_id, shared.group),
         )
 
     def _other_differences(self, arm: Tally, baseline: Tally) -> Iterator[str]:
@@ -120,11 +123,12 @@ class Comparer:
             ]
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
-        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused)
+        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused, [(ours, theirs)])
 
 
 def correct(family: Sequence[Comparison]) -> None:
     """Adjust for the number of comparisons, and give each its verdict."""
+    correct_metrics(family)
     for comparison, adjusted in zip(family, holm([comparison.p_value for comparison in family]), strict=True):
         comparison.p_adjusted = adjusted
         if adjusted < ALPHA:
@@ -146,9 +150,10 @@ def _alike_but_for(factor: str, lines: Sequence[Tally]) -> list[list[Tally]]:
 def _averaged(pairs: Sequence[_Shared]) -> _Shared:
     if len(pairs) == 1:
         return pairs[0]
-    task_id, group, arm, baseline, refused = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    task_id, group, arm, baseline, refused = (np.concatenate(column) for column in list(zip(*pairs, strict=True))[:-1])
     codes, first, task, count = np.unique(task_id, return_index=True, return_inverse=True, return_counts=True)
-    return _Shared(codes, group[first], np.bincount(task, arm) / count, np.bincount(task, baseline) / count, refused)
+    rates = np.bincount(task, arm) / count, np.bincount(task, baseline) / count
+    return _Shared(codes, group[first], *rates, refused, [sides for pair in pairs for sides in pair.sides])
 
 
 def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskScores]:

@@ -75,7 +75,7 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
             tasks_seen = {
                 part: _count_tasks(tallies)
                 for part, tallies in grouped((tally for tally, _ in entries), lambda t: (t.suite, t.slice)).items()
-                if part[0] != suite or by in TASK_COLUMNS
+                if part[0] != suite or (by and by not in TRIAL_COLUMNS)
             }
             by_arm = grouped((tally for tally, _ in entries), lambda tally: tally.arm)
             for cell in cells:
@@ -83,7 +83,7 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
                 if fork and not cell.planned:
                     continue
                 if not own or not (by or any(tally.suite == suite for tally in own)):
-                    own.append(Tally(label, cell, suite, cell.arm, by and NO_VALUE))
+                    own.append(scan.empty_tally(label, cell, by and NO_VALUE))
                 _plan(own, tasks_seen, by, feed=run.manifest.kind == "feed")
                 for tally in own:
                     tally.arm = names[label, cell.arm]

@@ -18,6 +18,21 @@ class Failures(Struct, kw_only=True):
     tools: dict[str, int]
 
 
+class Metric(Struct):
+    mean: float
+    ci95: tuple[float, float] | None
+    tasks: int
+    scored: int
+
+
+class MetricDifference(Struct):
+    delta: float
+    ci95: tuple[float, float] | None
+    tasks: int
+    p_value: float
+    p_adjusted: float = 1.0
+
+
 class ArmSummary(Struct, kw_only=True):
     suite: str
     arm: str
@@ -42,6 +57,7 @@ class ArmSummary(Struct, kw_only=True):
     pass_rate_floor: float | None
     pass_rate_if_restarts_failed: float | None
     mean_reward: float | None
+    metrics: dict[str, Metric]
     pass_at_k: dict[int, float | None]
     pass_hat_k: dict[int, float | None]
     thinkingbox_pass_hat_k: dict[int, float | None]
@@ -94,6 +110,7 @@ class Comparison(Struct, kw_only=True):
     lost: int
     gained_tasks: list[str]
     lost_tasks: list[str]
+    metrics: dict[str, MetricDifference]
 
 
 class SuiteRemarks(Struct, kw_only=True):

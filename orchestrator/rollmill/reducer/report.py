@@ -14,7 +14,7 @@ from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on, run_warnings
-from rollmill.reducer.scan import NO_VALUE, Scan
+from rollmill.reducer.scan import METADATA, MOST_METRICS, NO_VALUE, Scan
 from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
 from rollmill_envs.hints import check_choice
@@ -26,16 +26,20 @@ if TYPE_CHECKING:
 class Report:
     """Scores, paired comparisons, cost and failures. `print` it, or read `arms` and `comparisons`.
 
-    `by` is a factor, or one of domain, group, policy_version, model and repeat.
+    `by` is a factor, `metadata.KEY`, or one of domain, group, policy_version, model and repeat.
     """
 
     def __init__(self, tables: Sequence[Tables], *, baseline: str | None = None, by: str | None = None) -> None:
         runs = [one.run for one in tables]
         labelled = layout.label_runs(runs)
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
-        if by is not None and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors):
+        if (
+            by is not None
+            and not by.startswith(METADATA)
+            and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors)
+        ):
             by = next((name for name in (f"agent.{by}", f"suite.{by}") if name in factors), by)  # As in arms' names.
-            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
+            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, f"{METADATA}KEY", *factors])
         if baseline is not None:
             check_choice("baseline", baseline, layout.arm_names(labelled).values())
         factor, column = (by, None) if by in factors else (None, by)
@@ -53,6 +57,8 @@ class Report:
             warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
             for label, own in grouped(lines, lambda line: line.run).items():
                 warnings += run_warnings(label, labelled[label], own, scan.left_out[label])
+            if scan.metrics_left_out:
+                warnings.append(f"Only the {MOST_METRICS} most common metrics are shown. `rollmill sql` has them all.")
             self.suites.append(remarks_on(lines, warnings))
 
     def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:

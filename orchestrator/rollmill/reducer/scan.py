@@ -1,7 +1,7 @@
 """One streaming pass over the small columns of each run. Transcripts and grades are never read."""
 
-from collections import defaultdict
-from collections.abc import Iterator, Sequence
+from collections import Counter, defaultdict
+from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,11 +11,17 @@ import pyarrow.compute as pc
 from rollmill.query.source import read_ahead
 from rollmill.query.tables import Tables
 from rollmill.reducer.estimates import Array
-from rollmill.reducer.tally import TRIAL, Tally
+from rollmill.reducer.tally import Tally, with_metrics
+from rollmill.store.manifest import CellRecord
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 from rollmill_workers.trial.anatomy import CUT_OFF, NO_STATE_CHANGE, WRONG_UPDATE
 
 BATCH_ROWS = 1 << 17
 NO_VALUE = "(none)"
+METADATA = "metadata."
+MOST_METRICS = 50
+"""Each takes eight bytes for every trial, whether that has it or not."""
 
 _SUMMED = ("steps", "tool_calls", "input_tokens", "output_tokens", "duration_s")
 _COSTS = ("cost_usd", "user_cost_usd", "judge_cost_usd")
@@ -52,7 +58,15 @@ class Scan:
     """Tallies for every arm of some runs, cut by a column's values if `by` names one."""
 
     def __init__(self, runs: dict[str, Tables], by: str | None) -> None:
-        self._by = by
+        self._key = by.removeprefix(METADATA) if by and by.startswith(METADATA) else None
+        self._by = by if self._key is None else "label"
+        if self._key is not None:
+            _check_key(runs, self._key)
+        self._measured = {label for label, tables in runs.items() if tables.sources["trials"].has_metrics()}
+        counts = _count_keys([runs[label] for label in runs if label in self._measured], "trials", "metrics")
+        shown = set(sorted(counts, key=lambda name: (-counts[name], name))[:MOST_METRICS])
+        self._metrics, self.metrics_left_out = sorted(shown), len(counts) - len(shown)
+        self._dtype = with_metrics(self._metrics)
         coded = ["task_id", "group", "domain"] + (["task_hash"] if len(runs) > 1 else [])
         self.codes = {name: DictionaryEncoder() for name in coded}
         self._tallies: dict[tuple[str, str, str, str | None, str | None], Tally] = {}
@@ -65,12 +79,16 @@ class Scan:
         """Each with its domain, if that is one to keep out of the headline score."""
         return ((tally, key[3]) for key, tally in self._tallies.items())
 
+    def empty_tally(self, label: str, cell: CellRecord, slice: str | None) -> Tally:
+        nothing = np.empty(0, self._dtype)
+        return Tally(label, cell, cell.suite, cell.arm, slice, trials=nothing, errors=nothing)
+
     def _read(self, label: str, tables: Tables) -> int:
         self._label, self._cells = label, tables.run.manifest.cells
         self._any_aside = any(cell.aside_domains for cell in self._cells)
         shared = ["cell", "repeat", *self.codes]
         columns = [*shared, "passed", "reward", "restarts", "tool_faults", *_SUMMED, *_COSTS, *_LABELS, *_FAILURE_LISTS]
-        columns.append("tool_exceptions")
+        columns += ["tool_exceptions", *["metrics"] * (label in self._measured)]
         left_out = tables.sources["trials"].row_count
         for batch in self._batches(tables, "trials", columns):
             self._add_trials(batch)
@@ -81,8 +99,9 @@ class Scan:
 
     def _batches(self, tables: Tables, view: str, columns: list[str]) -> Iterator[Any]:
         """With the `by` column too, if the view has it."""
-        query = f"SELECT COLUMNS(lambda name: name IN ?) FROM numbered.{view}"
-        return read_ahead(tables.batches(query, [[*columns, self._by or ""]], size=BATCH_ROWS))
+        keys = [] if self._key is None else [self._key]
+        query = f"SELECT COLUMNS(lambda name: name IN ?){', metadata[?] AS label' * len(keys)} FROM numbered.{view}"
+        return read_ahead(tables.batches(query, [[*columns, self._by or ""], *keys], size=BATCH_ROWS))
 
     def _add_errors(self, batch: Any) -> None:
         tallies, line = self._group(batch)
@@ -95,6 +114,8 @@ class Scan:
         for name in ("passed", "reward", "duration_s"):
             trials[name] = _numbers(batch[name])
         trials["restarted"] = _numbers(batch["restarts"]) > 0
+        if self._metrics:
+            self._add_metrics(trials, batch)
         self._keep(trials, tallies, line, "trials")
         for name in (*_SUMMED, *_COSTS):
             if batch[name].null_count < len(batch):
@@ -112,6 +133,11 @@ class Scan:
             owner = pc.list_parent_indices(batch[name]).to_numpy()
             counted = failed[owner]
             _count_labels(tallies, line[owner[counted]], name, batch[name].flatten().filter(counted))
+
+    def _add_metrics(self, trials: Array, batch: Any) -> None:
+        for name in self._metrics:
+            known = self._label in self._measured
+            trials["metrics"][name] = _numbers(pc.map_lookup(batch["metrics"], name, "first")) if known else np.nan
 
     def _group(self, batch: Any) -> tuple[list[Tally], Array]:
         """The tallies that the batch's rows fall in, and each row's place among those."""
@@ -134,11 +160,11 @@ class Scan:
         value = self._by and (NO_VALUE if row.get(self._by) is None else str(row[self._by]))
         key = (self._label, cell.suite, cell.arm, aside, value)
         if key not in self._tallies:
-            self._tallies[key] = Tally(self._label, cell, cell.suite, cell.arm, value)
+            self._tallies[key] = self.empty_tally(self._label, cell, value)
         return self._tallies[key]
 
     def _compact(self, batch: Any) -> Array:
-        trials = np.zeros(len(batch), TRIAL)
+        trials = np.zeros(len(batch), self._dtype)
         trials["repeat"] = _numbers(batch["repeat"])
         for name, codes in self.codes.items():
             trials[name] = codes.encode(batch[name])
@@ -158,6 +184,18 @@ class Scan:
             for name, table in final.items():
                 trials[name] = table[trials[name]]
             setattr(tally, kind, trials)
+
+
+def _count_keys(runs: Iterable[Tables], view: str, column: str) -> Counter[str]:
+    query = f"SELECT key, count(*) AS n FROM (SELECT unnest(map_keys({column})) AS key FROM {view}) GROUP BY key"
+    return sum((Counter({row["key"]: row["n"] for row in tables.rows(query)}) for tables in runs), Counter())
+
+
+def _check_key(runs: dict[str, Tables], key: str) -> None:
+    keys = _count_keys(runs.values(), "(SELECT metadata FROM trials UNION ALL SELECT metadata FROM errors)", "metadata")
+    if not keys:
+        raise InputError(f"by: no trial has {METADATA}{key}. Rows keep the short values of `Task(metadata={{...}})`.")
+    check_choice("by", METADATA + key, [METADATA + known for known in sorted(keys)])
 
 
 def _numbers(column: Any) -> Array:

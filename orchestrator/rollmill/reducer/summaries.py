@@ -6,6 +6,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from rollmill.reducer.estimates import curves, rate_interval, spread
+from rollmill.reducer.metrics import metric_means
 from rollmill.reducer.records import ArmSummary, Failures
 from rollmill.reducer.tally import Tally, families, restart_bounds
 
@@ -48,6 +49,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         pass_rate_floor=_floor(tally),
         pass_rate_if_restarts_failed=restart_bounds(tally.trials)[0] if restarted else pass_rate,
         mean_reward=scores.mean_reward,
+        metrics=metric_means(scores, bool(tally.forked_from)),
         **curves(scores.scored, scores.passes, repeats)._asdict(),
         all_pass_tasks=all_pass,
         faulted=tally.known["recovered"],

@@ -4,6 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
@@ -26,6 +27,29 @@ TRIAL = np.dtype(
 )
 
 
+def with_metrics(names: Sequence[str]) -> np.dtype[Any]:
+    """A trial that lacks a metric has NaN."""
+    return np.dtype([*TRIAL.descr, ("metrics", [(name, "f8") for name in names])]) if names else TRIAL
+
+
+@dataclass(frozen=True)
+class MetricScores:
+    values: Array
+    """Of the trials that have it."""
+    means: Array
+    """Of each task, or NaN."""
+
+    @classmethod
+    def of(cls, values: Array, task: Array, tasks: int) -> "MetricScores":
+        known = ~np.isnan(values)
+        counts = np.bincount(task[known], minlength=tasks)
+        return cls(values[known], np.bincount(task[known], values[known], tasks) / np.where(counts, counts, np.nan))
+
+    @cached_property
+    def is_rate(self) -> bool:
+        return bool(((self.values == 0) | (self.values == 1)).all())
+
+
 @dataclass(frozen=True)
 class TaskScores:
     """One entry for each task with a result, in the order of their codes."""
@@ -37,6 +61,7 @@ class TaskScores:
     scored: Array
     passes: Array
     mean_reward: float | None
+    metrics: dict[str, MetricScores]
 
     @classmethod
     def of(cls, trials: Array) -> "TaskScores":
@@ -46,7 +71,10 @@ class TaskScores:
         group, domain, task_hash = (trials[name][example] for name in ("group", "domain", "task_hash"))
         passes = np.bincount(task[trials["passed"]], minlength=len(codes)).astype(np.int32)
         reward = float(np.mean(np.bincount(task, trials["reward"]) / scored)) if len(codes) else None
-        return cls(codes, group, domain, task_hash, scored.astype(np.int32), passes, reward)
+        names = trials["metrics"].dtype.names if trials.dtype != TRIAL else None
+        every = {name: MetricScores.of(trials["metrics"][name], task, len(codes)) for name in names or ()}
+        metrics = {name: metric for name, metric in every.items() if len(metric.values)}
+        return cls(codes, group, domain, task_hash, scored.astype(np.int32), passes, reward, metrics)
 
     @property
     def rates(self) -> Array:

@@ -203,7 +203,7 @@ class ReplayCheck(Replays):
                 users = f"the agent or {error.suite}" if "agent" in cell.suite_identity else error.suite
                 change = change or f"something that {users} relies on changed, such as a file or a library"
                 change = f"in arm {cell.arm!r}, {change}"
-                grader = difference.kind[1] in ("the verdict", "a request to the judge")
+                grader = difference.kind[1].startswith(("the verdict", "the metric", "a request to the judge"))
                 raise ChangedSweep(self._location, f"{change}, and {trial} differs in {error.error}", grader=grader)
 
     def _cannot_check(self, key: Key, reason: str) -> None:

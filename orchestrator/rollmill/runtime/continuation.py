@@ -34,11 +34,12 @@ if TYPE_CHECKING:
     from rollmill.query.tables import Tables
 
 _STORED_LABELS = """
-SELECT suite, arm, task_id, list(DISTINCT [domain, "group", task_hash]) AS labels, max(repeat) AS repeat
+SELECT suite, arm, task_id, list(DISTINCT [domain, "group", task_hash]) AS labels,
+    list(DISTINCT metadata) AS metadata, max(repeat) AS repeat
 FROM (
-    SELECT suite, arm, task_id, domain, "group", task_hash, repeat FROM stored_trials
+    SELECT suite, arm, task_id, domain, "group", task_hash, repeat, metadata FROM stored_trials
     UNION ALL
-    SELECT suite, arm, task_id, domain, "group", task_hash, repeat FROM stored_errors
+    SELECT suite, arm, task_id, domain, "group", task_hash, repeat, metadata FROM stored_errors
 )
 GROUP BY ALL
 """
@@ -196,6 +197,6 @@ def _relabel(tables: "Tables", result: Continuation, matched: dict[int, CellReco
             and not (change.parts(task_id) or change.unknown_code)
         ):
             change.tasks[task_id] = ["content"]
-        domain, group = selection.labels(task_id)
-        if any(label != [domain, group, content] for label in row["labels"]):
-            result.labels.append(TaskLabels(*key, domain, group, content))
+        domain, group, metadata = selection.labels(task_id)
+        if row["labels"] != [[domain, group, content]] or row["metadata"] != [metadata]:
+            result.labels.append(TaskLabels(*key, domain, group, content, metadata=metadata))

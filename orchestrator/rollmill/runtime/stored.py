@@ -26,7 +26,8 @@ ENDED = "stop_reason IS NOT NULL AND kind NOT IN ('agent_endpoint', 'user_endpoi
 _USAGE = ["model", "input_tokens", "cached_tokens", "output_tokens", "reasoning_tokens", "cost_usd"]
 _USAGE += ["user_input_tokens", "user_output_tokens", "user_cost_usd"]
 _PLAYED = ", ".join(["suite, arm, task_id, repeat, record, messages, user_turns, stop_reason, started_at", *_USAGE])
-TRIALS = f"SELECT trial_id, {_PLAYED}, reward, passed, restarts, duration_s, queued_s, timeline FROM source.trials"
+_SCORED = "reward, passed, metrics, restarts, duration_s, queued_s, timeline"
+TRIALS = f"SELECT trial_id, {_PLAYED}, {_SCORED} FROM source.trials"
 UNGRADED = f"SELECT trial_id, {_PLAYED} FROM stored_latest_errors WHERE {ENDED}"
 _SEARCHED_TRIALS = 1_000_000
 """Trials start in order, so a record that is not found among so many is of one that the sweep has dropped."""
@@ -95,9 +96,8 @@ def blame_grading(records: Mapping[str, list[bytes]], suspects: set[str]) -> lis
 def stored_of(row: Mapping[str, Any], mode: ReplayMode) -> Stored:
     entries = split_record(row["record"]) if row["record"] else []
     verdict = (row["reward"], row["passed"]) if "reward" in row else None
-    return Stored(
-        mode, entries, row["messages"], row["user_turns"], row["stop_reason"], verdict, row.get("restarts", 0)
-    )
+    played = row["messages"], row["user_turns"], row["stop_reason"]
+    return Stored(mode, entries, *played, verdict, row.get("restarts", 0), metrics=row.get("metrics"))
 
 
 def planned_key(plan: Plan, cells: Cells, row: Mapping[str, Any]) -> Key | None:

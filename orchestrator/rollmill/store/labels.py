@@ -19,6 +19,7 @@ class TaskLabels(msgspec.Struct):
     task_hash: str | None = None
     dropped: bool = False
     """The sweep no longer selects the task, so its rows count nowhere."""
+    metadata: dict[str, str] | None = None
 
 
 def read_labels(folder: Folder) -> list[TaskLabels]:

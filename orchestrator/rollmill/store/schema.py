@@ -18,7 +18,6 @@ _PLAIN = {
     inspect.BoolType: pa.bool_(),
     inspect.BytesType: pa.binary(),
     inspect.ListType: pa.list_(pa.field("element", pa.string())),
-    inspect.DictType: pa.map_(pa.string(), pa.string()),
 }
 
 
@@ -27,6 +26,8 @@ def _arrow_type(kind: inspect.Type) -> Any:
         return _arrow_type(kind.types[0])
     if isinstance(kind, inspect.Metadata) and kind.extra_json_schema:
         return _TITLED[kind.extra_json_schema["title"]]
+    if isinstance(kind, inspect.DictType):
+        return pa.map_(pa.string(), _arrow_type(kind.value_type))
     return _PLAIN[type(kind)]
 
 
@@ -39,6 +40,8 @@ def _schema(record: type[Attempt]) -> Any:
 
 BULKY = frozenset({"messages", "user_turns", "user_calls", "record", "grade", "timeline", "tokens", "traceback"})
 """Columns of evidence. They come last, and have neither dictionaries nor statistics."""
+METRIC_NAMES = "metrics.key_value.key"
+"""In a shard. Its statistics say whether there are any metrics."""
 TRIALS = _schema(Row)
 ERRORS = _schema(ErrorRow)
 

@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from rollmill.store.folder import Folder
 from rollmill.store.results import SALVAGED, TABLES, Table, shard_names
-from rollmill.store.schema import BULKY, ERRORS, TRIALS, to_table
+from rollmill.store.schema import BULKY, ERRORS, METRIC_NAMES, TRIALS, to_table
 from rollmill_workers.rows import Attempt
 
 SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
@@ -52,7 +52,7 @@ def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
         schema,
         compression="zstd",
         use_dictionary=[name for name in small if name != "trial_id"],
-        write_statistics=small,
+        write_statistics=[*small, METRIC_NAMES],
         write_page_checksum=True,
         write_batch_size=64,  # a page ends only between batches, and 1,024 transcripts make a very large one
     ) as writer:

@@ -10,6 +10,9 @@ from rollmill_envs.digest import digest
 from rollmill_envs.protocol import BaseSuite
 from rollmill_workers.job import Job
 
+Labels = tuple[str | None, str | None, dict[str, str] | None]
+"""A task's domain, group and metadata."""
+
 
 @dataclass(frozen=True, eq=False)
 class Selection:
@@ -22,7 +25,7 @@ class Selection:
     """Of what the tasks share, apart from the conditions under which they are posed. A cell's id covers those."""
     _identities: dict[str, Mapping[str, str]] = field(default_factory=dict)
     _hashes: dict[str, str] = field(default_factory=dict)
-    _labels: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    _labels: dict[str, Labels] = field(default_factory=dict)
 
     def has(self, task_id: str) -> bool:
         return task_id in self._selected
@@ -48,11 +51,10 @@ class Selection:
                 self._hashes[task_id] = known
         return known
 
-    def labels(self, task_id: str) -> tuple[str | None, str | None]:
-        """The task's domain and group."""
+    def labels(self, task_id: str) -> Labels:
         if task_id not in self._labels:
             task = self.suite.describe(task_id)
-            self._labels[task_id] = task.domain, task.group
+            self._labels[task_id] = task.domain, task.group, task.metadata
         return self._labels[task_id]
 
 

@@ -124,6 +124,11 @@ class TrialActor:
                 f"{reward:g} ({'passed' if ok else 'failed'})" for reward, ok in (stored, (row.reward, row.passed))
             )
             return self._error("diverged", f"the verdict: it was {was} and is now {now}")
+        before, after = self.lease.stored.metrics or {}, row.metrics or {}
+        for name in sorted(before.keys() | after.keys()) if stored else ():
+            if not math.isclose(before.get(name, math.nan), after.get(name, math.nan), abs_tol=1e-9):
+                change = f"was {before.get(name, 'not given')} and is now {after.get(name, 'not given')}"
+                return self._error("diverged", f"the metric {name!r}: it {change}")
         return self._error(UNCHANGED, "")
 
     def _scrubbed(self, row: Row) -> Row:
@@ -154,7 +159,7 @@ class TrialActor:
                 row.messages, row.user_turns = stored.messages.encode(), (stored.user_turns or "[]").encode()
         if hasattr(episode, "env") or not episode.setup.suite.info.generated:  # making the task may be what failed
             task = episode.setup.suite.describe(self.lease.task_id)
-            row.domain, row.group = task.domain, task.group
+            row.domain, row.group, row.metadata = task.domain, task.group, task.metadata
         if not (self.lease.script or (stored and stored.mode.startswith("check"))):
             log.error("the trial ended in an error", kind=kind, error=row.error)
         return row

@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollmill_envs.grade import Grade
+from rollmill_envs.grading.verdict import as_metrics
 from rollmill_workers.job import Cell
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode
@@ -66,6 +67,8 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         **attempt_columns(cell, episode, transcript, started_at),
         domain=task.domain,
         group=task.group,
+        metadata=task.metadata,
+        metrics=as_metrics(grade.metrics) or None if grade.metrics else None,
         reward=float(grade.reward),
         passed=bool(grade.passed),
         stop_reason=end.stop_reason,

@@ -67,6 +67,14 @@ def _flat(arm: dict[str, Any], comparison: dict[str, Any]) -> dict[str, Any]:
     row["ci95_low"], row["ci95_high"] = arm["ci95"] or (None, None)
     row |= {name: comparison.get(name) for name in _COMPARED}
     row["delta_ci95_low"], row["delta_ci95_high"] = comparison.get("ci95", (None, None))
+    for name, metric in arm["metrics"].items():
+        difference = comparison.get("metrics", {}).get(name, {})
+        for prefix, found, centre in (
+            (f"metric_{name}", metric, "mean"),
+            (f"metric_{name}_delta", difference, "delta"),
+        ):
+            row[prefix] = found.get(centre)
+            row[f"{prefix}_ci95_low"], row[f"{prefix}_ci95_high"] = found.get("ci95") or (None, None)
     row["models"] = "; ".join(arm["models"])
     row |= {f"factor_{name}": level for name, level in arm["factors"].items()}
     for curve in ("pass_at_k", "pass_hat_k", "thinkingbox_pass_hat_k", "tasks_at_k"):

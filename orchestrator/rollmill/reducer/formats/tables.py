@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from math import floor, log10
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
@@ -32,7 +33,7 @@ class Column(NamedTuple):
 
 
 class Table(NamedTuple):
-    kind: Literal["scores", "differences", "effects", "effort", "failures"]
+    kind: Literal["scores", "differences", "effects", "metrics", "metric-differences", "effort", "failures"]
     lines: Sequence[ArmSummary | Comparison]
     """What each row describes."""
     title: str
@@ -74,6 +75,7 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
     if len({effect.factor for effect in effects}) > 1 and not any(found.factor for found in comparisons):
         usual = ", ".join(dict.fromkeys(one_line(effect.baseline) for effect in effects))
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
+    tables += [table for table in (_metrics(arms, report.by), _metric_differences(comparisons, report.by)) if table]
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
     marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
@@ -145,7 +147,7 @@ def _differences(
     cells: dict[str, Callable[[Comparison], str]] = {
         "delta": lambda found: f"{found.delta:+.3f}",
         "95% CI": lambda found: f"{found.ci95[0]:+.3f} to {found.ci95[1]:+.3f}",
-        "p (Holm)": lambda found: "<0.001" if found.p_adjusted < 0.001 else f"{found.p_adjusted:.3f}",
+        "p (Holm)": lambda found: _p_value(found.p_adjusted),
         "flips": lambda found: f"+{found.gained} -{found.lost}",
     }
     verdicts = [VERDICTS[found.verdict] + " so far" * found.provisional for found in comparisons]
@@ -156,6 +158,66 @@ def _differences(
     if detectable:
         footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."
     return Table(kind, comparisons, title, columns, [footnote])
+
+
+def _by_metric(lines: Sequence[_Line], by: str | None) -> tuple[list[_Line], list[str], list[Column]]:
+    """A row for each metric and each line that has it: their lines, their metrics, and the columns that name them."""
+    every = sorted({name for line in lines for name in line.metrics})
+    pairs = [(line, name) for name in every for line in lines if name in line.metrics]
+    having, names = [line for line, _ in pairs], [name for _, name in pairs]
+    columns = [Column("metric", list(map(one_line, names)), words=True), *_names(having, by)] if pairs else []
+    return having, names, columns
+
+
+def _metrics(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
+    rows, names, columns = _by_metric(arms, by)
+    found = [arm.metrics[name] for arm, name in zip(rows, names, strict=True)]
+    sizes = _sizes(names, [(one.mean, *(one.ci95 or ())) for one in found])
+    columns.append(Column("mean", [_figure(one.mean, size) for one, size in zip(found, sizes, strict=True)]))
+    columns.append(Column("95% CI", [_ends(one.ci95, size) for one, size in zip(found, sizes, strict=True)]))
+    footnotes = []
+    if any(one.scored < arm.scored for arm, one in zip(rows, found, strict=True)):
+        columns.append(Column("trials", [f"{one.scored}/{arm.scored}" for arm, one in zip(rows, found, strict=True)]))
+        footnotes.append("trials: those that have the metric. Its mean says nothing of the others.")
+    return Table("metrics", rows, "Metrics", columns, footnotes) if rows else None
+
+
+def _metric_differences(comparisons: Sequence[Comparison], by: str | None) -> Table | None:
+    rows, names, columns = _by_metric(comparisons, by)
+    if not rows:
+        return None
+    found = [comparison.metrics[name] for comparison, name in zip(rows, names, strict=True)]
+    sized = list(zip(found, _sizes(names, [(one.delta, *(one.ci95 or ())) for one in found]), strict=True))
+    columns.append(Column("delta", [_figure(one.delta, size, "+") for one, size in sized]))
+    columns.append(Column("95% CI", [_ends(one.ci95, size, "+") for one, size in sized]))
+    columns.append(Column("p (Holm)", [_p_value(one.p_adjusted) for one in found]))
+    paired = _span([one.tasks for one in found], ",")
+    footnote = f"Paired on {paired} task{'s' * (paired != '1')}."
+    return Table(
+        "metric-differences", rows, f"Differences in metrics from {one_line(rows[0].baseline)}", columns, [footnote]
+    )
+
+
+def _sizes(names: Sequence[str], numbers: Sequence[Sequence[float]]) -> list[float]:
+    """For each row, the largest number of its metric, so that a metric has the same decimals throughout."""
+    largest: dict[str, float] = {}
+    for name, row in zip(names, numbers, strict=True):
+        largest[name] = max(largest.get(name, 0), *map(abs, row))
+    return [largest[name] for name in names]
+
+
+def _figure(value: float, size: float, sign: str = "") -> str:
+    if size and not 1e-4 <= size < 1e9:
+        return f"{value:{sign}.2e}"
+    return f"{value:{sign},.{max(0, 2 - floor(log10(size or 0.1)))}f}"
+
+
+def _ends(interval: tuple[float, float] | None, size: float, sign: str = "") -> str:
+    return " to ".join(_figure(end, size, sign) for end in interval) if interval else UNKNOWN
+
+
+def _p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:

@@ -38,8 +38,8 @@ def overviews(report: "Report", only: str | None = None) -> list[Overview]:
 def _overview(suite: str, section: Section, arms: list[ArmSummary]) -> Overview:
     strips = {"scores": intervals.pass_rates(arms)} if any(arm.scored for arm in arms) else {}
     for table in section.tables:
-        if comparisons := [line for line in table.lines if isinstance(line, Comparison)]:
-            strips[table.kind] = intervals.forest(comparisons)
+        if table.kind in ("differences", "effects"):
+            strips[table.kind] = intervals.forest([line for line in table.lines if isinstance(line, Comparison)])
     charts = {
         "cost": plots.cost_against_score(arms),
         "pass_at_k": plots.curves(arms, "pass_at_k", "pass@"),
