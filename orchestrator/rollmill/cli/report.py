@@ -5,6 +5,8 @@ from typing import Annotated
 
 import typer
 
+from rollmill.terminal import plain
+
 
 def command(
     runs: Annotated[list[str], typer.Argument(metavar="RUN...", help="Run directories. Several are compared.")],
@@ -14,15 +16,28 @@ def command(
         str | None,
         typer.Option(metavar="FIELD", help="A factor, metadata.KEY, domain, group, policy_version, model or repeat."),
     ] = None,
+    table: Annotated[
+        str | None,
+        typer.Option(
+            metavar="NAME",
+            help="Only this: scores, differences, effects, metrics, metric-differences, effort or failures.",
+        ),
+    ] = None,
+    figures: Annotated[
+        str | None, typer.Option(metavar="DIR", help="Also write the charts there, as PDF and PNG.")
+    ] = None,
 ) -> None:
     """Print the ablation table of one or more runs."""
     from rollmill.results import Run
 
     first, *others = map(Run, runs)
     report = first.report(*others, baseline=baseline, by=by)
-    if format == "table" and sys.stdout.isatty():
+    if format == "table" and table is None and sys.stdout.isatty():
         from rich.console import Console
 
         Console().print(report, crop=False)
     else:
-        print(report.render(format))
+        print(report.render(format, table=table))
+    if figures is not None:
+        charts = len(report.save_figures(figures)) // 2
+        print(plain(f"Wrote {charts} figure{'s' * (charts != 1)} to {figures}, as PDF and PNG."), file=sys.stderr)

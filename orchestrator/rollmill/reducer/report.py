@@ -1,6 +1,8 @@
 """A report on one or more runs."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -9,7 +11,8 @@ import numpy as np
 from rollmill.query.tables import Tables
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
-from rollmill.reducer.formats.documents import FORMATS
+from rollmill.reducer.formats.documents import render
+from rollmill.reducer.formats.tables import sections
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
@@ -114,10 +117,15 @@ class Report:
         }
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
 
-    def render(self, format: str = "table") -> str:
-        """The report as table, json, csv, md, latex or html."""
-        check_choice("format", format, FORMATS)
-        return FORMATS[format](self)
+    def render(self, format: str = "table", *, table: str | None = None) -> str:
+        """The report as table, json, csv, md, latex or html. `table` picks one, such as scores or differences."""
+        return render(self, format, table)
+
+    def save_figures(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each chart as PDF and PNG, and return the files."""
+        from rollmill.reducer.figures import save_figures
+
+        return save_figures(self, Path(folder).expanduser())
 
     def __repr__(self) -> str:
         return self.render()
@@ -125,6 +133,6 @@ class Report:
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         from rich.segment import Segment
 
-        for line, style in styled_lines(self, options.max_width):
+        for line, style in styled_lines(sections(self), options.max_width):
             yield Segment(line, console.get_style(style or "none"))
             yield Segment.line()

@@ -4,35 +4,25 @@ import csv
 import io
 import json
 import re
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
+from contextlib import suppress
 from typing import TYPE_CHECKING, Any
 
-from rollmill.reducer.formats.tables import Table, sections
+from rollmill.reducer.formats.latex import as_latex
+from rollmill.reducer.formats.tables import UNKNOWN, Column, Section
+from rollmill.reducer.formats.tables import sections as sections_of
 from rollmill.reducer.formats.terminal import styled_lines
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 
 if TYPE_CHECKING:
     from rollmill.reducer.report import Report
 
 _COMPARED = ("delta", "p_value", "p_adjusted", "verdict", "detectable")
-_LATEX = str.maketrans(
-    {character: "\\" + character for character in "&%$#_{}"}
-    | {
-        "\\": r"\textbackslash{}",
-        "^": r"\textasciicircum{}",
-        "~": r"\textasciitilde{}",
-        "|": r"\textbar{}",
-        "<": r"\textless{}",
-        ">": r"\textgreater{}",
-        # After a row's end, these would be read as its arguments.
-        "[": "{[}",
-        "]": "{]}",
-        "*": "{*}",
-    }
-)
 
 
-def as_table(report: "Report") -> str:
-    return "\n".join(line for line, _ in styled_lines(report))
+def as_table(sections: Sequence[Section]) -> str:
+    return "\n".join(line for line, _ in styled_lines(sections))
 
 
 def as_json(report: "Report") -> str:
@@ -44,6 +34,10 @@ def as_csv(report: "Report") -> str:
     data = report.to_dict()
     comparisons = {(found["suite"], found["arm"], found["slice"]): found for found in data["comparisons"]}
     rows = [_flat(arm, comparisons.get((arm["suite"], arm["arm"], arm["slice"]), {})) for arm in data["arms"]]
+    return _csv(rows)
+
+
+def _csv(rows: Sequence[dict[str, Any]]) -> str:
     names = list(dict.fromkeys(name for row in rows for name in row))
     return csv_text([names, *([row.get(name) for name in names] for row in rows)]).removesuffix("\n")
 
@@ -84,9 +78,9 @@ def _flat(arm: dict[str, Any], comparison: dict[str, Any]) -> dict[str, Any]:
     return row | {f"failures_{name}": count for name, count in counts.items()}
 
 
-def as_markdown(report: "Report") -> str:
+def as_markdown(sections: Sequence[Section]) -> str:
     blocks = []
-    for section in sections(report):
+    for section in sections:
         blocks.append(f"## {_markdown(section.title)}" + "".join(f" ({mark})" for mark in section.marks))
         blocks += [f"> {_markdown(warning)}" for warning in section.warnings]
         for table in section.tables:
@@ -103,25 +97,25 @@ def _markdown(text: str) -> str:
     return re.sub(r"[\\`*_\[\]<>|&~$#]", r"\\\g<0>", text)
 
 
-def as_latex(report: "Report") -> str:
-    """Each table is a float that can be pasted alone, so each caption carries the marks."""
-    lines = [r"% Needs \usepackage{booktabs}."]
-    for section in sections(report):
-        for index, table in enumerate(section.tables):
-            remarks = [*table.footnotes, *([] if index else [*section.warnings, *section.notes])]
-            lines += _latex_table(table, " ".join([f"{section.heading}: {table.title}.", *remarks]))
-    return "\n".join(lines)
+def table_as_json(sections: Sequence[Section]) -> str:
+    return json.dumps(list(_table_rows(sections)), indent=2)
 
 
-def _latex_table(table: Table, caption: str) -> Iterator[str]:
-    def row(cells: Iterable[str]) -> str:
-        return " & ".join(cell.translate(_LATEX) for cell in cells) + r" \\"
+def table_as_csv(sections: Sequence[Section]) -> str:
+    return _csv(list(_table_rows(sections)))
 
-    alignment = "".join("l" if column.words else "r" for column in table.columns)
-    yield from ("", r"\begin{table}[htbp]", r"\centering\small", rf"\caption{{{caption.translate(_LATEX)}}}")
-    yield from (rf"\begin{{tabular}}{{{alignment}}}", r"\toprule")
-    yield from (row(column.heading for column in table.columns), r"\midrule", *map(row, table.rows))
-    yield from (r"\bottomrule", r"\end{tabular}", r"\end{table}")
+
+def _table_rows(sections: Sequence[Section]) -> Iterator[dict[str, Any]]:
+    def value(column: Column, text: str) -> Any:
+        with suppress(ValueError):
+            return text if column.words else None if text == UNKNOWN else float(text) if "." in text else int(text)
+        return text
+
+    for section in sections:
+        for table in section.tables:
+            for row in table.rows:
+                cells = {column.heading: value(column, text) for column, text in zip(table.columns, row, strict=True)}
+                yield {"suite": section.title, **cells, "marks": ", ".join(section.marks)}
 
 
 def as_html(report: "Report") -> str:
@@ -130,11 +124,15 @@ def as_html(report: "Report") -> str:
     return html_report(report)
 
 
-FORMATS: dict[str, Callable[["Report"], str]] = {
-    "table": as_table,
-    "json": as_json,
-    "csv": as_csv,
-    "md": as_markdown,
-    "latex": as_latex,
-    "html": as_html,
-}
+FORMATS = ("table", "json", "csv", "md", "latex", "html")
+_OF_THE_WHOLE = {"json": as_json, "csv": as_csv, "html": as_html}
+_OF_TABLES = {"table": as_table, "json": table_as_json, "csv": table_as_csv, "md": as_markdown, "latex": as_latex}
+
+
+def render(report: "Report", format: str, table: str | None) -> str:
+    check_choice("format", format, FORMATS)
+    if table is None and format in _OF_THE_WHOLE:
+        return _OF_THE_WHOLE[format](report)
+    if format not in _OF_TABLES:
+        raise InputError(f"one table cannot be had as {format}. Choose from: {', '.join(_OF_TABLES)}.")
+    return _OF_TABLES[format](sections_of(report, table))

@@ -1,12 +1,15 @@
 """The words and rounded numbers of a report, as tables that any text format can lay out."""
 
+import re
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from math import floor, log10
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 
 from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
 from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 from rollmill_workers.trial import anatomy
 
 if TYPE_CHECKING:
@@ -22,6 +25,7 @@ SIGNATURES = {
     anatomy.FAILED_CHECK: "failed check",
 }
 
+TableName = Literal["scores", "differences", "effects", "metrics", "metric-differences", "effort", "failures"]
 _Line = TypeVar("_Line", ArmSummary, Comparison)
 
 
@@ -31,9 +35,16 @@ class Column(NamedTuple):
     words: bool = False
     """Names and phrases, which align left and may wrap."""
 
+    @property
+    def two_line_heading(self) -> list[str]:
+        """A long heading uses both lines, which leaves the room to names."""
+        if " " in self.heading and len(self.heading) > max(8, *map(len, self.cells)):
+            return self.heading.split(" ", 1)
+        return ["", self.heading]
+
 
 class Table(NamedTuple):
-    kind: Literal["scores", "differences", "effects", "metrics", "metric-differences", "effort", "failures"]
+    kind: TableName
     lines: Sequence[ArmSummary | Comparison]
     """What each row describes."""
     title: str
@@ -59,8 +70,25 @@ class Section(NamedTuple):
         return self.title + "".join(f" [{mark}]" for mark in self.marks)
 
 
-def sections(report: "Report") -> list[Section]:
-    return [_section(report, remarks) for remarks in report.suites]
+def sections(report: "Report", table: str | None = None) -> list[Section]:
+    """With only the table of that name, if one is given."""
+    every = [_section(report, remarks) for remarks in report.suites]
+    if table is None:
+        return every
+    check_choice("table", table, get_args(TableName))
+    if table not in (kinds := dict.fromkeys(one.kind for section in every for one in section.tables)):
+        raise InputError(f"this report has no table {table!r}. It has: {', '.join(kinds)}.")
+    chosen = (section._replace(tables=[one for one in section.tables if one.kind == table]) for section in every)
+    return [section for section in chosen if section.tables]
+
+
+def slugs(names: Sequence[str]) -> list[str]:
+    """Distinct names for files and labels."""
+    found: list[str] = []
+    for name in names:
+        slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "unnamed"
+        found.append(next(one for n in range(1, len(names) + 1) if (one := slug + f"-{n}" * (n > 1)) not in found))
+    return found
 
 
 def _section(report: "Report", remarks: SuiteRemarks) -> Section:
@@ -163,9 +191,9 @@ def _differences(
 def _by_metric(lines: Sequence[_Line], by: str | None) -> tuple[list[_Line], list[str], list[Column]]:
     """A row for each metric and each line that has it: their lines, their metrics, and the columns that name them."""
     every = sorted({name for line in lines for name in line.metrics})
-    pairs = [(line, name) for name in every for line in lines if name in line.metrics]
-    having, names = [line for line, _ in pairs], [name for _, name in pairs]
-    columns = [Column("metric", list(map(one_line, names)), words=True), *_names(having, by)] if pairs else []
+    having: list[_Line] = [line for name in every for line in lines if name in line.metrics]
+    names = [name for name in every for line in lines if name in line.metrics]
+    columns = [Column("metric", list(map(one_line, names)), words=True), *_names(having, by)] if names else []
     return having, names, columns
 
 

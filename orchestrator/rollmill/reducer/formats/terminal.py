@@ -4,28 +4,24 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 from itertools import takewhile
-from typing import TYPE_CHECKING
 
 from rich.cells import cell_len
 
-from rollmill.reducer.formats.tables import Column, Table, sections
-
-if TYPE_CHECKING:
-    from rollmill.reducer.report import Report
+from rollmill.reducer.formats.tables import Column, Section, Table
 
 WIDTH = 100
 _GAP = "  "
 _VERDICT_STYLES = {"better": "green", "worse": "red"}
 
 
-def styled_lines(report: "Report", width: int = WIDTH) -> Iterator[tuple[str, str]]:
+def styled_lines(sections: Sequence[Section], width: int = WIDTH) -> Iterator[tuple[str, str]]:
     """Each line with the name of its style in rich."""
 
     def wrapped(paragraphs: Sequence[str], style: str) -> Iterator[tuple[str, str]]:
         for paragraph in paragraphs:
             yield from ((line, style) for line in _wrap(paragraph, width))
 
-    for index, section in enumerate(sections(report)):
+    for index, section in enumerate(sections):
         yield from [("", "")] * bool(index)
         yield from wrapped([section.heading], "bold")
         yield from wrapped(section.warnings, "yellow")
@@ -68,9 +64,6 @@ def _table(table: Table, width: int) -> Iterator[tuple[str, str]]:
 
 
 def _aligned(column: Column) -> list[str]:
-    """Two lines of heading, then the cells. A long heading uses both lines, which leaves the room to names."""
-    heading = ["", column.heading]
-    if " " in column.heading and len(column.heading) > max(8, *map(len, column.cells)):
-        heading = column.heading.split(" ", 1)
+    heading = column.two_line_heading
     width = max(map(cell_len, [*heading, *column.cells]))
     return [padded(text, width, left=column.words) for text in [*heading, *column.cells]]

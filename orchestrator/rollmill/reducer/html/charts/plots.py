@@ -1,4 +1,4 @@
-"""Whole charts. An arm is known by its number in the tables, never by a colour."""
+"""Whole charts. An arm is known by its number in the tables, never by a colour alone."""
 
 from collections.abc import Sequence
 
@@ -20,84 +20,97 @@ _LABEL_GAP = 0.052
 
 
 def cost_against_score(arms: Sequence[ArmSummary]) -> Markup | None:
+    with canvas(*_SIZE, (42, 42, 14, 10)) as axes:
+        tips = draw_cost(axes, arms)
+        return inline(drawing(axes), "Pass rate against cost per trial, for each arm", tips) if tips else None
+
+
+def draw_cost(axes: Axes, arms: Sequence[ArmSummary]) -> dict[str, str]:
+    """Return what each numbered mark stands for, which is nothing if there is too little to draw."""
     points = [
         (number, arm, arm.cost_per_trial, arm.pass_rate)
         for number, arm in enumerate(arms, 1)
         if arm.cost_per_trial is not None and arm.pass_rate is not None
     ]
     if len(points) < 2:
-        return None
+        return {}
     costs = [cost for _, _, cost, _ in points]
-    with canvas(*_SIZE, (42, 42, 14, 10)) as axes:
-        logarithmic = 0 < min(costs) * 8 < max(costs)
-        if logarithmic:
-            axes.set_xscale("log")
-            axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(costs) < 300 * min(costs) else (1,)))
-            axes.xaxis.set_minor_locator(NullLocator())
-        else:
-            axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.xaxis.set_major_formatter(FuncFormatter(lambda usd, _: f"${np.format_float_positional(usd, 9, trim='-')}"))
-        axes.set_xlabel("cost per trial" + " (log scale)" * logarithmic)
-        if arms[0].slice is None:
-            frontier = np.array(sorted((cost, rate) for _, arm, cost, rate in points if arm.pareto))
-            axes.plot(*frontier.T, color=ACCENT, lw=1.2, ls="--", drawstyle="steps-post")
-        spots = np.array([(cost, rate) for _, _, cost, rate in points])
-        axes.update_datalim(spots)
-        axes.margins(0.09)
-        _fit_rates(axes, spots[:, 1].tolist())
-        axes.get_xlim()  # Settles the scale, which placing the labels needs.
-        pixels = axes.transData.transform(spots)
-        places = axes.transData.inverted().transform(_beside(pixels))
-        for (number, arm, cost, rate), (x, y) in zip(points, places, strict=True):
-            edge, fill, ink = (ACCENT, ACCENT, ACCENT) if arm.pareto else (MUTED, PAPER, INK)
-            gid = f"{number}:"
-            axes.plot(
-                cost,
-                rate,
-                "o",
-                ms=7,
-                mew=1.3,
-                color=edge,
-                mfc=fill,
-                clip_on=False,
-                gid=gid,
-                zorder=3 + bool(arm.pareto),
-            )
-            if len(points) <= 2 * _MOST_LABELS or arm.pareto:
-                axes.text(x, y, str(number), color=ink, ha="center", va="center_baseline", gid=gid, zorder=5)
-        tips = {str(n): f"{arm.arm}: {rate:.3f} at {money(cost)} a trial" for n, arm, cost, rate in points}
-        return inline(drawing(axes), "Pass rate against cost per trial, for each arm", tips)
+    logarithmic = 0 < min(costs) * 8 < max(costs)
+    if logarithmic:
+        axes.set_xscale("log")
+        axes.xaxis.set_major_locator(LogLocator(subs=(1, 3) if max(costs) < 300 * min(costs) else (1,)))
+        axes.xaxis.set_minor_locator(NullLocator())
+    else:
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+    axes.xaxis.set_major_formatter(FuncFormatter(lambda usd, _: f"${np.format_float_positional(usd, 9, trim='-')}"))
+    axes.set_xlabel("cost per trial" + " (log scale)" * logarithmic)
+    if arms[0].slice is None:
+        frontier = np.array(sorted((cost, rate) for _, arm, cost, rate in points if arm.pareto))
+        axes.plot(*frontier.T, color=ACCENT, lw=1.2, ls="--", drawstyle="steps-post")
+    spots = np.array([(cost, rate) for _, _, cost, rate in points])
+    axes.update_datalim(spots)
+    axes.margins(0.09)
+    _fit_rates(axes, spots[:, 1].tolist())
+    axes.get_xlim()  # Settles the scale, which placing the labels needs.
+    pixels = axes.transData.transform(spots)
+    places = axes.transData.inverted().transform(_beside(pixels))
+    for (number, arm, cost, rate), (x, y) in zip(points, places, strict=True):
+        edge, fill, ink = (ACCENT, ACCENT, ACCENT) if arm.pareto else (MUTED, PAPER, INK)
+        gid = f"{number}:"
+        axes.plot(
+            cost,
+            rate,
+            "o",
+            ms=7,
+            mew=1.3,
+            color=edge,
+            mfc=fill,
+            clip_on=False,
+            gid=gid,
+            zorder=3 + bool(arm.pareto),
+        )
+        if len(points) <= 2 * _MOST_LABELS or arm.pareto:
+            axes.text(x, y, str(number), color=ink, ha="center", va="center_baseline", gid=gid, zorder=5)
+    return {str(n): f"{arm.arm}: {rate:.3f} at {money(cost)} a trial" for n, arm, cost, rate in points}
 
 
 def curves(arms: Sequence[ArmSummary], name: str, symbol: str) -> Markup | None:
     """`name` is pass_at_k or pass_hat_k."""
+    with canvas(*_SIZE, (42, 42, 40, 10)) as axes:
+        tips = draw_curves(axes, arms, name, symbol)
+        return inline(drawing(axes), f"{symbol}k against k, for each arm", tips) if tips else None
+
+
+def draw_curves(
+    axes: Axes, arms: Sequence[ArmSummary], name: str, symbol: str, colours: Sequence[str] | None = None
+) -> dict[str, str]:
+    """Return the same as `draw_cost`."""
     lines = [
         (number, arm, np.array(known))
         for number, arm in enumerate(arms, 1)
         if len(known := [(k, value) for k, value in getattr(arm, name).items() if value is not None]) > 1
     ]
     if not lines:
-        return None
+        return {}
     last = max(points[-1, 0] for *_, points in lines)
-    with canvas(*_SIZE, (42, 42, 40, 10)) as axes:
-        axes.set(xlim=(1, last), xlabel="k, the number of tries")
-        axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
-        low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
-        # Of curves that end together, the one that ran higher gets the higher label.
-        ends = np.array([points[-1, 1] + 1e-6 * points[:, 1].mean() for *_, points in lines])
-        heights = _apart((ends - low) / (high - low))
-        for (number, arm, points), height in zip(lines, heights, strict=True):
-            colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
-            gid, height = f"{number}:", low + height * (high - low)
-            axes.plot(*points.T, color=colour, lw=width, clip_on=False, gid=gid, zorder=3 + arm.baseline)
-            if len(arms) > 1 and (len(lines) <= _MOST_LABELS or arm.baseline):
-                height = height if len(lines) <= _MOST_LABELS else points[-1, 1]
-                beyond = last + (last - 1) * 0.05
-                axes.plot([points[-1, 0], beyond], [points[-1, 1], height], color=RULE, lw=1, clip_on=False, gid=gid)
-                label = f"\N{NO-BREAK SPACE}{number}"
-                axes.text(beyond, height, label, color=ACCENT if arm.baseline else INK, va="center_baseline", gid=gid)
-        tips = {str(n): f"{arm.arm}: {symbol}{points[-1, 0]:.0f} is {points[-1, 1]:.3f}" for n, arm, points in lines}
-        return inline(drawing(axes), f"{symbol}k against k, for each arm", tips)
+    axes.set(xlim=(1, last), xlabel="k, the number of tries")
+    axes.xaxis.set_major_locator(MaxNLocator(6, integer=True, steps=[1, 2, 5, 10]))
+    low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
+    # Of curves that end together, the one that ran higher gets the higher label.
+    ends = np.array([points[-1, 1] + 1e-6 * points[:, 1].mean() for *_, points in lines])
+    heights = _apart((ends - low) / (high - low))
+    for (number, arm, points), height in zip(lines, heights, strict=True):
+        colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
+        colour = colours[number - 1] if colours else colour
+        gid, height = f"{number}:", low + height * (high - low)
+        axes.plot(*points.T, color=colour, lw=width, clip_on=False, gid=gid, zorder=3 + arm.baseline)
+        if len(arms) > 1 and (len(lines) <= _MOST_LABELS or arm.baseline):
+            height = height if len(lines) <= _MOST_LABELS else points[-1, 1]
+            beyond = last + (last - 1) * 0.05
+            axes.plot([points[-1, 0], beyond], [points[-1, 1], height], color=RULE, lw=1, clip_on=False, gid=gid)
+            label = f"\N{NO-BREAK SPACE}{number}"
+            axes.text(beyond, height, label, color=ACCENT if arm.baseline else INK, va="center_baseline", gid=gid)
+    return {str(n): f"{arm.arm}: {symbol}{points[-1, 0]:.0f} is {points[-1, 1]:.3f}" for n, arm, points in lines}
 
 
 def reward_by_version(versions: Sequence[int], rewards: Sequence[float]) -> Markup:

@@ -13,11 +13,12 @@ from matplotlib.figure import Figure
 
 from rollmill.terminal import plain
 
-# Stand-ins: each becomes a class, which the style sheet colours for light or dark.
-INK, MUTED, RULE, PAPER, ACCENT, GOOD, BAD = (f"#00000{number}" for number in range(1, 8))
+# As they are printed. In a page each becomes a class, which the style sheet colours for light or dark.
+INK, MUTED, RULE, PAPER = "#1a1a1a", "#666666", "#dddddd", "#ffffff"
+ACCENT, GOOD, BAD = "#0072b2", "#00805e", "#c24e00"
 _CLASSES = {INK: "ink", MUTED: "muted", RULE: "rule", PAPER: "paper", ACCENT: "accent", GOOD: "good", BAD: "bad"}
 
-_STYLE = {
+STYLE = {
     "svg.fonttype": "none",
     "svg.hashsalt": "rollmill",
     "font.size": 11,
@@ -42,7 +43,7 @@ _STYLE = {
 def canvas(width: int, height: int, margins: tuple[int, int, int, int]) -> Iterator[Axes]:
     """Sizes are in CSS pixels, and margins go left, bottom, right, top. Call `drawing` before leaving."""
     left, bottom, right, top = margins
-    with style.context(["default", _STYLE]):
+    with style.context(["default", STYLE]):
         box = (left / width, bottom / height, 1 - (left + right) / width, 1 - (bottom + top) / height)
         yield Figure((width / 72, height / 72), dpi=72).add_axes(box)
 
