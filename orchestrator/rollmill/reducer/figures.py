@@ -11,7 +11,7 @@ from matplotlib import style
 from matplotlib.axes import Axes
 from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import EngFormatter, PercentFormatter
 
 from rollmill.reducer.formats.tables import SIGNATURES, VERDICTS, Section, Table, one_line, sections, slugs
 from rollmill.reducer.html.charts import intervals, plots
@@ -78,7 +78,7 @@ def _figures(section: Section) -> Iterator[tuple[str, Figure]]:
         found = [arm.metrics.get(name) for arm in arms]
         _draw_intervals(axes, [Interval(one.mean, one.ci95, "o", ACCENT, ACCENT) if one else None for one in found])
         axes.set_xlabel(textwrap.fill(f"{one_line(name)}: mean, with its 95% interval", 80))
-        axes.xaxis.set_major_formatter("{x:,.10g}")
+        axes.xaxis.set_major_formatter(EngFormatter(sep="") if max(axes.get_xlim()) >= 1e4 else "{x:.10g}")
         axes.locator_params("x", nbins=4)
         yield f"metric-{slug}", figure
     if arms[0].forked_from:
