@@ -48,6 +48,8 @@ def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
         lines.append(f"Cost: about {_dollars(sum(known))} with no prompt cached{cap}.")
     else:
         lines.append("Cost: unknown, since a model has no price. Set models.NAME.price.")
+    if plan.stops_early:
+        lines.append("With stop_early, the trials and their cost are a ceiling.")
     if plan.agent_sources:
         lines.append("Your own agent is taken to call its model as the built-in one does, and no other.")
     return [

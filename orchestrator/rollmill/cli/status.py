@@ -31,7 +31,7 @@ def command(
 def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
     rows = [["suite", "arm", "planned", "done", "failed", "left"]]
     for arm in status.arms:
-        name = arm.arm + " (simulated)" * arm.simulated
+        name = arm.arm + " (simulated)" * arm.simulated + " (stopped early)" * bool(arm.stopped_after)
         rows.append([arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)])
     yield columns([row[:2] + row[3:5] for row in rows] if status.open_ended else rows, text_columns=2)
     yield ""

@@ -20,6 +20,8 @@ class ArmStatus(Struct):
     """Trials with a failed attempt and no result."""
     left: int
     """Trials with neither."""
+    stopped_after: int | None
+    """The repeats after which `stop_early` stopped it. `planned` covers only those."""
 
 
 class Cause(Struct):
@@ -66,7 +68,8 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
     arms = []
     for index, cell in enumerate(run.manifest.cells):
         left = max(0, cell.planned - done[index] - failed[index])
-        arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, cell.planned, done[index], failed[index], left))
+        counts = cell.planned, done[index], failed[index], left
+        arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, *counts, cell.stopped_after))
     causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
     return Status(
         arms, causes, read_spend(run.folder), holder, run.progress() if holder else None, run.manifest.kind == "feed"

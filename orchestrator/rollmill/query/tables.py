@@ -99,7 +99,7 @@ def _cells(manifest: Manifest) -> Any:
     # Feeds and imports number their repeats without a limit.
     limited = manifest.kind not in ("feed", "import")
     cells = [
-        msgspec.structs.asdict(cell) | {"cell": index, "repeats": cell.repeats if limited else None}
+        msgspec.structs.asdict(cell) | {"cell": index, "repeats": cell.planned_repeats if limited else None}
         for index, cell in enumerate(manifest.cells)
     ]
     return pa.Table.from_pylist(cells, _CELLS)

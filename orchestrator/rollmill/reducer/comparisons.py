@@ -75,6 +75,8 @@ class Comparer:
         moves = (shared.arm - shared.baseline).round(12)
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
+        stop = min((line.stop for line in lines if line.stop), default=None)
+        test = paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group), stop)
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -85,7 +87,7 @@ class Comparer:
             provisional=any(line.provisional for line in lines),
             tasks=len(shared.task_id),
             refused_tasks=len(shared.refused),
-            **paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group))._asdict(),
+            **test._asdict(),
             gained=len(gained),
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
@@ -107,10 +109,11 @@ class Comparer:
         return self._task_ids.decode(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
 
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
-        ours, theirs = _completed_by_both(arm, baseline)
+        same_source = self._sources[arm.run] == self._sources[baseline.run]
+        ours, theirs = _completed_by_both(arm, baseline, same_source)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if self._sources[arm.run] != self._sources[baseline.run]:
+        if not same_source:
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
@@ -151,10 +154,13 @@ def _averaged(pairs: Sequence[_Shared]) -> _Shared:
     return _Shared(codes, group[first], np.bincount(task, arm) / count, np.bincount(task, baseline) / count, refused)
 
 
-def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskScores]:
+def _completed_by_both(arm: Tally, baseline: Tally, same_source: bool) -> tuple[TaskScores, TaskScores]:
     """Short trials finish first and score differently, so a line that is behind is not a fair sample of itself."""
     sides = (arm, baseline)
     if not any(side.provisional and len(side.trials) < side.planned for side in sides):
+        if same_source and (arm.stop or baseline.stop):
+            shared = min(side.cell.planned_repeats for side in sides)
+            return arm.first_repeats(shared), baseline.first_repeats(shared)
         return arm.scores, baseline.scores
     # Dense, so that `isin` looks them up in a table instead of sorting.
     width = 1 + max(int(side.trials["repeat"].max(initial=0)) for side in sides)
@@ -173,5 +179,5 @@ def _scores(line: Tally, kept: Array) -> TaskScores:
 def _whole_repeats(line: Tally) -> Array:
     """The repeats in which every task has ended."""
     repeats, ended = np.unique(np.concatenate([line.trials["repeat"], line.errors["repeat"]]), return_counts=True)
-    whole: Array = repeats[ended * line.cell.repeats >= line.planned]
+    whole: Array = repeats[ended * line.cell.planned_repeats >= line.planned]
     return whole

@@ -1,7 +1,7 @@
 """Estimators, intervals and tests on per-task values. Nothing here knows about runs."""
 
 from collections.abc import Sequence
-from math import copysign, sqrt
+from math import copysign, inf, sqrt
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,13 @@ Array = np.ndarray[Any, np.dtype[Any]]
 ALPHA = 0.05
 POWER = 0.8
 _Z = 1.959963984540054
+_WIDENING = 0.5
+"""Calibrated with the rule in `stopping`."""
+
+
+class EarlyStop(NamedTuple):
+    repeats: int
+    ceiling: int
 
 
 class Spread(NamedTuple):
@@ -47,6 +54,15 @@ def spread(values: Array, families: Array | None) -> Spread:
     return Spread(mean, len(residuals), balanced, float(np.square(residuals).sum()) / tasks**2)
 
 
+def widened(found: Spread, rates: Sequence[Array], stop: EarlyStop | None) -> Spread:
+    """A stop chosen by the results favours lucky ones, so part of the noise that it left in `rates` counts twice."""
+    if stop is None:
+        return found
+    scatter = sum(float(np.mean(side * (1 - side))) / len(side) for side in rates)
+    noise = min(scatter / (stop.repeats - 1) if stop.repeats > 1 else inf, found.variance)
+    return found._replace(variance=found.variance + _WIDENING * (1 - stop.repeats / stop.ceiling) * noise)
+
+
 def rate_interval(rates: Spread, trials: int) -> tuple[float, float]:
     """Clopper and Pearson's interval at the effective sample size, after Korn and Graubard."""
     p, size = rates.mean, rates.balanced_samples
@@ -76,14 +92,19 @@ class PairedTest(NamedTuple):
     detectable: float | None
 
 
-def paired_test(arm: Array, baseline: Array, families: Array | None) -> PairedTest:
-    """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts."""
+def paired_test(
+    arm: Array, baseline: Array, families: Array | None, stop: EarlyStop | None = None, comparisons: int = 1
+) -> PairedTest:
+    """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts.
+
+    `detectable` allows for a correction over that many `comparisons`.
+    """
     differences = arm - baseline
-    found = spread(differences, families)
+    found = widened(spread(differences, families), (arm, baseline), stop)
     delta = round(found.mean, 15) + 0.0
     if found.samples < 2:
         return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
-    critical = t_quantile(1 - ALPHA / 2, found.freedom)
+    critical = t_quantile(1 - ALPHA / 2 / comparisons, found.freedom)
     if found.variance > 1e-24:
         sparseness = float(np.mean(np.abs(differences) < 1e-12)) ** 8
         strays = 2 * max(sparseness, *(_extremity(float(side.mean())) ** 2 for side in (arm, baseline)))

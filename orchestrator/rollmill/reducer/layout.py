@@ -107,7 +107,8 @@ def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], b
             tasks = tasks_seen[tally.suite, tally.slice] if provisional else 0
         else:
             tasks = cell.tasks - sum(tasks_seen.values())
-        tally.planned = max(tasks * cell.repeats, len(tally.trials) + len(tally.errors))
+        tally.planned = max(tasks * cell.planned_repeats, len(tally.trials) + len(tally.errors))
+        tally.saved = 0 if by in TRIAL_COLUMNS else tally.planned // cell.planned_repeats * cell.repeats - tally.planned
         tally.provisional, tally.open_ended = provisional, feed or by in TRIAL_COLUMNS
 
 
@@ -124,11 +125,13 @@ def pool_by_factor(lines: Sequence[Tally], factor: str) -> list[Tally]:
     """One line for each level of a factor, from one suite's lines."""
     pools = []
     for level, parts in grouped(lines, lambda line: line.cell.factors.get(factor, NO_VALUE)).items():
+        stops = [part.cell.stopped_after for part in parts if part.cell.stopped_after]
         cell = replace(
             parts[0].cell,
             arm=f"{factor}={level}",
             factors={factor: level},
             repeats=sum(part.cell.repeats for part in parts),
+            stopped_after=min(stops) * len(parts) if stops else None,
             simulated=any(part.cell.simulated for part in parts),
         )
         pools.append(pooled(parts, cell))

@@ -31,6 +31,8 @@ class ArmSummary(Struct, kw_only=True):
     tasks: int
     samples: int
     repeats: int
+    stopped_after: int | None
+    saved: int
     planned: int
     scored: int
     errors: int
@@ -45,7 +47,7 @@ class ArmSummary(Struct, kw_only=True):
     pass_hat_k: dict[int, float | None]
     thinkingbox_pass_hat_k: dict[int, float | None]
     tasks_at_k: dict[int, int]
-    all_pass_tasks: int
+    all_pass_tasks: int | None
     faulted: int
     recovery_rate: float | None
     mean_steps: float | None

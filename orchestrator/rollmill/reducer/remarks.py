@@ -2,11 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
-from rollmill.reducer.formats.tables import counted
+from rollmill.reducer.formats.tables import counted, money
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
@@ -35,12 +35,35 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
             f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
             f"the score. For a fresh run: `{fresh}`"
         )
+    if any(line.stop for line in lines):
+        yield _stopped_early(label, location, lines)
     yield from run.manifest.unchecked_changes
     if left_out:
         yield (
             f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
             "longer has. They count again if the sweep takes them back."
         )
+
+
+def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
+    stopped = [line for line in lines if line.stop]
+    said = [f"Stopped early: in {label}, more repeats were unlikely to change the verdicts against its baseline."]
+    if saved := sum(line.saved for line in stopped):
+        costs = [cost * line.saved for line in stopped if (cost := line.mean("cost_usd")) is not None]
+        worth = f", about {money(sum(costs))} of the agent's cost" if len(costs) == len(stopped) else ""
+        said.append(f"That saved {saved:,} of {saved + sum(line.planned for line in lines):,} trials{worth}.")
+    arms = grouped({line.arm: line for line in stopped}.values(), lambda line: line.cell.planned_repeats)
+    limits = [f"k = {k} for {_some(line.arm for line in arms[k])}" for k in sorted(arms)]
+    lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
+    return (
+        f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Pairs use their shared repeats, "
+        f"and intervals are widened for the stop. To run the rest: `{lift}`"
+    )
+
+
+def _some(names: Iterable[str]) -> str:
+    every = list(names)
+    return ", ".join(every[:4]) + f" and {len(every) - 4:,} more" * (len(every) > 4)
 
 
 def _warnings(lines: Sequence[Tally]) -> Iterator[str]:

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmill.reducer.estimates import curves, rate_interval, spread
+from rollmill.reducer.estimates import curves, rate_interval, spread, widened
 from rollmill.reducer.records import ArmSummary, Failures
 from rollmill.reducer.tally import Tally, families, restart_bounds
 
@@ -14,9 +14,10 @@ MOST_COMMON = 10
 
 def summarise(tally: Tally, baseline: bool) -> ArmSummary:
     scores, scored = tally.scores, len(tally.trials)
-    passes, most_results = int(scores.passes.sum()), int(scores.scored.max(initial=0))
+    passes, most_results = int(tally.trials["passed"].sum()), int(scores.scored.max(initial=0))
     repeats = most_results if tally.open_ended else max(tally.cell.repeats, most_results)
-    rates = spread(scores.rates, families(scores.task_id, scores.group)) if scored else None
+    rates = spread(scores.rates, families(scores.task_id, scores.group)) if len(scores.task_id) else None
+    rates = rates and widened(rates, [scores.rates], tally.stop)
     all_pass = int((scores.passes == (scores.scored if tally.open_ended else repeats)).sum())
     durations = tally.trials["duration_s"][np.isfinite(tally.trials["duration_s"])]
     median, p95 = np.quantile(durations, [0.5, 0.95]).round(6).tolist() if len(durations) else (None, None)
@@ -35,18 +36,20 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         tasks=len(scores.task_id),
         samples=rates.samples if rates else 0,
         repeats=repeats,
+        stopped_after=tally.cell.stopped_after,
+        saved=tally.saved,
         planned=tally.planned,
         scored=scored,
         errors=len(tally.errors),
         restarted=restarted,
         passes=passes,
         pass_rate=pass_rate,
-        ci95=rate_interval(rates, scored) if rates else None,
+        ci95=rate_interval(rates, int(scores.scored.sum())) if rates else None,
         pass_rate_floor=_floor(tally),
         pass_rate_if_restarts_failed=restart_bounds(tally.trials)[0] if restarted else pass_rate,
         mean_reward=scores.mean_reward,
         **curves(scores.scored, scores.passes, repeats)._asdict(),
-        all_pass_tasks=all_pass,
+        all_pass_tasks=None if tally.stop else all_pass,
         faulted=tally.known["recovered"],
         recovery_rate=tally.mean("recovered"),
         mean_steps=tally.mean("steps"),

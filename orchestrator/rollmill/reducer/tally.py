@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from rollmill.reducer.estimates import Array
+from rollmill.reducer.estimates import Array, EarlyStop
 from rollmill.store.manifest import CellRecord
 
 # Text is held as codes, with 0 for null.
@@ -77,6 +77,8 @@ class Tally:
     arm: str
     slice: str | None = None
     planned: int = 0
+    saved: int = 0
+    """Trials that `stop_early` took out of the plan."""
     provisional: bool = False
     open_ended: bool = False
     """There is no set number of repeats."""
@@ -93,6 +95,13 @@ class Tally:
     def scores(self) -> TaskScores:
         return TaskScores.of(self.trials)
 
+    @property
+    def stop(self) -> EarlyStop | None:
+        return EarlyStop(self.cell.stopped_after, self.cell.repeats) if self.cell.stopped_after else None
+
+    def first_repeats(self, repeats: int) -> TaskScores:
+        return TaskScores.of(self.trials.compress(self.trials["repeat"] < repeats))
+
     def mean(self, column: str) -> float | None:
         return self.sums[column] / self.known[column] if self.known[column] else None
 
@@ -108,6 +117,7 @@ def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
         cell=cell,
         arm=cell.arm,
         planned=sum(part.planned for part in parts),
+        saved=sum(part.saved for part in parts),
         provisional=any(part.provisional for part in parts),
         reused_from=next((part.reused_from for part in parts if part.reused_from), None),
         trials=np.concatenate([part.trials for part in parts]),
@@ -116,6 +126,8 @@ def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
         known=Counter(),
         labels=defaultdict(Counter),
     )
+    if cell.stopped_after:  # or else the arms that ran longest would weigh most
+        whole.scores = whole.first_repeats(cell.stopped_after // len(parts))
     for part in parts:
         whole.known.update(part.known)
         for column, value in part.sums.items():

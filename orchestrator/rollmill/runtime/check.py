@@ -100,7 +100,7 @@ class ReplayCheck(Replays):
             if plan.selections[lease.cell].suite.info.replayable
             and self._is_chosen((lease.cell, lease.task_id, lease.repeat), None)
         )
-        self.remaining += len(self._ungraded)
+        self._untaken += len(self._ungraded)
 
     async def run(self, fleet: Fleet) -> None:
         """Raise ChangedSweep unless the run may go on."""
@@ -123,7 +123,7 @@ class ReplayCheck(Replays):
             return None
         lease = self._ungraded.popleft()
         self.live[lease.trial_id] = {"trial_id": lease.trial_id}
-        self.remaining -= 1
+        self._untaken -= 1
         return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
@@ -155,7 +155,7 @@ class ReplayCheck(Replays):
             if self._kinds[difference.kind] <= _KEPT_DIFFERENCES:
                 self._differences.append(difference)
             if changed and not self._accept:
-                self.remaining = 0  # it is refused either way, and only the reason is still open
+                self._untaken = 0  # it is refused either way, and only the reason is still open
         return False
 
     def _choose(self, tables: "Tables", cells: dict[tuple[str, str], int]) -> Iterator[tuple[Key, int]]:

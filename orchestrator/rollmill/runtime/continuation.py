@@ -129,6 +129,8 @@ def continue_run(tables: "Tables", plan: Plan) -> Continuation:
             first_suite_hash=first.suite_hash,
             tasks_key=key,
             findings=old.findings,
+            stopped_after=old.stopped_after if plan.stops_early else None,
+            stop_basis=old.stop_basis if plan.stops_early else "",
         )
 
     continued = set(map(id, matched.values()))

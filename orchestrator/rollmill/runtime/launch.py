@@ -5,6 +5,7 @@ import uuid
 from collections.abc import AsyncIterator, Callable, Iterator, Mapping
 from contextlib import ExitStack, asynccontextmanager, contextmanager, suppress
 from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING
 
 import msgspec
 import structlog
@@ -35,6 +36,9 @@ from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Stored
 
+if TYPE_CHECKING:
+    from rollmill.runtime.stop_early import StopEarly
+
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
 _INTERRUPTED = "interrupted"
@@ -62,13 +66,16 @@ class Session:
         self._folder = folder
         self._check: ReplayCheck | None = None
         self._records: dict[str, Stored] = {}
+        self._stopping: StopEarly | None = None
         self.erred: dict[tuple[str, str], int] = {}
         """By suite and stored arm, the trials that have an error and no row."""
         with _using(folder):
-            has_run, recovered = read_manifest(folder) is not None, recover(folder, plan.size, _warn)
+            stored = read_manifest(folder)
+            saved = sum(cell.saved for cell in stored.cells) if stored else 0
+            recovered = recover(folder, plan.size - saved, _warn)
             manifest = msgspec.structs.replace(plan.manifest, id=uuid.uuid4().hex)
             self._continuation = Continuation(replace(plan, manifest=manifest))
-            if has_run:
+            if stored:
                 self._continue(plan, recovered, checking, stack)
             self.recorder = Recorder(folder, lock, recovered.replies, _warn)
         self.plan = plan = self._continuation.plan
@@ -116,6 +123,25 @@ class Session:
             self.coordinator.poke()
 
         return Preflight(self.plan, trials, set(self.done), go_on)
+
+    def stopping_early(self, trials: Source, schedule: Schedule | None) -> Source:
+        from rollmill.runtime.stop_early import StopEarly
+
+        self._stopping = StopEarly(self.plan, trials, schedule, self.done)
+        return self._stopping
+
+    async def _take_looks(self, stopping: "StopEarly", coordinator: Coordinator) -> None:
+        try:
+            while True:
+                due = await stopping.until_due()
+                await self.recorder.flush()  # a stored decision must not rest on rows that a crash can lose
+                if self.recorder.failure:
+                    return
+                if stopping.look(due):
+                    self._store_plan()
+                coordinator.poke()
+        finally:
+            coordinator.stop(self.recorder.failure or _INTERRUPTED)
 
     async def run(
         self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
@@ -170,7 +196,12 @@ class Session:
                 await self._check.run(fleet)
                 self._store_plan()
             self.coordinator = Coordinator(job, source, self._records, self.recorder, self.tally, fleet)
-            await self.coordinator.run()
+            looks = self._stopping and asyncio.create_task(self._take_looks(self._stopping, self.coordinator))
+            try:
+                await self.coordinator.run()
+            finally:
+                if looks and not looks.cancel():
+                    looks.result()
             await self.recorder.flush()  # before the cluster's shutdown, which takes a while
             return self.coordinator.stop_reason
 
@@ -201,6 +232,8 @@ async def execute(
     async with open_session(plan, out, checking or Checking()) as session:
         source = make_source(session.plan, session.done)
         schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
+        if plan.stops_early:
+            source = session.stopping_early(source, schedule)
         if schedule and source.remaining:
             for cell, breaker in zip(session.plan.manifest.cells, schedule.breakers, strict=True):
                 breaker.retries = session.erred.get((cell.suite, cell.stored_arm), 0)

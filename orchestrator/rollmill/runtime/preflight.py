@@ -113,8 +113,6 @@ class _Sample:
 class Preflight:
     """A source that holds back another's trials until the sample has been played."""
 
-    open_ended = False
-
     def __init__(self, plan: Plan, trials: Source, under_way: Collection[int], on_done: Callable[[], None]) -> None:
         """`under_way` has the cells with scored trials. `on_done` is called once the cells have their findings."""
         self._plan, self._trials, self._under_way, self._on_done = plan, trials, under_way, on_done
@@ -126,6 +124,10 @@ class Preflight:
     @property
     def remaining(self) -> int:
         return 0 if self.refusal else len(self._waiting) + self._trials.remaining
+
+    @property
+    def open_ended(self) -> bool:
+        return not self.refusal and self._trials.open_ended
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
         if not (self._unplayed or self.refusal):

@@ -108,13 +108,15 @@ class Reuse(Replays):
             taken[key[0]].add(key[1:])
         self.schedule = Schedule(plan, {position: Done.of(trials) for position, trials in taken.items() if trials})
         super().__init__(plan, positions, old.rows(TRIALS), wanted, "reuse")
-        self.remaining += self.schedule.remaining
+
+    @property
+    def remaining(self) -> int:
+        return super().remaining + self.schedule.remaining
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        if self.remaining > self.schedule.remaining:
+        if super().remaining:
             return super().take(admit)
         lease = self.schedule.take(admit)
-        self.remaining = self.schedule.remaining
         if lease and (cell := self._cells.get(lease.cell)):
             first = self._firsts[lease.cell].of(lease.task_id, {})
             stored = self._unfinished.pop(trial_id(cell.id, first, self._plan.seed, lease.repeat), None)
@@ -127,9 +129,7 @@ class Reuse(Replays):
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         if (row := self.live.get(lease.trial_id)) is None:
-            self.schedule.ended(lease, result)
-            self.remaining = self.schedule.remaining
-            return True
+            return self.schedule.ended(lease, result)
         # Format 1 kept no usage with its replies, so a replay has none of its own.
         if row["record"] is None and result.input_tokens is None and result.messages == row["messages"].encode():
             keep_original(row, result)

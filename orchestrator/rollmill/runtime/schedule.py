@@ -56,6 +56,9 @@ class Schedule:
         self._plan = plan
         self._missing: list[Iterator[int]] = []
         self._left: list[int] = []
+        """For each cell, the trials that are allowed and not yet taken."""
+        self._allowed = [plan.repeats] * len(plan.job.cells)
+        self._scored = {position: _by_repeat(scored) for position, scored in done.items()}
         self._group_of: list[_ModelGroup] = []
         self.breakers = [CircuitBreaker() for _ in plan.job.cells]
         groups: dict[tuple[str, ...], _ModelGroup] = {}
@@ -107,6 +110,29 @@ class Schedule:
             insort(self._ranks, group.rank)
         return True
 
+    def allow(self, position: int, repeats: int) -> None:
+        """Offer only a cell's first `repeats`, which must hold all that was taken from it."""
+        group = self._group_of[position]
+        change = self._unscored(position, repeats) - self._unscored(position, self._allowed[position])
+        self._allowed[position] = repeats
+        self._left[position] += change
+        if self.breakers[position].is_open:
+            return
+        if group.cells:
+            del self._ranks[bisect_left(self._ranks, group.rank)]
+        self.remaining += change
+        group.cells = sorted(entry for entry in group.cells if entry[1] != position)
+        self._queue(position)
+        if group.cells:
+            insort(self._ranks, group.rank)
+
+    def has_waiting(self, position: int) -> bool:
+        return self._left[position] > 0 and not self.breakers[position].is_open
+
+    def _unscored(self, position: int, repeats: int) -> int:
+        scored = sum(self._scored.get(position, [])[:repeats])
+        return len(self._plan.selections[position].task_ids) * repeats - scored
+
     @property
     def stopped(self) -> list[int]:
         """The cells whose further trials were not tried, since nearly all were ending in an error."""
@@ -129,6 +155,12 @@ def lease_for(plan: Plan, position: int, task_id: str, repeat: int) -> Lease:
     first = plan.first_hashes[position] if plan.first_hashes else None
     first_hash = first.of(task_id, plan.selections[position].identity(task_id)) if first else task_hash
     return Lease(trial_id(cell.id, first_hash, plan.seed, repeat), position, task_id, task_hash, repeat, seed)
+
+
+def _by_repeat(done: Done) -> list[int]:
+    import numpy as np
+
+    return list(np.bincount(done.repeats).tolist())
 
 
 def _missing(selection: Selection, size: int, done: Done) -> Iterator[int]:

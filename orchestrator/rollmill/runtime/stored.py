@@ -117,20 +117,24 @@ class Replays:
         self, plan: Plan, cells: Cells, rows: Iterable[dict[str, Any]], wanted: set[Key], mode: ReplayMode
     ) -> None:
         self._plan, self._mode = plan, mode
-        self.remaining = len(wanted)
+        self._untaken = len(wanted)
         self._rows = self._read(cells, rows, wanted)
         self._next: tuple[Key, dict[str, Any]] | None = None
         self.live: dict[str, dict[str, Any]] = {}
 
+    @property
+    def remaining(self) -> int:
+        return self._untaken
+
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        self._next = self._next or (next(self._rows, None) if self.remaining else None)
+        self._next = self._next or (next(self._rows, None) if self._untaken else None)
         if self._next is None or not admit(self._next[0][0]):
             return None
         (key, row), self._next = self._next, None
         lease = lease_for(self._plan, *key)
         lease.stored = self.stored(key, row)
         self.live[lease.trial_id] = row
-        self.remaining -= 1
+        self._untaken -= 1
         return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:

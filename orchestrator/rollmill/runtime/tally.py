@@ -19,6 +19,7 @@ class Tally:
         for position, scored in done.items():
             arms[position].scored, arms[position].passed = len(scored.repeats), int(scored.passed.sum())
         self.progress = Progress(arms=arms)
+        self._cells = manifest.cells
         self.errors = 0
         self._ended = 0
         self._started = time.monotonic()
@@ -49,6 +50,10 @@ class Tally:
 
     def update(self, left: int) -> Progress:
         now, progress, history = time.monotonic(), self.progress, self._history
+        if self._cells[0].stop_basis:  # `stop_early` shortens the plan, and offers it a repeat at a time
+            for arm, cell in zip(progress.arms, self._cells, strict=True):
+                arm.planned = cell.planned
+            left = sum(arm.planned - arm.scored - arm.errors for arm in progress.arms)
         if progress.state != "starting":
             history.append((now, self._ended))
             while now - history[0][0] > _RATE_WINDOW_S and self._ended - history[1][1] >= 10:

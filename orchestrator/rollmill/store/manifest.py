@@ -44,13 +44,26 @@ class CellRecord(Struct, kw_only=True):
     """Part of its trial ids, which stay when a change is accepted. Empty in format 1."""
     tasks_key: str = ""
     """Where `tasks.json` has its tasks."""
+    stopped_after: int | None = None
+    """The repeats after which `stop_early` stopped it."""
+    stop_basis: str = ""
+    """A digest of the plan for which that was decided."""
 
     def __post_init__(self) -> None:
         self.stored_arm = self.stored_arm or self.arm
 
     @property
+    def planned_repeats(self) -> int:
+        return self.stopped_after or self.repeats
+
+    @property
     def planned(self) -> int:
-        return self.tasks * self.repeats
+        return self.tasks * self.planned_repeats
+
+    @property
+    def saved(self) -> int:
+        """The trials that `stop_early` took out of the plan."""
+        return self.tasks * self.repeats - self.planned
 
 
 class Manifest(Struct, kw_only=True):

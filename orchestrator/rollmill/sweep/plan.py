@@ -79,6 +79,10 @@ class Plan:
     def is_feed(self) -> bool:
         return self.manifest.kind == "feed"
 
+    @property
+    def stops_early(self) -> bool:
+        return bool(self.manifest.sweep.get("stop_early"))
+
     def with_manifest(self, manifest: Manifest) -> "Plan":
         """The same plan, with cells that write their rows under the manifest's ids and stored names."""
         pairs = zip(self.job.cells, manifest.cells, strict=True)

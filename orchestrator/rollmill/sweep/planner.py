@@ -64,6 +64,10 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         _record(cell, arm, meaning, sweep.repeats, position in chosen)
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
+    if sweep.stop_early and (sweep.repeats == 1 or len(chosen) == len(cells)):
+        builder.notices["stop_early saves nothing here: it needs several repeats, and an arm beside the baseline."] = (
+            None
+        )
     keys = keys_for(sweep, cells) if with_keys else {}
     job = Job(tuple(cells), sweep.run, keys)
     require_prices(job)

@@ -120,6 +120,8 @@ class Sweep(Settings):
     exclude: tuple[dict[str, Any], ...] = ()
     baseline: Any = None
     """An arm's name, or a mapping from axes to values."""
+    stop_early: bool = False
+    """Stop an arm once more repeats are unlikely to change its verdict against the baseline."""
     run: RunSettings = RunSettings()
     simulate: bool = False
     """Send every call to the simulated model."""

@@ -76,6 +76,7 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
+    marks += ["STOPPED EARLY"] * any(arm.stopped_after for arm in arms)
     marks += ["REUSED"] * any(arm.reused_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
     return Section(one_line(remarks.suite), marks, warnings, tables, notes)
@@ -108,6 +109,7 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
 
     cells: dict[str, Callable[[ArmSummary], str]] = {
         "scored": lambda arm: f"{arm.scored}/{arm.planned}",
+        "stopped after": lambda arm: number(arm.stopped_after),
         "errors": lambda arm: str(arm.errors or UNKNOWN),
         "pass@1": lambda arm: number(arm.pass_rate, ".3f"),
         "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
@@ -170,7 +172,7 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "recovery": lambda arm: number(arm.recovery_rate, ".3f"),
         "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
         "per success": lambda arm: money(arm.cost_per_success),
-        "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
+        "reliable tasks": lambda arm: number(arm.all_pass_tasks if arm.repeats > 1 and arm.scored else None, "d"),
         "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
     }
     columns, footnotes = _columns(arms, cells), []
