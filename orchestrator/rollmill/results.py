@@ -1,10 +1,14 @@
 """A run, opened for reading."""
 
 from contextlib import ExitStack
+from typing import TYPE_CHECKING
 
 from rollmill.query.tables import open_tables
 from rollmill.reducer.report import Report
 from rollmill.store.reader import StoredRun
+
+if TYPE_CHECKING:
+    from rollmill.compare.runs import RunComparison
 
 
 class Run(StoredRun):
@@ -14,6 +18,13 @@ class Run(StoredRun):
         """Reduce the trials, with those of any other runs, to scores and paired comparisons."""
         with ExitStack() as stack:
             return Report([stack.enter_context(open_tables(run)) for run in (self, *others)], baseline=baseline, by=by)
+
+    def compare(self, new: StoredRun) -> "RunComparison":
+        """Each arm of a later run against its earlier self in this one."""
+        from rollmill.compare.runs import RunComparison
+
+        with open_tables(self) as before, open_tables(new) as now:
+            return RunComparison(before, now)
 
     @property
     def complete(self) -> bool:

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 import pyarrow as pa
 
-from rollmill.reducer.comparisons import Comparer, correct
+from rollmill.reducer.comparisons import Comparer, against_earlier_selves, correct
 from rollmill.reducer.estimates import spread
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.stopping import Arm, StoppingRule, TaskLabel
@@ -138,6 +138,23 @@ def sweep(world, kinds, repeats, errors=0.0):
         [low <= world.mean + effect <= high for (low, high), effect in zip(rates, [0, *effects], strict=True)],
         [found(theirs, size) - found(ours, size) for kind, size, ours, theirs in arms if kind == DETECTABLE],
     )
+
+
+def gate(world, arms, repeats, drop=False, stop_early=False):
+    """Whether a rerun has a worse arm. The drop is in one arm, of the size that `compare` gave as detectable before."""
+
+    def rerun(size):
+        baseline, runs = world.baseline(world.tasks), {}
+        old = [world.arm(baseline, 0) for _ in range(arms)]
+        for run, chances in {"old": old, "new": [*old[:-1], old[-1] * (1 - size / world.mean)]}.items():
+            outcomes = [world.outcomes(one, repeats) for one in chances]
+            stopped = stops(world, outcomes) if stop_early else [None] * arms
+            runs[run] = [line(world, str(at), outcomes[at], stopped[at], run) for at in range(arms)]
+        earlier = dict(zip(runs["new"], runs["old"], strict=True))
+        return against_earlier_selves(earlier, codes(world), {run: run for run in runs})[0]
+
+    size = min(rerun(0)[-1].detectable, world.mean) if drop else 0
+    return any(one.verdict == "worse" for one in rerun(size))
 
 
 def figure(results, name):

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 BAD_INPUT = 2
 WORK_LEFT = 3
+GATE_FAILED = 4
 _TYPER_INTERRUPTED = 130
 _SECONDS_FOR_THREADS = 2
 
@@ -34,6 +35,7 @@ COMMANDS = {
     "status": "Say what is done, failed and left in a run.",
     "cancel": "End one live trial.",
     "report": "Print the ablation table of one or more runs.",
+    "compare": "Compare each arm with its earlier self.",
     "view": "Browse runs in a local viewer.",
     "show": "Print one trial: its conversation, checks and state.",
     "sql": "Query a run's trials with SQL.",
@@ -89,7 +91,7 @@ def _run_command() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.
     wanted = sys.argv[1] if len(sys.argv) > 1 else ""
     gc.set_threshold(100_000)  # Modules, states and tasks stay alive, so frequent collections would only walk them.
-    if wanted in ("status", "report", "show", "sql", "import", "view") and "numpy" not in sys.modules:
+    if wanted in ("status", "report", "compare", "show", "sql", "import", "view") and "numpy" not in sys.modules:
         _start_lightly()
     try:
         _application(wanted)(prog_name="rollmill")

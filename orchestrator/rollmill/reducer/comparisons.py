@@ -1,5 +1,6 @@
 """Paired differences: each arm against the baseline, and each factor's levels against the baseline's."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -30,8 +31,17 @@ class Comparer:
     """Compares lines that have the same suite and slice."""
 
     def __init__(
-        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+        self,
+        lines: Sequence[Tally],
+        baseline: Tally,
+        codes: dict[str, DictionaryEncoder],
+        sources: Mapping[str, str],
+        *,
+        across_edits: bool = False,
+        comparisons: int = 1,
     ) -> None:
+        """`across_edits` pairs tasks by id, whatever their content. `detectable` allows for that many `comparisons`."""
+        self._across_edits, self._comparisons = across_edits, comparisons
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self._sources = sources
         """For each run, the one in which its conversations took place."""
@@ -76,7 +86,7 @@ class Comparer:
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
         stop = min((line.stop for line in lines if line.stop), default=None)
-        test = paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group), stop)
+        test = paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group), stop, self._comparisons)
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -87,6 +97,8 @@ class Comparer:
             provisional=any(line.provisional for line in lines),
             tasks=len(shared.task_id),
             refused_tasks=len(shared.refused),
+            arm_rate=float(shared.arm.mean()),
+            baseline_rate=float(shared.baseline.mean()),
             **test._asdict(),
             gained=len(gained),
             lost=len(lost),
@@ -101,6 +113,8 @@ class Comparer:
         if self._sources[arm.run] == self._sources[baseline.run]:
             yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
             return
+        if self._across_edits:
+            return
         ours, theirs = arm.cell.suite_identity, baseline.cell.suite_identity
         if ours and theirs and (changed := sorted(name for name in CONDITIONS if ours.get(name) != theirs.get(name))):
             yield f"{arm.arm} and {baseline.arm} also differ in the suite's {', '.join(changed)}."
@@ -113,7 +127,7 @@ class Comparer:
         ours, theirs = _completed_by_both(arm, baseline, same_source)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if not same_source:
+        if not (same_source or self._across_edits):
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
@@ -124,6 +138,19 @@ class Comparer:
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
         return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused)
+
+
+def against_earlier_selves(
+    earlier: Mapping[Tally, Tally], codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+) -> tuple[list[Comparison], defaultdict[str, list[str]]]:
+    """With the warnings for each suite. One worse arm fails a gate, so all suites are corrected together."""
+    found, warnings = [], defaultdict[str, list[str]](list)
+    for now, before in earlier.items():
+        comparer = Comparer([now], before, codes, sources, across_edits=True, comparisons=len(earlier))
+        found += comparer.arms()
+        warnings[now.suite] += comparer.warnings
+    correct(found)
+    return found, warnings
 
 
 def correct(family: Sequence[Comparison]) -> None:

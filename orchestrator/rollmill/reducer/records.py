@@ -85,6 +85,8 @@ class Comparison(Struct, kw_only=True):
     tasks: int
     samples: int
     refused_tasks: int
+    arm_rate: float
+    baseline_rate: float
     delta: float
     ci95: tuple[float, float]
     p_value: float

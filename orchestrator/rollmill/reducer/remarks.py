@@ -2,11 +2,11 @@
 
 import shlex
 from collections import Counter
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rollmill.reducer.formats.tables import counted, money
+from rollmill.reducer.formats.tables import counted, money, some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
@@ -53,17 +53,12 @@ def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
         worth = f", about {money(sum(costs))} of the agent's cost" if len(costs) == len(stopped) else ""
         said.append(f"That saved {saved:,} of {saved + sum(line.planned for line in lines):,} trials{worth}.")
     arms = grouped({line.arm: line for line in stopped}.values(), lambda line: line.cell.planned_repeats)
-    limits = [f"k = {k} for {_some(line.arm for line in arms[k])}" for k in sorted(arms)]
+    limits = [f"k = {k} for {some(line.arm for line in arms[k])}" for k in sorted(arms)]
     lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
     return (
         f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Pairs use their shared repeats, "
         f"and intervals are widened for the stop. To run the rest: `{lift}`"
     )
-
-
-def _some(names: Iterable[str]) -> str:
-    every = list(names)
-    return ", ".join(every[:4]) + f" and {len(every) - 4:,} more" * (len(every) > 4)
 
 
 def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
@@ -135,5 +130,4 @@ def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:
 
 
 def _listed(counts: Counter[str]) -> str:
-    shown = ", ".join(f"{label} ({count:,})" for label, count in counts.most_common(5))
-    return f"{shown} and {len(counts) - 5:,} more" if len(counts) > 5 else shown
+    return some((f"{label} ({count:,})" for label, count in counts.most_common(5)), 5, len(counts))

@@ -10,6 +10,7 @@ from rollmill.query.tables import Tables
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
 from rollmill.reducer.formats.documents import FORMATS
+from rollmill.reducer.formats.tables import Section, section_of
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
@@ -107,6 +108,10 @@ class Report:
             "provisional": any(arm.provisional for arm in self.arms),
         }
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
+
+    def section(self, remarks: SuiteRemarks) -> Section:
+        """One suite's words and tables, which every format but JSON and CSV lays out."""
+        return section_of(self, remarks)
 
     def render(self, format: str = "table") -> str:
         """The report as table, json, csv, md, latex or html."""

@@ -13,10 +13,12 @@ import numpy as np
 from rollmill.reducer.distributions import t_quantile
 from rollmill.reducer.estimates import ALPHA, Array, EarlyStop, paired_test, spread
 
-_MARGIN = 1.45
+_MARGIN = 1.5
 """A verdict must hold if the remaining repeats move the difference by this many of their standard deviations."""
 _SAFE_MARGIN = 3.0
 """The same for a difference that is only just significant, since each look is another chance of a false one."""
+_LEAST_MARGIN = 0.8
+"""For giving up, where noise is a small part of the full plan's error. Few sweeps then come close to the bar."""
 _UNSEEN_FLIPS = 1.0
 """Repeats that have all agreed so far do not show that the next will."""
 
@@ -64,14 +66,16 @@ class _Outlook(NamedTuple):
     drift: float
     """The standard deviation of the full plan's difference about this one."""
     final_error: float
+    noise_share: float
+    """Of the full plan's variance."""
     freedom: int
 
     def stays_different(self, comparisons: int) -> bool:
-        margin = _MARGIN if self.p_value < ALPHA / (3 * comparisons + 1) else _SAFE_MARGIN
+        margin = _MARGIN if self.p_value < ALPHA / (3 * comparisons + 2) else _SAFE_MARGIN
         return self.p_value < ALPHA / comparisons and abs(self.delta) - margin * self.drift > self._needed(comparisons)
 
     def stays_undecided(self, comparisons: int) -> bool:
-        reach = abs(self.delta) + _MARGIN * self.drift
+        reach = abs(self.delta) + (_LEAST_MARGIN + (_MARGIN - _LEAST_MARGIN) * self.noise_share) * self.drift
         return self.p_value >= ALPHA / comparisons and reach < self._needed(comparisons)
 
     def _needed(self, comparisons: int) -> float:
@@ -143,11 +147,11 @@ def _outlook(arm: Array, baseline: Array, families: Array | None, ceiling: int) 
     # One repeat cannot tell the two apart, so all of its scatter may be noise.
     scatter = differences.var(axis=0, ddof=1).mean() if repeats > 1 else differences.var(ddof=1)
     noise = (float(scatter) + _UNSEEN_FLIPS / (tasks * repeats)) / tasks
-    # Overrating the lasting part would give up on real differences, so it is taken half a standard error low.
-    doubt = 0.5 * sqrt(2 / found.freedom * repeats / max(1, repeats - 1))
-    lasting = max(0.0, found.variance * (1 - doubt) - noise / repeats)
+    # Overrating the lasting part would give up on real differences, so it is taken one standard error low.
+    doubt = sqrt(2 / found.freedom * repeats / max(1, repeats - 1))
+    final = max(0.0, found.variance * (1 - doubt) - noise / repeats) + noise / ceiling
     drift = sqrt(noise * (1 / repeats - 1 / ceiling))
-    return _Outlook(now.delta, now.p_value, drift, sqrt(lasting + noise / ceiling), found.freedom)
+    return _Outlook(now.delta, now.p_value, drift, sqrt(final), noise / ceiling / final, found.freedom)
 
 
 def _settled(outlooks: Mapping[Arm, Sequence[_Outlook]]) -> set[Arm]:

@@ -3,13 +3,12 @@
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from itertools import product
-from typing import Any
+from typing import Any, Protocol
 
 import msgspec
 
 from rollmill.store.identities import Identities
 from rollmill.store.manifest import CellRecord
-from rollmill.sweep.plan import Selection
 from rollmill.sweep.planner import REVISION_ADVICE
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
@@ -69,7 +68,13 @@ class Change:
         return " and ".join(said)
 
 
-def compare(old: CellRecord, known: Identities, new: CellRecord, selection: Selection) -> Change:
+class Tasks(Protocol):
+    def has(self, task_id: str) -> bool: ...
+
+    def identity(self, task_id: str) -> Mapping[str, str]: ...
+
+
+def compare(old: CellRecord, known: Identities, new: CellRecord, selection: Tasks) -> Change:
     change = Change(new.suite)
     change.agent_settings = any(name.startswith((_STRATEGY, "agent.options.")) for name in differing_settings(old, new))
 

@@ -1,7 +1,7 @@
 """The words and rounded numbers of a report, as tables that any text format can lay out."""
 
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
 
 from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
@@ -59,10 +59,10 @@ class Section(NamedTuple):
 
 
 def sections(report: "Report") -> list[Section]:
-    return [_section(report, remarks) for remarks in report.suites]
+    return [report.section(remarks) for remarks in report.suites]
 
 
-def _section(report: "Report", remarks: SuiteRemarks) -> Section:
+def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
     arms = [arm for arm in report.arms if arm.suite == remarks.suite]
     comparisons = [found for found in report.comparisons if found.suite == remarks.suite]
     effects = [found for found in report.main_effects if found.suite == remarks.suite]
@@ -229,6 +229,13 @@ def _span(values: Sequence[float], spec: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str], shown: int = 4, total: int | None = None) -> str:
+    """The first few names, and how many more there are."""
+    every = list(names)
+    more = (total or len(every)) - shown
+    return ", ".join(every[:shown]) + f" and {more:,} more" * (more > 0)
 
 
 def one_line(text: str) -> str:

@@ -1,0 +1,1 @@
+"""Two runs of a sweep: each arm against its earlier self."""
