@@ -1,5 +1,6 @@
 """Paired differences: each arm against the baseline, and each factor's levels against the baseline's."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
@@ -32,8 +33,17 @@ class Comparer:
     """Compares lines that have the same suite and slice."""
 
     def __init__(
-        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+        self,
+        lines: Sequence[Tally],
+        baseline: Tally,
+        codes: dict[str, DictionaryEncoder],
+        sources: Mapping[str, str],
+        *,
+        across_edits: bool = False,
+        comparisons: int = 1,
     ) -> None:
+        """`across_edits` pairs tasks by id, whatever their content. `detectable` allows for that many `comparisons`."""
+        self._across_edits, self._comparisons = across_edits, comparisons
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self._sources = sources
         """For each run, the one in which its conversations took place."""
@@ -77,6 +87,8 @@ class Comparer:
         moves = (shared.arm - shared.baseline).round(12)
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
+        stop = min((line.stop for line in lines if line.stop), default=None)
+        test = paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group), stop, self._comparisons)
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -87,7 +99,9 @@ class Comparer:
             provisional=any(line.provisional for line in lines),
             tasks=len(shared.task_id),
             refused_tasks=len(shared.refused),
-            **paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group))._asdict(),
+            arm_rate=float(shared.arm.mean()),
+            baseline_rate=float(shared.baseline.mean()),
+            **test._asdict(),
             gained=len(gained),
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
@@ -102,6 +116,8 @@ class Comparer:
         if self._sources[arm.run] == self._sources[baseline.run]:
             yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
             return
+        if self._across_edits:
+            return
         ours, theirs = arm.cell.suite_identity, baseline.cell.suite_identity
         if ours and theirs and (changed := sorted(name for name in CONDITIONS if ours.get(name) != theirs.get(name))):
             yield f"{arm.arm} and {baseline.arm} also differ in the suite's {', '.join(changed)}."
@@ -110,10 +126,11 @@ class Comparer:
         return self._task_ids.decode(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
 
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
-        ours, theirs = _completed_by_both(arm, baseline)
+        same_source = self._sources[arm.run] == self._sources[baseline.run]
+        ours, theirs = _completed_by_both(arm, baseline, same_source)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if self._sources[arm.run] != self._sources[baseline.run]:
+        if not (same_source or self._across_edits):
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
@@ -124,6 +141,19 @@ class Comparer:
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
         return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused, [(ours, theirs)])
+
+
+def against_earlier_selves(
+    earlier: Mapping[Tally, Tally], codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+) -> tuple[list[Comparison], defaultdict[str, list[str]]]:
+    """With the warnings for each suite. One worse arm fails a gate, so all suites are corrected together."""
+    found, warnings = [], defaultdict[str, list[str]](list)
+    for now, before in earlier.items():
+        comparer = Comparer([now], before, codes, sources, across_edits=True, comparisons=len(earlier))
+        found += comparer.arms()
+        warnings[now.suite] += comparer.warnings
+    correct(found)
+    return found, warnings
 
 
 def correct(family: Sequence[Comparison]) -> None:
@@ -156,10 +186,13 @@ def _averaged(pairs: Sequence[_Shared]) -> _Shared:
     return _Shared(codes, group[first], *rates, refused, [sides for pair in pairs for sides in pair.sides])
 
 
-def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskScores]:
+def _completed_by_both(arm: Tally, baseline: Tally, same_source: bool) -> tuple[TaskScores, TaskScores]:
     """Short trials finish first and score differently, so a line that is behind is not a fair sample of itself."""
     sides = (arm, baseline)
     if not any(side.provisional and len(side.trials) < side.planned for side in sides):
+        if same_source and (arm.stop or baseline.stop):
+            shared = min(side.cell.planned_repeats for side in sides)
+            return arm.first_repeats(shared), baseline.first_repeats(shared)
         return arm.scores, baseline.scores
     # Dense, so that `isin` looks them up in a table instead of sorting.
     width = 1 + max(int(side.trials["repeat"].max(initial=0)) for side in sides)
@@ -178,5 +211,5 @@ def _scores(line: Tally, kept: Array) -> TaskScores:
 def _whole_repeats(line: Tally) -> Array:
     """The repeats in which every task has ended."""
     repeats, ended = np.unique(np.concatenate([line.trials["repeat"], line.errors["repeat"]]), return_counts=True)
-    whole: Array = repeats[ended * line.cell.repeats >= line.planned]
+    whole: Array = repeats[ended * line.cell.planned_repeats >= line.planned]
     return whole

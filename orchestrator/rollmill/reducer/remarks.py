@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rollmill.reducer.forks import fork_warnings
-from rollmill.reducer.formats.tables import counted
+from rollmill.reducer.formats.tables import counted, money, some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
@@ -38,12 +38,30 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         )
     if run.manifest.fork:
         yield from fork_warnings(run.manifest.fork)
+    if any(line.stop for line in lines):
+        yield _stopped_early(label, location, lines)
     yield from run.manifest.unchecked_changes
     if left_out:
         yield (
             f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
             "longer has. They count again if the sweep takes them back."
         )
+
+
+def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
+    stopped = [line for line in lines if line.stop]
+    said = [f"Stopped early: in {label}, more repeats were unlikely to change the verdicts against its baseline."]
+    if saved := sum(line.saved for line in stopped):
+        costs = [cost * line.saved for line in stopped if (cost := line.mean("cost_usd")) is not None]
+        worth = f", about {money(sum(costs))} of the agent's cost" if len(costs) == len(stopped) else ""
+        said.append(f"That saved {saved:,} of {saved + sum(line.planned for line in lines):,} trials{worth}.")
+    arms = grouped({line.arm: line for line in stopped}.values(), lambda line: line.cell.planned_repeats)
+    limits = [f"k = {k} for {some(line.arm for line in arms[k])}" for k in sorted(arms)]
+    lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
+    return (
+        f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Pairs use their shared repeats, "
+        f"and intervals are widened for the stop. To run the rest: `{lift}`"
+    )
 
 
 def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
@@ -115,5 +133,4 @@ def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:
 
 
 def _listed(counts: Counter[str]) -> str:
-    shown = ", ".join(f"{label} ({count:,})" for label, count in counts.most_common(5))
-    return f"{shown} and {len(counts) - 5:,} more" if len(counts) > 5 else shown
+    return some((f"{label} ({count:,})" for label, count in counts.most_common(5)), 5, len(counts))

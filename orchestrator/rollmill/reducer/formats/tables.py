@@ -2,7 +2,7 @@
 
 import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import floor, log10
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 
@@ -72,7 +72,7 @@ class Section(NamedTuple):
 
 def sections(report: "Report", table: str | None = None) -> list[Section]:
     """With only the table of that name, if one is given."""
-    every = [_section(report, remarks) for remarks in report.suites]
+    every = [report.section(remarks) for remarks in report.suites]
     if table is None:
         return every
     check_choice("table", table, get_args(TableName))
@@ -91,7 +91,7 @@ def slugs(names: Sequence[str]) -> list[str]:
     return found
 
 
-def _section(report: "Report", remarks: SuiteRemarks) -> Section:
+def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
     arms = [arm for arm in report.arms if arm.suite == remarks.suite]
     comparisons = [found for found in report.comparisons if found.suite == remarks.suite]
     effects = [found for found in report.main_effects if found.suite == remarks.suite]
@@ -106,6 +106,7 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
     tables += [table for table in (_metrics(arms, report.by), _metric_differences(comparisons, report.by)) if table]
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
+    marks += ["STOPPED EARLY"] * any(arm.stopped_after for arm in arms)
     marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
     return Section(one_line(remarks.suite), marks, warnings, tables, notes)
@@ -138,6 +139,7 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
 
     cells: dict[str, Callable[[ArmSummary], str]] = {
         "scored": lambda arm: f"{arm.scored}/{arm.planned}",
+        "stopped after": lambda arm: number(arm.stopped_after),
         "errors": lambda arm: str(arm.errors or UNKNOWN),
         "pass@1": lambda arm: number(arm.pass_rate, ".3f"),
         "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
@@ -260,7 +262,7 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "recovery": lambda arm: number(arm.recovery_rate, ".3f"),
         "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
         "per success": lambda arm: money(arm.cost_per_success),
-        "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
+        "reliable tasks": lambda arm: number(arm.all_pass_tasks if arm.repeats > 1 and arm.scored else None, "d"),
         "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
     }
     columns, footnotes = _columns(arms, cells), []
@@ -317,6 +319,13 @@ def _span(values: Sequence[float], spec: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str], shown: int = 4, total: int | None = None) -> str:
+    """The first few names, and how many more there are."""
+    every = list(names)
+    more = (total or len(every)) - shown
+    return ", ".join(every[:shown]) + f" and {more:,} more" * (more > 0)
 
 
 def one_line(text: str) -> str:
