@@ -92,9 +92,10 @@ class RunComparison(Report):
         section = super().section(remarks)
         own = [one for one in self.comparisons if one.suite == remarks.suite]
         differences = [self._differences(table, own) for table in section.tables if table.kind == "differences"]
-        return section._replace(
-            tables=differences + [one for one in section.tables if one.kind in ("scores", "effort")]
-        )
+        title = one_line(f"Differences in metrics of {self._new} from {self._old}")
+        differences += [one._replace(title=title) for one in section.tables if one.kind == "metric-differences"]
+        others = [one for one in section.tables if one.kind in ("scores", "metrics", "effort")]
+        return section._replace(tables=differences + others)
 
     def _differences(self, table: Table, comparisons: Sequence[Comparison]) -> Table:
         arms, *others = table.columns

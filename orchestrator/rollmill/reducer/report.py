@@ -77,7 +77,7 @@ class Report:
                 rivals = layout.pool_by_factor(rivals, factor)
                 baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
             arms = [summarise(line, line.arm == baseline and not line.forked_from) for line in rivals]
-            mark_frontier(arms)
+            mark_frontier([arm for arm in arms if not arm.forked_from])
             self.arms += arms
             self._lines += rivals
         correct(comparisons)

@@ -90,6 +90,8 @@ def fork_plan(plan: Plan, parent: Parent, before: Manifest | None) -> Plan:
     """From the plan of the parent's arm alone. `before` is what was said of the fork's run so far."""
     if len(plan.selections) > 1:
         raise InputError("a fork has one arm on one suite: give each setting one value, and fork once for each")
+    if plan.stops_early:
+        raise InputError("stop_early needs arms to compare, and forks are not compared: leave it out")
     (cell,), (record,), (whole,) = plan.job.cells, plan.manifest.cells, plan.selections
     if not whole.suite.info.replayable:
         raise InputError(f"{cell.suite} is not replayable: a fork would run its tools again, effects and all")

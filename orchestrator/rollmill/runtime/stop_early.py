@@ -124,7 +124,7 @@ def _labels(selection: Selection, cell: CellRecord) -> dict[str, TaskLabel]:
     labels = {}
     for task_id in selection.task_ids:
         try:
-            domain, group = selection.labels(task_id)
+            domain, group, _ = selection.labels(task_id)
         except Exception:  # a generated task that cannot be made is an error of its own trials
             domain = group = None
         labels[task_id] = TaskLabel(domain if domain in cell.aside_domains else None, group)

@@ -265,6 +265,8 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "reliable tasks": lambda arm: number(arm.all_pass_tasks if arm.repeats > 1 and arm.scored else None, "d"),
         "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
     }
+    if arms[0].forked_from:
+        del cells["reliable tasks"], cells["per reliable"]
     columns, footnotes = _columns(arms, cells), []
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* On the Pareto frontier: no other arm is both as cheap and as accurate.")
