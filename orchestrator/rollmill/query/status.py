@@ -67,6 +67,8 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
         latest[row["kind"]] = row["trial_id"], row["error"]
     arms = []
     for index, cell in enumerate(run.manifest.cells):
+        if run.manifest.fork and not cell.planned:  # a step at which the search has not forked
+            continue
         left = max(0, cell.planned - done[index] - failed[index])
         counts = cell.planned, done[index], failed[index], left
         arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, *counts, cell.stopped_after))

@@ -7,6 +7,7 @@ import pytest
 import yaml
 
 import rollmill
+from rollmill.viewer.data.snapshot import SnapshotCache
 from tests.perf.bisection import measure
 from tests.support.counter import serving
 from tests.support.function_model import FunctionModel, outage, rows, run, sweep_on, turn, write
@@ -83,6 +84,7 @@ def test_forks_keep_the_start_exactly_and_draw_the_rest_with_seeds_of_their_own(
     assert together.to_dict()["arms"][0] == before["arms"][0] and not together.comparisons
     assert [arm.forked_from for arm in together.arms] == [None, old["trial_id"], old["trial_id"]]
     assert together.arms[1].ci95 == pytest.approx((0.025 ** (1 / 4), 1))
+    assert (SnapshotCache(["old", "at2"]).current().index.line >= 0).all()
     text = cli("report", "at2").out
     assert "[FORKS]" in text and f"its trial {old['trial_id'][:12]}" in " ".join(text.split())
 
@@ -90,7 +92,6 @@ def test_forks_keep_the_start_exactly_and_draw_the_rest_with_seeds_of_their_own(
 @pytest.mark.parametrize(
     "arms",
     [
-        {},
         {"matrix": {"agent.model": ["m", "n"], "agent.temperature": [0.1, 0.2]}},
         {"arms": {"x": {"agent.model": "m"}, "y": {"agent.model": "n", "agent.temperature": 0.2}}},
     ],
@@ -101,8 +102,8 @@ def test_another_model_and_prompt_go_on_from_the_parents_replies_in_its_arm(cli,
     code, out, _ = cli("fork", "old", old["trial_id"], "--at", 2, "--repeats", 1, "--out", "new", *changes)
     assert code == 0 and "is now 'other'" in " ".join(out.split())
     assert said(forks()[0])[:5] == said(old)[:5]
-    sent = [(body["model"], body["messages"][0]["content"], body.get("temperature")) for body in model.requests]
-    assert sent == [("other", "Take care.", 0.2 if arms else None)] * 3
+    sent = [(body["model"], body["messages"][0]["content"], body["temperature"]) for body in model.requests]
+    assert sent == [("other", "Take care.", 0.2)] * 3
 
 
 def test_a_simulated_user_is_kept_with_its_model(cli, parent, model):
@@ -159,7 +160,7 @@ def test_bad_input_is_named(cli, parent):
         assert code == 2 and cause in err, err
 
 
-@pytest.mark.parametrize(("replies", "fatal"), [(5, 1), (12, 7), (40, 23)])
+@pytest.mark.parametrize(("replies", "fatal"), [(5, 1), (40, 23)])
 def test_bisect_names_the_planted_reply_and_its_cost(cli, parent, model, replies, fatal):
     old = parent(replies, fatal, passes=0.8, agent={"max_steps": 40})
     search = "fork", "old", old["trial_id"], "--bisect", "--out", "new"

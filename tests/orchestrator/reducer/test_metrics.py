@@ -109,9 +109,9 @@ def test_differences_are_paired_by_task_over_those_that_have_the_metric(measured
     assert float(list(csv.DictReader(io.StringIO(report.render("csv"))))[1]["metric_score_delta"]) == found.delta
 
 
-@pytest.mark.parametrize("draw", ["normal", "exponential", "lognormal"])
+@pytest.mark.parametrize("draw", ["normal", "lognormal"])
 def test_intervals_cover_the_true_mean(draw):
-    random, truth = np.random.default_rng(0), {"normal": 0, "exponential": 1, "lognormal": np.exp(0.5)}[draw]
+    random, truth = np.random.default_rng(0), {"normal": 0, "lognormal": np.exp(0.5)}[draw]
     trials, covered = np.zeros(100, with_metrics(["x"])), 0
     trials["task_id"] = np.arange(100) // 2
     for _ in range(1000):

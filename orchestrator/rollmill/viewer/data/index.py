@@ -43,6 +43,8 @@ class Index:
     def __init__(self, runs: dict[str, Tables], arms: Sequence[ArmSummary]) -> None:
         self._names = arm_names({label: tables.run for label, tables in runs.items()})
         self._lines = {(arm.suite, arm.arm): line for line, arm in enumerate(arms)}
+        self._forks = {arm.arm: line for line, arm in enumerate(arms) if arm.forked_from}
+        """Beside other runs, their suite has another name."""
         self.stored_tables: list[StoredTable] = []
         parts: list[Any] = []
         current = []
@@ -82,7 +84,8 @@ class Index:
         for pair in pairs.tolist():
             domain, cell = domains[pair // len(cells)], cells[pair % len(cells)]
             name = self._names[label, cell.arm]
-            lines.append(self._lines.get((f"{cell.suite} ({domain})", name), self._lines.get((cell.suite, name), -1)))
+            whole = self._lines.get((cell.suite, name), self._forks.get(name, -1))
+            lines.append(self._lines.get((f"{cell.suite} ({domain})", name), whole))
         return np.array(lines, np.int32)[pair_of]
 
     def having(self, column: str, value: str | int) -> Array:
