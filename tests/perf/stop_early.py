@@ -31,7 +31,7 @@ def show(name, results):
     print(f"{name:42}{used:6.1f}", *(f"{cell:>12}" for cell in cells), flush=True)
 
 
-def main(sweeps=500, seed=0):
+def main(sweeps=600, seed=1):
     for repeats in (20, 8):
         headings = ("same verdict", "false", "delta in CI", "rate in CI", "power lost")
         print(f"{f'{repeats} repeats':42}median", *(f"{heading:>12}" for heading in headings))

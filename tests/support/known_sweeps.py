@@ -140,13 +140,18 @@ def sweep(world, kinds, repeats, errors=0.0):
     )
 
 
-def gate(world, arms, repeats, drop=False, stop_early=False):
-    """Whether a rerun has a worse arm. The drop is in one arm, of the size that `compare` gave as detectable before."""
+def gate(world, arms, repeats, drop=False, stop_early=False, certain=False):
+    """Whether a rerun has a worse arm. The drop is in one arm, of the size that `compare` gave as detectable before.
+
+    With `certain`, a task always passes or always fails, as at temperature 0.
+    """
 
     def rerun(size):
         baseline, runs = world.baseline(world.tasks), {}
         old = [world.arm(baseline, 0) for _ in range(arms)]
+        luck = world.random.random(world.tasks)
         for run, chances in {"old": old, "new": [*old[:-1], old[-1] * (1 - size / world.mean)]}.items():
+            chances = [luck < one for one in chances] if certain else chances
             outcomes = [world.outcomes(one, repeats) for one in chances]
             stopped = stops(world, outcomes) if stop_early else [None] * arms
             runs[run] = [line(world, str(at), outcomes[at], stopped[at], run) for at in range(arms)]

@@ -81,30 +81,30 @@ def edits_between(old: Side, new: Side, task_ids: DictionaryEncoder) -> Edits:
 
 def in_words(edits: Sequence[Edits]) -> Iterator[str]:
     """For the arms of one suite. What they have in common is said once."""
-    arms: dict[str, list[str]] = {}
+    arms: dict[tuple[str, str], list[str]] = {}
     for one in edits:
         for sentence in _sentences(one):
             arms.setdefault(sentence, []).append(one.arm)
-    for sentence, names in arms.items():
-        yield sentence if len(names) == len(edits) else f"{some(names)}: {sentence}"
+    for (lead, text), names in arms.items():
+        yield f"{lead}: {text}." if len(names) == len(edits) else f"{lead} in {some(names)}: {text}."
     if edits and not arms:
         yield "Nothing changed in the suite, its tasks or the arms' settings."
 
 
-def _sentences(edits: Edits) -> Iterator[str]:
+def _sentences(edits: Edits) -> Iterator[tuple[str, str]]:
     if not edits.known:
-        yield "Not every change can be seen: a run is imported or of format 1."
+        yield "Changes may be unseen", "a run is imported or of format 1"
     if edits.suite_parts:
-        yield f"Changed: the suite's {', '.join(edits.suite_parts)}."
+        yield "Changed", f"the suite's {', '.join(edits.suite_parts)}"
     if edits.agent_code:
-        yield "Changed: the agent's code."
+        yield "Changed", "the agent's code"
     if edits.settings:
-        yield f"Changed: {edits.settings}."
+        yield "Changed", edits.settings
     if edits.models:
-        yield f"Changed: the server named its model {some(edits.models[0])}, and now {some(edits.models[1])}."
+        yield "Changed", f"the server named its model {some(edits.models[0])}, and now {some(edits.models[1])}"
     if tasks := edits.edited_tasks:
         parts = ", ".join(sorted({part for own in tasks.values() for part in own}))
-        yield f"Changed: the {parts} of {counted(len(tasks), 'task')} ({some(tasks)}), still paired by id."
+        yield "Changed", f"the {parts} of {counted(len(tasks), 'task')} ({some(tasks)}), still paired by id"
     for run, alone in (("new", edits.added_tasks), ("old", edits.removed_tasks)):
         if alone:
-            yield f"Not paired: {counted(len(alone), 'task')} scored only in the {run} run ({some(alone)})."
+            yield "Not paired", f"{counted(len(alone), 'task')} scored only in the {run} run ({some(alone)})"

@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
+from rollmill.reducer.estimates import ALPHA, Array, detectable_drop, holm, paired_test
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import Comparison
 from rollmill.reducer.scan import DictionaryEncoder
@@ -36,12 +36,10 @@ class Comparer:
         baseline: Tally,
         codes: dict[str, DictionaryEncoder],
         sources: Mapping[str, str],
-        *,
-        across_edits: bool = False,
-        comparisons: int = 1,
+        gated: int = 0,
     ) -> None:
-        """`across_edits` pairs tasks by id, whatever their content. `detectable` allows for that many `comparisons`."""
-        self._across_edits, self._comparisons = across_edits, comparisons
+        """`gated` is how many arms a gate compares with their earlier selves. There, edited tasks pair too."""
+        self._gated = gated
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self._sources = sources
         """For each run, the one in which its conversations took place."""
@@ -86,7 +84,11 @@ class Comparer:
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
         stop = min((line.stop for line in lines if line.stop), default=None)
-        test = paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group), stop, self._comparisons)
+        sample = shared.arm, shared.baseline, families(shared.task_id, shared.group), stop
+        test = paired_test(*sample)
+        if self._gated:
+            repeats = float(pairs[0][0].scores.scored.mean())
+            test = test._replace(detectable=detectable_drop(*sample, repeats, self._gated))
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -113,7 +115,7 @@ class Comparer:
         if self._sources[arm.run] == self._sources[baseline.run]:
             yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
             return
-        if self._across_edits:
+        if self._gated:
             return
         ours, theirs = arm.cell.suite_identity, baseline.cell.suite_identity
         if ours and theirs and (changed := sorted(name for name in CONDITIONS if ours.get(name) != theirs.get(name))):
@@ -127,7 +129,7 @@ class Comparer:
         ours, theirs = _completed_by_both(arm, baseline, same_source)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if not (same_source or self._across_edits):
+        if not (same_source or self._gated):
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
@@ -146,7 +148,7 @@ def against_earlier_selves(
     """With the warnings for each suite. One worse arm fails a gate, so all suites are corrected together."""
     found, warnings = [], defaultdict[str, list[str]](list)
     for now, before in earlier.items():
-        comparer = Comparer([now], before, codes, sources, across_edits=True, comparisons=len(earlier))
+        comparer = Comparer([now], before, codes, sources, gated=len(earlier))
         found += comparer.arms()
         warnings[now.suite] += comparer.warnings
     correct(found)

@@ -92,21 +92,16 @@ class PairedTest(NamedTuple):
     detectable: float | None
 
 
-def paired_test(
-    arm: Array, baseline: Array, families: Array | None, stop: EarlyStop | None = None, comparisons: int = 1
-) -> PairedTest:
-    """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts.
-
-    `detectable` allows for a correction over that many `comparisons`.
-    """
+def paired_test(arm: Array, baseline: Array, families: Array | None, stop: EarlyStop | None = None) -> PairedTest:
+    """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts."""
     differences = arm - baseline
     found = widened(spread(differences, families), (arm, baseline), stop)
     delta = round(found.mean, 15) + 0.0
     if found.samples < 2:
         return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
-    critical = t_quantile(1 - ALPHA / 2 / comparisons, found.freedom)
+    critical = t_quantile(1 - ALPHA / 2, found.freedom)
     if found.variance > 1e-24:
-        sparseness = float(np.mean(np.abs(differences) < 1e-12)) ** 8
+        sparseness = _sparseness(differences)
         strays = 2 * max(sparseness, *(_extremity(float(side.mean())) ** 2 for side in (arm, baseline)))
         p_value, near, far = _score_test(abs(delta), found, strays)
     else:
@@ -114,6 +109,35 @@ def paired_test(
         p_value, near, far = _sign_test(abs(delta), found.samples)
     detectable = (critical + t_quantile(POWER, found.freedom)) * sqrt(found.variance_with_strays(2 * sparseness))
     return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))
+
+
+def _sparseness(differences: Array) -> float:
+    """1 if all are ties, and near 0 unless most are."""
+    return float(np.mean(np.abs(differences) < 1e-12)) ** 8
+
+
+def detectable_drop(
+    arm: Array, baseline: Array, families: Array | None, stop: EarlyStop | None, repeats: float, comparisons: int
+) -> float | None:
+    """The drop that is found with `POWER` among that many comparisons, if it turns passes into failures at random.
+
+    Such a drop adds scatter of its own. Between two runs that agree on nearly every task, that is all the scatter.
+    """
+    found, rate = widened(spread(arm - baseline, families), (arm, baseline), stop), float(baseline.mean())
+    if found.samples < 2 or not rate:
+        return None
+    critical, spare = t_quantile(1 - ALPHA / 2 / comparisons, found.freedom), t_quantile(POWER, found.freedom)
+    passes_again = float(np.mean(arm * baseline)) / rate
+    by_chance = max(1 / repeats, _sparseness(arm - baseline))  # repeats that always agree also drop together
+    drop = rate
+    for _ in range(20):
+        within = drop * (2 * passes_again - 1) * by_chance / len(arm)
+        between = drop**2 * (passes_again / rate * (1 - by_chance) - 1) / found.balanced_samples
+        added = max(within + between, 0.0) or 1e-24
+        # Scatter that grows with the observed drop partly steadies the test's statistic.
+        steadiness = 1 - added / (found.variance + added) / 3
+        drop = min((critical + spare * steadiness) * sqrt(found.variance + added), 1.0)
+    return drop
 
 
 def _score_test(size: float, found: Spread, strays: float) -> tuple[float, float, float]:

@@ -108,7 +108,8 @@ def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], b
         else:
             tasks = cell.tasks - sum(tasks_seen.values())
         tally.planned = max(tasks * cell.planned_repeats, len(tally.trials) + len(tally.errors))
-        tally.saved = 0 if by in TRIAL_COLUMNS else tally.planned // cell.planned_repeats * cell.repeats - tally.planned
+        if cell.stopped_after and by not in TRIAL_COLUMNS:
+            tally.saved = tally.planned // cell.stopped_after * (cell.repeats - cell.stopped_after)
         tally.provisional, tally.open_ended = provisional, feed or by in TRIAL_COLUMNS
 
 

@@ -56,8 +56,8 @@ def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
     limits = [f"k = {k} for {some(line.arm for line in arms[k])}" for k in sorted(arms)]
     lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
     return (
-        f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Pairs use their shared repeats, "
-        f"and intervals are widened for the stop. To run the rest: `{lift}`"
+        f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Its arms are paired on their "
+        f"shared repeats, and intervals are widened for the stop. To run the rest: `{lift}`"
     )
 
 

@@ -122,4 +122,5 @@ def test_every_format_has_the_verdict(tmp_path, format):
 def test_the_gate_on_known_truths():
     """A slice of `python -m tests.perf.gate`, with room for its sampling error."""
     assert 0.65 < np.mean([gate(World.draw(seed), 4, 2, drop=True) for seed in range(120)]) < 0.93
+    assert np.mean([gate(World.draw(seed), 4, 2, drop=True, certain=True) for seed in range(40)]) > 0.6
     assert np.mean([gate(World.draw(seed), 4, 2) for seed in range(120)]) < 0.08
