@@ -1,4 +1,4 @@
-"""What `stop_early` saves and costs on known truths: python -m tests.perf.stop_early [SWEEPS] [SEED].
+"""What `stop_early` saves and costs on known truths: python -m tests.perf.stop_early [SWEEPS SEED REPEATS...].
 
 Each line has that many sweeps of 100 to 500 tasks. Figures are in percent, with their standard errors.
 """
@@ -31,8 +31,8 @@ def show(name, results):
     print(f"{name:42}{used:6.1f}", *(f"{cell:>12}" for cell in cells), flush=True)
 
 
-def main(sweeps=600, seed=1):
-    for repeats in (20, 8):
+def main(sweeps=600, seed=1, *ceilings):
+    for repeats in ceilings or (20, 8):
         headings = ("same verdict", "false", "delta in CI", "rate in CI", "power lost")
         print(f"{f'{repeats} repeats':42}median", *(f"{heading:>12}" for heading in headings))
 

@@ -12,7 +12,7 @@ from rollmill.reducer.formats.tables import Column, Section, Table, one_line, so
 from rollmill.reducer.layout import label_runs
 from rollmill.reducer.records import Comparison, SuiteRemarks
 from rollmill.reducer.report import Report
-from rollmill.reducer.summaries import summarise
+from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
 from rollmill.store.identities import read_tasks, stored_identities
 from rollmill_envs.errors import InputError
@@ -59,7 +59,8 @@ class RunComparison(Report):
         alone = [line for line in lines if line not in paired]
         self._earlier |= {now: earlier[now] for now in new if now in earlier}
         self._lines += [*paired, *alone]
-        self.arms += [summarise(line, baseline=False) for line in (*paired, *alone)]
+        mark_frontier(arms := [summarise(line, baseline=False) for line in (*paired, *alone)])
+        self.arms += arms
         return [f"Not compared, as only one run has them: {some(line.arm for line in alone)}."] if alone else []
 
     def _gate_failures(self) -> Iterator[str]:

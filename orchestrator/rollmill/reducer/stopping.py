@@ -5,7 +5,7 @@ The constants are calibrated by simulation. After changing one, run `python -m t
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from math import sqrt
+from math import ceil, sqrt
 from typing import NamedTuple
 
 import numpy as np
@@ -13,10 +13,12 @@ import numpy as np
 from rollmill.reducer.distributions import t_quantile
 from rollmill.reducer.estimates import ALPHA, Array, EarlyStop, paired_test, spread
 
+_MOST_LOOKS = 20
+"""Each look is another chance of a wrong stop, so a longer plan is looked at every few repeats."""
 _MARGIN = 1.5
 """A verdict must hold if the remaining repeats move the difference by this many of their standard deviations."""
 _SAFE_MARGIN = 3.0
-"""The same for a difference that is only just significant, since each look is another chance of a false one."""
+"""The same for a difference that is only just significant."""
 _LEAST_MARGIN = 0.8
 """For giving up, where noise is a small part of the full plan's error. Few sweeps then come close to the bar."""
 _UNSEEN_FLIPS = 1.0
@@ -74,8 +76,10 @@ class _Outlook(NamedTuple):
         margin = _MARGIN if self.p_value < ALPHA / (3 * comparisons + 2) else _SAFE_MARGIN
         return self.p_value < ALPHA / comparisons and abs(self.delta) - margin * self.drift > self._needed(comparisons)
 
-    def stays_undecided(self, comparisons: int) -> bool:
-        reach = abs(self.delta) + (_LEAST_MARGIN + (_MARGIN - _LEAST_MARGIN) * self.noise_share) * self.drift
+    def stays_undecided(self, comparisons: int, looks: int) -> bool:
+        margin = _LEAST_MARGIN + (_MARGIN - _LEAST_MARGIN) * self.noise_share
+        margin *= 1 - 0.8 * (1 / looks - 1 / _MOST_LOOKS)  # fewer looks can each risk more
+        reach = abs(self.delta) + margin * self.drift
         return self.p_value >= ALPHA / comparisons and reach < self._needed(comparisons)
 
     def _needed(self, comparisons: int) -> float:
@@ -92,7 +96,8 @@ class StoppingRule:
             {arm: pairing for arm in others if (pairing := _pairing(arm, baseline, labels, table))}
             for table in dict.fromkeys(label.table for label in labels.values())
         ]
-        self.repeats = 1 if any(self._tables) else ceiling
+        self._step = ceil(ceiling / _MOST_LOOKS)
+        self.repeats = self._step if any(self._tables) else ceiling
         """What each running arm needs for the next look."""
 
     @property
@@ -106,15 +111,14 @@ class StoppingRule:
         for table in self._tables:
             if ready & table.keys():
                 outlooks = {arm: self._outlooks(arm, pairing) for arm, pairing in table.items()}
-                ready -= table.keys() - _settled(outlooks)
+                ready -= table.keys() - _settled(outlooks, ceil(self._ceiling / self._step))
         for arm in ready:
             arm.stopped_after = self.repeats
         stops = [arm.stopped_after for arm in self._others if arm.stopped_after]
         if stops and len(stops) == len(self._others):
             longest = max(*stops, len(self._baseline.outcomes))
             self._baseline.stopped_after = longest if longest < self._ceiling else None
-        # Ever more looks would find ever more false differences, so after 20 they thin out.
-        self.repeats = min(self.repeats + max(1, self.repeats // 10), self._ceiling)
+        self.repeats = min(self.repeats + self._step, self._ceiling)
 
     def _outlooks(self, arm: Arm, pairing: _Pairing) -> list[_Outlook]:
         """Errors may go with outcomes, so trials without a score are taken both for the arm and against it."""
@@ -154,7 +158,7 @@ def _outlook(arm: Array, baseline: Array, families: Array | None, ceiling: int) 
     return _Outlook(now.delta, now.p_value, drift, sqrt(final), noise / ceiling / final, found.freedom)
 
 
-def _settled(outlooks: Mapping[Arm, Sequence[_Outlook]]) -> set[Arm]:
+def _settled(outlooks: Mapping[Arm, Sequence[_Outlook]], looks: int) -> set[Arm]:
     """Under Holm's correction, each difference that is found lowers the bar for the others."""
     different: set[Arm] = set()
     while more := {
@@ -169,5 +173,5 @@ def _settled(outlooks: Mapping[Arm, Sequence[_Outlook]]) -> set[Arm]:
     return different | {
         arm
         for arm, cases in outlooks.items()
-        if all(case.stays_undecided(len(outlooks) - len(likely - {arm})) for case in cases)
+        if all(case.stays_undecided(len(outlooks) - len(likely - {arm}), looks) for case in cases)
     }

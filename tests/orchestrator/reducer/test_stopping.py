@@ -16,12 +16,12 @@ def test_known_truths_keep_their_verdicts_for_much_less():
     assert max(figure(results, name)[0] for name in ("equal_called_different", "power_lost")) < 0.15
 
 
-def stop_of(ours, theirs, tables=None, held=0):
-    """After how many of 10 repeats an arm stops, if each repeat goes the same way."""
+def stop_of(ours, theirs, tables=None, held=0, ceiling=10):
+    """After how many repeats an arm stops, if each repeat goes the same way."""
     task_ids = [str(task) for task in range(len(ours))]
     labels = {task: TaskLabel(tables and tables[int(task)], None) for task in task_ids}
     arm, baseline = Arm(task_ids), Arm(task_ids)
-    rule = StoppingRule(baseline, [arm], labels, 10)
+    rule = StoppingRule(baseline, [arm], labels, ceiling)
     while not rule.is_over:
         for repeat in range(max(rule.repeats, held)):
             arm.repeat(repeat)[:], baseline.repeat(repeat)[:] = ours, theirs
@@ -45,6 +45,10 @@ def test_tasks_outside_the_headline_score_need_a_verdict_too():
 
 def test_an_arm_is_not_stopped_short_of_what_it_holds():
     assert stop_of([1] * 60, [0] * 60, held=4) == 4
+
+
+def test_a_long_plan_has_twenty_looks():
+    assert stop_of([1] * 60, [0] * 60, ceiling=100) == 5
 
 
 @pytest.fixture
