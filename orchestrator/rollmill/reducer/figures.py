@@ -49,8 +49,9 @@ def save_figures(report: "Report", folder: Path) -> list[Path]:
         folder.mkdir(parents=True, exist_ok=True)
         with style.context(["default", STYLE, _PRINT]):
             for section, slug in zip(every, slugs([section.title for section in every]), strict=True):
+                title = section.heading + (f", by {one_line(report.by)}" if report.by else "")
                 for name, figure in _figures(section):
-                    figure.suptitle(textwrap.fill(section.heading, 80), color=MUTED, x=0.01, ha="left")
+                    figure.suptitle(textwrap.fill(title, 80), color=MUTED, x=0.01, ha="left")
                     paths += [folder / f"{slug}-{name}.{suffix}" for suffix in ("pdf", "png")]
                     figure.savefig(paths[-2], metadata={"CreationDate": None})
                     figure.savefig(paths[-1], dpi=300)
