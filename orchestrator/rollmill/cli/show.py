@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _LISTED = 20
 _SHORT_ID = 12
-_EVIDENCE = ("messages", "user_calls", "grade", "traceback")
+_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output")
 
 
 def command(

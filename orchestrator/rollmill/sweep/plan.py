@@ -8,6 +8,7 @@ from rollmill.store.identities import FirstHashes, task_hash
 from rollmill.store.manifest import Manifest
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import hide
 from rollmill_workers.job import Job
 
 Labels = tuple[str | None, str | None, dict[str, str] | None]
@@ -54,7 +55,8 @@ class Selection:
     def labels(self, task_id: str) -> Labels:
         if task_id not in self._labels:
             task = self.suite.describe(task_id)
-            self._labels[task_id] = task.domain, task.group, task.metadata
+            metadata = task.metadata and {hide(key): hide(value) for key, value in task.metadata.items()}
+            self._labels[task_id] = task.domain and hide(task.domain), task.group and hide(task.group), metadata
         return self._labels[task_id]
 
 

@@ -13,6 +13,7 @@ from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.trial.agent_model import AgentModel, ReplyCall
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, ModelCall, digest_of
+from rollmill_workers.trial.setup import TrialGateway
 
 
 class Trial:
@@ -45,6 +46,16 @@ class Trial:
         return self._models
 
     @property
+    def gateway(self) -> TrialGateway:
+        """`model` and the tools behind HTTP, for a framework: it has `base_url`, `api_key`, `mcp_url` and `model`."""
+        episode = self._episode
+        if episode.gateway is None:
+            if episode.end or episode.error or not episode.setup.open_gateway:
+                raise InfrastructureError("The gateway is open only while a worker plays the episode.")
+            episode.gateway = episode.setup.open_gateway(self, episode)
+        return episode.gateway
+
+    @property
     def rng(self) -> Random:
         """Random numbers that are the same whenever this trial is replayed, and not those that its tools draw."""
         if self._rng is None:
@@ -75,6 +86,8 @@ class Trial:
         text = arguments if isinstance(arguments, str) else encode(arguments).decode()
         if reply is not None:
             return Action(name, text, None, self._position_of(reply))
+        if self._episode.gateway and (found := self._episode.gateway.call_behind(name, text)):
+            return Action(name, found[1].arguments, found[1].id, found[0])
         if not call.get("id"):
             return Action(name, text, self._new_id(name, text), NONE)
         made = ToolCall(str(call["id"]), name, text)

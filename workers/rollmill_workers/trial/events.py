@@ -10,6 +10,7 @@ import msgspec
 from msgspec import Raw, Struct
 from xxhash import xxh3_64_intdigest
 
+from rollmill_envs.secret_filter import without_keys
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode, mend
 
@@ -38,6 +39,7 @@ class Request(Struct, array_like=True, gc=False):
     """As JSON, those that the record does not have yet."""
     system: tuple[str, ...] | None = None
     """None where they are the base's or, without a base, the trial's."""
+    by_gateway: bool = False
 
 
 class ModelCall(Struct, array_like=True, gc=False, tag=1):
@@ -92,6 +94,8 @@ class End(Struct, array_like=True, gc=False, tag=3):
     grading_failed: bool = False
     words: str | None = None
     """What the agent was about to say of that reply, unless it was making one of its calls."""
+    output: str | None = None
+    """What the agent's program printed."""
 
 
 Event = Opening | ModelCall | Action | End
@@ -105,9 +109,9 @@ _split = msgspec.msgpack.Decoder(list[Raw]).decode
 def digest_of(value: Any, seed: int = 0) -> int:
     """64 bits for JSON-like data, whatever the order of its keys."""
     try:
-        return xxh3_64_intdigest(_canonical(value), seed)
+        return xxh3_64_intdigest(without_keys(_canonical(value)), seed)
     except (UnicodeEncodeError, TypeError):  # half a surrogate pair, or keys that are not text
-        return xxh3_64_intdigest(_canonical(mend(msgspec.json.decode(encode(value)))), seed)
+        return xxh3_64_intdigest(without_keys(_canonical(mend(msgspec.json.decode(encode(value))))), seed)
 
 
 def pack(events: Event | Sequence[Event]) -> bytes:
