@@ -29,13 +29,15 @@ def _hidden(value: Any, field: str = "") -> Any:
         return structs.replace(value, **{name: _hidden(getattr(value, name), name) for name in names})
     if isinstance(value, list):
         return list(map(_hidden, value))
+    if isinstance(value, dict):
+        return _changed(value, hide)
     if isinstance(value, bytes) and may_hold_secret(value):
         return _in_record(value, hide_reversibly) if field in _RECORDS else _in_json(value, hide)
     return hide(value) if isinstance(value, str) else value
 
 
 def restored(entry: bytes, secrets: Mapping[str, str]) -> bytes:
-    """An event of a stored record, as it was when it happened."""
+    """A stored record, or one of its events, as it was when it happened."""
     return _in_record(entry, partial(restore, secrets=secrets)) if may_hold_mark(entry) else entry
 
 

@@ -26,7 +26,7 @@ from rollmill_workers.agents.loading import (
 )
 from rollmill_workers.job import AgentRef
 
-_PROGRAM_SETTINGS = ("env", "timeout")
+PROGRAM_SETTINGS = ("env", "timeout")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _SETTINGS = (".yaml", ".yml", ".toml", ".md")
 """Other files that a command names may be ones that it writes."""
@@ -49,7 +49,7 @@ class Strategy:
         if choice.section != "agent":
             return True
         setting, *name = choice.path
-        if setting in _PROGRAM_SETTINGS:
+        if setting in PROGRAM_SETTINGS:
             return self.ref.use == PROGRAM
         return not (
             (setting == "options" and name and name[0] not in self.options) or (setting == "models" and self.built_in)
@@ -67,7 +67,7 @@ class AgentLoader:
     def load(self, entry: AgentEntry, choices: Iterable[Choice]) -> Strategy:
         self._offered.update(entry.options)
         self._offered_models |= bool(entry.models)
-        self._offered_to_programs.update(name for name in _PROGRAM_SETTINGS if getattr(entry, name))
+        self._offered_to_programs.update(name for name in PROGRAM_SETTINGS if getattr(entry, name))
         if entry.command:
             return self._load_program(entry, choices)
         key = entry.strategy if isinstance(entry.strategy, str) else id(entry.strategy)

@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
+from rollmill.sweep.agents import PROGRAM_SETTINGS
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import arms_of
 from rollmill.sweep.roles import role_settings
@@ -28,7 +29,9 @@ def single_arm(sweep: Sweep, suite: str, factors: Mapping[str, str], overrides: 
         # A user or a judge that the agent's model played stays that model, whichever the agent now gets.
         data[role].setdefault("model", arm.agent.model)
     options = data["agent"].get("options", {})
-    data["agent"]["options"] = {name: value for name, value in options.items() if name in arm.agent_ref.options}
+    data["agent"]["options"] = {name: value for name, value in options.items() if name in arm.strategy.options}
     if arm.strategy.built_in:
         data["agent"].pop("models", None)
+    if not arm.agent.command:
+        data["agent"] = {name: value for name, value in data["agent"].items() if name not in PROGRAM_SETTINGS}
     return load_sweep(data, overrides)

@@ -138,6 +138,16 @@ def test_a_fork_resumes_without_a_second_draw_grows_and_can_itself_be_forked(cli
     assert said(forks("again")[0])[:7] == said(forks()[2])[:7]
 
 
+def test_a_kept_reply_that_holds_a_key_replays_and_the_key_is_stored_nowhere(cli, parent, monkeypatch, tmp_path):
+    monkeypatch.setenv("OPENAI_API_KEY", key := "sk-fork0123456789abcdefgh")
+    labelled = 'grade=grade, metadata={"k": __import__("os").environ["OPENAI_API_KEY"]}'
+    suite = SUITE.replace("Step {", "Step {note} {").replace("grade=grade", labelled)
+    old = parent(suite=suite, answer=lambda body: "Done" if turn(body) else [("step", {"good": True, "note": key})])
+    assert cli("fork", "old", old["trial_id"], "--at", 1, "--repeats", 1, "--out", "new").code == 0
+    assert cli("resume", "new").code == 0
+    assert key not in repr([old, forks(), [path.read_text() for path in tmp_path.glob("*/*.json")]])
+
+
 def test_a_start_that_no_longer_replays_gets_no_score_and_calls_no_model(cli, parent, model):
     old = parent(suite=SUITE.replace("db.rng.random()", "__import__('uuid').uuid4()"))
     code, _, err = cli("fork", "old", old["trial_id"], "--at", 2, "--out", "new")

@@ -22,6 +22,7 @@ from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
 from rollmill_workers.pool import ModelPool
+from rollmill_workers.redaction import restored
 from rollmill_workers.settings import Sampling
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import Episode
@@ -47,8 +48,9 @@ class Setups:
         markers: CrashMarkers,
         journal: Journal | None,
         admission: Admission,
+        secrets: Mapping[str, str],
     ) -> None:
-        self._job, self._models = job, models
+        self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
@@ -85,7 +87,7 @@ class Setups:
             settings=cell.behaviour,
             run=job.run,
             faults=cell.faults,
-            fork=cell.fork,
+            fork=cell.fork and replace(cell.fork, record=restored(cell.fork.record, self._secrets)),
             keeps_tokens=job.capture_tokens,
             journal=self._journal,
             markers=self._markers,

@@ -67,7 +67,7 @@ class Worker:
         journal = self._journal if job.journaled else None
         pacing = Pacing(lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH)
         admission = Admission(self._capacity.admission.enter, pacing.go_on)
-        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, admission)
+        self._setups = Setups(job, self._models, markers or CrashMarkers(), journal, admission, self._secrets)
         self.log = LogBuffer()
         self._closing = False
         self._gather_s = 0.0
