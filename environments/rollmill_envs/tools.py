@@ -12,7 +12,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.signatures import innermost, is_async, name_of
 from rollmill_envs.state.snapshot import Snapshot
 
-_VALID_NAME = re.compile(r"[A-Za-z0-9_-]{1,64}")
+_VALID_NAME = re.compile(r"[\w./:-]{1,128}")
 
 
 @dataclass(frozen=True, eq=False)
@@ -88,7 +88,7 @@ def function_schema(name: str, description: str, parameters: Mapping[str, Any]) 
 def _check_name(name: str) -> None:
     if not _VALID_NAME.fullmatch(name):
         raise InputError(
-            f"The tool name {name!r} is not one that models accept: up to 64 letters, digits, _ and -. "
+            f"The tool name {name!r} is not one that models accept: up to 128 letters, digits and _ - . / : "
             "Rename the function, or leave the tool out."
         )
 

@@ -27,6 +27,8 @@ class ModelSpec:
     revision: str | None = None
     chosen: frozenset[str] = frozenset()
     """The sampling settings that the arm itself sets or omits, which an agent's keywords cannot change."""
+    defaults: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those that only the suite or the agent's code sets, such as `top_p` or `extra_body.KEY`. They may be dropped."""
 
 
 @dataclass(frozen=True)

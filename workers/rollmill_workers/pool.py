@@ -3,12 +3,14 @@
 import asyncio
 import math
 import time
+from weakref import WeakValueDictionary
 
 from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.logs import log
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.client import Client
+from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.retries import Replicas, Retries
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.connections import Connections
@@ -18,9 +20,12 @@ from rollmill_workers.quota.queue import Call, CallQueue
 
 
 class Model:
-    def __init__(self, spec: ModelSpec, client: Client, calls: CallQueue, replicas: Replicas) -> None:
+    def __init__(
+        self, spec: ModelSpec, client: Client, calls: CallQueue, replicas: Replicas, first: FirstCall | None = None
+    ) -> None:
         self.spec = spec
         self.client = client
+        self._first = first
         self._calls = calls
         self._replicas = replicas
         self._urls = spec.endpoint.replicas
@@ -32,7 +37,10 @@ class Model:
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
         """The model's next turn. Raises CallError, with FAIL_ATTEMPT or STOP_RUN, once there is no hope of one."""
         calls, replicas = self._calls, self._replicas
-        began_at = now = time.monotonic()
+        began_at = time.monotonic()
+        if self._first and self._first.caller is not caller and await self._goes_alone(caller):
+            return await self._reply_alone(chat, caller, began_at)
+        now = time.monotonic()
         retries: Retries | None = None
         may_lower_limit = True
         while True:
@@ -71,6 +79,32 @@ class Model:
             await asyncio.sleep(delay)
             now = time.monotonic()
 
+    async def _goes_alone(self, caller: Caller) -> bool:
+        """Wait, holding no quota, until this call is the first or the first is over."""
+        first, began_at = self._first, time.monotonic()
+        assert first
+        if first.is_over:
+            self._first = None
+            return False
+        caller.waiting = "the {}'s first call"
+        try:
+            await first.wait(caller)
+        finally:
+            caller.delayed_s += time.monotonic() - began_at
+        return first.caller is caller
+
+    async def _reply_alone(self, chat: Chat, caller: Caller, began_at: float) -> Turn:
+        first, waited_s = self._first, time.monotonic() - began_at
+        assert first
+        try:
+            turn = await self.reply(chat, caller)
+        except BaseException:
+            first.pass_on()
+            raise
+        first.end()
+        turn.queued_s += waited_s
+        return turn
+
     def _failed(self, call: Call, caller: Caller, error: CallError, retries: Retries, began_at: float) -> float:
         now = time.monotonic()
         self._calls.failed(call, error, now)
@@ -93,11 +127,23 @@ class ModelPool:
         self._quota = quota
         self.connections = Connections()
         self._replicas: dict[str, Replicas] = {}
+        self._clients: WeakValueDictionary[object, Client] = WeakValueDictionary()
 
     def model(self, spec: ModelSpec, *, capture_tokens: bool = False) -> Model:
-        client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
+        # Arms and roles that ask the same of a model share its first call, and what that taught.
+        asked = (
+            spec.alias,
+            spec.name,
+            spec.endpoint_name,
+            spec.sampling.model_dump_json(),
+            spec.defaults,
+            capture_tokens,
+        )
+        if (client := self._clients.get(asked)) is None:
+            client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
+            self._clients[asked] = client
         replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
-        return Model(spec, client, self._quota.queue_for(spec), replicas)
+        return Model(spec, client, self._quota.queue_for(spec), replicas, client.first_call)
 
     async def close(self) -> None:
         await self.connections.close()

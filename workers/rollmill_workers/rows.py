@@ -94,6 +94,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: token ids and logprobs."""
     tool_exceptions: list[str] | None = None
     """`tool: Type` for each call that raised an unexpected exception."""
+    dropped_defaults: list[str] | None = None
+    """`role: setting` for each default that a model does not accept."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

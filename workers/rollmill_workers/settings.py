@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
-Server = Literal["openai", "azure", "openrouter", "gemini", "vllm", "sglang", "llama.cpp"]
+Server = Literal[
+    "openai", "anthropic", "azure", "bedrock", "vertex", "gemini", "openrouter", "deepseek", "mistral",
+    "vllm", "sglang", "llama.cpp", "ollama",
+]  # fmt: skip
 Chance = Annotated[float, Field(ge=0, le=1)]
 
 

@@ -18,7 +18,7 @@ def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRem
     notes = dict.fromkeys(note for line in lines for note in line.cell.notes)
     findings = (finding for line in lines for finding in line.cell.findings)
     warnings = dict.fromkeys([*_warnings(lines), *findings, *more_warnings])
-    return SuiteRemarks(suite=lines[0].suite, notes=list(notes), warnings=list(warnings))
+    return SuiteRemarks(suite=lines[0].suite, notes=[*notes, *_dropped_defaults(lines)], warnings=list(warnings))
 
 
 def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: int) -> Iterator[str]:
@@ -78,6 +78,13 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
         priced, trials = sum(part.known["cost_usd"] for part in parts), sum(len(part.trials) for part in parts)
         if 0 < priced < trials:
             yield f"{arm} has a cost for only {priced:,} of {trials:,} trials, so its totals are unknown."
+
+
+def _dropped_defaults(lines: Sequence[Tally]) -> Iterator[str]:
+    for arm, parts in grouped(lines, lambda line: line.arm).items():
+        if dropped := _labels(parts, "dropped_defaults"):
+            listed = ", ".join(f"{label} ({counted(count, 'trial')})" for label, count in sorted(dropped.items()))
+            yield f"{arm}: defaults that the model does not accept were dropped: {listed}."
 
 
 def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:

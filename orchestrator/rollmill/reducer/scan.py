@@ -70,7 +70,7 @@ class Scan:
         self._any_aside = any(cell.aside_domains for cell in self._cells)
         shared = ["cell", "repeat", *self.codes]
         columns = [*shared, "passed", "reward", "restarts", "tool_faults", *_SUMMED, *_COSTS, *_LABELS, *_FAILURE_LISTS]
-        columns.append("tool_exceptions")
+        columns += ["tool_exceptions", "dropped_defaults"]
         left_out = tables.sources["trials"].row_count
         for batch in self._batches(tables, "trials", columns):
             self._add_trials(batch)
@@ -107,7 +107,8 @@ class Scan:
             _count_labels(tallies, line, name, batch[name])
         raised = batch["tool_exceptions"]
         _add_up(tallies, line, "tool_exceptions", _numbers(pc.list_value_length(raised)), _numbers(raised.is_valid()))
-        _count_labels(tallies, line[pc.list_parent_indices(raised).to_numpy()], "tool_exceptions", raised.flatten())
+        for name in ("tool_exceptions", "dropped_defaults"):
+            _count_labels(tallies, line[pc.list_parent_indices(batch[name]).to_numpy()], name, batch[name].flatten())
         for name in _FAILURE_LISTS:
             owner = pc.list_parent_indices(batch[name]).to_numpy()
             counted = failed[owner]

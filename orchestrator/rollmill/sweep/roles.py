@@ -13,7 +13,7 @@ from rollmill.sweep.spec import ModelEntry, RoleEntry, Sweep
 from rollmill_tasks.origin import KeyPath, Origin, suggest
 from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.prices import price_of
-from rollmill_workers.models.providers import provider_for
+from rollmill_workers.models.providers import provider_for, with_usual_api
 from rollmill_workers.settings import Endpoint, Limits, Sampling
 
 Entry = TypeVar("Entry", bound=RoleEntry)
@@ -55,7 +55,10 @@ class ModelFinder:
         """`written` is `settings` without the suite's defaults."""
         entry = self._sweep.models.get(alias) or self._unlisted(alias, place)
         chosen = frozenset({*written.model_fields_set, *written.omit})
-        return replace(self._find(alias, entry, settings, place), revision=entry.revision, chosen=chosen)
+        inherited = {f"extra_body.{key}" for key in settings.extra_body.keys() - written.extra_body.keys()}
+        defaults = frozenset(inherited | (settings.model_fields_set & Sampling.model_fields.keys() - chosen))
+        spec = self._find(alias, entry, settings, place)
+        return replace(spec, revision=entry.revision, chosen=chosen, defaults=defaults)
 
     def _find(self, alias: str, entry: ModelEntry, settings: RoleEntry, place: KeyPath) -> ModelSpec:
         name = entry.name or alias
@@ -87,7 +90,7 @@ class ModelFinder:
         own = [label for label, one in declared.items() if provider and same_host([*one.replicas, *provider.replicas])]
         candidates = [entry.endpoint] if entry.endpoint is not None else [*declared] if len(declared) == 1 else own
         if len(candidates) == 1:
-            label, endpoint = candidates[0], declared[candidates[0]]
+            label, endpoint = candidates[0], with_usual_api(declared[candidates[0]])
             # The usual key goes by the host at each planning, so it cannot follow a changed URL elsewhere.
             if provider and label in own and not endpoint.api_key_env:
                 endpoint = endpoint.model_copy(update={"api_key_env": provider.api_key_env})

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,8 +16,10 @@ import httpx2
 import orjson
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
+from yarl import URL
 
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.network import proxy_for
 from rollmill_envs.protocol import Observation
 
 T = TypeVar("T")
@@ -127,8 +130,12 @@ class Session:
     async def _http(self, stack: AsyncExitStack) -> Any:
         server = self._server
         headers = {"Authorization": f"Bearer {os.environ[server.token_env]}"} if server.token_env else {}
+        address = proxy_for(URL(str(server.url)))
+        proxy = address and httpx2.Proxy(str(address), ssl_context=_tls() if address.scheme == "https" else None)
         http = await stack.enter_async_context(
-            httpx2.AsyncClient(headers=headers, timeout=server.timeout, verify=_tls())
+            httpx2.AsyncClient(
+                headers=headers, timeout=server.timeout, verify=_tls(), proxy=proxy or None, trust_env=False
+            )
         )
         http.event_hooks["response"].append(self._note_status)
         return streamable_http_client(str(server.url), http_client=http)
@@ -161,7 +168,7 @@ class Session:
         return text
 
 
-_tls = cache(httpx2.create_ssl_context)
+_tls = cache(ssl.create_default_context)
 
 
 @asynccontextmanager

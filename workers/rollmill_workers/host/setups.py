@@ -125,6 +125,8 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         hint = did_you_mean(name, Sampling.model_fields) or " The API's other fields go in extra_body={...}."
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
-    settings["extra_body"] = {**(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
+    extra = keywords.pop("extra_body", None) or {}
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
+    settings["extra_body"] = {**extra, **settings["extra_body"]}
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
-    return replace(spec, sampling=Sampling(**settings))
+    return replace(spec, sampling=Sampling(**settings), defaults=spec.defaults | added)

@@ -3,6 +3,7 @@
 import json
 import time
 from dataclasses import replace
+from typing import Any
 
 from yarl import URL
 
@@ -13,8 +14,10 @@ from rollmill_workers.models.apis.dialect import Dialect
 from rollmill_workers.models.apis.llama_tokens import LlamaTokens
 from rollmill_workers.models.apis.openai_chat import OpenAIChat
 from rollmill_workers.models.apis.openai_responses import OpenAIResponses
+from rollmill_workers.models.apis.reply import Reply
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError, without_secrets
+from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.reasoning import Parts, separate, split
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
@@ -46,6 +49,9 @@ class Client:
         self._token_in: dict[Route, LlamaTokens] = {}
         self._starts_in_reasoning = False
         """The latest whole reply showed that the model's template opens its reasoning."""
+        self.first_call = FirstCall()
+        self._refusal: str | None = None
+        """What the server said in refusing a setting of the user's. No later call is sent."""
 
     @property
     def max_output_tokens(self) -> int:
@@ -74,7 +80,7 @@ class Client:
         """Return the model's next turn or raise CallError. Any wait for a connection is the turn's `queued_s`.
 
         `max_output` lowers this one request's output limit.
-        A request refused for a field that we chose ourselves is corrected and sent again; that generates nothing.
+        A request refused for a default is corrected and sent again; that generates nothing.
         """
         started = time.monotonic()
         route = self._routes.get(base_url) or self._route(base_url)
@@ -84,34 +90,55 @@ class Client:
         request = dialect.request(chat, caller, limit)
         corrections = 0
         while True:
+            if self._refusal:
+                raise self._stop(caller)
             try:
                 if route in self._token_in:
                     turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
                 else:
                     reply, queued_s = await self._http.post(
-                        route, request, dialect.reply, on_headers, extra_header=header
+                        route, request, self._reply, on_headers, extra_header=header + dialect.extra_header
                     )
                     turn = reply.turn(caller.calls)
                     turn.queued_s = queued_s
                     _refuse_if_hollow(turn, caller)
                     self._separate(turn)
+                    chat.opening.tools.restore(turn)
                 self._price(turn)
+                dialect.accepted = True
                 break
             except RejectionError as rejection:
-                limit = dialect.learn(rejection, chat, limit)
+                if request == dialect.request(chat, caller, limit):  # else another call has learned meanwhile
+                    limit = dialect.learn(rejection, chat, limit)
                 refused, request = request, dialect.request(chat, caller, limit)
                 if request != refused and corrections < _MAX_CORRECTIONS:
                     corrections += 1
                     continue
                 if rejection.ending:
-                    turn = Turn("", [], rejection.ending, Usage(), cost_usd=0.0 if price_of(self._spec) else None)
+                    free = price_of(self._spec) and not (rejection.ending == "refusal" and rejection.billable)
+                    turn = Turn("", [], rejection.ending, Usage(), cost_usd=0.0 if free else None)
                     break
                 failure = self._publishable(rejection, route)
+                if dialect.refused:
+                    self._refusal = self._refusal or str(failure)
+                    continue
             except CallError as error:
                 failure = self._publishable(error, route)
             raise failure  # Out here it is not chained to the original, whose text may hold the key.
+        turn.dropped = dialect.dropped
         turn.latency_s = time.monotonic() - started - turn.queued_s
         return turn
+
+    def _reply(self) -> Reply[Any]:
+        """The server has taken a request."""
+        if not self.first_call.is_over:
+            self.first_call.end()
+        return self._dialect.reply()
+
+    def _stop(self, caller: Caller) -> CallError:
+        setting = f"{caller.role.replace('.', '.models.', 1)}.{self._dialect.refused}"
+        fix = f"{self._spec.alias} does not accept this {setting}: change it, or remove it from the sweep"
+        return CallError(f"{self._refusal} ({fix})", Remedy.STOP_RUN)
 
     def _route(self, base_url: str) -> Route:
         try:

@@ -10,46 +10,12 @@ from email.utils import mktime_tz, parsedate_tz
 from typing import Any, Literal
 from urllib.parse import quote
 
+from rollmill_workers.models.providers import FILTERED, NO_MONEY, OVERFLOWED, STATUS_OF_CODE
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.codec import decode_loosely
 
 MAX_RETRY_AFTER_S = 120.0
 _MAX_MESSAGE_CHARS = 1000
-
-_NO_MONEY = {
-    "insufficient_quota",
-    "credit_balance_exhausted",
-    "organization_spend_limit_exceeded",
-    "project_spend_limit_exceeded",
-    "organization_usage_limit_exceeded",
-    "billing_hard_limit_reached",
-    "billing_not_active",
-    "billing_error",
-    "enforced_spend_limit_reached",
-}
-_FILTERED = {"content_filter", "content_policy_violation", "responsibleaipolicyviolation", "invalid_prompt"}
-_OVERFLOWED = {"context_length_exceeded", "exceed_context_size_error", "model_context_window_exceeded"}
-_STATUS_OF_CODE = {
-    "invalid_api_key": 401,
-    "api_key_invalid": 401,
-    "authentication_error": 401,
-    "unauthenticated": 401,
-    "permission_error": 403,
-    "model_not_found": 404,
-    "deploymentnotfound": 404,
-    "not_found_error": 404,
-    "rate_limit_exceeded": 429,
-    "rate_limit_error": 429,
-    "too_many_requests": 429,
-    "resource_exhausted": 429,
-    "slow_down": 429,
-    "overloaded_error": 529,
-    "server_is_overloaded": 503,
-    "request_too_large": 413,
-    "invalid_request_error": 400,
-    "badrequesterror": 400,
-}
-"""What an error inside a 200 would have been as a status. The first match counts."""
 
 _OVERFLOW = re.compile(
     r"maximum context length|(longer than|exceeds?|exceeded) .{0,40}context (length|size|window|limit)"
@@ -61,7 +27,10 @@ _EMPTY_ACCOUNT = re.compile(
     r"credit balance is too low|reached your .{0,40}usage limits?|insufficient (balance|credit)"
 )
 _WRONG_KEY = re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key|pass a valid api key")
-_MISCONFIGURED = re.compile(r"enable-auto-tool-choice|requires --jinja|is not a valid model|invalid model")
+_MISCONFIGURED = re.compile(
+    r"enable-auto-tool-choice|requires --jinja|does not support tools|is not a valid model|invalid model"
+)
+_BLOCKED = re.compile(r"blocked by content filtering policy|contentpolicyviolationerror")
 _OUR_MISTAKE = re.compile(r"failed to parse tool call arguments|invalid string: surrogate")
 _MODERATED = re.compile(r"(input|prompt|content|message) .{0,20}flagged|flagged_input|requires moderation")
 _WAIT = re.compile(r'(?:"retrydelay": "|(?:try again|retry) (?:in|after) )(?:(\d{1,9})m)?([\d.]+) ?(ms|s)')
@@ -80,8 +49,12 @@ _ADVICE = {
 class RejectionError(CallError):
     """The server will not take this request as it is."""
 
-    def __init__(self, message: str, said: str, ending: Literal["overflow", "refusal"] | None = None) -> None:
+    def __init__(
+        self, message: str, said: str, ending: Literal["overflow", "refusal"] | None = None, param: str = ""
+    ) -> None:
         super().__init__(message, Remedy.FAIL_ATTEMPT)
+        self.param = param
+        """The field that the server blames, if it names one apart from its words."""
         self.said = said
         """The server's own words, in lower case."""
         self.ending = ending
@@ -128,8 +101,10 @@ def _classify(place: str, status: int | None, headers: Mapping[str, str], payloa
     def stop(advice: str) -> CallError:
         return CallError(f"{message} ({advice})", Remedy.STOP_RUN)
 
-    if codes & _NO_MONEY or (status == 400 and _EMPTY_ACCOUNT.search(said)):
+    if codes & NO_MONEY or (status == 400 and _EMPTY_ACCOUNT.search(said)):
         return stop(_ADVICE[402])
+    if codes & FILTERED or _BLOCKED.search(said):
+        return RejectionError(message, said, "refusal")
     if status == 429:
         if re.search(r'"quotaid": "[^"]*perday', everything):
             return stop("the day's quota is used up; resume when it is renewed")
@@ -138,11 +113,9 @@ def _classify(place: str, status: int | None, headers: Mapping[str, str], payloa
         return CallError(message, Remedy.SLOW_DOWN, retry_after=wait)
     if status == 529 or (status == 402 and "retry-after" in headers):
         return CallError(message, Remedy.SLOW_DOWN, retry_after=wait)
-    if codes & _OVERFLOWED or (status in (400, 413, 422, 500) and _OVERFLOW.search(said)):
+    if codes & OVERFLOWED or (status in (400, 413, 422, 500) and _OVERFLOW.search(said)):
         return RejectionError(message, said, "overflow")
-    if (status == 403 or codes & _FILTERED) and _MODERATED.search(everything):
-        return RejectionError(message, said, "refusal")
-    if codes & (_FILTERED - {"invalid_prompt"}):
+    if (status == 403 or "invalid_prompt" in codes) and _MODERATED.search(everything):
         return RejectionError(message, said, "refusal")
     if status == 400 and ("api_key_invalid" in codes or _WRONG_KEY.search(said)):
         return stop(_ADVICE[401])
@@ -154,7 +127,8 @@ def _classify(place: str, status: int | None, headers: Mapping[str, str], payloa
     should_retry = headers.get("x-should-retry")
     if should_retry == "true" or (passing and should_retry != "false" and not _OUR_MISTAKE.search(said)):
         return CallError(message, Remedy.RETRY, retry_after=wait)
-    return RejectionError(message, said)
+    param = error.get("param") if isinstance(error, dict) else None
+    return RejectionError(message, said, param=param.lower() if isinstance(param, str) else "")
 
 
 def _innermost(payload: Any) -> Any:
@@ -183,7 +157,7 @@ def _status_within(error: Any, codes: set[str]) -> int:
         for field in ("code", "status", "status_code"):
             if re.fullmatch("[45][0-9][0-9]", code := str(error.get(field))):
                 return int(code)
-    return next((status for code, status in _STATUS_OF_CODE.items() if code in codes), 500)
+    return next((status for code, status in STATUS_OF_CODE.items() if code in codes), 500)
 
 
 def _retry_after(headers: Mapping[str, str], body: str) -> float | None:

@@ -64,6 +64,8 @@ class Turn(Struct, array_like=True):
     """The server counted too few tokens for the prompt."""
     written: str | None = None
     """The text as it came, if it held reasoning. This is what goes back to the model."""
+    dropped: tuple[str, ...] = ()
+    """The defaults that the request went without, since the model does not accept them."""
 
 
 def call_as_dict(call_id: str, name: str, arguments: str) -> Message:

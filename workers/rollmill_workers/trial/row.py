@@ -71,6 +71,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
         tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception],
+        dropped_defaults=sorted({f"{c.role}: {name}" for c in calls if c.turn for name in c.turn.dropped}) or None,
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
         restarts=episode.record.restarts,
@@ -105,9 +106,12 @@ def _system(episode: Episode, transcript: Transcript) -> tuple[str, ...]:
 def _usage(turns: list[Turn]) -> dict[str, Any]:
     # A rejected prompt used nothing.
     turns = [turn for turn in turns if turn.finish not in ("overflow", "refusal") or turn.usage.input is not None]
+    cached = [turn.usage.cached for turn in turns]
+    if None in cached and cached.count(None) < len(cached):  # some servers leave the count out when it is 0
+        cached = [None if turn.usage.input is None else turn.usage.cached or 0 for turn in turns]
     return {
         "input_tokens": _total([turn.usage.input for turn in turns]),
-        "cached_tokens": _total([turn.usage.cached for turn in turns]),
+        "cached_tokens": _total(cached),
         "output_tokens": _total([turn.usage.output for turn in turns]),
         "reasoning_tokens": _total([turn.usage.reasoning for turn in turns]),
         "cost_usd": _total([0.0, *(turn.cost_usd for turn in turns)]),

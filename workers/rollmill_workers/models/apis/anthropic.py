@@ -9,13 +9,16 @@ from yarl import URL
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.anthropic_reply import AnthropicReply, Block
-from rollmill_workers.models.apis.dialect import Dialect, as_turn, text_of, valid_arguments
+from rollmill_workers.models.apis.dialect import Dialect, as_turn, text_of
 from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode, members
 
 _CACHED = {"type": "ephemeral"}
 _LEAST_HALVED = 256
+_THINKING = ("thinking", "redacted_thinking")
+_BINDING_BETA = b"anthropic-beta: thinking-binding-controls-2026-08-01\r\n"
 _NOTHING_SAID = "(no content)"
 """The API refuses a message, or a text, that is blank."""
 _OPEN = {role: b'{"role":"%b","content":[' % role.encode() for role in ("user", "assistant")}
@@ -26,19 +29,40 @@ _ASSISTANT_PIECES = (_OPEN["assistant"], b"]}," + _OPEN["assistant"], _SAME_ROLE
 
 class Anthropic(Dialect):
     path = "/messages"
-    limit_field = "max_tokens"
 
     def headers(self, key: str | None) -> dict[str, str]:
-        return {"anthropic-version": "2023-06-01"} | ({"x-api-key": key} if key else {})
+        return {"anthropic-version": "2023-06-01"} | super().headers(key)
+
+    def url(self, base_url: URL) -> URL:
+        if self.server != "vertex":
+            return super().url(base_url)
+        path = f"{base_url.path.rstrip('/')}/publishers/anthropic/models/{self.spec.name}:streamRawPredict"
+        return base_url.with_path(path, keep_query=True)
 
     def root(self, base_url: URL) -> str:
         return base_url.path.rstrip("/").removesuffix(self.path).removesuffix("/v1") + "/v1"
 
     def settings(self) -> dict[str, Any]:
-        effort = self.spec.sampling.reasoning_effort
-        if effort == "none":
-            return {"thinking": {"type": "disabled"}}
-        return {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}} if effort else {}
+        fields: dict[str, Any] = {}
+        if (effort := self.sampling.reasoning_effort) == "none":
+            fields = {"thinking": {"type": self.profile.thinking_off}}
+        elif effort:
+            fields = {"thinking": {"type": "adaptive"}, "output_config": {"effort": effort}}
+        if self.extra_header and effort != "none":
+            fields["thinking"] = {"type": "adaptive", "block_binding": {"prefix_mismatch_behavior": "drop_block"}}
+        return fields | {"model": None, "anthropic_version": "vertex-2023-10-16"} if self.server == "vertex" else fields
+
+    def tool_settings(self) -> dict[str, Any]:
+        one_call = self.sampling.parallel_tool_calls is False
+        return {"tool_choice": {"type": "auto", "disable_parallel_tool_use": True} if one_call else None}
+
+    def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> int | None:
+        if "bound to a different conversation" not in rejection.said:
+            return super().learn(rejection, chat, limit)
+        # The history was edited. The server can leave out the thinking that no longer fits it.
+        self.extra_header = _BINDING_BETA
+        self._encode_settings()
+        return limit
 
     def optional_fields(self) -> dict[str, Any]:
         return {"cache_control": _CACHED}
@@ -49,18 +73,14 @@ class Anthropic(Dialect):
         mark = self.spec.sampling.extra_body.get("cache_control", _CACHED)
         return {"cache_control": mark} if mark else {}
 
-    def tool_fields(self, schemas: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def tools(self, schemas: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
         tools = [
             {field: function[field] for field in ("name", "description", "strict") if function.get(field)}
             | {"input_schema": {"type": "object", **(function.get("parameters") or {})}}
             for function in (schema["function"] for schema in schemas)
         ]
         tools[-1] |= self._breakpoint
-        one_call = self.spec.sampling.parallel_tool_calls is False
-        return {
-            "tools": tools,
-            "tool_choice": {"type": "auto", "disable_parallel_tool_use": True} if one_call else None,
-        }
+        return tools
 
     def system(self, texts: Sequence[str]) -> bytes:
         blocks: list[Block] = [{"type": "text", "text": text} for text in texts if text.strip()]
@@ -73,7 +93,7 @@ class Anthropic(Dialect):
             return self.turn(as_turn(message), chat, index)
         text = text_of(message.get("content"))
         if message["role"] == "tool":
-            block = {"type": "tool_result", "tool_use_id": message["tool_call_id"], "content": text}
+            block = {"type": "tool_result", "tool_use_id": self.call_id(message["tool_call_id"]), "content": text}
         else:
             block = _text_block(text)
         return _piece("user", [block], chat, index)
@@ -81,16 +101,23 @@ class Anthropic(Dialect):
     def turn(self, turn: Turn, chat: Chat, index: int) -> bytes:
         native = turn.native or [{"type": "text", "text": turn.text}, *[{"type": "tool_use"}] * len(turn.calls)]
         calls = iter(turn.calls)
-        blocks = []
+        blocks, whole = [], 0
         for block in native:
             if block["type"] == "tool_use":
                 if call := next(calls, None):
-                    arguments = msgspec.Raw(valid_arguments(call.arguments))
-                    blocks.append(block | {"id": call.id, "name": call.name, "input": arguments})
+                    call_id, name, arguments = self.as_sent(call, chat)
+                    blocks.append(block | {"id": call_id, "name": name, "input": msgspec.Raw(arguments)})
+                    whole = len(blocks)
+                elif whole:  # A call that was cut goes with the thinking and text that led to it.
+                    del blocks[whole:]
+                    break
             elif block["type"] != "text" or block["text"].strip():
                 blocks.append(block)
-        if not turn.calls and (not blocks or blocks[-1]["type"] in ("thinking", "redacted_thinking")):
-            blocks.append(_text_block(""))  # A message may neither be empty nor end in thinking.
+        # A message may neither be empty nor end in thinking.
+        while whole and blocks[-1]["type"] in _THINKING:
+            blocks.pop()
+        if not blocks or blocks[-1]["type"] in _THINKING:
+            blocks.append(_text_block(""))
         return _piece("assistant", blocks, chat, index)
 
     def closing(self, chat: Chat) -> bytes:

@@ -7,17 +7,11 @@ from msgspec import Struct
 
 from rollmill_workers.models.apis.reply import Count, Reply, aborted, first_known
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import Finish, ToolCall
+from rollmill_workers.models.providers import FINISHES
+from rollmill_workers.models.turn import ToolCall
 from rollmill_workers.models.wire.codec import encode, is_json_object
 
 Block = dict[str, Any]
-
-_FINISHES: dict[str, Finish] = {
-    "max_tokens": "length",
-    "refusal": "refusal",
-    "model_context_window_exceeded": "overflow",
-    "schema_enforcement_failed": "refusal",
-}
 
 
 class _OutputDetails(Struct, gc=False):
@@ -93,7 +87,7 @@ class AnthropicReply(Reply[_Event]):
             elif kind == "message_stop":
                 if self._stop_reason in (None, "abort", "error"):
                     raise aborted(f"stop reason {self._stop_reason or 'missing'}")
-                self.finish, self.done = _FINISHES.get(str(self._stop_reason), "stop"), True
+                self.finish, self.done = FINISHES.get(str(self._stop_reason), "stop"), True
                 return True
             elif kind == "error" or event.error:
                 raise classify_event(event.error)

@@ -6,47 +6,33 @@ from typing import Any
 from yarl import URL
 
 from rollmill_envs.protocol import Message
-from rollmill_workers.job import ModelSpec
-from rollmill_workers.models.apis.dialect import ListDialect, as_turn, valid_arguments
+from rollmill_workers.models.apis.dialect import ListDialect, as_turn
 from rollmill_workers.models.apis.openai_chat_reply import ChatReply
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
-from rollmill_workers.models.providers import SELF_HOSTED, server_of
-from rollmill_workers.models.turn import Turn
-
-_WHOLE_DISTRIBUTION = {"top_k": -1, "min_p": 0, "repetition_penalty": 1}
-"""A model's own defaults may truncate it, after which the logprobs would not be the sampler's."""
-_TOKEN_FIELDS: dict[str | None, dict[str, Any]] = {
-    "vllm": {"return_token_ids": True, **_WHOLE_DISTRIBUTION},
-    "sglang": {"return_input_ids_in_sglext": True, "return_output_ids_in_sglext": True, **_WHOLE_DISTRIBUTION},
-    None: {"return_token_ids": True},  # A server of no stated kind is asked in vLLM's way.
-}
+from rollmill_workers.models.turn import Turn, call_as_dict
 
 
 class OpenAIChat(ListDialect):
     path = "/chat/completions"
     list_field = b"messages"
 
-    def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
-        self.limit_field = "max_completion_tokens" if server_of(spec.endpoint) in ("openai", "azure") else "max_tokens"
-        super().__init__(spec, capture_tokens)
-
     def settings(self) -> dict[str, Any]:
-        sampling = self.spec.sampling
+        sampling, profile = self.sampling, self.profile
         fields: dict[str, Any] = {"reasoning_effort": sampling.reasoning_effort}
-        if self.server == "openrouter" and sampling.reasoning_effort:
+        if profile.nested_effort and sampling.reasoning_effort:
             fields = {"reasoning": {"effort": sampling.reasoning_effort}}
-        if self.capture_tokens and self.server in _TOKEN_FIELDS:
-            fields |= {"logprobs": True, "top_p": sampling.top_p or 1, **_TOKEN_FIELDS[self.server]}
+        if self.capture_tokens and profile.token_fields:
+            fields |= {"logprobs": True, "top_p": sampling.top_p or 1, **dict(profile.token_fields)}
         return fields
 
     def optional_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"stream_options": {"include_usage": True}}
-        if self.spec.sampling.send_seed and self.server != "gemini":
-            fields["seed"] = None
-        if self.server == "openai":
-            fields["prompt_cache_key"] = None
-        if self.server == "openrouter" and "claude" in self.spec.name:
+        fields, profile = super().optional_fields(), self.profile
+        if profile.stream_options:
+            fields["stream_options"] = {"include_usage": True}
+        if profile.seed_field and self.sampling.send_seed:
+            fields[profile.seed_field] = None
+        if profile.cache_control:
             fields["cache_control"] = {"type": "ephemeral"}
         return fields
 
@@ -54,33 +40,34 @@ class OpenAIChat(ListDialect):
         root = super().root(base_url)
         return f"/openai/deployments/{self.spec.name}" if self.server == "azure" and root == "/openai" else root
 
-    def tool_fields(self, schemas: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
-        return {"tools": schemas, "parallel_tool_calls": self.spec.sampling.parallel_tool_calls}
+    def tools(self, schemas: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
+        return schemas
 
     def system(self, texts: Sequence[str]) -> bytes:
-        if len(texts) > 1 and self.server in ("gemini", *SELF_HOSTED):
+        if len(texts) > 1 and self.profile.one_system_message:
             texts = ["\n\n".join(texts)]  # Many chat templates refuse, or drop, all but one.
         return super().system(texts)
 
     def message(self, message: Message, chat: Chat, index: int) -> bytes:
         if message["role"] == "assistant":
             return self.turn(as_turn(message), chat, index)
+        if message["role"] == "tool" and self.profile.tool_name:
+            message = {**message, "tool_call_id": self.call_id(message["tool_call_id"])}
+            if "name" in message:
+                message["name"] = chat.opening.tools.name_out(message["name"])
         return self.joined([message], chat, index)
 
     def turn(self, turn: Turn, chat: Chat, index: int) -> bytes:
         message: Message = {"role": "assistant", "content": turn.text}
         if turn.calls:
             message["content"] = turn.text or None
-            message["tool_calls"] = [
-                {
-                    "id": call.id,
-                    "type": "function",
-                    "function": {"name": call.name, "arguments": valid_arguments(call.arguments)},
-                }
-                for call in turn.calls
-            ]
-        elif not turn.text and self.server == "gemini":
-            message["content"] = " "  # It refuses a message without text.
+            message["tool_calls"] = [call_as_dict(*self.as_sent(call, chat)) for call in turn.calls]
+            if self.profile.reasoning_on_calls:
+                message[self.profile.reasoning_on_calls] = ""
+            if signature := self.profile.unsigned_call:
+                message["tool_calls"][0]["extra_content"] = {"google": {"thought_signature": signature}}
+        elif not turn.text and self.profile.no_empty_reply:
+            message["content"] = " "
         if isinstance(turn.native, dict):
             _restore(message, turn.native, turn.reasoning)
         return self.joined([message], chat, index)
@@ -100,6 +87,9 @@ class OpenAIChat(ListDialect):
 def _restore(message: Message, native: dict[str, Any], reasoning: str | None) -> None:
     if "reasoning_field" in native:
         message[native["reasoning_field"]] = reasoning
+    if "thinking" in native:
+        text = [{"type": "text", "text": message["content"]}] if message["content"] else []
+        message["content"] = native["thinking"] + text
     message.update(native.get("message", ()))
     for call, extra in zip(message.get("tool_calls", ()), native.get("calls", ()), strict=False):
         if extra:

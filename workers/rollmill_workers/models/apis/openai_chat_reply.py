@@ -1,7 +1,6 @@
 """Assembles a turn from chat completion chunks."""
 
 import math
-import re
 from typing import Any
 
 import msgspec
@@ -10,18 +9,10 @@ from msgspec import Struct
 from rollmill_workers.models.apis.openai_usage import Counts
 from rollmill_workers.models.apis.reply import Reply, aborted
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import Finish, Tokens, ToolCall, Turn
+from rollmill_workers.models.providers import ABORTED, FINISHES, UNPARSED_CALL
+from rollmill_workers.models.turn import Tokens, ToolCall, Turn
 from rollmill_workers.models.wire.codec import encode
 
-_FINISHES: dict[str, Finish] = {
-    "length": "length",
-    "max_tokens": "length",
-    "model_length": "length",
-    "content_filter": "refusal",
-    "refusal": "refusal",
-    "safety": "refusal",
-}
-_ABORTED = re.compile("abort|error|cancel|timeout|timed_out|overloaded|insufficient_system_resource")
 _READABLE: dict[Any, str] = {"reasoning.text": "text", "reasoning.summary": "summary"}
 _PLACEHOLDER_LOGPROB = -9999
 
@@ -102,6 +93,7 @@ class ChatReply(Reply[_Chunk]):
         "_reasoning_field",
         "_refused",
         "_text",
+        "_thinking",
         "_tokens",
     )
 
@@ -113,6 +105,8 @@ class ChatReply(Reply[_Chunk]):
         self._text: list[str] = []
         self._reasoning: list[str] = []
         self._reasoning_field: str | None = None
+        self._thinking: tuple[dict[str, Any], ...] = ()
+        """Mistral's chunks, which go back inside the content."""
         self._calls: list[_Call] = []
         self._indexed: dict[int | None, _Call] = {}
         self._native: dict[str, Any] = {}
@@ -180,6 +174,10 @@ class ChatReply(Reply[_Chunk]):
         native: dict[str, Any] = {}
         details = _merged(self._native.get("reasoning_details", []))
         reasoning = "".join(self._reasoning or (str(d.get("text") or d.get("summary") or "") for d in details))
+        if self._thinking:
+            native["thinking"] = [
+                part | {"thinking": [{"type": "text", "text": "".join(part["thinking"])}]} for part in self._thinking
+            ]
         if self._native:
             native["message"] = self._native | ({"reasoning_details": details} if details else {})
         if self._reasoning_field and not details:
@@ -220,7 +218,13 @@ class ChatReply(Reply[_Chunk]):
             if isinstance(part.get("text"), str):
                 self._text.append(part["text"])
             elif isinstance(part.get("thinking"), list):
-                self._reasoning += [thought.get("text", "") for thought in part["thinking"]]
+                thoughts = [thought.get("text", "") for thought in part["thinking"]]
+                self._reasoning += thoughts
+                if not self._thinking or "signature" in self._thinking[-1]:
+                    self._thinking += ({"type": "thinking", "thinking": []},)
+                self._thinking[-1]["thinking"] += thoughts
+                if part.get("signature"):
+                    self._thinking[-1]["signature"] = part["signature"]
 
     def _take_reasoning(self, delta: _Delta) -> None:
         if thought := delta.reasoning_content or delta.reasoning:
@@ -237,11 +241,15 @@ class ChatReply(Reply[_Chunk]):
     def _take_finish(self, choice: _Choice) -> None:
         if choice.error:
             raise classify_event(choice.error)
-        reason = str(choice.finish_reason).lower().partition(":")[0]
-        if _ABORTED.search(reason):
+        reason, _, detail = str(choice.finish_reason).lower().partition(":")
+        if unparsed := UNPARSED_CALL.search(f"{reason} {detail}"):
+            # It is the model's own mistake, so it is answered like any call with broken arguments and not drawn again.
+            if self.finish is None:
+                self._calls.append(_Call("", unparsed[0], [str(choice.finish_reason)]))
+        elif ABORTED.search(reason):
             raise aborted(f"finish reason {reason}")
         if self.finish in (None, "stop"):
-            self.finish = _FINISHES.get(reason, "stop")
+            self.finish = FINISHES.get(reason, "stop")
 
 
 def _starts_another(call: _Call, fragment: _Fragment, name: str | None) -> bool:

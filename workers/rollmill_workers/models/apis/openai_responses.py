@@ -7,12 +7,12 @@ import msgspec
 from msgspec import Struct
 
 from rollmill_envs.protocol import Message
-from rollmill_workers.models.apis.dialect import ListDialect, as_turn, text_of, valid_arguments
+from rollmill_workers.models.apis.dialect import ListDialect, as_turn, text_of
 from rollmill_workers.models.apis.openai_usage import Counts
 from rollmill_workers.models.apis.reply import Reply, aborted
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import classify_event
-from rollmill_workers.models.turn import ToolCall, Turn
+from rollmill_workers.models.turn import CallError, Remedy, ToolCall, Turn
 
 Item = dict[str, Any]
 
@@ -20,34 +20,32 @@ Item = dict[str, Any]
 class OpenAIResponses(ListDialect):
     path = "/responses"
     list_field = b"input"
-    limit_field = "max_output_tokens"
 
     def settings(self) -> dict[str, Any]:
-        effort = self.spec.sampling.reasoning_effort
+        effort = self.sampling.reasoning_effort
         return {"store": False, "reasoning": {"effort": effort} if effort else None}
 
     def optional_fields(self) -> dict[str, Any]:
-        fields: dict[str, Any] = {"include": ["reasoning.encrypted_content"]}
-        return fields | {"prompt_cache_key": None} if self.server == "openai" else fields
+        fields = {"include": ["reasoning.encrypted_content"]} if self.profile.encrypted_reasoning else {}
+        return fields | super().optional_fields()
 
-    def tool_fields(self, schemas: Sequence[Mapping[str, Any]]) -> dict[str, Any]:
+    def tools(self, schemas: Sequence[Mapping[str, Any]]) -> Sequence[Mapping[str, Any]]:
         # This API makes tools strict unless told not to, which would turn optional parameters into required ones.
-        tools = [{"type": "function", "parameters": None, "strict": False, **schema["function"]} for schema in schemas]
-        return {"tools": tools, "parallel_tool_calls": self.spec.sampling.parallel_tool_calls}
+        return [{"type": "function", "parameters": None, "strict": False, **schema["function"]} for schema in schemas]
 
     def message(self, message: Message, chat: Chat, index: int) -> bytes:
         role, text = message["role"], text_of(message.get("content"))
         if role == "assistant":
             return self.turn(as_turn(message), chat, index)
         if role == "tool":
-            item = {"type": "function_call_output", "call_id": message["tool_call_id"], "output": text}
+            item = {"type": "function_call_output", "call_id": self.call_id(message["tool_call_id"]), "output": text}
         else:
             item = {"role": role, "content": text}
         return self.joined([item], chat, index)
 
     def turn(self, turn: Turn, chat: Chat, index: int) -> bytes:
         native = turn.native
-        if native is None:
+        if not isinstance(native, list):
             native = [{"role": "assistant", "content": turn.text}] if turn.text else []
             native += [{"type": "function_call"}] * len(turn.calls)
         calls = iter(turn.calls)
@@ -60,13 +58,13 @@ class OpenAIResponses(ListDialect):
             if item.get("type") != "function_call":
                 items += [*reasoning, item]
             elif call := next(calls, None):
-                made = {"call_id": call.id, "name": call.name, "arguments": valid_arguments(call.arguments)}
-                items += [*reasoning, item | made]
+                call_id, name, arguments = self.as_sent(call, chat)
+                items += [*reasoning, item | {"call_id": call_id, "name": name, "arguments": arguments}]
             reasoning = []
         return self.joined(items or [{"role": "assistant", "content": ""}], chat, index)
 
     def reply(self) -> "ResponsesReply":
-        return ResponsesReply(self.max_output_tokens)
+        return ResponsesReply(self.max_output_tokens, self.server == "vllm")
 
 
 class _Incomplete(Struct, gc=False):
@@ -91,19 +89,25 @@ class _Event(Struct, gc=False):
     error: Any = None
     code: Any = None
     message: Any = None
+    param: Any = None
 
 
 _MODELS_OWN_ENDS = (None, "max_output_tokens", "max_tokens", "reasoning_deadline_exceeded", "content_filter")
 _ENDS = ("response.completed", "response.incomplete", "response.failed", "response.cancelled")
+_HIDDEN_ABORTS = (
+    "vLLM's Responses route reports an aborted reply as completed, so half a reply would be scored "
+    "(set the endpoint's api to openai-chat)"
+)
 
 
 class ResponsesReply(Reply[_Event]):
-    __slots__ = ("_items", "_unfinished")
+    __slots__ = ("_items", "_unfinished", "_vllm")
 
     decoder = msgspec.json.Decoder(_Event)
 
-    def __init__(self, limit: int) -> None:
+    def __init__(self, limit: int, vllm: bool) -> None:
         super().__init__(limit)
+        self._vllm = vllm
         self._items: dict[int, Item] = {}
         self._unfinished: list[str] = []
         """The deltas of the item under way, which matter only if it never ends."""
@@ -121,7 +125,9 @@ class ResponsesReply(Reply[_Event]):
                 self._end(event.response, kind.removeprefix("response."))
                 return True
             elif kind in ("error", "response.error") or event.error:
-                raise classify_event(event.error or {"code": event.code, "message": event.message})
+                raise classify_event(
+                    event.error or {"code": event.code, "message": event.message, "param": event.param}
+                )
             elif self._is_preamble(event):
                 continue
             progressed = True
@@ -157,6 +163,10 @@ class ResponsesReply(Reply[_Event]):
         if status == "completed" and response.status in ("incomplete", "failed", "cancelled"):
             status = response.status
         reason = response.incomplete_details.reason if response.incomplete_details else None
+        details = response.usage and response.usage.input_tokens_details
+        turns = details.input_tokens_per_turn if details else None
+        if turns == [] or (self._vllm and not turns):  # Only its code for gpt-oss counts turns, and reports aborts.
+            raise CallError(_HIDDEN_ABORTS, Remedy.STOP_RUN, billable=True)
         if status == "completed":
             self.finish = "stop"
         elif status == "incomplete" and reason in _MODELS_OWN_ENDS:

@@ -12,6 +12,8 @@ class _Details(Struct, gc=False):
     cached_tokens: Count = None
     cache_write_tokens: Count = None
     reasoning_tokens: Count = None
+    input_tokens_per_turn: Any = None
+    """vLLM's Responses route adds this."""
 
 
 class _CostDetails(Struct, gc=False):

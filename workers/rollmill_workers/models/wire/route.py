@@ -1,15 +1,14 @@
 """Everything about a URL that is worked out once: its proxy and the head of its requests."""
 
 import asyncio
-import ipaddress
 from base64 import b64encode
 from collections.abc import Mapping
-from contextlib import suppress
-from urllib.request import getproxies, proxy_bypass
 
 from aiohttp import ClientRequest
 from yarl import URL
 
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.network import proxy_for
 from rollmill_workers.models.turn import CallError, Remedy
 
 
@@ -23,7 +22,10 @@ class Route:
         self.origin = str(url.origin())
         self.shown = self.origin + url.path
         """The URL without its credentials and query."""
-        proxy = _proxy_for(url)
+        try:
+            proxy = proxy_for(url)
+        except InfrastructureError as error:
+            raise CallError(str(error), Remedy.STOP_RUN) from None
         self.dial = ClientRequest("POST", url.origin(), proxy=proxy, loop=asyncio.get_running_loop())
         fields = {
             "Host": str(url.host_port_subcomponent),
@@ -52,33 +54,3 @@ class Route:
         token = b64encode(f"{url.user}:{url.password or ''}".encode()).decode()
         self.secrets += [token, url.password or ""]
         return f"Basic {token}"
-
-
-def _proxy_for(url: URL) -> URL | None:
-    proxies = getproxies()
-    address = proxies.get(url.scheme) or proxies.get("all")
-    if not address or _is_direct(url, proxies.get("no", "")):
-        return None
-    with suppress(ValueError):
-        proxy = URL(address if "://" in address else f"http://{address}")
-        if proxy.scheme in ("http", "https") and proxy.host:
-            return proxy
-    raise CallError(
-        f"the environment's proxy is not an HTTP proxy: set {url.scheme.upper()}_PROXY to one, "
-        f"or add {url.host} to NO_PROXY",
-        Remedy.STOP_RUN,
-    )
-
-
-def _is_direct(url: URL, no_proxy: str) -> bool:
-    if url.host == "localhost" or proxy_bypass(f"{url.host}:{url.port}"):
-        return True
-    try:
-        address = ipaddress.ip_address(str(url.host))
-    except ValueError:
-        return False
-    for entry in no_proxy.split(","):
-        with suppress(ValueError):
-            if address in ipaddress.ip_network(entry.strip(), strict=False):
-                return True
-    return address.is_loopback or address.is_unspecified
