@@ -14,6 +14,7 @@ import pytest
 from rollmill import InfrastructureError, InputError, TrialContext, call
 from rollmill_tasks.loader import load_suite, resolve_ref
 from tests.support.episodes import Scripted, play
+from tests.support.scripted_http import response, serving
 
 SERVER = str(Path(__file__).with_name("notes_server.py"))
 STDIO = {"command": ["{python}", SERVER]}
@@ -106,6 +107,20 @@ async def test_the_agent_gets_error_texts_and_no_hidden_tool(load, url):
     assert all(step.error for step in seen)
     assert "a note needs text" in seen[0].text
     assert [tool["function"]["name"] for tool in suite.prompt(None).tools] == ["write"]
+
+
+async def test_the_proxy_rules_are_those_of_model_endpoints(load, url, monkeypatch):
+    for name in [name for name in os.environ if name.lower().endswith("_proxy")]:
+        monkeypatch.delenv(name)
+    async with serving(response(502, b"")) as proxy:
+        monkeypatch.setenv("ALL_PROXY", proxy.url)
+        assert (await play(load(url=url), [MILK]))[1].passed and not proxy.requests
+        with pytest.raises(InfrastructureError):
+            await play(load(url="http://tools.invalid/mcp"))
+    assert proxy.requests[0].target == "http://tools.invalid/mcp"
+    monkeypatch.setenv("ALL_PROXY", "socks5://127.0.0.1:1")
+    with pytest.raises(InfrastructureError, match="not an HTTP proxy"):
+        await play(load(url="http://tools.invalid/mcp"))
 
 
 async def test_an_http_outage_is_not_the_models_doing(load, url):

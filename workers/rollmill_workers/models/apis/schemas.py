@@ -24,7 +24,7 @@ _NO_CONSTRAINT = ("$schema", "$id", "$comment", "$defs", "definitions", "title",
 def adapted(schema: Schema, rules: Collection[SchemaRule]) -> Schema:
     """May change `schema` itself."""
     if "inline_refs" in rules:
-        schema = inlined(schema)
+        schema = inlined(_with_defs_only(schema))
     if "plain_root" in rules:
         schema = _plain_root(schema)
     if "openapi_subset" in rules:
@@ -67,6 +67,22 @@ def _target(reference: str, root: Schema) -> Schema:
     except (LookupError, ValueError, TypeError):
         return {}
     return node if reference.startswith("#") and isinstance(node, dict) else {}
+
+
+def _with_defs_only(root: Schema) -> Schema:
+    """References to `definitions` and to other properties, as TypeScript's MCP servers write them, become `$defs`."""
+    targets: Schema = {}
+
+    def redirect(schema: Schema) -> None:
+        if re.match("#/(definitions|properties)/", reference := str(schema.get("$ref"))):
+            name = reference[2:].replace("/", ".")
+            targets[name], schema["$ref"] = _target(reference, root), f"#/$defs/{name}"
+
+    visit(root, redirect)
+    if targets:
+        root.pop("definitions", None)
+        root["$defs"] = root.get("$defs", {}) | targets
+    return root
 
 
 def _types(schema: Schema) -> list[str]:
