@@ -48,7 +48,7 @@ def command(
         *([f"rollmill show {run} {trial[:12]}", "see why a trial failed"] for trial in failed["trial_id"].to_pylist()),
         [f"rollmill view {run}", "browse the run"],
         ["rollmill init", "start a sweep and suite of your own"],
-        ["rollmill run tau-bench:airline --model gpt-4o --dry-run", "price a real benchmark"],
+        ["rollmill run tau-bench:airline --model gpt-5.4 --dry-run", "price a real benchmark"],
     ]
     rows = [[f"  {line}", f"# {purpose}"] for line, purpose in steps]
     print(f"\nThe models and their prices were simulated. Try next:\n{columns(rows, text_columns=2)}", file=sys.stderr)

@@ -92,7 +92,8 @@ def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
     if count := symptoms[TRUNCATED_PROMPT]:
         yield (
             f"{arm}: in {counted(count, 'trial')} the server counted far fewer tokens than were sent, so it may have "
-            "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH), and start a new run."
+            "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH, and set the endpoint's `server` "
+            "to ollama), and start a new run."
         )
     if symptoms[REQUESTED_REASONING] and not any(part.trials["passed"].any() for part in parts):
         yield (

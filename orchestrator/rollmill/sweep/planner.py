@@ -141,7 +141,7 @@ class _CellBuilder:
 
     def _agent_model(self, arm: _Arm) -> str:
         if arm.agent.model is None:
-            fix = "Set it, as in `agent: {model: gpt-4o}`, or pass --model."
+            fix = "Set it, as in `agent: {model: gpt-5.4}`, or pass --model."
             raise self._sweep.origin.error(("agent", "model"), f"is required. {fix}")
         return arm.agent.model
 

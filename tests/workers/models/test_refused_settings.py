@@ -8,7 +8,9 @@ from dataclasses import replace
 import pytest
 
 import rollmill
+from rollmill_workers.models.providers import server_of
 from rollmill_workers.models.turn import CallError, Remedy
+from rollmill_workers.settings import Endpoint
 from tests.support.api_streams import Said, body_of, chat_chunk, responses_events, sse
 from tests.support.scripted_http import answer, response, serving, stream, talking
 from tests.support.sweeps import plan_of
@@ -273,6 +275,39 @@ async def test_a_count_of_cached_tokens_that_is_left_out_is_zero_if_others_come(
 
     run, _, _ = await sweep(tmp_path, respond)
     assert set(run.trials.to_table()["cached_tokens"].to_pylist()) == {cached}
+
+
+async def test_ollama_is_asked_on_the_route_that_does_not_cut_a_prompt():
+    call = {"id": "a", "function": {"name": "get_weather", "arguments": {"city": "Oslo"}}}
+    message = {"role": "assistant", "content": "", "thinking": "Hm.", "tool_calls": [call]}
+    said = {"message": message, "done": True, "done_reason": "stop", "prompt_eval_count": 9, "eval_count": 5}
+    too_long = response(400, {"error": "the input length exceeds the context length"})
+    sampling = {"temperature": 0, "max_tokens": 50, "send_seed": False, "extra_body": {"options": {"num_ctx": 99}}}
+    async with talking(response(200, said), too_long, server="ollama", sampling=sampling) as talk:
+        turn = await talk.send()
+        talk.chat.add_turn(turn)
+        talk.chat.add({"role": "tool", "tool_call_id": "a", "content": "Sunny"})
+        assert (await talk.send()).finish == "overflow"
+    assert (turn.calls[0].arguments, turn.reasoning, turn.usage.input) == ('{"city":"Oslo"}', "Hm.", 9)
+    _, request = talk.requests
+    assert (request.target, request.body["truncate"], request.body["shift"]) == ("/api/chat", False, False)
+    assert request.body["options"] == {"temperature": 0, "num_predict": 50, "num_ctx": 99}
+    assert request.body["messages"][-2] == message | {"tool_calls": [call | {"type": "function"}]}
+    assert request.body["messages"][-1]["tool_name"] == "get_weather"
+
+
+@pytest.mark.parametrize(
+    ("url", "server"),
+    [
+        ("http://localhost:11434/v1", "ollama"),
+        ("https://us-east5-aiplatform.googleapis.com:443/v1", "vertex"),
+        ("https://bedrock-mantle.us-east-1.api.aws/anthropic", "bedrock"),
+        ("https://api.mistral.ai/v1", "mistral"),
+        ("https://api.mistral.ai.example/v1", None),
+    ],
+)
+def test_a_server_is_known_by_its_host(url, server):
+    assert server_of(Endpoint(base_url=url)) == server
 
 
 @pytest.mark.parametrize(

@@ -12,6 +12,7 @@ from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
 from rollmill_workers.models.apis.llama_tokens import LlamaTokens
+from rollmill_workers.models.apis.ollama import Ollama
 from rollmill_workers.models.apis.openai_chat import OpenAIChat
 from rollmill_workers.models.apis.openai_responses import OpenAIResponses
 from rollmill_workers.models.apis.reply import Reply
@@ -19,6 +20,7 @@ from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError, without_secrets
 from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.prices import cost_of, price_of
+from rollmill_workers.models.providers import server_of
 from rollmill_workers.models.reasoning import Parts, separate, split
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.models.wire.connections import Connections
@@ -43,7 +45,7 @@ class Client:
         self._key = (key or "").strip()
         self._connections = connections
         self._simulated = spec.endpoint.simulated
-        self._dialect = _DIALECTS[spec.endpoint.api](spec, capture_tokens)
+        self._dialect = _dialect_of(spec)(spec, capture_tokens)
         self._http = Http(connections, spec.endpoint.timeouts, self._dialect.headers(self._key))
         self._routes: dict[str, Route] = {}
         self._token_in: dict[Route, LlamaTokens] = {}
@@ -97,7 +99,12 @@ class Client:
                     turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
                 else:
                     reply, queued_s = await self._http.post(
-                        route, request, self._reply, on_headers, extra_header=header + dialect.extra_header
+                        route,
+                        request,
+                        self._reply,
+                        on_headers,
+                        extra_header=header + dialect.extra_header,
+                        streamed=dialect.streamed,
                     )
                     turn = reply.turn(caller.calls)
                     turn.queued_s = queued_s
@@ -173,6 +180,11 @@ class Client:
             unreachable=error.unreachable,
             billable=error.billable,
         )
+
+
+def _dialect_of(spec: ModelSpec) -> type[Dialect]:
+    dialect = _DIALECTS[spec.endpoint.api]
+    return Ollama if dialect is OpenAIChat and server_of(spec.endpoint) == "ollama" else dialect
 
 
 def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:

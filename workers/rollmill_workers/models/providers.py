@@ -97,6 +97,7 @@ _HOSTS = (
     Host(r"openrouter\.ai", "openrouter"),
     Host(r"api\.deepseek\.com", "deepseek"),
     Host(r"mistral\.ai", "mistral"),
+    Host(r".*:11434", "ollama"),
 )
 
 _MAKERS = {
@@ -112,7 +113,7 @@ _MAKERS = {
 }
 
 SELF_HOSTED: tuple[Server, ...] = ("vllm", "sglang", "llama.cpp", "ollama")
-_HOSTED = (None, *(host.server for host in _HOSTS))
+_HOSTED = (None, *(host.server for host in _HOSTS if host.server not in SELF_HOSTED))
 """With gateways and unknown hosts. On one's own server a closed model's name is only an alias."""
 
 _OPENAI_SCHEMAS = ("plain_root", "properties_and_items", "python_patterns")
@@ -218,7 +219,7 @@ ENTRIES = (
             *_WHOLE_DISTRIBUTION,
         ),
     ),
-    Entry("Ollama: api/types.go has no $ref", servers=("ollama",), schema_rules=("inline_refs",)),
+    Entry("Ollama 0.24, as seen", servers=("ollama",), stream_options=False, schema_rules=("inline_refs",)),
     # Model families
     Entry("pydantic-ai issue 2865", servers=_HOSTED, models=r"(chat)?gpt-(3|4|5-chat)", encrypted_reasoning=False),
     Entry(
@@ -326,8 +327,8 @@ def provider_for(model_name: str) -> Endpoint | None:
 
 
 def _host_of(endpoint: Endpoint) -> Host | None:
-    name = str(urlsplit(endpoint.replicas[0]).hostname)
-    return next((host for host in _HOSTS if re.search(rf"(^|\.)({host.pattern})$", name)), None)
+    name = urlsplit(endpoint.replicas[0]).netloc.lower()
+    return next((host for host in _HOSTS if re.search(rf"(^|\.)({host.pattern})(:\d+)?$", name)), None)
 
 
 def server_of(endpoint: Endpoint) -> Server | None:

@@ -46,6 +46,7 @@ class Dialect(ABC):
     """One model's requests. A body is: fixed settings, this call's own, tools, system messages, the conversation."""
 
     path: ClassVar[str]
+    streamed: ClassVar[bool] = True
 
     def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
         self.spec = spec

@@ -1,0 +1,56 @@
+"""Chat on Ollama's own route. Its OpenAI route cuts a prompt that is too long, and cannot be told not to."""
+
+from typing import Any
+
+import msgspec
+from yarl import URL
+
+from rollmill_workers.models.apis.dialect import text_of
+from rollmill_workers.models.apis.openai_chat import OpenAIChat
+from rollmill_workers.models.apis.openai_chat_reply import ChatReply
+from rollmill_workers.models.chat import Chat
+from rollmill_workers.models.turn import Caller
+from rollmill_workers.models.wire.codec import encode
+
+_OPTIONS = ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "frequency_penalty", "presence_penalty")
+
+
+class Ollama(OpenAIChat):
+    streamed = False
+
+    def url(self, base_url: URL) -> URL:
+        return base_url.with_path(self.root(base_url).removesuffix("/v1") + "/api/chat", keep_query=True)
+
+    def request(self, chat: Chat, caller: Caller, limit: int | None) -> list[bytes]:
+        body = msgspec.json.decode(b"".join(super().request(chat, caller, limit)))
+        options = {field: body.pop(field) for field in _OPTIONS if field in body}
+        if self.limit_field in body:
+            options["num_predict"] = body.pop(self.limit_field)
+        if effort := body.pop("reasoning_effort", None):
+            body["think"] = effort != "none" and effort
+        names: dict[str, str] = {}
+        for message in body["messages"]:
+            message["content"] = text_of(message.get("content"))
+            if "reasoning" in message:
+                message["thinking"] = message.pop("reasoning")
+            for call in message.get("tool_calls", ()):
+                names[call["id"]] = call["function"]["name"]
+                call["function"]["arguments"] = msgspec.Raw(call["function"]["arguments"])
+            if message.get("tool_call_id") in names:
+                message["tool_name"] = names[message["tool_call_id"]]
+        fixed = {"options": options | body.get("options", {}), "stream": False, "truncate": False, "shift": False}
+        return [encode(body | fixed)]
+
+    def reply(self) -> ChatReply:
+        return _OllamaReply(self.max_output_tokens, False, False)
+
+
+class _OllamaReply(ChatReply):
+    __slots__ = ()
+
+    def take_document(self, document: dict[str, Any]) -> None:
+        message = document.get("message") or {}
+        finish = document.get("done_reason") if document.get("done_reason") in ("stop", "length") else "aborted"
+        choice = {"message": message | {"reasoning": message.get("thinking")}, "finish_reason": finish}
+        usage = {"prompt_tokens": document.get("prompt_eval_count"), "completion_tokens": document.get("eval_count")}
+        super().take_document({"model": document.get("model"), "choices": [choice], "usage": usage})
