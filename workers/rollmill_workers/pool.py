@@ -37,10 +37,11 @@ class Model:
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
         """The model's next turn. Raises CallError, with FAIL_ATTEMPT or STOP_RUN, once there is no hope of one."""
         calls, replicas = self._calls, self._replicas
-        began_at = time.monotonic()
-        if self._first and self._first.caller is not caller and await self._goes_alone(caller):
-            return await self._reply_alone(chat, caller, began_at)
-        now = time.monotonic()
+        began_at = now = time.monotonic()
+        if self._first and self._first.caller is not caller:
+            if await self._goes_alone(caller):
+                return await self._reply_alone(chat, caller, began_at)
+            now = time.monotonic()
         retries: Retries | None = None
         may_lower_limit = True
         while True:
@@ -143,7 +144,8 @@ class ModelPool:
             client = Client(spec, self._job.keys.get(spec.endpoint_name), self.connections, capture_tokens)
             self._clients[asked] = client
         replicas = self._replicas.setdefault(spec.endpoint_name, Replicas(len(spec.endpoint.replicas)))
-        return Model(spec, client, self._quota.queue_for(spec), replicas, client.first_call)
+        first = None if spec.endpoint.simulated else client.first_call  # the simulated model refuses no setting
+        return Model(spec, client, self._quota.queue_for(spec), replicas, first)
 
     async def close(self) -> None:
         await self.connections.close()

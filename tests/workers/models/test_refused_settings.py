@@ -199,7 +199,15 @@ SGLANG = "max_completion_tokens is too large: {}.This model supports at most 819
 @pytest.mark.parametrize("message", [VLLM, SGLANG, "max_tokens is too large"])
 async def test_our_output_limit_gives_way_to_a_small_window(api, message):
     turn = await answer(small_window(api, message), api=api)
-    assert (turn.text, turn.dropped) == ("Fine.", (f"max_tokens above {8192 if '{}' in message else 8000}",))
+    assert (turn.text, turn.dropped) == ("Fine.", ("max_tokens above 8192" if "{}" in message else "max_tokens",))
+
+
+@pytest.mark.parametrize("message", ["max_tokens must not be less than 16", "prompt and max_tokens exceed the quota"])
+async def test_one_odd_refusal_does_not_lower_the_limit_of_other_calls(message):
+    async with talking(refusal(message), api=MESSAGES) as talk:
+        with pytest.raises(CallError):
+            await talk.send()
+    assert talk.client.max_output_tokens == 16000
 
 
 async def test_the_users_output_limit_does_not(tmp_path):

@@ -21,7 +21,7 @@ _OVERFLOW = re.compile(
     r"maximum context length|(longer than|exceeds?|exceeded) .{0,40}context (length|size|window|limit)"
     r"|(prompt|input) is too long|maximum (model|allowed|prompt) length|input token count .{0,40}exceeds"
     r"|context (length|window) (is )?(exceeded|only)|input tokens exceed|max_tokens must be at least 1, got (-|0)"
-    r"|exceeds? (the )?max(imum)?_model_len|reduce the length of the messages"
+    r"|exceeds? (the )?max(imum)?_model_len|reduce the length of the messages|`inputs` tokens \+ `max_new_tokens`"
 )
 _EMPTY_ACCOUNT = re.compile(
     r"credit balance is too low|reached your .{0,40}usage limits?|insufficient (balance|credit)"

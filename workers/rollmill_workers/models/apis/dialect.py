@@ -174,15 +174,16 @@ class Dialect(ABC):
             if limit and (_ABOUT_OUTPUT.search(said) or not _ABOUT_PROMPT.search(said)):
                 return self.limit_that_fits(said, chat, limit)
         elif rejection.ending is None:
-            if not (limit and (lower := lower_limit(rejection, limit))):
+            if limit is None or (most := lower_limit(rejection, limit)) is None:
                 self._learn_settings(rejection)
             elif not self._limit_is_default:
                 self.refused = self._limit_setting
             else:
-                self.max_output_tokens = min(self.max_output_tokens, lower)
-                others = (note for note in self.dropped if not note.startswith(self._limit_setting))
-                self.dropped = (*others, f"{self._limit_setting} above {self.max_output_tokens}")
-                return self.max_output_tokens
+                self.max_output_tokens = min(self.max_output_tokens, most or self.max_output_tokens)
+                note = self._limit_setting + f" above {self.max_output_tokens}" * bool(most)
+                self.dropped = (*(other for other in self.dropped if not other.startswith(self._limit_setting)), note)
+                # With no figure the cause may be this one prompt, so other calls keep their limit.
+                return self.max_output_tokens if most else self.limit_that_fits(said, chat, limit)
         return limit
 
     def _learn_settings(self, rejection: RejectionError) -> None:

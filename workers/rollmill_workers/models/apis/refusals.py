@@ -21,7 +21,7 @@ _LIMIT = re.compile(r"max_(\w+_)?tokens")
 _UPPER_BOUND = re.compile(
     r"(?:at most|or equal to|<=|\d >|\[1,|between 1 and|maximum value of|greater than \w+ ?=) ?[`'\"]?(\d{1,9})"
 )
-_TOO_LARGE = re.compile(r"too (large|high|big)|exceed|greater than (?!or equal|\d)|less than|above")
+_TOO_LARGE = re.compile(r"too (large|high|big)|exceed|not be greater|above (the )?max")
 
 
 def named_by_param(rejection: RejectionError, settings: Collection[str]) -> list[str]:
@@ -44,13 +44,13 @@ def named_in_words(rejection: RejectionError, settings: Collection[str]) -> list
 
 
 def lower_limit(rejection: RejectionError, limit: int) -> int | None:
-    """If the output limit is refused as too large: the most that the server names, or else half."""
+    """If the output limit is refused as too large: the most that the server names, or else 0."""
     said = _ECHO.sub("", rejection.said)
     if not _LIMIT.search(f"{rejection.param} {said}"):
         return None
     if bound := _UPPER_BOUND.search(said):
         return int(bound[1]) if 0 < int(bound[1]) < limit else None
-    return limit // 2 if limit > 1 and _TOO_LARGE.search(said) else None
+    return 0 if _TOO_LARGE.search(said) else None
 
 
 def _names(setting: str) -> tuple[str, ...]:
