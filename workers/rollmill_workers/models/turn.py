@@ -38,7 +38,7 @@ class Tokens(Struct, array_like=True):
     logprobs: list[float | None]
 
 
-class Turn(Struct, array_like=True):
+class Turn(Struct, array_like=True, gc=False):
     """A complete reply. It is journaled as MessagePack, so all of it is plain data."""
 
     text: str
