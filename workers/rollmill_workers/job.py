@@ -29,6 +29,8 @@ class ModelSpec:
     chosen: frozenset[str] = frozenset()
     """The sampling settings that the arm itself sets or omits, which an agent's keywords cannot change."""
     key_command: KeyCommand | None = None
+    defaults: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those that only the suite or the agent's code sets, such as `top_p` or `extra_body.KEY`. They may be dropped."""
 
 
 @dataclass(frozen=True)
