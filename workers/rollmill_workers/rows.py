@@ -100,6 +100,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """`tool: Type` for each call that raised an unexpected exception."""
     output: str | None = None
     """What the agent's program printed."""
+    dropped_defaults: list[str] | None = None
+    """`role: setting` for each default that a model does not accept."""
     metrics: dict[str, float] | None = None
 
 

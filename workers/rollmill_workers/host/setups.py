@@ -146,6 +146,8 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
     # Only a sweep may refer to a variable: these may hold a model's words.
-    settings["extra_body"] = {**escape(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
+    extra = escape(keywords.pop("extra_body", None) or {})
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
+    settings["extra_body"] = {**extra, **settings["extra_body"]}
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
-    return replace(spec, sampling=Sampling(**settings))
+    return replace(spec, sampling=Sampling(**settings), defaults=spec.defaults | added)
