@@ -1,5 +1,6 @@
 import json
 import random
+import shutil
 from collections import Counter
 
 import pytest
@@ -124,8 +125,8 @@ def test_errors_hold_up_no_arm_and_are_retried_in_a_stopped_one(tmp_path, model,
     ],
     ids=str,
 )
-def test_a_changed_plan_is_decided_again_and_keeps_every_row(tmp_path, sweep, change):
-    before = run(sweep, tmp_path / "run")
+def test_a_changed_plan_is_decided_again_and_keeps_every_row(tmp_path, sweep, undisturbed, change):
+    before = rollmill.open(shutil.copytree(undisturbed.location, tmp_path / "run"))
     basis, held = before.manifest.cells[0].stop_basis, set(outcomes(before))
     after = run(sweep, before.location, overrides=change)
     assert_whole(after)
