@@ -10,7 +10,7 @@ from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
 Script = Literal["solution", "idle"]
-ReplayMode = Literal["resume", "reuse", "regrade", "check", "check grading"]
+ReplayMode = Literal["resume", "reuse", "regrade", "fork", "check", "check grading"]
 """A check calls no model and gives no row. `check grading` also leaves the agent out, as `regrade` does."""
 
 
@@ -27,6 +27,7 @@ class Stored(Struct, array_like=True, gc=False):
     restarts: int = 0
     paced: bool = False
     """The agent's time limits may have changed, so each reply takes nearly as long as it did."""
+    metrics: dict[str, float] | None = None
 
 
 class Policy(Struct):

@@ -20,6 +20,8 @@ class ArmStatus(Struct):
     """Trials with a failed attempt and no result."""
     left: int
     """Trials with neither."""
+    stopped_after: int | None
+    """The repeats after which `stop_early` stopped it. `planned` covers only those."""
 
 
 class Cause(Struct):
@@ -65,8 +67,11 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
         latest[row["kind"]] = row["trial_id"], row["error"]
     arms = []
     for index, cell in enumerate(run.manifest.cells):
+        if run.manifest.fork and not cell.planned:  # a step at which the search has not forked
+            continue
         left = max(0, cell.planned - done[index] - failed[index])
-        arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, cell.planned, done[index], failed[index], left))
+        counts = cell.planned, done[index], failed[index], left
+        arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, *counts, cell.stopped_after))
     causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
     return Status(
         arms, causes, read_spend(run.folder), holder, run.progress() if holder else None, run.manifest.kind == "feed"

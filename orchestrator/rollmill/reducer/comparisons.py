@@ -1,12 +1,14 @@
 """Paired differences: each arm against the baseline, and each factor's levels against the baseline's."""
 
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from typing import NamedTuple
 
 import numpy as np
 
-from rollmill.reducer.estimates import ALPHA, Array, holm, paired_test
+from rollmill.reducer.estimates import ALPHA, Array, detectable_drop, holm, paired_test
 from rollmill.reducer.layout import grouped
+from rollmill.reducer.metrics import correct_metrics, metric_differences
 from rollmill.reducer.records import Comparison
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally, TaskScores, families
@@ -24,14 +26,22 @@ class _Shared(NamedTuple):
     baseline: Array
     refused: Array
     """Tasks left out because their content differs between the runs."""
+    sides: list[tuple[TaskScores, TaskScores]]
 
 
 class Comparer:
     """Compares lines that have the same suite and slice."""
 
     def __init__(
-        self, lines: Sequence[Tally], baseline: Tally, codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+        self,
+        lines: Sequence[Tally],
+        baseline: Tally,
+        codes: dict[str, DictionaryEncoder],
+        sources: Mapping[str, str],
+        gated: int = 0,
     ) -> None:
+        """`gated` is how many arms a gate compares with their earlier selves. There, edited tasks pair too."""
+        self._gated = gated
         self._lines, self._baseline, self._codes, self._task_ids = lines, baseline, codes, codes["task_id"]
         self._sources = sources
         """For each run, the one in which its conversations took place."""
@@ -75,6 +85,12 @@ class Comparer:
         moves = (shared.arm - shared.baseline).round(12)
         gained, lost = (np.flatnonzero(sign * moves > 0.5) for sign in (1, -1))
         lines = [line for pair in pairs for line in pair]
+        stop = min((line.stop for line in lines if line.stop), default=None)
+        sample = shared.arm, shared.baseline, families(shared.task_id, shared.group), stop
+        test = paired_test(*sample)
+        if self._gated:
+            repeats = float(pairs[0][0].scores.scored.mean())
+            test = test._replace(detectable=detectable_drop(*sample, repeats, self._gated))
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -85,11 +101,14 @@ class Comparer:
             provisional=any(line.provisional for line in lines),
             tasks=len(shared.task_id),
             refused_tasks=len(shared.refused),
-            **paired_test(shared.arm, shared.baseline, families(shared.task_id, shared.group))._asdict(),
+            arm_rate=float(shared.arm.mean()),
+            baseline_rate=float(shared.baseline.mean()),
+            **test._asdict(),
             gained=len(gained),
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
             lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
+            metrics=metric_differences(shared.sides, shared.task_id, shared.group),
         )
 
     def _other_differences(self, arm: Tally, baseline: Tally) -> Iterator[str]:
@@ -99,6 +118,8 @@ class Comparer:
         if self._sources[arm.run] == self._sources[baseline.run]:
             yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
             return
+        if self._gated:
+            return
         ours, theirs = arm.cell.suite_identity, baseline.cell.suite_identity
         if ours and theirs and (changed := sorted(name for name in CONDITIONS if ours.get(name) != theirs.get(name))):
             yield f"{arm.arm} and {baseline.arm} also differ in the suite's {', '.join(changed)}."
@@ -107,10 +128,11 @@ class Comparer:
         return self._task_ids.decode(task_id[np.argsort(-moves, kind="stable")[:FLIPS_LISTED]])
 
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
-        ours, theirs = _completed_by_both(arm, baseline)
+        same_source = self._sources[arm.run] == self._sources[baseline.run]
+        ours, theirs = _completed_by_both(arm, baseline, same_source)
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
-        if self._sources[arm.run] != self._sources[baseline.run]:
+        if not (same_source or self._gated):
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
             versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
@@ -120,11 +142,25 @@ class Comparer:
             ]
         refused, here, there = ours.task_id[here[~same]], here[same], there[same]
         group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
-        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused)
+        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused, [(ours, theirs)])
+
+
+def against_earlier_selves(
+    earlier: Mapping[Tally, Tally], codes: dict[str, DictionaryEncoder], sources: Mapping[str, str]
+) -> tuple[list[Comparison], defaultdict[str, list[str]]]:
+    """With the warnings for each suite. One worse arm fails a gate, so all suites are corrected together."""
+    found, warnings = [], defaultdict[str, list[str]](list)
+    for now, before in earlier.items():
+        comparer = Comparer([now], before, codes, sources, gated=len(earlier))
+        found += comparer.arms()
+        warnings[now.suite] += comparer.warnings
+    correct(found)
+    return found, warnings
 
 
 def correct(family: Sequence[Comparison]) -> None:
     """Adjust for the number of comparisons, and give each its verdict."""
+    correct_metrics(family)
     for comparison, adjusted in zip(family, holm([comparison.p_value for comparison in family]), strict=True):
         comparison.p_adjusted = adjusted
         if adjusted < ALPHA:
@@ -146,15 +182,19 @@ def _alike_but_for(factor: str, lines: Sequence[Tally]) -> list[list[Tally]]:
 def _averaged(pairs: Sequence[_Shared]) -> _Shared:
     if len(pairs) == 1:
         return pairs[0]
-    task_id, group, arm, baseline, refused = (np.concatenate(column) for column in zip(*pairs, strict=True))
+    task_id, group, arm, baseline, refused = (np.concatenate(column) for column in list(zip(*pairs, strict=True))[:-1])
     codes, first, task, count = np.unique(task_id, return_index=True, return_inverse=True, return_counts=True)
-    return _Shared(codes, group[first], np.bincount(task, arm) / count, np.bincount(task, baseline) / count, refused)
+    rates = np.bincount(task, arm) / count, np.bincount(task, baseline) / count
+    return _Shared(codes, group[first], *rates, refused, [sides for pair in pairs for sides in pair.sides])
 
 
-def _completed_by_both(arm: Tally, baseline: Tally) -> tuple[TaskScores, TaskScores]:
+def _completed_by_both(arm: Tally, baseline: Tally, same_source: bool) -> tuple[TaskScores, TaskScores]:
     """Short trials finish first and score differently, so a line that is behind is not a fair sample of itself."""
     sides = (arm, baseline)
     if not any(side.provisional and len(side.trials) < side.planned for side in sides):
+        if same_source and (arm.stop or baseline.stop):
+            shared = min(side.cell.planned_repeats for side in sides)
+            return arm.first_repeats(shared), baseline.first_repeats(shared)
         return arm.scores, baseline.scores
     # Dense, so that `isin` looks them up in a table instead of sorting.
     width = 1 + max(int(side.trials["repeat"].max(initial=0)) for side in sides)
@@ -173,5 +213,5 @@ def _scores(line: Tally, kept: Array) -> TaskScores:
 def _whole_repeats(line: Tally) -> Array:
     """The repeats in which every task has ended."""
     repeats, ended = np.unique(np.concatenate([line.trials["repeat"], line.errors["repeat"]]), return_counts=True)
-    whole: Array = repeats[ended * line.cell.repeats >= line.planned]
+    whole: Array = repeats[ended * line.cell.planned_repeats >= line.planned]
     return whole

@@ -75,17 +75,22 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
             tasks_seen = {
                 part: _count_tasks(tallies)
                 for part, tallies in grouped((tally for tally, _ in entries), lambda t: (t.suite, t.slice)).items()
-                if part[0] != suite or by in TASK_COLUMNS
+                if part[0] != suite or (by and by not in TRIAL_COLUMNS)
             }
             by_arm = grouped((tally for tally, _ in entries), lambda tally: tally.arm)
             for cell in cells:
-                own = by_arm.get(cell.arm, [])
+                own, fork = by_arm.get(cell.arm, []), run.manifest.fork
+                if fork and not cell.planned:
+                    continue
                 if not own or not (by or any(tally.suite == suite for tally in own)):
-                    own.append(Tally(label, cell, suite, cell.arm, by and NO_VALUE))
+                    own.append(scan.empty_tally(label, cell, by and NO_VALUE))
                 _plan(own, tasks_seen, by, feed=run.manifest.kind == "feed")
                 for tally in own:
                     tally.arm = names[label, cell.arm]
                     tally.reused_from = run.manifest.reused_from
+                    if fork:
+                        tally.forked_from = fork.trial_id
+                        tally.suite = f"{suite} (forks of {fork.trial_id[:12]})" if len(runs) > 1 else suite
                 lines += own
     place = {suite: index for index, suite in enumerate(dict.fromkeys(line.cell.suite for line in lines))}
     return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, _natural(line.slice or "")))
@@ -107,7 +112,9 @@ def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], b
             tasks = tasks_seen[tally.suite, tally.slice] if provisional else 0
         else:
             tasks = cell.tasks - sum(tasks_seen.values())
-        tally.planned = max(tasks * cell.repeats, len(tally.trials) + len(tally.errors))
+        tally.planned = max(tasks * cell.planned_repeats, len(tally.trials) + len(tally.errors))
+        if cell.stopped_after and by not in TRIAL_COLUMNS:
+            tally.saved = tally.planned // cell.stopped_after * (cell.repeats - cell.stopped_after)
         tally.provisional, tally.open_ended = provisional, feed or by in TRIAL_COLUMNS
 
 
@@ -124,11 +131,13 @@ def pool_by_factor(lines: Sequence[Tally], factor: str) -> list[Tally]:
     """One line for each level of a factor, from one suite's lines."""
     pools = []
     for level, parts in grouped(lines, lambda line: line.cell.factors.get(factor, NO_VALUE)).items():
+        stops = [part.cell.stopped_after for part in parts if part.cell.stopped_after]
         cell = replace(
             parts[0].cell,
             arm=f"{factor}={level}",
             factors={factor: level},
             repeats=sum(part.cell.repeats for part in parts),
+            stopped_after=min(stops) * len(parts) if stops else None,
             simulated=any(part.cell.simulated for part in parts),
         )
         pools.append(pooled(parts, cell))

@@ -4,10 +4,11 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 
-from rollmill.reducer.estimates import Array
+from rollmill.reducer.estimates import Array, EarlyStop
 from rollmill.store.manifest import CellRecord
 
 # Text is held as codes, with 0 for null.
@@ -26,6 +27,29 @@ TRIAL = np.dtype(
 )
 
 
+def with_metrics(names: Sequence[str]) -> np.dtype[Any]:
+    """A trial that lacks a metric has NaN."""
+    return np.dtype([*TRIAL.descr, ("metrics", [(name, "f8") for name in names])]) if names else TRIAL
+
+
+@dataclass(frozen=True)
+class MetricScores:
+    values: Array
+    """Of the trials that have it."""
+    means: Array
+    """Of each task, or NaN."""
+
+    @classmethod
+    def of(cls, values: Array, task: Array, tasks: int) -> "MetricScores":
+        known = ~np.isnan(values)
+        counts = np.bincount(task[known], minlength=tasks)
+        return cls(values[known], np.bincount(task[known], values[known], tasks) / np.where(counts, counts, np.nan))
+
+    @cached_property
+    def is_rate(self) -> bool:
+        return bool(((self.values == 0) | (self.values == 1)).all())
+
+
 @dataclass(frozen=True)
 class TaskScores:
     """One entry for each task with a result, in the order of their codes."""
@@ -37,6 +61,7 @@ class TaskScores:
     scored: Array
     passes: Array
     mean_reward: float | None
+    metrics: dict[str, MetricScores]
 
     @classmethod
     def of(cls, trials: Array) -> "TaskScores":
@@ -46,7 +71,10 @@ class TaskScores:
         group, domain, task_hash = (trials[name][example] for name in ("group", "domain", "task_hash"))
         passes = np.bincount(task[trials["passed"]], minlength=len(codes)).astype(np.int32)
         reward = float(np.mean(np.bincount(task, trials["reward"]) / scored)) if len(codes) else None
-        return cls(codes, group, domain, task_hash, scored.astype(np.int32), passes, reward)
+        names = trials["metrics"].dtype.names if trials.dtype != TRIAL else None
+        every = {name: MetricScores.of(trials["metrics"][name], task, len(codes)) for name in names or ()}
+        metrics = {name: metric for name, metric in every.items() if len(metric.values)}
+        return cls(codes, group, domain, task_hash, scored.astype(np.int32), passes, reward, metrics)
 
     @property
     def rates(self) -> Array:
@@ -77,10 +105,14 @@ class Tally:
     arm: str
     slice: str | None = None
     planned: int = 0
+    saved: int = 0
+    """Trials that `stop_early` took out of the plan."""
     provisional: bool = False
     open_ended: bool = False
     """There is no set number of repeats."""
     reused_from: str | None = None
+    forked_from: str | None = None
+    """The id of the trial from which these go on."""
     trials: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     errors: Array = field(default_factory=lambda: np.empty(0, TRIAL))
     """Trials with a failed attempt and no row."""
@@ -92,6 +124,13 @@ class Tally:
     @cached_property
     def scores(self) -> TaskScores:
         return TaskScores.of(self.trials)
+
+    @property
+    def stop(self) -> EarlyStop | None:
+        return EarlyStop(self.cell.stopped_after, self.cell.repeats) if self.cell.stopped_after else None
+
+    def first_repeats(self, repeats: int) -> TaskScores:
+        return TaskScores.of(self.trials.compress(self.trials["repeat"] < repeats))
 
     def mean(self, column: str) -> float | None:
         return self.sums[column] / self.known[column] if self.known[column] else None
@@ -108,6 +147,7 @@ def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
         cell=cell,
         arm=cell.arm,
         planned=sum(part.planned for part in parts),
+        saved=sum(part.saved for part in parts),
         provisional=any(part.provisional for part in parts),
         reused_from=next((part.reused_from for part in parts if part.reused_from), None),
         trials=np.concatenate([part.trials for part in parts]),
@@ -116,6 +156,8 @@ def pooled(parts: Sequence[Tally], cell: CellRecord) -> Tally:
         known=Counter(),
         labels=defaultdict(Counter),
     )
+    if cell.stopped_after:  # or else the arms that ran longest would weigh most
+        whole.scores = whole.first_repeats(cell.stopped_after // len(parts))
     for part in parts:
         whole.known.update(part.known)
         for column, value in part.sums.items():

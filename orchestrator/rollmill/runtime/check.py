@@ -100,7 +100,7 @@ class ReplayCheck(Replays):
             if plan.selections[lease.cell].suite.info.replayable
             and self._is_chosen((lease.cell, lease.task_id, lease.repeat), None)
         )
-        self.remaining += len(self._ungraded)
+        self._untaken += len(self._ungraded)
 
     async def run(self, fleet: Fleet) -> None:
         """Raise ChangedSweep unless the run may go on."""
@@ -123,7 +123,7 @@ class ReplayCheck(Replays):
             return None
         lease = self._ungraded.popleft()
         self.live[lease.trial_id] = {"trial_id": lease.trial_id}
-        self.remaining -= 1
+        self._untaken -= 1
         return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
@@ -156,7 +156,7 @@ class ReplayCheck(Replays):
             if self._kinds[difference.kind] <= _KEPT_DIFFERENCES:
                 self._differences.append(difference)
             if changed and not self._accept:
-                self.remaining = 0  # it is refused either way, and only the reason is still open
+                self._untaken = 0  # it is refused either way, and only the reason is still open
         return False
 
     def _choose(self, tables: "Tables", cells: dict[tuple[str, str], int]) -> Iterator[tuple[Key, int]]:
@@ -204,7 +204,7 @@ class ReplayCheck(Replays):
                 users = f"the agent or {error.suite}" if "agent" in cell.suite_identity else error.suite
                 change = change or f"something that {users} relies on changed, such as a file or a library"
                 change = f"in arm {cell.arm!r}, {change}"
-                grader = difference.kind[1] in ("the verdict", "a request to the judge")
+                grader = difference.kind[1].startswith(("the verdict", "the metric", "a request to the judge"))
                 raise ChangedSweep(self._location, f"{change}, and {trial} differs in {error.error}", grader=grader)
 
     def _cannot_check(self, key: Key, reason: str) -> None:

@@ -58,7 +58,7 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
     """Check everything that can be checked without a model call. `simulated_url` replaces every endpoint."""
     simulated_url = simulated_url or (UNSERVED_URL if sweep.simulate else None)
     add_variables(secrets := secret_variables(sweep.as_data()))
-    arms = list(_arms(sweep))
+    arms = list(arms_of(sweep))
     if not arms:
         raise sweep.origin.error(("exclude",), "leaves no arm to run.")
     builder = _CellBuilder(sweep, simulated_url, arms)
@@ -68,6 +68,10 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         _record(cell, arm, meaning, sweep.repeats, position in chosen)
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
+    if sweep.stop_early and (sweep.repeats == 1 or len(chosen) == len(cells)):
+        builder.notices["stop_early saves nothing here: it needs several repeats, and an arm beside the baseline."] = (
+            None
+        )
     keys = keys_for(sweep, cells) if with_keys else {}
     job = Job(tuple(cells), sweep.run, keys, secret_variables=secrets)
     require_prices(job)
@@ -87,7 +91,7 @@ def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:
     return read_keys((model for cell in cells for model in cell.models), sweep.endpoints, sweep.origin)
 
 
-def _arms(sweep: Sweep) -> Iterator[_Arm]:
+def arms_of(sweep: Sweep) -> Iterator[_Arm]:
     loader, agents = SuiteLoader(sweep), AgentLoader(sweep)
     entries = range(len(sweep.suites))
     every = list(combinations(sweep))
@@ -145,7 +149,7 @@ class _CellBuilder:
 
     def _agent_model(self, arm: _Arm) -> str:
         if arm.agent.model is None:
-            fix = "Set it, as in `agent: {model: gpt-4o}`, or pass --model."
+            fix = "Set it, as in `agent: {model: gpt-5.4}`, or pass --model."
             raise self._sweep.origin.error(("agent", "model"), f"is required. {fix}")
         return arm.agent.model
 

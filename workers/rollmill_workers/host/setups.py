@@ -22,6 +22,7 @@ from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
 from rollmill_workers.pool import ModelPool
+from rollmill_workers.redaction import restored
 from rollmill_workers.settings import Sampling
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import Episode
@@ -47,8 +48,9 @@ class Setups:
         markers: CrashMarkers,
         journal: Journal | None,
         admission: Admission,
+        secrets: Mapping[str, str],
     ) -> None:
-        self._job, self._models = job, models
+        self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
@@ -85,6 +87,7 @@ class Setups:
             settings=cell.behaviour,
             run=job.run,
             faults=cell.faults,
+            fork=cell.fork and replace(cell.fork, record=restored(cell.fork.record, self._secrets)),
             keeps_tokens=job.capture_tokens,
             journal=self._journal,
             markers=self._markers,
@@ -144,6 +147,7 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
     settings = spec.sampling.model_dump()
     # Only a sweep may refer to a variable: these may hold a model's words.
     extra = dict(escape(keywords.pop("extra_body", None) or {}))
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
     for name, value in settings["extra_body"].items():
         both_have_parts = isinstance(value, dict) and isinstance(extra.get(name), dict) and "type" not in value
         extra[name] = extra[name] | value if both_have_parts else value
@@ -153,4 +157,4 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         choice = extra.get("tool_choice")
         if isinstance(choice, dict) and choice.get("type") != "none":
             extra["tool_choice"] = choice | {"disable_parallel_tool_use": True}
-    return replace(spec, sampling=Sampling(**settings))
+    return replace(spec, sampling=Sampling(**settings), defaults=spec.defaults | added)
