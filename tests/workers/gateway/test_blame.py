@@ -1,6 +1,7 @@
 """Whose doing it is when a program fails or runs out of time."""
 
 import asyncio
+import json
 import os
 import time
 
@@ -120,3 +121,14 @@ while time.process_time() < 0.3: pass
     async with sweeping(tmp_path) as (run, _):
         [row] = await run(command=["{python}", "-S", "-c", code], timeout=1)
     assert row["stop_reason"] == "finished" or not os.path.exists("/proc/self/schedstat")
+
+
+async def test_a_reply_format_that_the_endpoint_refuses_is_an_error_and_is_not_dropped(tmp_path):
+    async def agent(trial):
+        body = {"messages": HELLO, "response_format": {"type": "json_object"}}
+        json.loads((await post(trial.gateway, data=json.dumps(body)))["content"])
+
+    refused = response(400, {"error": {"message": "Unsupported parameter", "param": "response_format"}})
+    async with sweeping(tmp_path, lambda request: refused if "response_format" in request.body else says()) as (run, _):
+        rows = await run(strategy=agent)
+    assert rows and all("response_format" in row.get("error", "") for row in rows)

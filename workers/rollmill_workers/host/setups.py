@@ -34,6 +34,8 @@ from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
 if TYPE_CHECKING:
     from rollmill_workers.gateway.server import Gateway
 
+_RELIED_ON = {"tool_choice", "response_format", "text", "output_config", "stop", "stop_sequences"}
+"""An agent's code counts on the form that these give a reply, so they are never dropped to please an endpoint."""
 _SAME_EVERYWHERE = (
     "A suite must build the same tasks in every process: sort what comes from a set or a folder, seed random numbers, "
     "and write dates out. Or run it in one process, with --set run.workers=0."
@@ -147,7 +149,8 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
     settings = spec.sampling.model_dump()
     # Only a sweep may refer to a variable: these may hold a model's words.
     extra = dict(escape(keywords.pop("extra_body", None) or {}))
-    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
+    optional = extra.keys() - settings["extra_body"] - _RELIED_ON
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in optional}
     for name, value in settings["extra_body"].items():
         both_have_parts = isinstance(value, dict) and isinstance(extra.get(name), dict) and "type" not in value
         extra[name] = extra[name] | value if both_have_parts else value
