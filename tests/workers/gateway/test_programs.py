@@ -144,3 +144,22 @@ async def test_a_run_with_a_timed_out_program_can_grow_however_fast_the_replay_i
         async with sweeping(tmp_path / "run", repeats=repeats) as (run, _):
             rows = await run(command=["sh", "-c", once], timeout=1)
     assert sorted(row["stop_reason"] for row in rows) == ["finished", "timeout"]
+
+
+@pytest.mark.parametrize(("said", "passes"), [("It is lost.", False), ("It is on its way.", True)])
+async def test_a_log_on_stdout_is_not_what_the_agent_said(tmp_path, said, passes):
+    code = f"""
+import runpy
+own = runpy.run_path({plain_program.__file__!r})
+print("Step 1", own["chat"]([dict(role="user", content="1")]), own["tool"]("ship", dict(order="o1")), sep="\\n")
+print("Step 2", own["chat"]([dict(role="user", content="2")]), sep="\\n")"""
+    final = says(text="", calls=[("final_answer", json.dumps({"answer": said}))])
+    async with sweeping(tmp_path, says(**SHIP), final, suite=shop(says="on its way")) as (run, _):
+        [row] = await run(command=["{python}", "-S", "-c", code])
+    assert (row["passed"], spoken(row)[-1]) == (passes, ("assistant", said))
+
+
+async def test_a_program_that_fails_for_want_of_its_token_gets_no_score(tmp_path):
+    async with sweeping(tmp_path) as (run, _):
+        rows = await run(command=PLAIN, env={"OPENAI_API_KEY": "another"})
+    assert rows and all("had the trial's token" in row["error"] for row in rows)

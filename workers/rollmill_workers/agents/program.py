@@ -11,13 +11,14 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.running.failures import OUTAGE_TYPES
+from rollmill_workers.agents.final_reply import final_reply
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
 from rollmill_workers.gateway.clock import LOOK_S
 from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import AGENT_ERROR, AgentFailed
-from rollmill_workers.trial.events import NONE, End, ModelCall
+from rollmill_workers.trial.events import NONE, End
 
 _INHERITED = re.compile(
     r"PATH|HOME|USER|LOGNAME|SHELL|TERM|TZ|TMPDIR|LANG|LANGUAGE|LC_\w+|VIRTUAL_ENV|CONDA_PREFIX|PYTHONPATH|PYTHONHOME"
@@ -81,7 +82,7 @@ async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: st
             session.episode.agent_ended(End("timeout"))
             return None
     await processes.stop()
-    return None if session.closed else _final_reply(processes, session, command[0])
+    return None if session.closed else _ending(processes, session, command[0])
 
 
 def _offered(trial: Trial, session: Session) -> dict[str, str]:
@@ -149,7 +150,7 @@ def _names_an_outage(stderr: str) -> bool:
     return bool(_MISSING.search(stderr, last) or _OUTAGE.search(stderr, min(last, near_end)))
 
 
-def _final_reply(processes: Processes, session: Session, program: str) -> str | None:
+def _ending(processes: Processes, session: Session, program: str) -> str | None:
     outcome, episode = processes.outcome, session.episode
     complaint = processes.stderr.text[-_SHOWN_CHARS:].replace(session.api_key, "[token]").rstrip()
     if isinstance(outcome, str):
@@ -164,7 +165,6 @@ def _final_reply(processes: Processes, session: Session, program: str) -> str | 
         episode.agent_ended(End(AGENT_ERROR, NONE, f"{complaint}\nThe program exited with status {outcome}.".lstrip()))
     elif processes.stdout.cut:
         episode.abort(AgentFailed(f"The program's stdout, which is its final reply, has over {KEPT_BYTES >> 20} MiB."))
-    elif words := processes.stdout.text.replace(session.api_key, "[token]").strip():
-        turns = (event.turn for event in reversed(episode.record.events) if type(event) is ModelCall and event.request)
-        return next((turn.text for turn in turns if turn and turn.text.strip() == words), words)
+    else:
+        return final_reply(processes.stdout.text.replace(session.api_key, "[token]"), episode.record)
     return None

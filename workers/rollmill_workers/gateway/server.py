@@ -84,8 +84,11 @@ class Gateway:
         given = [in_url] if is_mcp else [headers.get("Authorization", "").rpartition(" ")[2]]
         given += [headers.get("x-api-key", ""), headers.get("api-key", "")]
         if not (session and any(compare_digest(ascii(token), ascii(session.api_key)) for token in given)):
+            if session:
+                session.was_turned_away = True
             return _error(front, Refusal(401, "invalid_api_key", "This token does not open a live trial here."))
         session.heard_from.set()
+        session.has_used_its_key |= not is_mcp
         try:
             if is_mcp:
                 return await self._serve_mcp(request, session, await _body(request))

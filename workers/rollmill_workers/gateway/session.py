@@ -23,6 +23,7 @@ from rollmill_workers.trial.agent_model import DELAYED, MATERIAL, AgentModel, Re
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.episode import AgentFailed, ContextOverflow, Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request
+from rollmill_workers.trial.replay import Checked, Diverged
 from rollmill_workers.trial.setup import Sampler
 
 T = TypeVar("T")
@@ -124,6 +125,7 @@ class Session:
         self.model = episode.setup.samplers[AGENT].name
         self.episode, self._trial, self._on_close = episode, trial, on_close
         self.heard_from = asyncio.Event()
+        self.was_turned_away = self.has_used_its_key = False
         self.stop_program: Callable[[], Awaitable[str]] | None = None
         """Ends a program's processes, and gives its output."""
         self.clock = Clock(episode.watch)
@@ -254,6 +256,8 @@ class Session:
             return End("context_overflow") if end.traceback else end
         if refusal and (end.traceback or not self._has_spoken):
             raise AgentFailed(f"The agent ended after the gateway refused its request: {refusal}")
+        if end.traceback and self.was_turned_away and not self.has_used_its_key:
+            raise AgentFailed("The agent failed, and none of its model calls had the trial's token as its API key.")
         return end
 
     async def close(self) -> str | None:
@@ -268,9 +272,17 @@ class Session:
         return await self.stop_program() if self.stop_program else None
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
-        task = self.episode.loop.create_task(work, context=self._context.copy())
+        task = self.episode.loop.create_task(_unless_replay_stops(work), context=self._context.copy())
         self._tasks.add(task)
         task.add_done_callback(self._tasks.discard)
         if self.closed:
             task.cancel()
+        task.add_done_callback(lambda _: work.close())  # in case it never began
         return task
+
+
+async def _unless_replay_stops(work: Awaitable[T]) -> T:
+    try:
+        return await work
+    except (Diverged, Checked):  # the episode has been told
+        raise asyncio.CancelledError from None

@@ -127,8 +127,7 @@ class Transcript:
         return assistant_message(turn), turn.written or turn.text
 
     def _open(self, events: Sequence[Event], reply: int, text: str | None) -> Message:
-        if reply != NONE or text is not None:
-            self._add_own_work(events, reply)
+        self._add_own_work(events, reply)
         message: Message = {"role": "assistant", "content": text}
         self.raw_reply = text or ""
         if reply != NONE:
