@@ -1,6 +1,6 @@
 """What a program has said at its end.
 
-That is its stdout. Some frameworks log there, and a grader must not find the answer in a tool's result that they repeat.
+That is its stdout. Some frameworks log there, and a grader must not find the answer in a result that they repeat.
 """
 
 import re
