@@ -80,6 +80,8 @@ class RunComparison(Report):
                 yield f"{name} has too few tasks in common with its earlier self for a test."
             elif one.verdict == "worse":
                 yield f"{name} is worse: {one.delta:+.3f} (95% CI {one.ci95[0]:+.3f} to {one.ci95[1]:+.3f})."
+            elif one.lost == one.tasks:
+                yield f"{name} lost all of its {one.tasks} tasks, though they are too few for a verdict."
         paired = {*self._earlier, *self._earlier.values()}
         gone, come = (self._names([line for line in self._lines if line not in paired], run) for run in self._runs)
         if gone and come:

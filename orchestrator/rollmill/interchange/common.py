@@ -16,6 +16,7 @@ from rollmill_workers.trial.transcript import RESULT_PREFIX
 Reward = Annotated[float, Meta(ge=0, le=1)]
 Count = Annotated[int, Meta(ge=0, le=2**40)]
 Amount = Annotated[float, Meta(ge=0, le=1e12)]
+_Repeats = Annotated[int, Meta(ge=1, le=2**31)]
 _Metric = Annotated[float, Meta(ge=-LARGEST_METRIC, le=LARGEST_METRIC)]
 
 Trial = dict[str, Any]
@@ -23,6 +24,14 @@ Trial = dict[str, Any]
 
 _Shape = TypeVar("_Shape")
 _JSON_ESCAPES = "rollmill.json"
+
+
+class Planned(Struct):
+    """What an arm was meant to hold. Its rows alone cannot show that it is unfinished, or was stopped early."""
+
+    tasks: Annotated[int, Meta(ge=0, le=2**31)]
+    repeats: _Repeats
+    stopped_after: _Repeats | None = None
 
 
 class Origin(Struct, omit_defaults=True):
@@ -42,6 +51,9 @@ class Origin(Struct, omit_defaults=True):
     baseline: bool = False
     metadata: dict[str, str] | None = None
     metrics: dict[Annotated[str, Meta(min_length=1)], _Metric] | None = None
+    plan: Planned | None = None
+    reused_from: str | None = None
+    forked_from: str | None = None
 
     @classmethod
     def of(cls, trial: Trial) -> "Origin":

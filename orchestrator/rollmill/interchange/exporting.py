@@ -9,7 +9,7 @@ from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, NamedTuple
 
 from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
-from rollmill.interchange.common import Trial
+from rollmill.interchange.common import Planned, Trial
 from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
 from rollmill.query.tables import open_tables, select_list
 from rollmill.store.manifest import CellRecord
@@ -100,19 +100,28 @@ class Export:
         """The scored ones, then the latest error of each that has no score."""
         self.missing += sum(cell.planned for cell in self._cells if self._run.manifest.kind != "feed")
         chosen = [index for index, cell in enumerate(self._run.manifest.cells) if cell in self._cells]
+        about = list(map(self._about, self._run.manifest.cells))
         with open_tables(self._run) as tables:
             for trial in tables.rows(self._query("trials", "trials"), [chosen]):
                 self.missing -= 1
-                yield trial
+                yield trial | about[trial["cell"]]
             if not self.training:
                 for trial in tables.rows(self._query("errors", "latest_errors"), [chosen]):
                     self.errors += 1
-                    yield trial
+                    yield trial | about[trial["cell"]]
+
+    def _about(self, cell: CellRecord) -> Trial:
+        """What `run.json` says of its trials, without which an import would misjudge them."""
+        manifest = self._run.manifest
+        return {
+            "baseline": cell.baseline,
+            "plan": None if manifest.kind == "feed" else Planned(cell.tasks, cell.repeats, cell.stopped_after),
+            "reused_from": manifest.reused_from and Path(manifest.reused_from).name,
+            "forked_from": manifest.fork and manifest.fork.trial_id,
+        }
 
     def _query(self, table: Table, view: str) -> str:
-        baselines = [index for index, cell in enumerate(self._run.manifest.cells) if cell.baseline]
-        columns = f"{select_list(table, self._format.evidence)}, cell IN {baselines} AS baseline"
-        return f"SELECT {columns} FROM numbered.{view} WHERE cell IN ?"
+        return f"SELECT {select_list(table, self._format.evidence)}, cell FROM numbered.{view} WHERE cell IN ?"
 
 
 class _ByCell:

@@ -13,7 +13,7 @@ from typing import IO, Any, NamedTuple
 
 import msgspec
 
-from rollmill.interchange.common import Result
+from rollmill.interchange.common import Origin, Result
 from rollmill.interchange.reading import read_results
 from rollmill.reducer.layout import distinct_endings, grouped
 from rollmill.store.manifest import CellRecord, Manifest
@@ -41,6 +41,21 @@ class _Cell:
     slots: defaultdict[str, set[_Slot]] = field(default_factory=lambda: defaultdict(set))
     sources: dict[str, None] = field(default_factory=dict)
     baseline: bool = False
+    least_tasks: int = 0
+    least_repeats: int = 0
+    saved_repeats: int = 0
+
+    def add_origin(self, origin: Origin) -> None:
+        self.baseline |= origin.baseline
+        if plan := origin.plan:
+            repeats = plan.stopped_after or plan.repeats
+            self.least_tasks, self.least_repeats = max(self.least_tasks, plan.tasks), max(self.least_repeats, repeats)
+            self.saved_repeats = max(self.saved_repeats, plan.repeats - repeats)
+
+    @property
+    def repeats(self) -> int:
+        """Those that should be there."""
+        return max(self.least_repeats, *map(len, self.slots.values()))
 
 
 def import_files(
@@ -65,6 +80,7 @@ class _Collection:
         self._scored, self._failed, self._arm, self._suite = scored, failed, arm, suite
         self._cells: defaultdict[tuple[str, _Arm], _Cell] = defaultdict(_Cell)
         self._versions: dict[tuple[str, str], tuple[str, Path]] = {}
+        self._reused_from: str | None = None
         self.arms_of_file: list[frozenset[_Arm]] = []
 
     def add_file(self, index: int, path: Path, fallback_name: str) -> None:
@@ -73,7 +89,9 @@ class _Collection:
             suite = self._suite or (result.origin or result).suite
             arm, columns = self._arm_of(result, fallback_name), _columns(result)
             try:
-                msgspec.json.encode((suite, arm, result.task_id, result.source))
+                msgspec.json.encode(
+                    (suite, arm, result.task_id, result.source, result.origin and result.origin.reused_from)
+                )
             except UnicodeError as error:
                 raise InputError(f"{path}: the name {error.args[1]!a} is not valid text. Change it.") from error
             if not result.origin and columns.get("task_hash"):
@@ -83,7 +101,11 @@ class _Collection:
             earlier[trial] += "error" not in columns  # A result after an error is its retry, in the same slot.
             self._cells[suite, arm].slots[result.task_id].add(slot)
             self._cells[suite, arm].sources[result.source] = None
-            self._cells[suite, arm].baseline |= bool(result.origin and result.origin.baseline)
+            if origin := result.origin:
+                if origin.forked_from:
+                    raise InputError(f"{path}: holds forks of one trial, which are no score of an arm. Leave it out.")
+                self._cells[suite, arm].add_origin(origin)
+                self._reused_from = self._reused_from or origin.reused_from
             pickle.dump(
                 (suite, arm, result.task_id, slot, columns), self._failed if "error" in columns else self._scored
             )
@@ -121,8 +143,9 @@ class _Collection:
                 suite=suite,
                 arm=self._names[arm][0],
                 factors=self._names[arm][1],
-                tasks=len(cell.slots),
-                repeats=max(map(len, cell.slots.values())),
+                tasks=max(cell.least_tasks, len(cell.slots)),
+                repeats=cell.repeats + cell.saved_repeats,
+                stopped_after=cell.repeats if cell.saved_repeats else None,
                 baseline=cell.baseline,
                 simulated=arm.simulated,
                 notes=[f"Imported from a result file in the format of {source}." for source in cell.sources],
@@ -134,7 +157,8 @@ class _Collection:
             chosen = max(cells, key=lambda cell: cell.baseline)
             for cell in cells:
                 cell.baseline = cell is chosen
-        return Manifest(name=name, kind="import", cells=records, versions={"rollmill": version("rollmill")})
+        versions = {"rollmill": version("rollmill")}
+        return Manifest(name=name, kind="import", cells=records, reused_from=self._reused_from, versions=versions)
 
     def replay(self, spool: IO[bytes]) -> Iterator[dict[str, Any]]:
         end = spool.tell()

@@ -8,7 +8,10 @@ from msgspec import Struct, structs
 from rollmill.interchange.common import Amount, Count, Origin, Result, Reward, Trial, checked, json_lines
 from rollmill_envs.errors import InputError
 
-_OF_THE_ORIGIN = ("arm", "factors", "baseline", "domain", "group", "simulated", "task_hash", "metadata", "metrics")
+_OF_THE_ORIGIN = (
+    *("arm", "factors", "baseline", "domain", "group", "simulated", "task_hash", "metadata", "metrics"),
+    *("plan", "reused_from", "forked_from"),
+)
 
 
 class _Usage(Struct):

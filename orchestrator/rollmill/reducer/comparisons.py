@@ -108,7 +108,7 @@ class Comparer:
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
             lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
-            metrics=metric_differences(shared.sides, shared.task_id, shared.group),
+            metrics=metric_differences(shared.sides, shared.task_id, shared.group, stop),
         )
 
     def _other_differences(self, arm: Tally, baseline: Tally) -> Iterator[str]:

@@ -54,11 +54,16 @@ def spread(values: Array, families: Array | None) -> Spread:
     return Spread(mean, len(residuals), balanced, float(np.square(residuals).sum()) / tasks**2)
 
 
-def widened(found: Spread, rates: Sequence[Array], stop: EarlyStop | None) -> Spread:
-    """A stop chosen by the results favours lucky ones, so part of the noise that it left in `rates` counts twice."""
+def variances_of(*rates: Array) -> Array:
+    """For each task, the variance among its passes and failures, added up over the sides."""
+    return np.asarray(sum(side * (1 - side) for side in rates))
+
+
+def widened(found: Spread, variances: Array, stop: EarlyStop | None) -> Spread:
+    """A stop chosen by the results favours lucky ones, so part of the noise that it left within tasks counts twice."""
     if stop is None:
         return found
-    scatter = sum(float(np.mean(side * (1 - side))) / len(side) for side in rates)
+    scatter = float(variances.mean()) / len(variances)
     noise = min(scatter / (stop.repeats - 1) if stop.repeats > 1 else inf, found.variance)
     return found._replace(variance=found.variance + _WIDENING * (1 - stop.repeats / stop.ceiling) * noise)
 
@@ -95,7 +100,7 @@ class PairedTest(NamedTuple):
 def paired_test(arm: Array, baseline: Array, families: Array | None, stop: EarlyStop | None = None) -> PairedTest:
     """One test of per-task differences: the p-value is its answer for zero, and the interval is what it accepts."""
     differences = arm - baseline
-    found = widened(spread(differences, families), (arm, baseline), stop)
+    found = widened(spread(differences, families), variances_of(arm, baseline), stop)
     delta = round(found.mean, 15) + 0.0
     if found.samples < 2:
         return PairedTest(delta, found.samples, (-1.0, 1.0), 1.0, None)
@@ -123,7 +128,8 @@ def detectable_drop(
 
     Such a drop adds scatter of its own. Between two runs that agree on nearly every task, that is all the scatter.
     """
-    found, rate = widened(spread(arm - baseline, families), (arm, baseline), stop), float(baseline.mean())
+    found = widened(spread(arm - baseline, families), variances_of(arm, baseline), stop)
+    rate = float(baseline.mean())
     if found.samples < 2 or not rate:
         return None
     critical, spare = t_quantile(1 - ALPHA / 2 / comparisons, found.freedom), t_quantile(POWER, found.freedom)

@@ -6,41 +6,53 @@ from math import sqrt
 import numpy as np
 
 from rollmill.reducer.distributions import t_quantile, t_tails
-from rollmill.reducer.estimates import ALPHA, Array, Spread, holm, paired_test, rate_interval, spread
+from rollmill.reducer.estimates import (
+    ALPHA,
+    Array,
+    EarlyStop,
+    Spread,
+    holm,
+    paired_test,
+    rate_interval,
+    spread,
+    widened,
+)
 from rollmill.reducer.records import Comparison, Metric, MetricDifference
 from rollmill.reducer.tally import TaskScores, families
 
 
-def metric_means(scores: TaskScores, of_one_trial: bool) -> dict[str, Metric]:
+def metric_means(scores: TaskScores, of_one_trial: bool, stop: EarlyStop | None = None) -> dict[str, Metric]:
     """`of_one_trial`: these are forks, which have no tasks to sample."""
     found = {}
     for name, metric in scores.metrics.items():
         known = ~np.isnan(metric.means)
         values = metric.values if of_one_trial else metric.means[known]
         mean = spread(values, None if of_one_trial else families(scores.task_id[known], scores.group[known]))
+        mean = widened(mean, metric.variances[known], stop)
         ci95 = rate_interval(mean, len(metric.values)) if metric.is_rate else _skewed_interval(mean, values)
         found[name] = Metric(mean.mean, ci95, int(known.sum()), len(metric.values))
     return found
 
 
 def metric_differences(
-    pairs: Sequence[tuple[TaskScores, TaskScores]], task_id: Array, group: Array
+    pairs: Sequence[tuple[TaskScores, TaskScores]], task_id: Array, group: Array, stop: EarlyStop | None
 ) -> dict[str, MetricDifference]:
     """On those of these tasks for which both sides of some pair have the metric."""
     found = {}
     for name in dict.fromkeys(name for ours, theirs in pairs for name in ours.metrics if name in theirs.metrics):
         having = [pair for pair in pairs if all(name in side.metrics for side in pair)]
-        means = np.array([[_on_tasks(side, name, task_id) for side in pair] for pair in having])
+        means, variances = np.moveaxis([[_on_tasks(side, name, task_id) for side in pair] for pair in having], 2, 0)
         both = ~np.isnan(means).any(axis=1, keepdims=True)
         if not (known := both.any(axis=(0, 1))).any():
             continue
-        arm, baseline = np.where(both, means, 0).sum(axis=0)[:, known] / both.sum(axis=0)[:, known]
+        count = both.sum(axis=0)[:, known]
+        (arm, baseline), within = (np.where(both, one, 0).sum(axis=0)[:, known] / count for one in (means, variances))
         samples = families(task_id[known], group[known])
         if all(side.metrics[name].is_rate for pair in having for side in pair):
-            test = paired_test(arm, baseline, samples)
+            test = paired_test(arm, baseline, samples, stop)
             found[name] = MetricDifference(test.delta, test.ci95, len(arm), test.p_value)
         else:
-            found[name] = _t_test(spread(arm - baseline, samples), len(arm))
+            found[name] = _t_test(widened(spread(arm - baseline, samples), within.sum(axis=0), stop), len(arm))
     return found
 
 
@@ -51,8 +63,10 @@ def correct_metrics(family: Sequence[Comparison]) -> None:
 
 
 def _on_tasks(scores: TaskScores, name: str, task_id: Array) -> Array:
+    """Their means, and their variances."""
+    metric = scores.metrics[name]
     at = np.searchsorted(scores.task_id, task_id).clip(max=len(scores.task_id) - 1)
-    return np.where(scores.task_id[at] == task_id, scores.metrics[name].means[at], np.nan)
+    return np.where(scores.task_id[at] == task_id, [metric.means[at], metric.variances[at]], np.nan)
 
 
 def _skewed_interval(found: Spread, values: Array) -> tuple[float, float] | None:

@@ -24,7 +24,7 @@ def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRem
 
 def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: int) -> Iterator[str]:
     """About one run, whose `lines` of a suite these are."""
-    location = run.location.rstrip("/")
+    location, can_run = run.location.rstrip("/"), run.manifest.kind != "import"
     if crashed := _labels(lines, "stop_reason")["agent_error"]:
         yield (
             f"The agent function crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
@@ -34,12 +34,13 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         fresh = shlex.join(["rollmill", "run", location, "--out", f"{location}-fresh"])
         yield (
             f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
-            f"the score. For a fresh run: `{fresh}`"
-        )
+            "the score."
+        ) + f" For a fresh run: `{fresh}`" * can_run
     if run.manifest.fork:
         yield from fork_warnings(run.manifest.fork)
     if any(line.stop for line in lines):
-        yield _stopped_early(label, location, lines)
+        lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
+        yield _stopped_early(label, lines) + f" To run the rest: `{lift}`" * can_run
     yield from run.manifest.unchecked_changes
     if left_out:
         yield (
@@ -48,7 +49,7 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         )
 
 
-def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
+def _stopped_early(label: str, lines: Sequence[Tally]) -> str:
     stopped = [line for line in lines if line.stop]
     said = [f"Stopped early: in {label}, more repeats were unlikely to change the verdicts against its baseline."]
     if saved := sum(line.saved for line in stopped):
@@ -57,10 +58,9 @@ def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
         said.append(f"That saved {saved:,} of {saved + sum(line.planned for line in lines):,} trials{worth}.")
     arms = grouped({line.arm: line for line in stopped}.values(), lambda line: line.cell.planned_repeats)
     limits = [f"k = {k} for {some(line.arm for line in arms[k])}" for k in sorted(arms)]
-    lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
     return (
         f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Its arms are paired on their "
-        f"shared repeats, and intervals are widened for the stop. To run the rest: `{lift}`"
+        "shared repeats, and intervals are widened for the stop."
     )
 
 

@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from rollmill.reducer.estimates import curves, rate_interval, spread, widened
+from rollmill.reducer.estimates import curves, rate_interval, spread, variances_of, widened
 from rollmill.reducer.metrics import metric_means
 from rollmill.reducer.records import ArmSummary, Failures
 from rollmill.reducer.tally import Tally, families, restart_bounds
@@ -18,7 +18,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
     passes, most_results = int(tally.trials["passed"].sum()), int(scores.scored.max(initial=0))
     repeats = most_results if tally.open_ended else max(tally.cell.repeats, most_results)
     rates = spread(scores.rates, families(scores.task_id, scores.group)) if len(scores.task_id) else None
-    rates = rates and widened(rates, [scores.rates], tally.stop)
+    rates = rates and widened(rates, variances_of(scores.rates), tally.stop)
     if rates and tally.forked_from:  # the question is about this one trial, of which each fork is a sample
         rates = rates._replace(balanced_samples=scored)
     all_pass = int((scores.passes == (scores.scored if tally.open_ended else repeats)).sum())
@@ -52,7 +52,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         pass_rate_floor=_floor(tally),
         pass_rate_if_restarts_failed=restart_bounds(tally.trials)[0] if restarted else pass_rate,
         mean_reward=scores.mean_reward,
-        metrics=metric_means(scores, bool(tally.forked_from)),
+        metrics=metric_means(scores, bool(tally.forked_from), tally.stop),
         **curves(scores.scored, scores.passes, repeats)._asdict(),
         all_pass_tasks=None if tally.stop else all_pass,
         faulted=tally.known["recovered"],

@@ -37,13 +37,17 @@ class MetricScores:
     values: Array
     """Of the trials that have it."""
     means: Array
+    variances: Array
     """Of each task, or NaN."""
 
     @classmethod
     def of(cls, values: Array, task: Array, tasks: int) -> "MetricScores":
         known = ~np.isnan(values)
-        counts = np.bincount(task[known], minlength=tasks)
-        return cls(values[known], np.bincount(task[known], values[known], tasks) / np.where(counts, counts, np.nan))
+        values, task = values[known], task[known]
+        counts = np.bincount(task, minlength=tasks).astype(float)
+        counts[counts == 0] = np.nan
+        means = np.bincount(task, values, tasks) / counts
+        return cls(values, means, np.bincount(task, np.square(values - means[task]), tasks) / counts)
 
     @cached_property
     def is_rate(self) -> bool:

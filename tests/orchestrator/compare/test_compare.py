@@ -90,6 +90,12 @@ def test_what_cannot_be_told_does_not_pass(tmp_path, new, options, reason):
     assert new.compare(old).gate_failures
 
 
+def test_losing_every_task_does_not_pass_however_few_they_are(tmp_path):
+    old, new = runs(tmp_path, {"a": [2] * 5}, {"a": [0] * 5})
+    assert "lost all of its 5 tasks" in old.compare(new).gate_failures[0]
+    assert not new.compare(old).gate_failures
+
+
 def test_a_run_that_stopped_early_is_finished(tmp_path):
     old, new = runs(tmp_path, {"a": GOOD}, {"a": GOOD}, repeats=8)
     assert not old.compare(relabelled(new, {"a": {"stopped_after": 2}})).gate_failures

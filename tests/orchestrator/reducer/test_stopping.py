@@ -83,8 +83,12 @@ def test_a_level_weighs_its_arms_alike_however_long_they_ran(stopped):
 def test_intervals_are_wider_than_those_of_a_plan_of_that_size(tmp_path):
     random = np.random.default_rng(0)
     rows = [row(arm, task, r, random.random() < 0.5) for arm in "ab" for task in range(200) for r in range(3)]
+    for one in rows:
+        one.metrics = {"same": one.reward, "tenfold": 10 * one.reward}
     planned = stored_run(tmp_path / "run", rows)
     plain = planned.report()
     early = relabelled(planned, {arm: {"repeats": 20, "stopped_after": 3} for arm in "ab"}).report()
     for ours, theirs in ((early.arms[0], plain.arms[0]), (early.comparisons[0], plain.comparisons[0])):
         assert 1.05 < np.ptp(ours.ci95) / np.ptp(theirs.ci95) < 1.25
+        assert ours.metrics["same"].ci95 == pytest.approx(ours.ci95)
+        assert np.ptp(ours.metrics["tenfold"].ci95) == pytest.approx(10 * np.ptp(ours.ci95), rel=0.06)
