@@ -1,6 +1,7 @@
 """How often `fork --bisect` names a planted fatal reply, and for how many calls: python -m tests.perf.bisection
 
 The search is the product's. A seeded draw stands in for each fork, which makes one call for each reply it did not keep.
+The count of forks includes the first, which keeps them all.
 """
 
 import argparse
@@ -29,7 +30,7 @@ def measure(cases, before=0.8, after=0.0, lengths=(5, 40), seed=0):
             search.add(step, random.random() < (before if step < fatal else after))
             calls += replies - step
         wrong = search.reply not in (fatal, None)
-        case = search.reply == fatal, wrong, int(search.forks.sum()), calls, replies * (replies + 1) // 2
+        case = search.reply == fatal, wrong, 1 + int(search.forks.sum()), calls, replies * (replies + 1) // 2
         totals = [total + one for total, one in zip(totals, case, strict=True)]
     return Measured(*(total / cases for total in totals))
 
@@ -42,7 +43,10 @@ def main():
         f"steps  passes before, after   right  wrong  forks  calls  share of 2, and of {REPEATS}, forks at every step"
     )
     truths = [(0.8, 0.0, lengths) for lengths in ((5, 40), (5, 5), (10, 10), (20, 20), (40, 40))]
-    truths += [(*rates, (5, 40)) for rates in ((1.0, 0.0), (0.5, 0.0), (0.25, 0.0), (0.8, 0.2), (0.0, 0.0))]
+    truths += [
+        (*rates, (5, 40))
+        for rates in ((1.0, 0.0), (0.5, 0.0), (0.25, 0.0), (0.1, 0.0), (0.8, 0.2), (0.5, 0.1), (0.0, 0.0))
+    ]
     for before, after, lengths in truths:
         found = measure(cases, before, after, lengths)
         share = found.calls / found.calls_of_every_step

@@ -23,6 +23,11 @@ def finding_in_words(fork: ForkRecord) -> str:
     if finding.step:
         chance = min(finding.chances[finding.step], 0.99)
         return f"Reply {finding.step} of {fork.replies} lost the trial ({chance:.0%} sure)."
+    if finding.passes_whole:
+        return (
+            "A fork that keeps every reply passes, so no reply can be blamed. The grading or a limit has changed, "
+            "or chance decided the trial."
+        )
     if not finding.any_passed:
         return (
             "No fork passed, so no reply can be blamed. The model may be unable to do the task, or always answer "

@@ -41,7 +41,8 @@ def metric_differences(
     found = {}
     for name in dict.fromkeys(name for ours, theirs in pairs for name in ours.metrics if name in theirs.metrics):
         having = [pair for pair in pairs if all(name in side.metrics for side in pair)]
-        means, variances = np.moveaxis([[_on_tasks(side, name, task_id) for side in pair] for pair in having], 2, 0)
+        moments = np.array([[_on_tasks(side, name, task_id) for side in pair] for pair in having])
+        means, variances = moments[:, :, 0], moments[:, :, 1]
         both = ~np.isnan(means).any(axis=1, keepdims=True)
         if not (known := both.any(axis=(0, 1))).any():
             continue

@@ -9,9 +9,12 @@ import numpy as np
 CONFIDENCE = 0.95
 _LEAST_BITS = 0.01
 """A fork that would tell less is not made."""
-_BEFORE = {0.15: 1, 0.3: 1, 0.5: 2, 0.7: 3, 0.85: 3, 0.97: 2}
-_AFTER = {0.0: 0.85, 0.2: 0.1, 0.4: 0.05}
-"""Pass rates before the reply and, as a share of that, after it, with their prior weights."""
+_BEFORE = {0.1: 2, 0.25: 2, 0.5: 2, 0.8: 3, 0.97: 1}
+_AFTER = {0.0: 0.75, 0.25: 0.2, 0.5: 0.05}
+"""Pass rates before the reply and, as a share of that, after it, with their prior weights.
+
+Low rates weigh much, since the trial failed. Otherwise a few lucky passes and then the usual failures convict a reply.
+"""
 _NO_REPLY = 0.1
 """The prior chance that forks fail wherever they start."""
 
@@ -20,7 +23,7 @@ class Search:
     def __init__(self, replies: int, most_at_a_step: int) -> None:
         self._most = most_at_a_step
         self.forks, self.passes = np.zeros((2, replies), int)
-        """By the number of replies kept. Keeping all of them gives the trial itself."""
+        """By the number of replies kept. Keeping all of them is taken to fail."""
         before, share = (grid.ravel() for grid in np.meshgrid(list(_BEFORE), list(_AFTER)))
         is_kept = np.arange(replies)[:, None] >= np.arange(replies + 1)
         self._rates = np.where(is_kept[:, :, None], before * share, before)

@@ -109,7 +109,7 @@ def fork_plan(plan: Plan, parent: Parent, before: Manifest | None) -> Plan:
 
     cells, records = [], []
     made = {one.factors.get(STEP): one.repeats for one in before.cells} if before else {}
-    for step in range(len(parent.replies)) if parent.step is None else [parent.step]:
+    for step in range(len(parent.replies) + 1) if parent.step is None else [parent.step]:
         name, factors, id = f"at {step}", {STEP: str(step)}, digest([cell.id, parent.trial_id, step])
         salt = int(digest([parent.trial_id, step, plan.seed])[:8], 16) >> 1
         fork = Fork(parent.record, parent.messages, step, parent.seed, salt, bool(changes), others)
@@ -138,6 +138,7 @@ def fork_plan(plan: Plan, parent: Parent, before: Manifest | None) -> Plan:
 class Bisection:
     """A source of one fork at a time, each chosen by how the earlier ones ended. The plan grows to hold it.
 
+    The first keeps every reply, to see that the trial still fails. Otherwise its last reply would get the blame.
     A fork that ends in an error stops the search until a resume has scored it, so errors steer nothing.
     """
 
@@ -146,13 +147,15 @@ class Bisection:
     def __init__(self, plan: Plan, done: Mapping[int, Done]) -> None:
         from rollmill.runtime.bisection import Search
 
-        self._plan, self._search = plan, Search(len(plan.job.cells), plan.repeats)
+        self._plan, self._replies = plan, len(plan.job.cells) - 1
+        self._search = Search(self._replies, plan.repeats)
+        self._passes_whole: bool | None = None
         self.store_plan: Callable[[], None] = lambda: None
         self._next: deque[tuple[int, int]] = deque()
         for step, cell in enumerate(plan.manifest.cells):
             scored = dict(zip(done[step].repeats.tolist(), done[step].passed, strict=True)) if step in done else {}
             for passed in scored.values():
-                self._search.add(step, bool(passed))
+                self._add(step, bool(passed))
             self._next += [(step, repeat) for repeat in range(cell.repeats) if repeat not in scored]
         self._unscored = len(self._next)
         self._go_on()
@@ -169,18 +172,26 @@ class Bisection:
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         if isinstance(result, Row):
-            self._search.add(lease.cell, result.passed)
+            self._add(lease.cell, result.passed)
             self._unscored -= 1
             self._go_on()
             self.store_plan()
         return True
+
+    def _add(self, step: int, passed: bool) -> None:
+        if step == self._replies:
+            self._passes_whole = passed
+        else:
+            self._search.add(step, passed)
 
     def _go_on(self) -> None:
         manifest, search = self._plan.manifest, self._search
         assert manifest.fork
         if self._unscored:
             return
-        if (step := search.next_step()) is None:
+        if self._passes_whole:
+            manifest.fork.finding = Finding(None, {}, any_passed=True, passes_whole=True)
+        elif (step := self._replies if self._passes_whole is None else search.next_step()) is None:
             chances = {reply: round(chance, 3) for reply, chance in enumerate(search.chances) if reply}
             likely = sorted((item for item in chances.items() if item[1] >= 0.05), key=lambda item: -item[1])
             manifest.fork.finding = Finding(search.reply, dict(likely), bool(search.passes.any()))

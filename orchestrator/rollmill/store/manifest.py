@@ -74,6 +74,8 @@ class Finding(Struct):
     chances: dict[int, float]
     """Of the likeliest replies, in that order."""
     any_passed: bool
+    passes_whole: bool = False
+    """The fork that kept every reply passed."""
 
 
 class ForkRecord(Struct, kw_only=True):

@@ -200,3 +200,16 @@ def test_no_reply_is_blamed_when_no_fork_passes(cli, parent):
 def test_the_search_finds_nine_in_ten_for_a_quarter_of_four_forks_at_every_step():
     found = measure(100)
     assert found.right >= 0.9 and found.calls <= 4 * found.calls_of_every_step / 4
+
+
+def test_no_reply_is_blamed_when_the_trial_itself_would_now_pass(cli, parent, tmp_path, model):
+    old = parent(5, None, suite=SUITE.replace("return not db", "return db"))
+    (path,) = tmp_path.glob("walk*.py")
+    path.write_text(SUITE)
+    code, out, _ = cli("fork", "old", old["trial_id"], "--bisect", "--out", "new", "-f", "json")
+    assert (code, json.loads(out)["step"], model.requests) == (0, None, [])
+    assert "keeps every reply" in " ".join(cli("report", "new").out.split())
+
+
+def test_a_model_that_seldom_passes_gets_few_replies_blamed_wrongly():
+    assert measure(400, before=0.25).wrong < 0.07
