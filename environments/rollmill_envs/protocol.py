@@ -142,6 +142,9 @@ class Activity:
     def resume(self) -> None:
         pass
 
+    async def turn(self, tool: str, rpm: float) -> None:
+        """Wait until the whole run's rate allows a call of this tool."""
+
 
 @dataclass(frozen=True, slots=True)
 class TrialContext:

@@ -1,6 +1,7 @@
 """Tools: a schema for the model and a function for the snapshot."""
 
 import inspect
+import math
 import re
 from collections.abc import Callable, Hashable, Mapping
 from dataclasses import dataclass, field
@@ -28,9 +29,13 @@ class Tool:
     run: Callable[..., Any]
     _arguments: Arguments | None = field(default=None, repr=False)
     parallel: bool = field(default=False, kw_only=True)
+    rpm: float | None = field(default=None, kw_only=True)
+    """The most calls a minute, in the whole run."""
 
     def __post_init__(self) -> None:
         _check_name(self.name)
+        if self.rpm is not None and not (type(self.rpm) in (int, float) and 0 < self.rpm < math.inf):
+            raise InputError(f"The rpm of the tool {self.name} must be a number above 0, not {self.rpm!r}.")
 
     @classmethod
     def from_function(
@@ -40,6 +45,7 @@ class Tool:
         name: str | None = None,
         description: str | None = None,
         parallel: bool = False,
+        rpm: float | None = None,
     ) -> "Tool":
         """Take the schema from the signature after `db` and from the docstring, and validate arguments against it."""
         import docstring_parser
@@ -49,7 +55,8 @@ class Tool:
         arguments = Arguments(function, notes)
         if description is None:
             description = (doc.description or "").strip()
-        return cls(name or name_of(function), description, arguments.schema, function, arguments, parallel=parallel)
+        name = name or name_of(function)
+        return cls(name, description, arguments.schema, function, arguments, parallel=parallel, rpm=rpm)
 
     @cached_property
     def schema(self) -> dict[str, Any]:

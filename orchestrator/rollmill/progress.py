@@ -44,6 +44,11 @@ class Progress(Struct, kw_only=True):
     """The share of each limit in use, by a readable name such as `local rpm`."""
     spent_usd: float | None = None
     """By all roles, failed attempts and earlier resumes."""
+    estimated_usd: float = 0.0
+    """The part of `spent_usd` that no reply reported."""
+    estimate_note: str | None = None
+    reserved_usd: float = 0.0
+    """On top of `spent_usd`, for calls in flight and about to start."""
     budget_usd: float | None = None
     loop_lag_s: float = 0.0
     last_error: str | None = None

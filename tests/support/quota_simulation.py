@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from rollmill.quota.service import QuotaService
+from rollmill.spend import Ledger
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.models import retries
@@ -20,6 +21,8 @@ from rollmill_workers.pool import Model
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import AgentSettings, Endpoint, Limits, RunSettings, Sampling
 from tests.support.rate_limiters import Record
+
+SEED = 0
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -46,9 +49,11 @@ def simulate(main, seed=0):
 
 
 def simulated(test):
+    """`python -m tests.perf.quota_seeds` runs these tests on other seeds."""
+
     @wraps(test)
     def on_a_fake_clock(*args, **kwargs):
-        simulate(lambda: test(*args, **kwargs))
+        simulate(lambda: test(*args, **kwargs), SEED)
 
     return on_a_fake_clock
 
@@ -179,7 +184,7 @@ class Worker:
 
 def cluster(job, server, loads, **trial):
     """One worker for each load, keeping that many trials live."""
-    service = QuotaService(job, 0, shared=False)
+    service = QuotaService(job, Ledger(), shared=False)
     workers = [Worker(f"w{index}", job, service, server) for index in range(len(loads))]
     for worker, load in zip(workers, loads, strict=True):
         worker.keep_busy(load, **trial)

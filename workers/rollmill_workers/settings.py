@@ -44,6 +44,7 @@ class Price(Settings):
     output: NonNegativeFloat
     cached_input: NonNegativeFloat | None = None
     cache_write: NonNegativeFloat | None = None
+    cache_write_1h: NonNegativeFloat | None = None
 
 
 class Endpoint(Settings):

@@ -6,13 +6,14 @@ from typing import Any
 
 from pydantic_core import ValidationError
 
-from rollmill_envs.blocking.calls import escaped, run_blocking
+from rollmill_envs.blocking.calls import escaped, queueing, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError, ToolError
 from rollmill_envs.grading.unawaited import AllAwaited
 from rollmill_envs.hints import refuse_duplicates
-from rollmill_envs.protocol import Observation, Prompt, TrialContext
+from rollmill_envs.pacing import pace_of
+from rollmill_envs.protocol import Activity, Observation, Prompt, TrialContext
 from rollmill_envs.results import result_text
 from rollmill_envs.running.failures import error_text, is_broken, is_outage
 from rollmill_envs.state.overlay import MissingRow
@@ -34,6 +35,8 @@ class Toolbox:
         tool = self.tools.get(name)
         if tool is None:
             return unknown_tool(name)
+        if tool.rpm:
+            await _wait_for_turn(name, tool.rpm, trial.activity)
         if tool.is_async:
             self._scope.apply()
             result = _start(tool, db, arguments)
@@ -52,6 +55,12 @@ class Toolbox:
             observation = _failure(tool, arguments, error)
         db.settle()
         return observation
+
+
+async def _wait_for_turn(name: str, rpm: float, activity: Activity) -> None:
+    with queueing(activity):
+        await activity.turn(name, rpm)
+        await pace_of(name, rpm).wait()  # outside a run there are no turns, and in one several may arrive together
 
 
 class _RunningTool(Suspending):

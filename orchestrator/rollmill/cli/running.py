@@ -54,6 +54,8 @@ def run_to_the_end(launch: "Launch", address: str | None = None) -> None:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
         print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)
         raise typer.Exit(WORK_LEFT)
+    if outcome.progress.estimate_note:
+        print(outcome.progress.estimate_note, file=sys.stderr)
 
 
 @contextmanager

@@ -29,6 +29,8 @@ def command(
 
 
 def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
+    from rollmill.spend import amounts
+
     rows = [["suite", "arm", "planned", "done", "failed", "left"]]
     for arm in status.arms:
         name = arm.arm + " (simulated)" * arm.simulated
@@ -37,7 +39,10 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
     yield ""
     for cause in status.causes:
         yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
-    if status.spent_usd:
+    if status.estimated_usd or status.reserved_usd:
+        parts = amounts(status.spent_usd, status.estimated_usd, status.reserved_usd)
+        yield f"Spending: {', '.join(f'${usd:,.4f} {name}' for name, usd in parts.items())}."
+    elif status.spent_usd:
         yield f"Spent ${status.spent_usd:,.4f}."
     if status.holder:
         yield f"Running: {status.holder}."

@@ -7,7 +7,8 @@ from msgspec import Struct
 from rollmill.progress import Progress
 from rollmill.query.tables import Tables, open_tables
 from rollmill.store.lock import Holder
-from rollmill.store.reader import StoredRun, read_spend
+from rollmill.store.reader import StoredRun
+from rollmill.store.spend import read_spend
 
 
 class ArmStatus(Struct):
@@ -34,6 +35,10 @@ class Status(Struct):
     arms: list[ArmStatus]
     causes: list[Cause]
     spent_usd: float
+    estimated_usd: float
+    """The part of `spent_usd` that no reply reported."""
+    reserved_usd: float
+    """On top of `spent_usd`, while a process is on the run."""
     holder: Holder | None
     progress: Progress | None
     """Only while a process is on the run."""
@@ -68,6 +73,13 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
         left = max(0, cell.planned - done[index] - failed[index])
         arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, cell.planned, done[index], failed[index], left))
     causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
-    return Status(
-        arms, causes, read_spend(run.folder), holder, run.progress() if holder else None, run.manifest.kind == "feed"
-    )
+    progress = run.progress() if holder else None
+    return Status(arms, causes, *spending(run, progress), holder, progress, run.manifest.kind == "feed")
+
+
+def spending(run: StoredRun, progress: Progress | None) -> tuple[float, float, float]:
+    """Spent, the estimated part of that, and reserved. `progress` is that of a process that is on the run."""
+    if progress and progress.spent_usd is not None:
+        return progress.spent_usd, progress.estimated_usd, progress.reserved_usd
+    spend = read_spend(run.folder)
+    return spend.total_usd, spend.unreported_usd, 0.0

@@ -5,8 +5,9 @@ from dataclasses import dataclass, field
 
 from msgspec import Struct
 
-from rollmill.quota.discovery import ConcurrencyFinder, RateFinder
+from rollmill.quota.discovery import RateFinder
 from rollmill.quota.limits import Limit, limit_for
+from rollmill.quota.queueing import ConcurrencyFinder
 from rollmill_workers.quota.messages import ENDPOINT, KINDS, Allowance, Ask, EndpointReport, Kind
 
 SILENCE_S = 20.0

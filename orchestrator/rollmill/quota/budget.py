@@ -1,15 +1,32 @@
-"""The budget as a cap: workers spend only what they were paid, and a trial starts only if it can finish. No I/O."""
+"""The budget as a cap. No I/O, and the caller gives the time.
+
+Workers spend only what they were paid, and are paid only out of what the stored ledger already counts as spent. A trial
+starts only if it can finish.
+"""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 
+from rollmill.spend import Ledger
 from rollmill_envs.errors import InputError
 from rollmill_workers.job import Cell, Job
 from rollmill_workers.models.prices import price_of
-from rollmill_workers.quota.messages import Funds, Payment
+from rollmill_workers.quota.messages import Funds, Payment, QuotaReport, Unreported
 
 _GUESSED_PROMPT_TOKENS = 8000
 _GUESSED_REPLY_TOKENS = 500
+_MOST_RESERVED = 0.1
+"""Of the budget, unless two calls need more. A crash forfeits what is reserved."""
+_ROUNDING = 1e-13
+_DEMAND_S = 2.0
+"""The reserve follows the demand and the spending of about this long, because it is stored only now and then."""
+_CAUSES: dict[Unreported, str] = {
+    "no usage": "replies that reported no usage",
+    "incredible usage": "replies whose usage cannot be true",
+    "broken off": "calls that broke off",
+    "lost": "calls that a crash or an earlier stop left unreported",
+}
 
 
 def require_prices(job: Job) -> None:
@@ -42,11 +59,13 @@ def _guess(cell: Cell) -> float:
 
 
 class Budget:
-    def __init__(self, job: Job, total_usd: float, spent_usd: float) -> None:
-        self.total_usd = total_usd
-        self.spent_usd = self._spent_before = spent_usd
+    def __init__(self, job: Job, total_usd: float, ledger: Ledger) -> None:
+        self.total_usd, self._ledger = total_usd, ledger
+        self._spent_before = ledger.spent_usd
+        self._estimated: dict[Unreported, float] = defaultdict(float, {"lost": ledger.estimated_usd})
         self._workers: dict[str, Funds] = {}
-        self._held = self._exposure = self._want = self._costliest = 0.0
+        self._held = self._want = self._costliest = 0.0
+        self._demand = self._recent_usd = self._greatest = self._paid_at = 0.0
         self._wanting = 0
         self._stuck: dict[str, float] = {}
         """Workers whose next call costs more than is left."""
@@ -55,8 +74,19 @@ class Budget:
         self._projected_usd = self._guessed_usd = self._ended_usd = 0.0
 
     @property
-    def committed_usd(self) -> float:
-        return self.spent_usd + max(0, self._exposure)
+    def _left(self) -> float:
+        return self.total_usd - self._ledger.spent_usd
+
+    @property
+    def estimate_note(self) -> str | None:
+        """What part of the spending nobody reported, and why."""
+        causes = [f"${usd:,.4f} for {_CAUSES[why]}" for why, usd in self._estimated.items() if usd > 1e-9]
+        if not causes:
+            return None
+        return (
+            f"Of the budget, ${self._ledger.reported_usd:,.4f} is reported as spent, and the most that they could have "
+            f"cost is charged as an estimate: {', '.join(causes)}. A lower max_tokens lowers such estimates."
+        )
 
     @property
     def shortfall(self) -> str | None:
@@ -64,55 +94,78 @@ class Budget:
         if not self._stuck or len(self._stuck) < self._wanting or any(self._workers[w].held for w in self._stuck):
             return None
         return (
-            f"The budget of ${self.total_usd:g} is used up: ${max(0, self.total_usd - self.spent_usd):.4g} is left, "
+            f"The budget of ${self.total_usd:g} is used up: ${max(0, self._left):.4g} is left, "
             f"and the next call could cost ${min(self._stuck.values()):.4g}. Raise run.budget_usd and resume."
         )
 
-    def pay(self, worker: str, spent_usd: float, funds: Funds) -> Payment:
-        self.spent_usd += spent_usd
+    def pay(self, worker: str, report: QuotaReport, now: float) -> Payment:
+        ledger, funds, before = self._ledger, report.funds or Funds(), self._ledger.spent_usd
+        ledger.reported_usd += report.spent_usd or 0.0
+        for why, usd in report.estimated.items():
+            self._estimate(why, usd)
         self._costliest = max(self._costliest, funds.costliest)
         self._remove(worker)
-        left = self.total_usd - self.spent_usd
+        left = self._left
         need = min(funds.need, left) if funds.least <= left else funds.need
-        share = max(need, left * funds.want / (self._want + funds.want)) if funds.want else math.inf
-        held = max(funds.held, min(funds.want, share, left - self._held))
+        self._greatest = max(self._greatest, funds.need)
+        most = min(left, max(_MOST_RESERVED * (self.total_usd - ledger.estimated_usd), 2 * self._greatest))
+
+        share = max(need, most * funds.want / (self._want + funds.want)) if funds.want else math.inf
+        free = min(most, ledger.durable_usd - ledger.spent_usd) - self._held + _ROUNDING * self.total_usd
+        held = max(funds.held, min(funds.want, share, free))
         if held < need * (1 - 1e-9):
             held = funds.held
-        self._workers[worker] = Funds(held, funds.want, exposure=min(held, funds.exposure))
+        self._workers[worker] = Funds(held, funds.want)
         self._count(self._workers[worker], 1)
         if need > max(0, left):
             self._stuck[worker] = funds.least
+
+        kept, self._paid_at = math.exp(min(0, self._paid_at - now) / _DEMAND_S), now
+        self._demand = max(self._want, self._demand * kept)
+        self._recent_usd = self._recent_usd * kept + ledger.spent_usd - before
+        ledger.reserved_usd = max(0.0, self._held, min(most, round(self._demand + self._recent_usd, 12)))
         again_s = max(0.005 if held >= funds.want else 0.05, len(self._workers) / 200)
         return Payment(held - funds.held, share, left, again_s)
 
-    def charge_lost_worker(self, worker: str) -> None:
-        """A lost worker may have spent all of its exposure."""
-        self.spent_usd += self._remove(worker)
+    def forget(self, worker: str) -> None:
+        """A worker that stops has handed back all that it held. One that is lost may have spent it."""
+        held = self._remove(worker)
+        self._estimate("lost", held)
+        self._ledger.reserved_usd = max(0.0, self._held, self._ledger.reserved_usd - held)
+
+    def close(self) -> None:
+        for worker in list(self._workers):
+            self.forget(worker)
+        self._ledger.reserved_usd = 0.0
+
+    def _estimate(self, why: Unreported, usd: float) -> None:
+        self._estimated[why] += usd
+        self._ledger.estimated_usd += usd
 
     def _remove(self, worker: str) -> float:
         self._stuck.pop(worker, None)
-        funds = self._workers.pop(worker, Funds(exposure=0))
+        funds = self._workers.pop(worker, Funds())
         self._count(funds, -1)
         if not self._wanting:  # sums of floats drift
             self._want = 0.0
-        return funds.exposure
+        return funds.held
 
     def _count(self, funds: Funds, sign: int) -> None:
         self._held += sign * funds.held
-        self._exposure += sign * funds.exposure
         self._want += sign * funds.want
         self._wanting += sign * (funds.want > 0)
 
     def admit(self, index: int) -> bool:
         cell = self._cells[index]
-        room = self.total_usd - self.spent_usd - self._costliest
+        room = self._left - self._costliest
         if not cell.projected_usd:
             fits = True
         elif not self._live:
             fits = room > (cell.scored_usd / cell.scored if cell.scored else 0)
         else:
             # Cheap trials end first, so the mean is too low while most have not ended or much spending is unexplained.
-            unexplained = (self.spent_usd - self._spent_before) / self._ended_usd if self._ended_usd else 1
+            spent_usd = self._ledger.spent_usd - self._spent_before
+            unexplained = spent_usd / self._ended_usd if self._ended_usd else 1
             projected = (self._projected_usd + cell.projected_usd) * max(1, unexplained)
             doubted = projected * (1 + self._live / max(1, self._ended))
             fits = room >= max(projected, min(doubted, self._guessed_usd + cell.guess_usd))
@@ -131,10 +184,10 @@ class Budget:
         self._ended += scored
         self._guessed_usd -= cell.guess_usd
         self._ended_usd += cost_usd or 0
-        if scored and cost_usd is not None:
+        if scored and cost_usd:
             cell.scored += 1
             cell.scored_usd += cost_usd
             cell.squares += cost_usd**2
             # Costly trials stay live longer, so a live trial's cost is the mean weighted by cost.
-            cell.projected_usd = cell.squares / (cell.scored_usd or 1) * (1 + 2 / math.sqrt(cell.scored))
+            cell.projected_usd = cell.squares / cell.scored_usd * (1 + 2 / math.sqrt(cell.scored))
         self._projected_usd += cell.live * cell.projected_usd

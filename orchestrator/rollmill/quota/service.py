@@ -5,6 +5,7 @@ import math
 import threading
 import time
 from collections import Counter, defaultdict
+from collections.abc import Callable
 from typing import TYPE_CHECKING
 from uuid import uuid4
 from weakref import WeakValueDictionary
@@ -15,15 +16,17 @@ from rollmill.progress import Progress
 from rollmill.quota.authority import Authority, Terms
 from rollmill.quota.budget import Budget
 from rollmill.quota.outage import OutageWatch
+from rollmill.quota.tools import ToolPacer
+from rollmill.spend import Ledger
 from rollmill_envs.digest import digest
 from rollmill_workers.job import Job
 from rollmill_workers.quota.client import declared_limits
-from rollmill_workers.quota.messages import Allowance, EndpointReport, Funds, Kind, QuotaGrant, QuotaReport
+from rollmill_workers.quota.messages import Allowance, EndpointReport, Kind, QuotaGrant, QuotaReport
 
 if TYPE_CHECKING:
     from rollmill.quota.shared import SharedAuthority
 
-_PROTOCOL = 2
+_PROTOCOL = 3
 """Part of the shared actor's name, so that versions that cannot understand each other do not meet."""
 _USE_S = 3.0
 """The time over which the use of a limit is averaged for display."""
@@ -93,10 +96,12 @@ def _endpoints(job: Job, shared: bool) -> dict[str, _Endpoint]:
 
 
 class QuotaService:
-    def __init__(self, job: Job, spent_usd: float, shared: bool) -> None:
+    def __init__(self, job: Job, ledger: Ledger, shared: bool, wake: Callable[[str], None] = lambda _: None) -> None:
+        """`wake` makes a worker report."""
         self._endpoints = _endpoints(job, shared)
-        self._budget = None if job.run.budget_usd is None else Budget(job, job.run.budget_usd, spent_usd)
-        self._spent_usd = spent_usd or None
+        self._tools = ToolPacer(wake)
+        self._budget = None if job.run.budget_usd is None else Budget(job, job.run.budget_usd, ledger)
+        self._ledger, self._priced = ledger, bool(self._budget or ledger.spent_usd)
         self._outages: dict[tuple[str, str], OutageWatch] = defaultdict(lambda: OutageWatch(job.run.concurrency))
         self._outage: str | None = None
         self._last_error: str | None = None
@@ -111,11 +116,6 @@ class QuotaService:
         self._filled_at = time.monotonic()
 
     @property
-    def committed_usd(self) -> float:
-        """What is spent, and what workers would have spent if they were lost now."""
-        return self._budget.committed_usd if self._budget else self._spent_usd or 0.0
-
-    @property
     def stop_reason(self) -> str | None:
         return self._outage or (self._budget.shortfall if self._budget else None)
 
@@ -128,9 +128,10 @@ class QuotaService:
         self._reports[worker_id] = report
         grant = QuotaGrant()
         if self._budget:
-            grant.payment = self._budget.pay(worker_id, report.spent_usd or 0.0, report.funds or Funds())
+            grant.payment = self._budget.pay(worker_id, report, time.monotonic())
         elif report.spent_usd is not None:
-            self._spent_usd = (self._spent_usd or 0.0) + report.spent_usd
+            self._ledger.reported_usd += report.spent_usd
+            self._priced = True
         for name, endpoint in self._endpoints.items():
             part = report.endpoints.get(name) or EndpointReport()
             self._note(name, part)
@@ -140,6 +141,7 @@ class QuotaService:
                 for allowance in allowances:
                     if allowance.per_minute:
                         self._limits[name, allowance.scope, allowance.kind] = allowance.per_minute
+        grant.tools = self._tools.exchange(worker_id, report.tools)
         return grant
 
     def _note(self, name: str, report: EndpointReport) -> None:
@@ -158,8 +160,9 @@ class QuotaService:
 
     async def forget(self, worker_id: str) -> None:
         self._reports.pop(worker_id, None)
+        self._tools.forget(worker_id)
         if self._budget:
-            self._budget.charge_lost_worker(worker_id)
+            self._budget.forget(worker_id)
         for endpoint in self._endpoints.values():
             endpoint.forget(worker_id)
 
@@ -179,8 +182,10 @@ class QuotaService:
             for part in report.endpoints.values()
             for traffic in part.models.values()
         )
-        progress.spent_usd = self._budget.spent_usd if self._budget else self._spent_usd
-        progress.budget_usd = self._budget.total_usd if self._budget else None
+        progress.spent_usd = self._ledger.spent_usd if self._priced else None
+        progress.estimated_usd, progress.reserved_usd = self._ledger.estimated_usd, self._ledger.reserved_usd
+        if self._budget:
+            progress.budget_usd, progress.estimate_note = self._budget.total_usd, self._budget.estimate_note
         progress.last_error = progress.last_error or self._last_error
         progress.quota_use = self._use()
 
@@ -202,4 +207,6 @@ class QuotaService:
         }
 
     async def close(self) -> None:
+        if self._budget:
+            self._budget.close()
         await asyncio.gather(*(endpoint.close() for endpoint in self._endpoints.values()))

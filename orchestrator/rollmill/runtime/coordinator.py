@@ -23,6 +23,7 @@ from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.stored import blame_grading
 from rollmill.runtime.tally import Tally
+from rollmill.spend import Ledger
 from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.host.capacity import first_capacity
@@ -70,8 +71,10 @@ class _Worker:
 class NoRecorder:
     """For trials that leave nothing behind."""
 
-    spent_usd, durable_usd = 0.0, math.inf
     failure = None
+
+    def __init__(self) -> None:
+        self.ledger = Ledger()
 
     async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
         pass
@@ -100,7 +103,7 @@ class Coordinator:
         """`records` are those of unfinished trials, and `gather_s` how long a result may wait for others."""
         self._gather_s = gather_s
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
-        self._quota = QuotaService(job, recorder.spent_usd, fleet.shared)
+        self._quota = QuotaService(job, recorder.ledger, fleet.shared, self._wake)
         self._workers: dict[_Worker, asyncio.Task[None]] = {}
         self._backlog = Backlog(source, records, self._quota.admit)
         self._live = 0
@@ -125,6 +128,11 @@ class Coordinator:
         for worker in self._workers:
             if worker.ready and not worker.poked:
                 worker.poked = True
+                worker.link.wake()
+
+    def _wake(self, worker_id: str) -> None:
+        for worker in self._workers:
+            if worker.id == worker_id and worker.ready:
                 worker.link.wake()
 
     def cancel(self, prefix: str) -> list[str]:
@@ -186,7 +194,6 @@ class Coordinator:
             surveying.cancel()
             self._ending, self._tally.progress.state = True, "stopping"
             await self._stop_workers()
-            self._recorder.spent_usd = self._quota.committed_usd
             await self._quota.close()
 
     async def _survey(self) -> None:
@@ -334,9 +341,6 @@ class Coordinator:
             recorder.log(report.log)
             self._pass_on_warnings(report.log)
         grant = await quota.exchange(worker.id, report.quota)
-        recorder.spent_usd = quota.committed_usd
-        if self._job.run.budget_usd and recorder.spent_usd > recorder.durable_usd:
-            await recorder.flush()  # a crash must not forget money that a worker may already be spending
         if reason := report.stop_reason or quota.stop_reason or recorder.failure:
             self.stop(reason)
         self._check_end()

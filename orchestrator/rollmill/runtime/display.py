@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self, TextIO
 import structlog
 
 from rollmill.progress import ArmProgress, Progress
+from rollmill.spend import amounts
 from rollmill.sweep.plan import Plan
 from rollmill.terminal import duration, plain
 from rollmill_workers.logs import divert_trial_lines
@@ -106,6 +107,8 @@ class Display:
                 facts["provisional"] = {f"{arm.suite} {arm.arm}": round(arm.passed / arm.scored, 3) for arm in arms}
         if progress.spent_usd is not None:
             facts["spent_usd"] = round(progress.spent_usd, 4)
+            if len(parts := amounts(progress.spent_usd, progress.estimated_usd, progress.reserved_usd)) > 1:
+                facts |= {f"{name}_usd": round(usd, 4) for name, usd in parts.items()}
         if progress.last_error != self._logged_error:
             facts["last_error"] = self._logged_error = progress.last_error
         self._log.info(event, **facts, **self._marks)
@@ -188,7 +191,9 @@ def _load(progress: Progress) -> str:
     if progress.spent_usd is not None:
         budget = f" of ${progress.budget_usd:,.2f}" if progress.budget_usd else ""
         how = "simulated" if all(arm.simulated for arm in progress.arms) else "spent"
-        facts.append(f"${progress.spent_usd:,.2f}{budget} {how}")
+        parts = amounts(progress.spent_usd, progress.estimated_usd, progress.reserved_usd)
+        facts.append(f"${parts.pop('reported'):,.2f}{budget} {how}")
+        facts += [f"${usd:,.2f} {name}" for name, usd in parts.items()]
     if progress.refusals:
         facts.append(f"{progress.refusals:,} calls refused")
     return ", ".join(facts + [f"{name} {share:.0%}" for name, share in progress.quota_use.items()])

@@ -198,4 +198,6 @@ def shortfall(outcome: "Outcome") -> str:
     text = f"Stopped with {scored:,} of {planned:,} trials scored: {str(outcome.reason).rstrip('.')}."
     if (error := outcome.progress.last_error) and error not in text:
         text += f"\nLast error: {error}"
+    if note := outcome.progress.estimate_note:
+        text += f"\n{note}"
     return plain(text)

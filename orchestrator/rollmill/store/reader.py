@@ -1,6 +1,5 @@
 """Reading a run, finished or not, without disturbing the process that may be writing it."""
 
-import math
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -9,27 +8,12 @@ from typing import Any
 import msgspec
 
 from rollmill.progress import Progress
-from rollmill.store.folder import Folder, open_folder
+from rollmill.store.folder import open_folder
 from rollmill.store.lock import Holder, lock_for
 from rollmill.store.log import segments
 from rollmill.store.manifest import read_manifest
 from rollmill.store.results import Table, read_results, shard_names
 from rollmill_envs.errors import InputError
-
-
-def read_spend(folder: Folder) -> float:
-    try:
-        spent_usd = float(folder.read("spend.json"))
-    except FileNotFoundError:
-        return 0.0
-    except ValueError:
-        spent_usd = math.nan
-    if not math.isfinite(spent_usd):
-        raise InputError(
-            f"spend.json in {folder.location} is damaged: write in it the USD spent so far, such as 12.5, "
-            "or delete it to count from 0"
-        )
-    return spent_usd
 
 
 class StoredRun:

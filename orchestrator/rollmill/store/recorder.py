@@ -14,12 +14,13 @@ from itertools import chain
 import msgspec
 
 from rollmill.progress import Progress
+from rollmill.spend import Ledger, Spend
 from rollmill.store.folder import Folder
 from rollmill.store.lock import Lock
 from rollmill.store.log import Segment, segments
-from rollmill.store.reader import read_spend
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
 from rollmill.store.results import TABLES, Results, read_results, shard_names
+from rollmill.store.spend import SpendWriter, read_spend
 from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -50,7 +51,7 @@ class Recorder:
     def __init__(self, folder: Folder, lock: Lock, unfinished: Iterable[str], warn: Callable[[str], None]) -> None:
         self._folder, self._lock, self._warn = folder, lock, warn
         self.failure: str | None = None
-        self.spent_usd = self.durable_usd = read_spend(folder)
+        self.ledger, self._spend_writer = Ledger(read_spend(folder)), SpendWriter(folder)
         self._unfinished = set(unfinished)
         """Trials that have journaled replies and no row."""
         self._batch = _Batch()
@@ -92,7 +93,7 @@ class Recorder:
         self._batch.progress = msgspec.json.encode(progress)
 
     async def flush(self, *, final: bool = False) -> None:
-        """Make all that was added, and `spent_usd`, durable. A cancelled caller leaves the write to go on."""
+        """Make all that was added durable, and the ledger when due. A cancelled caller leaves the write to go on."""
         await asyncio.shield(self._flush(self._batch, final))
 
     async def _flush(self, wanted: _Batch, final: bool) -> None:
@@ -102,12 +103,15 @@ class Recorder:
             batch, self._batch = self._batch, _Batch()
             if self.failure:
                 return
-            self.durable_usd, stored_usd = min(self.durable_usd, self.spent_usd), self.durable_usd
-            spent_usd = None if self.spent_usd == stored_usd else self.spent_usd
+            spend = self.ledger.to_store() if final or time.monotonic() >= self.ledger.writable_at else None
+            if spend and final and not self._folder.appendable:  # only an object store refuses an early last write
+                await asyncio.sleep(self.ledger.writable_at - time.monotonic())
             # Taken with the batch: a trial's replies may go only once its row is durable.
             unfinished = set(self._unfinished) if final or self._compaction_due() else None
             try:
-                await asyncio.wrap_future(self._appender.submit(self._write, batch, spent_usd, unfinished, final))
+                await asyncio.wrap_future(self._appender.submit(self._write, batch, spend, unfinished, final))
+                if spend:
+                    self.ledger.stored(spend, time.monotonic())
                 while self._pending and (final or self._pending[0].done() or len(self._pending) > 4):
                     await asyncio.wrap_future(self._pending.pop(0))
             except OSError as error:
@@ -132,12 +136,11 @@ class Recorder:
         grown = self._replies.size > max(COMPACT_BYTES, 3 * self._compacted_bytes)
         return grown or len(self._replies.names) > COMPACT_FILES
 
-    def _write(self, batch: _Batch, spent_usd: float | None, unfinished: set[str] | None, final: bool) -> None:
+    def _write(self, batch: _Batch, spend: Spend | None, unfinished: set[str] | None, final: bool) -> None:
         folder = self._folder
         self._lock.confirm()
-        if spent_usd is not None:
-            folder.publish("spend.json", repr(spent_usd).encode())
-            self.durable_usd = spent_usd
+        if spend:
+            self._spend_writer.write(spend)
         if batch.results:
             if not self._results.size:
                 self._results_since = time.monotonic()

@@ -41,7 +41,7 @@ def _clash(folder: Folder, lock: Lock) -> str | None:
     for directory in ("trials", "errors", "journal"):
         if folder.names(directory):
             return f"files in {directory}/"
-    for name in ("tasks.json", "spend.json", "progress.json"):
+    for name in ("tasks.json", "spend.json", "spend-reported.json", "progress.json"):
         with suppress(FileNotFoundError):
             folder.read(name)
             return f"a file named {name}"

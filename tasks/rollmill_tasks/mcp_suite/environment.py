@@ -21,6 +21,7 @@ from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.leeway import changes_that_count
 from rollmill_envs.grading.rubric import Expected, require, run_solution
 from rollmill_envs.hints import did_you_mean
+from rollmill_envs.pacing import Pace
 from rollmill_envs.protocol import (
     Activity,
     BaseSuite,
@@ -44,6 +45,8 @@ from rollmill_tasks.mcp_suite.task_file import McpTask
 
 _PROBED_TASKS = 5
 _TEARDOWN_S = 5
+_STARTS = Pace(rpm=600)
+"""Of stdio servers, by one worker. Many that start at once all start slowly, and may miss their timeout."""
 _KEEP_APART = (
     "Keep state per session (a stdio server's files go in {scratch}), or reset it in __reserved__init and set "
     "max_sessions: 1."
@@ -143,7 +146,10 @@ class McpSuite(BaseSuite):
         return McpEnvironment(self, self._tasks[task_id], trial)
 
     @asynccontextmanager
-    async def world(self, task: McpTask) -> AsyncIterator[World]:
+    async def world(self, task: McpTask, activity: Activity) -> AsyncIterator[World]:
+        if not self._server.url:
+            with queueing(activity):
+                await _STARTS.wait()
         async with connect(self._server) as session:
             await self._learn_tools(session)
             world = World(session, self._state_tool or (_EFFECTS if _EFFECTS in self._served else None))
@@ -160,7 +166,7 @@ class McpSuite(BaseSuite):
                         await asyncio.wait_for(session.call(_TEARDOWN, {}), _TEARDOWN_S)
 
     async def solve(self, task: McpTask, activity: Activity) -> Snapshot:
-        async with self.slots.hold(activity), self.world(task) as world:
+        async with self.slots.hold(activity), self.world(task, activity) as world:
             await run_solution(task.task, world.session.call)
             return world.as_snapshot(await world.read())
 
@@ -208,16 +214,16 @@ class McpSuite(BaseSuite):
         def changes(world: World, state: Mapping[str, Any]) -> list[Change]:
             return changes_that_count(task.task, world.as_snapshot(state))
 
-        sessions = min(2, self._server.max_sessions)
-        async with self.slots.hold(Activity(), sessions):
+        sessions, idle = min(2, self._server.max_sessions), Activity()
+        async with self.slots.hold(idle, sessions):
             async with AsyncExitStack() as stack:
-                *bystanders, writer = [await stack.enter_async_context(self.world(task)) for _ in range(sessions)]
+                *bystanders, writer = [await stack.enter_async_context(self.world(task, idle)) for _ in range(sessions)]
                 for step in task.task.solution or ():
                     await writer.session.call(step.name, dict(step.arguments))
                 wrote = changes(writer, await writer.read())
                 leaked = [change for other in bystanders for change in changes(other, await other.read())]
             if wrote and not leaked:
-                async with self.world(task) as later:
+                async with self.world(task, idle) as later:
                     leaked = [change for change in changes(writer, await later.read()) if change in wrote]
         return wrote, leaked
 
@@ -277,7 +283,7 @@ class McpEnvironment(TaskEnvironment):
         self._expected = await task.rubric.expected(partial(suite.solve, task, activity), activity)
         suite.require_a_goal(task, self._expected)
         await self._held.enter_async_context(suite.slots.hold(activity))
-        self._world = await self._held.enter_async_context(suite.world(task))
+        self._world = await self._held.enter_async_context(suite.world(task, activity))
         return suite.prompt(task.task.system), await self._opening(task.task)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Observation:

@@ -9,6 +9,7 @@ from hypothesis import strategies as st
 
 from rollmill.quota.budget import require_prices
 from rollmill.quota.service import QuotaService
+from rollmill.spend import Ledger
 from rollmill_envs.errors import InputError
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.settings import Price
@@ -109,7 +110,7 @@ async def test_a_reply_cut_short_to_fit_the_budget_is_never_scored():
 @simulated
 async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_nothing():
     job = job_of(spec_of(price=PRICE, max_tokens=1000), budget_usd=10)
-    service, server = QuotaService(job, 0, shared=False), Server()
+    service, server = QuotaService(job, Ledger(), shared=False), Server()
     done, doomed = Worker("done", job, service, server), Worker("doomed", job, service, server)
     await done.trial(3)
     await done.stop()
@@ -125,7 +126,7 @@ async def test_what_a_dead_worker_held_counts_as_spent_and_an_idle_one_holds_not
 @simulated
 async def test_a_crash_forfeits_what_calls_could_have_cost_by_then_and_not_their_reservations(budget, output):
     job = job_of(spec_of(price=PRICE), budget_usd=budget)
-    service, server = QuotaService(job, 0, shared=False), Server(output=output)
+    service, server = QuotaService(job, Ledger(), shared=False), Server(output=output)
     doomed = Worker("doomed", job, service, server)
     doomed.keep_busy(50)
     while doomed.replies < 3 or server.billed_usd < budget / 10:

@@ -13,6 +13,7 @@ from rollmill.progress import Progress
 from rollmill.quota.authority import Authority
 from rollmill.quota.service import QuotaService
 from rollmill.quota.shares import Shares
+from rollmill.spend import Ledger
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.quota.messages import Ask
 from tests.support.quota_simulation import Server, Worker, cluster, job_of, simulate, simulated, spec_of
@@ -186,7 +187,7 @@ async def test_sweeps_in_one_process_share_the_stricter_limit_of_one_key(other_k
 @simulated
 async def test_one_trial_workers_keep_a_rate_between_them(limits):
     job, server = job_of(spec_of(limits=limits)), Server()
-    service = QuotaService(job, 0, shared=False)
+    service = QuotaService(job, Ledger(), shared=False)
 
     async def seat(name):
         for number in range(8):

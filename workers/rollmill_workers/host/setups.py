@@ -26,6 +26,7 @@ from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
 from rollmill_workers.trial.setup import Admission, Sampler, Setup
+from rollmill_workers.trial.watch import ToolTurn
 
 _SAME_EVERYWHERE = (
     "A suite must build the same tasks in every process: sort what comes from a set or a folder, seed random numbers, "
@@ -42,7 +43,9 @@ class Setups:
         journal: Journal | None,
         admission: Admission,
         scrub: Callable[[str], str],
+        tool_turn: ToolTurn,
     ) -> None:
+        self._tool_turn = tool_turn
         self._job, self._models, self._scrub = job, models, scrub
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
@@ -61,7 +64,9 @@ class Setups:
             self._verified.add(lease.task_hash)
         if lease.script:
             scripted = scripted_setup(setup.suite, lease.task_id, lease.script)
-            return replace(scripted, run=setup.run, markers=setup.markers, admission=setup.admission)
+            return replace(
+                scripted, run=setup.run, markers=setup.markers, admission=setup.admission, tool_turn=setup.tool_turn
+            )
         return setup
 
     def _make(self, cell: Cell) -> Setup:
@@ -83,6 +88,7 @@ class Setups:
             journal=self._journal,
             markers=self._markers,
             admission=self._admission,
+            tool_turn=self._tool_turn,
             scrub=self._scrub,
         )
 

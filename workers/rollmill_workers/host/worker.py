@@ -58,7 +58,13 @@ class Worker:
         self._journal = Journal(scratch, self._mask)
         journal = self._journal if job.journaled else None
         self._setups = Setups(
-            job, self._models, markers or CrashMarkers(), journal, self._capacity.admission, self._scrub
+            job,
+            self._models,
+            markers or CrashMarkers(),
+            journal,
+            self._capacity.admission,
+            self._scrub,
+            self._quota.tools.turn,
         )
         self.log = LogBuffer(self._scrub)
         self._closing = False

@@ -87,6 +87,7 @@ class Client:
             try:
                 if route in self._token_in:
                     turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
+                    self._price(turn, None)
                 else:
                     reply, queued_s = await self._http.post(
                         route, request, dialect.reply, on_headers, extra_header=header
@@ -95,7 +96,7 @@ class Client:
                     turn.queued_s = queued_s
                     _refuse_if_hollow(turn, caller)
                     self._separate(turn)
-                self._price(turn)
+                    self._price(turn, reply.tier)
                 break
             except RejectionError as rejection:
                 limit = dialect.learn(rejection, chat, limit)
@@ -132,9 +133,9 @@ class Client:
             parts = Parts("", [turn.text])  # cut off before any marker
         separate(turn, parts)
 
-    def _price(self, turn: Turn) -> None:
+    def _price(self, turn: Turn, tier: str | None) -> None:
         if self._spec.price is not None or turn.cost_usd is None:
-            price = price_of(self._spec, turn.usage.input or 0)
+            price = price_of(self._spec, turn.usage.input or 0, tier)
             if price is not None and (cost := cost_of(price, turn.usage)) is not None:
                 turn.cost_usd = cost
 

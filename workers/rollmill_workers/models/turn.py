@@ -28,6 +28,8 @@ class Usage(Struct, array_like=True, gc=False):
     cached: int | None = None
     cache_write: int | None = None
     reasoning: int | None = None
+    cache_write_1h: int | None = None
+    """The part of `cache_write` that is kept for an hour."""
 
 
 class Tokens(Struct, array_like=True):

@@ -19,11 +19,13 @@ from rollmill_workers.quota.messages import (
     QuotaGrant,
     QuotaReport,
 )
-from rollmill_workers.quota.meters import Meter, RequestPace, Slots, meter_for
+from rollmill_workers.quota.meters import Meter, Slots, meter_for
 from rollmill_workers.quota.queue import CallQueue
+from rollmill_workers.quota.tools import ToolQueue
 from rollmill_workers.settings import Limits
 
 _SHORTEST_SLEEP_S = 0.001
+_FUNDED_AT_ONCE = 256
 
 
 def declared_limits(job: Job) -> dict[str, dict[tuple[str, Kind], float]]:
@@ -101,6 +103,7 @@ class _Endpoint:
 class QuotaClient:
     def __init__(self, job: Job, wake: Callable[[], None]) -> None:
         self._wake = wake
+        self.tools = ToolQueue(wake)
         self._budget = None if job.run.budget_usd is None else BudgetShare()
         self._reported_at = now = time.monotonic()
         self._lease_s = self._next_lease_s = LEASE_S
@@ -133,9 +136,16 @@ class QuotaClient:
         for queue in self._queues:
             if queue.spent_usd is not None:
                 report.spent_usd, queue.spent_usd = (report.spent_usd or 0.0) + queue.spent_usd, None
+            while queue.estimated:
+                why, usd = queue.estimated.popitem()
+                report.estimated[why] = report.estimated.get(why, 0.0) + usd
         if self._budget:
             quotes = [call.quote(self._budget) for queue in self._queues if (call := queue.head())]
-            report.funds = self._budget.funds(sum(queue.waiting for queue in self._queues), quotes, now)
+            # A crash is charged for what was asked for, so calls that a limit holds up anyway count for little.
+            most = _FUNDED_AT_ONCE + 3 * self._budget.calls
+            waiting = sum(min(q.waiting, 4 if isinstance(q.blocker, Meter) else most) for q in self._queues)
+            report.funds = self._budget.funds(waiting, quotes)
+        report.tools = self.tools.ask()
         return report
 
     def apply(self, grant: QuotaGrant) -> None:
@@ -149,6 +159,9 @@ class QuotaClient:
                 self._wake()
         if self._budget and grant.payment:
             self._budget.apply(grant.payment)
+        for queue in self._queues:
+            queue.answered()
+        self.tools.apply(grant.tools)
         self._wake_dispatcher()
 
     def _wake_dispatcher(self) -> None:
@@ -160,7 +173,7 @@ class QuotaClient:
         loop = asyncio.get_running_loop()
         while True:
             self._changed.clear()
-            wait = await self._release_due()
+            wait = self._release_due()
             if not self._waiting:
                 self._dispatcher = None
                 return
@@ -169,7 +182,7 @@ class QuotaClient:
             await self._changed.wait()
             timer.cancel()
 
-    async def _release_due(self) -> float:
+    def _release_due(self) -> float:
         """Let calls go while any may, and give the seconds until the next."""
         while True:
             now, soonest, ready = time.monotonic(), math.inf, []
@@ -184,11 +197,7 @@ class QuotaClient:
             if not ready:
                 return soonest
             queue = min(ready, key=lambda queue: (not queue.under_way, queue.served_at))
-            for meter in queue.meters:
-                if isinstance(meter, RequestPace):
-                    await meter.window.acquire()
-            if queue.head():
-                queue.release(now)
+            queue.release(now)
 
     def _ask_for_more(self) -> float:
         """Wake the coordinator if a larger grant may be had, or give the seconds until one may."""

@@ -1,6 +1,5 @@
 """What a worker and the coordinator tell each other about quota. Counts are since the worker's last report."""
 
-import math
 from typing import Literal, get_args
 
 from msgspec import Struct
@@ -8,6 +7,12 @@ from msgspec import Struct
 Kind = Literal["rpm", "tpm", "input_tpm", "output_tpm", "max_in_flight"]
 """The fields of `Limits`."""
 KINDS: tuple[Kind, ...] = get_args(Kind)
+
+Unreported = Literal["no usage", "incredible usage", "broken off", "lost"]
+"""Why a call's cost is unknown."""
+
+ToolTurns = list[tuple[str, float, int]]
+"""A paced tool's name, its calls a minute, and a number of calls."""
 
 ENDPOINT = ""
 """The scope of a limit on a whole endpoint. Any other scope is a model's name."""
@@ -55,10 +60,6 @@ class Traffic(Struct, array_like=True, gc=False):
 
     sent: int = 0
     refused: int = 0
-    consecutive: int = 0
-    """Refusals that extended a streak too long to be chance."""
-    blocked: bool = False
-    """Refusals went on through pauses, which chance alone rarely does."""
     replies: int = 0
     failed: int = 0
     """Attempts that ended in neither a reply nor a refusal."""
@@ -95,14 +96,16 @@ class Funds(Struct, array_like=True, gc=False):
     """The least with which that call could go."""
     costliest: float = 0
     """The highest such figure of any call so far."""
-    exposure: float = math.inf
-    """What it would have spent if it were lost now, and its calls broke off."""
 
 
 class QuotaReport(Struct, array_like=True):
     endpoints: dict[str, EndpointReport] = {}
     spent_usd: float | None = None
+    """As replies reported it."""
     funds: Funds | None = None
+    estimated: dict[Unreported, float] = {}
+    """The reservations of calls whose cost stays unknown."""
+    tools: ToolTurns = []
 
 
 class Payment(Struct, array_like=True, gc=False):
@@ -119,3 +122,4 @@ class QuotaGrant(Struct, array_like=True):
     endpoints: dict[str, list[Allowance]] = {}
     """Every limit now in force at each endpoint named."""
     payment: Payment | None = None
+    tools: ToolTurns = []

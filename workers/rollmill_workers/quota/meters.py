@@ -4,8 +4,6 @@ import math
 from abc import ABC, abstractmethod
 from collections import deque
 
-from asyncio_throttle import Throttler
-
 from rollmill_workers.quota.estimator import Charge
 from rollmill_workers.quota.messages import Allowance, Ask, Kind
 
@@ -168,61 +166,49 @@ class TokenPace(Pace):
         self._handed_on += before - self._owed
 
 
-class Window(Throttler):  # type: ignore[misc]
-    """asyncio-throttle's sliding window, able to say how long it stays shut and to change size."""
-
-    _task_logs: deque[float]
-    rate_limit: int
-    period: float
-
-    def wait(self, now: float) -> float:
-        log = self._task_logs
-        return 0 if len(log) < self.rate_limit else max(0, log[-self.rate_limit] + self.period - now)
-
-    def used(self) -> int:
-        self.flush()
-        return len(self._task_logs)
-
-    def resize(self, rate_limit: int) -> list[float]:
-        """Give the times of the requests that no longer fit, picked evenly so that what stays is still spread out."""
-        self.rate_limit, used = rate_limit, self.used()
-        if used <= rate_limit:
-            return []
-        kept = {index * used // rate_limit for index in range(rate_limit)}
-        log = list(enumerate(self._task_logs))
-        self._task_logs = deque(at for index, at in log if index in kept)
-        return [at for index, at in log if index not in kept]
-
-    def inherit(self, times: list[float]) -> None:
-        self._task_logs = deque(sorted([*self._task_logs, *times]))
-
-
 class RequestPace(Pace):
     """The pace spreads requests out, and the window keeps catching up from overfilling any one period."""
 
     def __init__(self, scope: str, kind: Kind, now: float) -> None:
         super().__init__(scope, kind, now)
-        self.window = Window(rate_limit=0, retry_interval=0.001)
+        self._window: deque[float] = deque()
+        """When the last period's requests left."""
         self._handed_on: list[float] = []
 
     def wait(self, now: float) -> float:
-        return max(super().wait(now), self.window.wait(now)) if self.units else math.inf
+        if not self.units:
+            return math.inf
+        full = self._in_window(now) >= self.units
+        return max(super().wait(now), self._window[-self.units] + self._period_s - now if full else 0)
+
+    def take(self, charge: Charge) -> None:
+        super().take(charge)
+        self._window.append(self._paid_at)
+
+    def _in_window(self, now: float) -> int:
+        while self._window and self._window[0] + self._period_s <= now:
+            self._window.popleft()
+        return len(self._window)
 
     def ask(self, queued: int, next_charge: Charge | None, now: float) -> Ask:
         ask = super().ask(queued, next_charge, now)
-        ask.owing = self.window.used()
+        ask.owing = self._in_window(now)
         ask.ready_in_s, self._handed_on = [at + self._period_s - now for at in self._handed_on], []
         return ask
 
     def apply(self, allowance: Allowance, now: float) -> None:
-        self.window.period = allowance.period_s
         super().apply(allowance, now)
         if allowance.ready_in_s:
-            self.window.inherit([now + seconds - allowance.period_s for seconds in allowance.ready_in_s])
+            inherited = (now + seconds - allowance.period_s for seconds in allowance.ready_in_s)
+            self._window = deque(sorted([*self._window, *inherited]))
 
     def resize(self, units: int, now: float) -> None:
+        """Hand on the requests that no longer fit, picked evenly so that what stays is still spread out."""
         super().resize(units, now)
-        self._handed_on += self.window.resize(units)
+        if (used := self._in_window(now)) > units:
+            kept, times = {index * used // units for index in range(units)}, list(enumerate(self._window))
+            self._window = deque(at for index, at in times if index in kept)
+            self._handed_on += [at for index, at in times if index not in kept]
 
 
 def meter_for(scope: str, kind: Kind, now: float) -> Meter:

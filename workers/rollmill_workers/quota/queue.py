@@ -11,11 +11,15 @@ from rollmill_workers.models.turn import CallError, Remedy, Turn
 from rollmill_workers.quota.budget import BudgetShare
 from rollmill_workers.quota.estimator import Charge, Quote, UsageEstimator
 from rollmill_workers.quota.headers import Advertised
-from rollmill_workers.quota.messages import Traffic
+from rollmill_workers.quota.messages import Traffic, Unreported
 from rollmill_workers.quota.meters import Meter, Pace, Slots, TokenPace
-from rollmill_workers.quota.slow_start import SlowStart
+from rollmill_workers.quota.ramp import Ramp
 
 _HEADERS_EVERY_S = 0.05
+_UNREPORTED_SHARE = 0.02
+"""Of the last second's calls, so many may be refused before the coordinator must hear of it."""
+_CALLS_LEARNT_FROM = 16
+"""Without a limit or a budget: the first so many, and then one in so many."""
 _FREE = Quote(0, 0)
 
 
@@ -48,11 +52,14 @@ class CallQueue:
         self.waiting = 0
         self.replied_at = self.served_at = -math.inf
         self.spent_usd: float | None = None
+        self.estimated: dict[Unreported, float] = {}
         self.under_way: deque[Waiter] = deque()
         self._new: deque[Waiter] = deque()
         self._budget = budget
         self._wake_dispatcher, self._wake = wake_dispatcher, wake
-        self._slow_start = SlowStart()
+        self._ramp = Ramp()
+        self._halted = False
+        """Calls were refused, and no more start until the coordinator has heard of it and answered."""
         self._advertised = Advertised()
         self._headers_at = -math.inf
         self._traffic = Traffic()
@@ -68,7 +75,7 @@ class CallQueue:
 
     def try_start(self, call: Call, now: float) -> bool:
         """Start the call at once if nothing limits it, and say whether it started."""
-        if self.meters or self.waiting or self.in_flight >= self._slow_start.ceiling:
+        if self.meters or self.waiting or self._halted or len(self._in_flight) >= self._ramp.ceiling:
             return False
         if self._budget and not self._budget.covers(call.quote(self._budget)):
             return False
@@ -85,7 +92,7 @@ class CallQueue:
             await turn
         except asyncio.CancelledError:
             if call.number >= 0:
-                self._finish(call, 0.0 if self._budget else None)
+                self._finish(call, None)
             elif turn.cancelled():
                 self.waiting -= 1
                 self._wake_dispatcher()
@@ -111,7 +118,12 @@ class CallQueue:
         if self._budget and not self._budget.covers(call.quote(self._budget)):
             self.blocker = self._budget
             return math.inf
-        wait = self._slow_start.wait(self.in_flight, any(isinstance(meter, Pace) for meter in self.meters), now)
+        if self._halted:
+            wait = math.inf
+        elif any(isinstance(meter, Pace) for meter in self.meters):  # a rate already spaces the calls out
+            wait = 0
+        else:
+            wait = self._ramp.wait(self.in_flight, now)
         if wait:
             self.blocker = None
         return wait
@@ -146,7 +158,7 @@ class CallQueue:
     def start(self, call: Call, now: float) -> None:
         if self._budget:
             call.reserved = call.quote(self._budget)
-            self._budget.reserve(call.reserved, now)
+            self._budget.reserve(call.reserved)
         call.number, call.sent_at = self._calls, now
         self._calls += 1
         self._in_flight[call.number] = None
@@ -160,25 +172,37 @@ class CallQueue:
             self._advertised.read(headers)
 
     def replied(self, call: Call, turn: Turn, now: float) -> None:
-        usage, traffic, seconds = turn.usage, self._traffic, now - call.sent_at
+        usage, traffic = turn.usage, self._traffic
         self.replied_at = now
         traffic.replies += 1
-        traffic.seconds += seconds - turn.queued_s
+        traffic.seconds += now - call.sent_at - turn.queued_s
         traffic.tokens += (usage.input or 0) + (usage.output or 0)
-        actual = call.estimator.actual(call.size, usage)
+        if self.meters or self._budget:
+            self._count(call, turn, now)
+        else:
+            if call.number < _CALLS_LEARNT_FROM or not call.number % _CALLS_LEARNT_FROM:  # in case a limit is found
+                self._learn(call, turn)
+            self._finish(call, turn.cost_usd)
+
+    def _learn(self, call: Call, turn: Turn) -> Charge | None:
+        return call.estimator.actual(call.size, turn.usage) if call.estimator.credible(call.size, turn) else None
+
+    def _count(self, call: Call, turn: Turn, now: float) -> None:
+        """Correct what the call was estimated to take of limits and of the budget."""
+        actual, cost = self._learn(call, turn), turn.cost_usd
         if call.charge and actual:
             for meter in self.meters:
                 if isinstance(meter, TokenPace):
                     meter.settle(call.charge, actual, now)
-        self._finish(call, self._cost(call, turn, seconds) if self._budget else turn.cost_usd)
-
-    def _cost(self, call: Call, turn: Turn, seconds: float) -> float:
-        if turn.cost_usd is not None:
-            call.estimator.paid(call.size, turn.usage, seconds, turn.cost_usd)
-            return turn.cost_usd
-        if turn.finish == "length":
-            return call.reserved.usd
-        return call.estimator.unreported_usd(call.size, seconds, call.reserved.usd)
+        uncounted = turn.usage.input is None or turn.usage.output is None
+        if not self._budget:
+            self._finish(call, cost)
+        # A cost without counts is the provider's own figure, or nil for a request that was turned away.
+        elif cost is not None and (actual or (uncounted and (cost or not (turn.text or turn.calls)))):
+            call.estimator.paid(call.size, cost)
+            self._finish(call, cost)
+        else:
+            self._forfeit(call, "no usage" if uncounted else "incredible usage")
 
     def failed(self, call: Call, error: CallError, now: float) -> None:
         traffic = self._traffic
@@ -188,26 +212,40 @@ class CallQueue:
             traffic.refused += 1
             self._refused.append(now)
             self._advertised.refused()
-            if self._slow_start.refused(call.number, call.sent_at, error.retry_after, now) or traffic.refused == 2:
+            if self._must_report:
+                self._halted = True
                 self._wake()
-            traffic.consecutive += self._slow_start.in_streak
-            traffic.blocked |= self._slow_start.blocked
         else:
             traffic.failed += 1
             traffic.unreachable += error.unreachable
             traffic.seconds += now - call.sent_at
 
+    @property
+    def _must_report(self) -> bool:
+        return self._traffic.refused > len(self._sent) * _UNREPORTED_SHARE
+
+    def answered(self) -> None:
+        """The coordinator has answered the last report."""
+        if self._halted and not self._must_report:
+            self._halted, self._ramp = False, Ramp(self.in_flight + 1)
+
     def interrupted(self, call: Call, billable: bool, now: float) -> None:
-        cost = None
-        if self._budget:
-            cost = call.estimator.broken_usd(call.size, now - call.sent_at, call.reserved.usd) if billable else 0.0
-        self._finish(call, cost)
+        if self._budget and billable:
+            self._forfeit(call, "broken off")
+        else:
+            self._finish(call, None)
+
+    def _forfeit(self, call: Call, why: Unreported) -> None:
+        """What the call cost is unknown, so its whole reservation counts as spent."""
+        usd = call.reserved.usd
+        self.estimated[why] = self.estimated.get(why, 0.0) + usd
+        self._finish(call, None, usd)
 
     def abandoned(self, call: Call, began_at: float) -> None:
         """Failures are quicker than replies, so one says nothing about the endpoint while an older call may succeed."""
         self._traffic.abandoned += self.replied_at < began_at and next(iter(self._in_flight), math.inf) > call.number
 
-    def _finish(self, call: Call, cost: float | None) -> None:
+    def _finish(self, call: Call, cost: float | None, estimated_usd: float = 0.0) -> None:
         del self._in_flight[call.number]
         if cost is not None:
             self.spent_usd = (self.spent_usd or 0.0) + cost
@@ -217,7 +255,7 @@ class CallQueue:
                 if meter.busy == meter.units:  # the slots that it was told to give up are now free
                     self._wake()
         if self._budget:
-            self._budget.settle(call.reserved, call.sent_at, cost or 0.0)
+            self._budget.settle(call.reserved, cost or estimated_usd)
         if self.waiting or self.meters or self._budget:
             self._wake_dispatcher()
 

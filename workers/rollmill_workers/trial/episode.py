@@ -76,7 +76,7 @@ class Episode:
     def __init__(self, setup: Setup, lease: Lease, replay: Replay | None = None, restarts: int = 0) -> None:
         self.setup, self.lease, self.replay = setup, lease, replay
         self.record = Record(lease.trial_id, setup.journal, restarts)
-        self.watch = Watch(lease.trial_id, setup.markers)
+        self.watch = Watch(lease.trial_id, setup.markers, setup.tool_turn)
         self.system: tuple[str, ...] = ()
         self.tools = NO_TOOLS
         self.opening: Sequence[Message] = ()

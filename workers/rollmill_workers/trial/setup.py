@@ -12,6 +12,7 @@ from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.settings import AgentSettings, Faults, RunSettings
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.prompts import Toolset, toolset_of
+from rollmill_workers.trial.watch import ToolTurn
 
 
 @dataclass(frozen=True, eq=False)
@@ -49,6 +50,7 @@ class Setup:
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)
     admission: Admission | None = None
+    tool_turn: ToolTurn | None = None
     scrub: Callable[[str], str] = str
     """Takes the keys out of a text."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)

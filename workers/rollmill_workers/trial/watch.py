@@ -1,8 +1,12 @@
 """What a trial is doing, as it declares it: for timeouts, for `status`, and for blame after a crash."""
 
+from collections.abc import Awaitable, Callable
+
 from rollmill_envs.protocol import Activity
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.models.turn import Caller
+
+ToolTurn = Callable[[str, float], Awaitable[None]]
 
 AGENT_CODE = "the agent's own code"
 LOOKS = 8
@@ -10,10 +14,10 @@ LOOKS = 8
 
 
 class Watch(Activity):
-    __slots__ = ("_looks", "_markers", "_paused", "_slot", "_trial_id", "caller", "step")
+    __slots__ = ("_looks", "_markers", "_paused", "_slot", "_trial_id", "_turn", "caller", "step")
 
-    def __init__(self, trial_id: str, markers: CrashMarkers) -> None:
-        self._trial_id, self._markers = trial_id, markers
+    def __init__(self, trial_id: str, markers: CrashMarkers, turn: ToolTurn | None = None) -> None:
+        self._trial_id, self._markers, self._turn = trial_id, markers, turn
         self._slot: int | None = None
         self._paused = self._looks = 0
         self.step: str | None = None
@@ -34,6 +38,10 @@ class Watch(Activity):
         if self.step is AGENT_CODE:
             self._looks = 0
         self._mark()
+
+    async def turn(self, tool: str, rpm: float) -> None:
+        if self._turn:
+            await self._turn(tool, rpm)
 
     def overdue(self) -> bool:
         """Take one look."""

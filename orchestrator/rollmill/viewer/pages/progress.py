@@ -6,11 +6,12 @@ import numpy as np
 import pyarrow as pa
 from markupsafe import Markup
 
+from rollmill.query.status import spending
 from rollmill.reducer.html.charts import plots
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary
 from rollmill.reducer.scan import NO_VALUE
-from rollmill.store.reader import read_spend
+from rollmill.spend import amounts
 from rollmill.viewer.data.index import ERROR
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
@@ -29,14 +30,15 @@ def progress(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     runs = []
     for number, (label, run) in enumerate(snapshot.runs.items()):
         holder = run.holder()
+        live = run.progress() if holder else None
         runs.append(
             {
                 "label": label,
                 "run": run,
                 "status": snapshot.statuses[label],
                 "holder": holder,
-                "live": run.progress() if holder else None,
-                "spent_usd": read_spend(run.folder),
+                "live": live,
+                "spending": amounts(*spending(run, live)),
                 **_history(snapshot, number, label),
             }
         )

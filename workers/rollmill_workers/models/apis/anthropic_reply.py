@@ -24,12 +24,18 @@ class _OutputDetails(Struct, gc=False):
     thinking_tokens: Count = None
 
 
+class _CacheWrites(Struct, gc=False):
+    ephemeral_1h_input_tokens: Count = None
+
+
 class _Counts(Struct, gc=False):
     input_tokens: Count = None
     output_tokens: Count = None
     cache_read_input_tokens: Count = None
     cache_creation_input_tokens: Count = None
     output_tokens_details: _OutputDetails | None = None
+    cache_creation: _CacheWrites | None = None
+    speed: str | None = None
 
 
 class _Message(Struct, gc=False):
@@ -142,6 +148,9 @@ class AnthropicReply(Reply[_Event]):
         usage.cached = first_known(counts.cache_read_input_tokens, usage.cached)
         usage.cache_write = first_known(counts.cache_creation_input_tokens, usage.cache_write)
         usage.output = first_known(counts.output_tokens, usage.output)
+        if counts.cache_creation:
+            usage.cache_write_1h = counts.cache_creation.ephemeral_1h_input_tokens
+        self.tier = counts.speed or self.tier
         if counts.output_tokens_details:
             usage.reasoning = first_known(counts.output_tokens_details.thinking_tokens, usage.reasoning)
         if self._uncached is not None:

@@ -75,6 +75,7 @@ class _Chunk(Struct, gc=False):
     choices: list[_Choice] | None = None
     model: str | None = None
     usage: Counts | None = None
+    service_tier: str | None = None
     error: Any = None
     message: Any = None
     """Of an error that has no wrapper."""
@@ -154,6 +155,7 @@ class ChatReply(Reply[_Chunk]):
                     self._take_finish(choice)
             if chunk.usage is not None:
                 chunk.usage.update(self)
+                self.tier = chunk.service_tier
                 self._counted = self.finish is not None and tokens is None  # SGLang's ids come later still.
             if tokens is not None:
                 _take_tokens(chunk, tokens)

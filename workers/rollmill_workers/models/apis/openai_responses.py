@@ -78,6 +78,7 @@ class _Response(Struct, gc=False):
     status: str | None = None
     output: list[Item] | None = None
     usage: Counts | None = None
+    service_tier: str | None = None
     error: Any = None
     incomplete_details: _Incomplete | None = None
 
@@ -169,3 +170,4 @@ class ResponsesReply(Reply[_Event]):
         self.model, self.done = response.model, True
         if response.usage:
             response.usage.update(self)
+            self.tier = response.service_tier

@@ -32,6 +32,7 @@ class Reply(ABC, Generic[Event]):
         "done",
         "finish",
         "model",
+        "tier",
         "usage",
     )
 
@@ -44,6 +45,8 @@ class Reply(ABC, Generic[Event]):
         self.model: str | None = None
         self.cost_usd: float | None = None
         """As the provider reported it."""
+        self.tier: str | None = None
+        """The service tier, as the provider reported it."""
         self._limit = limit
         self._events = self._bytes = 0
         self._check_at = _CHECK_EVERY_BYTES
