@@ -27,7 +27,9 @@ from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import Limits, Price
 from tests.perf.harness import scratch, sweep_for, verdict
 from tests.support import quota_simulation
-from tests.support.counter import STEPS, Model, family, serving, start, wait_until, write_sweep
+from tests.support.billing_endpoint import BillingModel, billed_sweep
+from tests.support.budget_simulation import billed_share
+from tests.support.counter import STEPS, Model, cli, family, serving, start, wait_until, write_sweep
 from tests.support.limited_endpoint import TOKENS_PER_CALL, LimitedModel
 from tests.support.quota_simulation import Server, job_of, spec_of
 from tests.support.rate_limiters import LIMITERS, SlidingWindow
@@ -191,6 +193,40 @@ def budget():
     ]
 
 
+def cap():
+    """200 seeded runs of each kind on a fake clock, against a server that bills a reply whether it arrives or not."""
+    killed, calm = (
+        sorted(100 * quota_simulation.simulate(partial(billed_share, disturbed), seed) for seed in range(200))
+        for disturbed in (True, False)
+    )
+    return [
+        verdict("cap: the highest bill, with kills and bad usage", killed[-1], "%", 100),
+        verdict("cap: the highest bill, undisturbed", calm[-1], "%", 100),
+        verdict("cap: the most unused, undisturbed", 100 - calm[0], "%", 5),
+    ]
+
+
+def kills():
+    """Real sweeps, in one process and on Ray, killed three times each or not at all."""
+    results, usd = [], 3
+    for seed, (workers, times, bad_usage) in enumerate(
+        [(0, 0, 0), (2, 0, 0), *[(0, 3, 0), (0, 3, 0.02), (2, 3, 0)] * 2]
+    ):
+        with scratch() as folder, serving(BillingModel(seed, bad_usage)) as model:
+            sweep = billed_sweep(folder, model, tasks=100, repeats=100, run={"budget_usd": usd, "workers": workers})
+            for number in range(times):
+                process = start("run", sweep, "--out", folder / "run")
+                wait_until(lambda: model.billed_usd > usd * (number + 1) / 6 or process.poll() is not None)  # noqa: B023
+                process.kill()
+                process.communicate()
+            assert cli("run", sweep, "--out", folder / "run").returncode == 3
+        label = f"workers: {workers}, {times} kills, {bad_usage:.0%} bad usage"
+        results.append(verdict(f"{label}: billed", 100 * model.billed_usd / usd, "%", 100))
+        if not times:
+            results.append(verdict(f"{label}: unused", 100 - 100 * model.billed_usd / usd, "%", 5))
+    return results
+
+
 def overhead():
     """CPU around one call that nothing limits, with a client that answers at once."""
 
@@ -245,7 +281,20 @@ def service():
 
 PARTS = {
     part.__name__: part
-    for part in (overhead, service, requests, tokens, undeclared, headers, two_sweeps, waiting, faults, budget)
+    for part in (
+        overhead,
+        service,
+        requests,
+        tokens,
+        undeclared,
+        headers,
+        two_sweeps,
+        waiting,
+        faults,
+        budget,
+        cap,
+        kills,
+    )
 }
 
 if __name__ == "__main__":

@@ -3,9 +3,12 @@
 A NAME is part of a test's name or of its module's.
 """
 
+import logging
 import sys
 import traceback
 from itertools import product
+
+import structlog
 
 from tests.orchestrator.quota import test_budget, test_discovery, test_limits
 from tests.support import quota_simulation
@@ -31,6 +34,7 @@ def failures(test, case, seeds):
 
 
 def main(seeds="100", *wanted):
+    structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
     failed = 0
     for module in (test_discovery, test_limits, test_retries, test_budget):
         for name, test in vars(module).items():

@@ -83,13 +83,20 @@ class Server(Record):
     def fault(self, caller, url):
         """The error that an attempt meets, if any."""
 
+    def length(self):
+        return random.randint(*self.output)
+
+    def reported(self, usage):
+        """What a reply says of its true usage."""
+        return usage
+
     async def think(self):
         await asyncio.sleep(self.latency * random.uniform(0.5, 1.5))
 
     async def answer(self, spec, size, caller, url, on_headers, max_output):
         await asyncio.sleep(random.uniform(0.001, 0.006))
         self.calls.append((time.monotonic(), spec.name, url, caller))
-        wanted = random.randint(*self.output)
+        wanted = self.length()
         usage = Usage(size // 4, min(wanted, max_output))
         cost = cost_of(spec.price, usage) if spec.price else None
         if error := self.fault(caller, url):
@@ -112,7 +119,8 @@ class Server(Record):
             await self.think()
         finally:
             self.in_flight -= 1
-        return Turn("ok", [], "stop" if wanted <= max_output else "length", usage, cost_usd=cost)
+        usage, finish = self.reported(usage), "stop" if wanted <= max_output else "length"
+        return Turn("ok", [], finish, usage, cost_usd=cost_of(spec.price, usage) if spec.price else None)
 
 
 class Worker:

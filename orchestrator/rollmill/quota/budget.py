@@ -67,6 +67,8 @@ class Budget:
         self._held = self._want = self._costliest = 0.0
         self._demand = self._recent_usd = self._greatest = self._paid_at = 0.0
         self._wanting = 0
+        self._line: dict[str, float] = {}
+        """Workers that hold nothing, in turn, with what their next call needs."""
         self._stuck: dict[str, float] = {}
         """Workers whose next call costs more than is left."""
         self._cells = [_Cell(guess, guess) for guess in map(_guess, job.cells)]
@@ -112,6 +114,8 @@ class Budget:
 
         share = max(need, most * funds.want / (self._want + funds.want)) if funds.want else math.inf
         free = min(most, ledger.durable_usd - ledger.spent_usd) - self._held + _ROUNDING * self.total_usd
+        first, first_need = next(iter(self._line.items()), (worker, 0.0))
+        free -= first_need * (first != worker)
         held = max(funds.held, min(funds.want, share, free))
         if held < need * (1 - 1e-9):
             held = funds.held
@@ -119,6 +123,10 @@ class Budget:
         self._count(self._workers[worker], 1)
         if need > max(0, left):
             self._stuck[worker] = funds.least
+        if held or not 0 < need <= left:
+            self._line.pop(worker, None)
+        else:
+            self._line[worker] = need
 
         kept, self._paid_at = math.exp(min(0, self._paid_at - now) / _DEMAND_S), now
         self._demand = max(self._want, self._demand * kept)
@@ -130,6 +138,7 @@ class Budget:
     def forget(self, worker: str) -> None:
         """A worker that stops has handed back all that it held. One that is lost may have spent it."""
         held = self._remove(worker)
+        self._line.pop(worker, None)
         self._estimate("lost", held)
         self._ledger.reserved_usd = max(0.0, self._held, self._ledger.reserved_usd - held)
 

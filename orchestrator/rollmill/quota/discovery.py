@@ -70,8 +70,8 @@ class RateFinder:
         """Up to here, a real limit would refuse far fewer calls than it did before the last cut."""
         self._cuts = 0
         """In a row, with the rate never above the safe one between them."""
-        self._had_rate = False
-        """Before those cuts."""
+        self._limit: float | None = None
+        """What was accepted before those cuts, if a limit seemed to have been met."""
         self._step = _STEP
         self._idle_rounds = 0
 
@@ -92,7 +92,7 @@ class RateFinder:
         common = max(usual, min(0.1, calls.share) if not self.rate and now - calls.since > _ROUND_S else 0)
         measured = not self.rate or (now - calls.since >= _ROUND_S - _SETTLE_S and calls.sent >= _MANY_CALLS)
         burst = self._burst >= _ALARM + 10 * usual
-        if burst or (measured and self._excess >= _ALARM * min(2, self._cuts or 1) + 50 * common):
+        if burst or (measured and self._excess >= _ALARM * (2 if self._cuts > 1 else 1) + 50 * common):
             if not burst and self._cuts_were_futile():
                 self._undo()
             else:
@@ -116,22 +116,23 @@ class RateFinder:
     def _cuts_were_futile(self) -> bool:
         """The first cut of a row may just have been too small, unless calls were counted for long on both sides."""
         before, after = self._before_cut, self._since_cut
-        long = self.rate and min(before.sent, after.sent) >= 3 * self.rate
-        return (self._cuts >= 2 or bool(self._cuts and long)) and after.like(before)
+        clear = self.rate and min(before.sent, after.sent) >= 1.5 * self.rate and min(before.share, after.share) >= 0.1
+        return self._cuts >= (1 if clear else 2 if after.share >= 0.07 else 3) and after.like(before)
 
     def _undo(self) -> None:
-        self._usual = usual = (self._before_cut + self._since_cut).share
-        self.rate = self.rate / (_CUT * (1 - usual)) ** self._cuts if self.rate and self._had_rate else None
-        self._cuts, self._safe_rate, self._step = 0, 0.0, min(1.0, _STEP_AFTER_BURST + 10 * usual**2)
+        self._usual = (self._before_cut + self._since_cut).share
+        self.rate = self._limit and self._limit / (1 - self._usual)
+        self._cuts, self._safe_rate, self._step = 0, 0.0, _STEP_AFTER_BURST
 
     def _cut(self, last_second: float, burst: bool, limit_known: bool, now: float) -> None:
         calls, rate = self._since_cut, self.rate
         mean = max(0, calls.sent - calls.refused) / max(
             now - calls.since, _SETTLE_S if last_second >= _MANY_CALLS else _ROUND_S
         )
+        sudden = burst or (not rate and now - calls.since < 2 * _ROUND_S)
         if last_second < _MANY_CALLS and not burst:
             accepted = _CUT * mean
-        elif burst or not rate:
+        elif sudden:
             accepted = _DEEP_CUT * last_second
         else:
             # A token bucket that filled at a lower rate accepts too much for a while, which the mean evens out.
@@ -139,12 +140,13 @@ class RateFinder:
             least = 0.85 if mean > 1.3 * self._safe_rate else _DEEP_CUT
             accepted = min(_CUT * last_second, max(0.97 * mean, least * last_second))
         if burst or not self._cuts:
-            self._cuts, self._before_cut, self._had_rate = 0, _Calls(), burst or rate is not None
+            met = (burst or rate) and last_second >= _MANY_CALLS
+            self._cuts, self._before_cut, self._limit = 0, _Calls(), last_second if met else None
         self._usual, self._cuts = 0.0, self._cuts + 1
         if not burst:
-            self._before_cut += calls
-        if not rate:
-            self.held_until = now + _HOLD_S * (not limit_known)
+            self._before_cut = calls + self._before_cut if calls.like(self._before_cut) else calls
+        if sudden and not (rate or limit_known):
+            self.held_until = now + _HOLD_S
         if burst and accepted <= 1:  # an outage, which says nothing of the limit
             self._set(min(1.0, rate or 1.0), 1.0)
             self._cuts = 0

@@ -63,6 +63,16 @@ async def test_refusals_that_come_at_any_rate_do_not_choke_the_run(chance):
     assert server.rate(start=time.monotonic() - 20) > 0.9 * unhindered
 
 
+@pytest.mark.parametrize(("loads", "latency"), [([4], 1), ([8, 8], 1), ([8] * 4, 0.6)])
+@simulated
+async def test_with_a_fifth_refused_at_random_no_15_s_after_the_first_run_at_under_half_the_rate(loads, latency):
+    server, began = Server(latency=latency), time.monotonic()
+    server.fault = lambda *_: CallError("429", Remedy.SLOW_DOWN) if random.random() < 0.2 else None
+    cluster(job_of(spec_of()), server, loads)
+    await asyncio.sleep(60)
+    assert min(server.rate(began + at, began + at + 15) for at in range(15, 46)) > 0.5 * sum(loads) / (latency + 0.02)
+
+
 @simulated
 async def test_chance_refusals_do_not_keep_pausing_a_busy_worker():
     server = Server(latency=0.3)

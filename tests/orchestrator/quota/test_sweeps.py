@@ -7,22 +7,25 @@ import pytest
 from aiohttp import web
 
 import rollmill
-from tests.support.counter import STEPS, Model, cli, outcomes, serving, write_sweep
+from rollmill.query.status import read_status
+from tests.support.billing_endpoint import BillingModel, billed_sweep
+from tests.support.counter import STEPS, Model, cli, outcomes, serving, start, wait_until, write_sweep
 from tests.support.limited_endpoint import LimitedModel
 from tests.support.rate_limiters import SlidingWindow
 
 
-def run(folder, model, **sweep):
+def run(folder, model, write=write_sweep, **sweep):
     """Give the run, and the reason why it is incomplete."""
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always")
-        result = rollmill.run(write_sweep(folder, model, **sweep), out=folder / "run", quiet=True)
+        result = rollmill.run(write(folder, model, **sweep), out=folder / "run", quiet=True)
     return result, " ".join(str(warning.message) for warning in caught)
 
 
 @pytest.fixture(autouse=True)
 def short_waits(monkeypatch):
     monkeypatch.setattr("rollmill_workers.models.retries._FIRST_BACKOFF_S", 0.002)
+    monkeypatch.setattr("rollmill.spend.WRITE_EVERY_S", 0)
     monkeypatch.setattr("rollmill.quota.outage._NEVER_REACHED_S", 0.4)
 
 
@@ -106,6 +109,55 @@ def test_a_budget_buys_finished_trials_and_covers_resumes(tmp_path):
             result, reason = run(tmp_path, model, tasks=150, models=models, run={"budget_usd": budget})
             assert "budget" in reason and model.total * call_usd <= budget
             assert result.trials.count_rows() >= 0.9 * trials
+
+
+def test_long_replies_in_flight_at_a_kill_stay_charged_and_are_shown_as_an_estimate(tmp_path):
+    with serving(BillingModel()) as model:
+        model.length, model.hold = lambda: 16_000, lambda task, turn: True
+        sweep = billed_sweep(tmp_path, model, tasks=50, run={"budget_usd": 2})
+        process = start("run", sweep, "--out", out := tmp_path / "run")
+        try:
+            wait_until(lambda: model.held >= 2)
+        finally:
+            process.kill()
+            process.communicate()
+        assert 0.128 < model.billed_usd <= float((out / "spend.json").read_text()) <= 0.2
+        assert "$0.0000 reported, $0.2000 estimated" in cli("status", out).stdout
+        model.hold = lambda task, turn: False
+        _, reason = run(tmp_path, model, write=billed_sweep, tasks=50, run={"budget_usd": 0.4})
+    assert 0.2 < model.billed_usd <= 0.4 and "$0.2000 for calls that a crash" in reason
+
+
+def test_bad_usage_stops_the_run_at_its_budget_with_the_cause(tmp_path):
+    with serving(BillingModel(bad_usage=1)) as model:
+        model.length = lambda: 16_000
+        result, reason = run(tmp_path, model, write=billed_sweep, tasks=50, run={"budget_usd": 0.3})
+    assert 0.25 < model.billed_usd <= 0.3 and "usage" in reason
+    status = read_status(result)
+    assert status.estimated_usd == status.spent_usd >= model.billed_usd
+
+
+PACED = """
+import asyncio, time
+from pathlib import Path
+from rollmill import Suite, Task, Tool
+
+async def add(db, task: str, amount: int):
+    with Path(__file__).with_name("times").open("a") as file:
+        print(time.monotonic(), file=file)
+
+tasks = [Task(id=f"t{n}", prompt=f"t{n}", says=["Done"]) for n in range(8)]
+suite = Suite("paced", tools=[Tool.from_function(add, rpm=600)], tasks=tasks)
+"""
+
+
+def test_a_paced_tool_keeps_its_rate_and_waiting_counts_against_no_timeout(tmp_path):
+    with serving(Model()) as model:
+        sweep = write_sweep(tmp_path, model, run={"tool_timeout": 0.5})
+        (tmp_path / "counter.py").write_text(PACED)
+        assert rollmill.run(sweep, out=tmp_path / "run", quiet=True).trials.count_rows() == 8
+    times = list(map(float, (tmp_path / "times").read_text().split()))
+    assert len(times) == 24 and times[-1] - times[0] > 1.5
 
 
 def test_a_thousand_trials_fit_in_256_descriptors(tmp_path):

@@ -32,7 +32,7 @@ def test_a_bill_above_the_reservation_raises_later_ones():
     estimator = UsageEstimator(spec_of(price=Price(input=1, output=1), max_tokens=10), 10)
     for bill in (0.01, 0.01, 0.03):
         reserved = estimator.quote(100, 1).usd
-        estimator.paid(100, Usage(5000, 10), 1, bill)
+        estimator.paid(100, bill)
         assert reserved <= estimator.quote(100, 1).usd == pytest.approx(bill)
 
 

@@ -37,7 +37,7 @@ class _Listed:
 def price_of(spec: ModelSpec, input_tokens: int = 0, tier: str | None = None) -> Price | None:
     """The sweep's price, else a hosted provider's list price, else None.
 
-    The list price is that of this moment, for a prompt of that length, in the service tier that served or was asked for.
+    The list price is that of this moment, for a prompt of that length, in the service tier given or asked for.
     """
     if spec.price is not None:
         return spec.price

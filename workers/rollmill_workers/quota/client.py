@@ -140,10 +140,12 @@ class QuotaClient:
                 why, usd = queue.estimated.popitem()
                 report.estimated[why] = report.estimated.get(why, 0.0) + usd
         if self._budget:
-            quotes = [call.quote(self._budget) for queue in self._queues if (call := queue.head())]
+            # Money comes after the shares of limits, or two workers could each hold what the other waits for.
+            queues = [queue for queue in self._queues if all(meter.units for meter in queue.meters)]
+            quotes = [call.quote(self._budget) for queue in queues if (call := queue.head())]
             # A crash is charged for what was asked for, so calls that a limit holds up anyway count for little.
             most = _FUNDED_AT_ONCE + 3 * self._budget.calls
-            waiting = sum(min(q.waiting, 4 if isinstance(q.blocker, Meter) else most) for q in self._queues)
+            waiting = sum(min(q.waiting, 4 if isinstance(q.blocker, Meter) else most) for q in queues)
             report.funds = self._budget.funds(waiting, quotes)
         report.tools = self.tools.ask()
         return report

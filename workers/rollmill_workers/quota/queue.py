@@ -202,6 +202,7 @@ class CallQueue:
             call.estimator.paid(call.size, cost)
             self._finish(call, cost)
         else:
+            turn.cost_usd = None  # trials are admitted by what earlier ones cost
             self._forfeit(call, "no usage" if uncounted else "incredible usage")
 
     def failed(self, call: Call, error: CallError, now: float) -> None:

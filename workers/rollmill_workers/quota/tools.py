@@ -1,4 +1,4 @@
-"""A worker's calls to paced tools. Each waits for a turn from the coordinator, so that a rate holds for the whole run."""
+"""A worker's calls to paced tools. Each waits for a turn from the coordinator, which keeps the run's rate."""
 
 import asyncio
 from collections import Counter, defaultdict, deque
