@@ -3,6 +3,7 @@
 A NAME is part of a test's name or of its module's.
 """
 
+import gc
 import logging
 import sys
 import traceback
@@ -35,6 +36,7 @@ def failures(test, case, seeds):
 
 def main(seeds="100", *wanted):
     structlog.configure(wrapper_class=structlog.make_filtering_bound_logger(logging.ERROR))
+    gc.set_threshold(100_000)
     failed = 0
     for module in (test_discovery, test_limits, test_retries, test_budget):
         for name, test in vars(module).items():

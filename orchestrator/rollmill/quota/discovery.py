@@ -14,6 +14,8 @@ _ROUND_S = 1.0
 """Providers enforce limits by the second."""
 _HOLD_S = 0.9
 """The calls that first met the limit have used up that second's quota, so nothing is granted for this long."""
+_TOGETHER_S = 0.05
+"""Workers that meet a limit together report within this time."""
 _SETTLE_S = 0.6
 """The old rate still causes refusals for this long after a cut."""
 _LONGEST_MEAN_S = 20.0
@@ -78,8 +80,10 @@ class RateFinder:
     def observe(self, traffic: Traffic, last_second: float, limit_known: bool, now: float) -> None:
         """`last_second` is how many calls the endpoint accepted in it."""
         if now < self._round.since:
-            if now < self.held_until and _DEEP_CUT * last_second > (self.rate or 0):
-                self._set(_DEEP_CUT * last_second, self._step)  # other workers' counts are still coming in
+            # Other workers' counts are still coming in. Those that come late may well span two seconds' quota.
+            rate = last_second * (_DEEP_CUT if now < self.held_until - _HOLD_S + _TOGETHER_S else 0.5)
+            if now < self.held_until and rate > (self.rate or 0):
+                self._set(rate, self._step)
             return
         self._count(traffic, now)
         calls, usual = self._since_cut, self._usual

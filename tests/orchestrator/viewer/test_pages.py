@@ -201,7 +201,9 @@ def test_progress_is_live_only_while_a_process_holds_the_run(tmp_path):
         trials_per_s=2,
         seconds_left=75,
         quota_use={"local rpm": 0.93},
-        spent_usd=1.5,
+        spent_usd=2,
+        estimated_usd=0.5,
+        reserved_usd=1,
         budget_usd=20,
     )
     run.folder.publish("progress.json", msgspec.json.encode(progress))
@@ -209,7 +211,7 @@ def test_progress_is_live_only_while_a_process_holds_the_run(tmp_path):
     with claim(run.folder):
         text = site.text("/progress")
     assert "scored 4 of 9 errors 1 trials a minute 120 time left 0:01:15" in text
-    assert "spent $1.50 of $20.00" in text and "local rpm 93%" in text
+    assert "spent $1.50 of $20.00 estimated $0.500 reserved $1.00" in text and "local rpm 93%" in text
     assert re.search("stopped.*rollmill resume.*scored 2 of 9", site.text("/progress"))
 
 

@@ -90,12 +90,15 @@ class _Endpoint:
                 # Waiting calls count as demand on every limit, not only on the one that blocks them now, or shares
                 # would oscillate. The exception: calls blocked by their model's limit need no more of the endpoint's.
                 scope = queue.blocker.scope if isinstance(queue.blocker, Meter) else queue.blocker and ENDPOINT
+                waiting = queue.waiting
                 for meter in queue.meters:
                     next_charge[meter] = call.estimator.estimate(call.size)
                     if scope in (ENDPOINT, meter.scope) or not meter.units:
-                        queued[meter] += queue.waiting
+                        queued[meter] += waiting
                     if not meter.units:
                         break
+                    if meter.scope != ENDPOINT and meter.kind == "rpm":  # no more than these can go soon
+                        waiting = min(waiting, meter.units)
         asks = [meter.ask(queued[meter], next_charge.get(meter), now) for meter in self.meters.values()]
         return EndpointReport({name: queue.traffic(now) for name, queue in self.queues.items()}, asks, lease_s)
 
