@@ -31,6 +31,7 @@ from tests.support.billing_endpoint import BillingModel, billed_sweep
 from tests.support.budget_simulation import billed_share
 from tests.support.counter import STEPS, Model, cli, family, serving, start, wait_until, write_sweep
 from tests.support.limited_endpoint import TOKENS_PER_CALL, LimitedModel
+from tests.support.paced_suite import call_times, paced_sweep
 from tests.support.quota_simulation import Server, job_of, spec_of
 from tests.support.rate_limiters import LIMITERS, SlidingWindow
 
@@ -227,6 +228,14 @@ def kills():
     return results
 
 
+def tools():
+    with scratch() as folder, serving(Model()) as model:
+        finish(start("run", paced_sweep(folder, model, repeats=10, run={"workers": 3}), "--out", folder / "run"))
+        times = call_times(folder)
+    use = 100 * (len(times) - 1) / (times[-1] - times[0]) / 10
+    return [verdict("a paced tool on three workers: used", use, "%", 100)]
+
+
 def overhead():
     """CPU around one call that nothing limits, with a client that answers at once."""
 
@@ -294,6 +303,7 @@ PARTS = {
         budget,
         cap,
         kills,
+        tools,
     )
 }
 

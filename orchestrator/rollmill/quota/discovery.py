@@ -118,10 +118,11 @@ class RateFinder:
         self._round, self._since_cut = self._round + traffic, calls + traffic
 
     def _cuts_were_futile(self) -> bool:
-        """The first cut of a row may just have been too small, unless calls were counted for long on both sides."""
+        """A cut may just have been too small, so the fewer calls are refused, the more cuts it takes to tell."""
         before, after = self._before_cut, self._since_cut
         clear = self.rate and min(before.sent, after.sent) >= 1.5 * self.rate and min(before.share, after.share) >= 0.1
-        return self._cuts >= (1 if clear else 2 if after.share >= 0.07 else 3) and after.like(before)
+        hasty = self._limit is None and 0 < before.sent < 2 * _MANY_CALLS  # the first cut rested on a few calls
+        return self._cuts >= (1 if clear or hasty else 2 if after.share >= 0.07 else 3) and after.like(before)
 
     def _undo(self) -> None:
         self._usual = (self._before_cut + self._since_cut).share
@@ -130,9 +131,8 @@ class RateFinder:
 
     def _cut(self, last_second: float, burst: bool, limit_known: bool, now: float) -> None:
         calls, rate = self._since_cut, self.rate
-        mean = max(0, calls.sent - calls.refused) / max(
-            now - calls.since, _SETTLE_S if last_second >= _MANY_CALLS else _ROUND_S
-        )
+        seconds = max(now - calls.since, _SETTLE_S if last_second >= _MANY_CALLS else _ROUND_S)
+        mean = max(0, calls.sent - calls.refused) / seconds
         sudden = burst or (not rate and now - calls.since < 2 * _ROUND_S)
         if last_second < _MANY_CALLS and not burst:
             accepted = _CUT * mean
@@ -143,6 +143,7 @@ class RateFinder:
             # But the mean says little about a limit that has risen since the last cut.
             least = 0.85 if mean > 1.3 * self._safe_rate else _DEEP_CUT
             accepted = min(_CUT * last_second, max(0.97 * mean, least * last_second))
+            accepted *= _CUT if self._cuts else 1  # the last cut was too small
         if burst or not self._cuts:
             met = (burst or rate) and last_second >= _MANY_CALLS
             self._cuts, self._before_cut, self._limit = 0, _Calls(), last_second if met else None

@@ -11,6 +11,7 @@ from rollmill.query.status import read_status
 from tests.support.billing_endpoint import BillingModel, billed_sweep
 from tests.support.counter import STEPS, Model, cli, outcomes, serving, start, wait_until, write_sweep
 from tests.support.limited_endpoint import LimitedModel
+from tests.support.paced_suite import call_times, paced_sweep
 from tests.support.rate_limiters import SlidingWindow
 
 
@@ -137,26 +138,11 @@ def test_bad_usage_stops_the_run_at_its_budget_with_the_cause(tmp_path):
     assert status.estimated_usd == status.spent_usd >= model.billed_usd
 
 
-PACED = """
-import asyncio, time
-from pathlib import Path
-from rollmill import Suite, Task, Tool
-
-async def add(db, task: str, amount: int):
-    with Path(__file__).with_name("times").open("a") as file:
-        print(time.monotonic(), file=file)
-
-tasks = [Task(id=f"t{n}", prompt=f"t{n}", says=["Done"]) for n in range(8)]
-suite = Suite("paced", tools=[Tool.from_function(add, rpm=600)], tasks=tasks)
-"""
-
-
 def test_a_paced_tool_keeps_its_rate_and_waiting_counts_against_no_timeout(tmp_path):
     with serving(Model()) as model:
-        sweep = write_sweep(tmp_path, model, run={"tool_timeout": 0.5})
-        (tmp_path / "counter.py").write_text(PACED)
+        sweep = paced_sweep(tmp_path, model, run={"tool_timeout": 0.5})
         assert rollmill.run(sweep, out=tmp_path / "run", quiet=True).trials.count_rows() == 8
-    times = list(map(float, (tmp_path / "times").read_text().split()))
+    times = call_times(tmp_path)
     assert len(times) == 24 and times[-1] - times[0] > 1.5
 
 
