@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
+from enum import Enum
 from types import MappingProxyType
 from typing import Any
 
@@ -13,6 +14,7 @@ from rollmill_envs.tools import Tool
 
 StatePath = str | tuple[str, ...]
 """`table.key.field`, to any depth. Each part may be a glob; use a tuple for keys that contain dots."""
+_SHORT_CHARS = 100
 
 
 @dataclass(frozen=True, eq=False, slots=True)
@@ -35,7 +37,7 @@ class Task:
     says: Sequence[str] = ()
     """Words, phrases or numbers that the agent's replies must contain."""
     grade: Callable[..., Any] | None = None
-    """Takes the final state and returns a bool, a reward from 0 to 1, or a `Grade`."""
+    """Takes the final state and returns a bool, a reward from 0 to 1, a `Grade`, or a dict that has `reward`."""
     state: Mapping[str, Any] | None = None
     """Merged into the suite's state."""
     system: str | None = None
@@ -44,17 +46,19 @@ class Task:
     """Replaces the suite's tools: some of them by name, or the task's own."""
     user: str | None = None
     """Instructions for a simulated user, who answers the agent until the matter is settled."""
+    user_tools: Sequence[str | Tool | Callable[..., Any]] = ()
+    """The simulated user's own tools, which act on the same state. A solution may call them."""
     answer: str | None = None
     """A final reply that passes after the solution's calls."""
     domain: str | None = None
     group: str | None = None
     """The task's family, where tasks are variations of one another."""
     metadata: Mapping[str, Any] | None = None
-    """Anything else, for graders to read."""
+    """Anything else, for graders to read. Its numbers, bools and short texts also label the task's rows."""
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "id", str(self.id))
-        for name in ("solution", "unordered", "ignore", "checks", "says", "tools"):
+        for name in ("solution", "unordered", "ignore", "checks", "says", "tools", "user_tools"):
             value = getattr(self, name)
             if value is not None and type(value) is not tuple:
                 object.__setattr__(self, name, as_tuple(value))
@@ -62,11 +66,15 @@ class Task:
     @property
     def info(self) -> TaskInfo:
         answer = self.answer or (f"{'; '.join(map(str, self.says))}." if self.says else "Done.")
-        return TaskInfo(self.domain, self.group, self.solution, answer)
+        return TaskInfo(
+            self.domain, self.group, self.solution, answer, (self.metadata and _short_values(self.metadata)) or None
+        )
 
     def validate(self) -> None:
         if self.prompt is None and self.user is None:
             raise InputError("it needs a prompt, or a simulated user to open the conversation.")
+        if self.user_tools and self.user is None:
+            raise InputError("it has user_tools, but no `user` with instructions for whoever uses them.")
         for name in ("prompt", "system", "user", "answer", "domain", "group"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be a string, not {value!r}.")
@@ -105,6 +113,20 @@ class GeneratedTasks:
     make: Callable[[str], Task]
     needs: Collection[HelperRole] = ()
     """Name "user" and "judge" here if any task needs them."""
+
+
+def _short_values(metadata: Any) -> dict[str, str]:
+    short = {}
+    for key, value in metadata.items() if isinstance(metadata, Mapping) else ():
+        if isinstance(value, Enum):
+            value = value.value
+        elif getattr(value, "shape", None) == ():  # one of numpy's scalars
+            value = value.item()
+        if isinstance(key, str) and isinstance(value, str | int | float) and value == value:
+            text = str(value).lower() if isinstance(value, bool) else str(value)
+            if len(text) <= _SHORT_CHARS and text.isprintable() and key.isprintable():
+                short[str.__str__(key)] = text
+    return short
 
 
 def as_tuple(value: Any) -> tuple[Any, ...]:

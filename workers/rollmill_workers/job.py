@@ -6,6 +6,7 @@ from functools import cached_property
 from typing import Any, Self
 
 from rollmill_tasks.loader import SuiteRef
+from rollmill_workers.key_command import KeyCommand
 from rollmill_workers.settings import AgentSettings, Endpoint, Faults, Limits, Price, RunSettings, Sampling
 
 
@@ -27,6 +28,9 @@ class ModelSpec:
     revision: str | None = None
     chosen: frozenset[str] = frozenset()
     """The sampling settings that the arm itself sets or omits, which an agent's keywords cannot change."""
+    key_command: KeyCommand | None = None
+    defaults: frozenset[str] = field(default=frozenset(), compare=False)
+    """Those that only the suite or the agent's code sets, such as `top_p` or `extra_body.KEY`. They may be dropped."""
 
 
 @dataclass(frozen=True)
@@ -50,6 +54,24 @@ class Expected:
 
 
 @dataclass(frozen=True)
+class Fork:
+    """The stored trial from which all of a cell's trials go on."""
+
+    record: bytes = field(repr=False)
+    messages: str = field(repr=False)
+    step: int
+    """How many of the agent's replies are kept."""
+    seed: int
+    """The stored trial's, which the environment and `trial.rng` need in order to replay."""
+    salt: int
+    """Gives requests other seeds than the stored trial's, and than those of forks at another step."""
+    changed: bool
+    """Settings or code are not the stored trial's."""
+    other_models: frozenset[str]
+    """The roles that another model now plays."""
+
+
+@dataclass(frozen=True)
 class Cell:
     """One arm on one suite."""
 
@@ -68,6 +90,7 @@ class Cell:
     others: dict[str, ModelSpec] = field(default_factory=dict)
     """The agent's further models, by name."""
     expected: Expected | None = None
+    fork: Fork | None = None
 
     @property
     def roles(self) -> dict[str, ModelSpec]:
@@ -94,6 +117,8 @@ class Job:
     """Trials' records are handed in as they grow."""
     capture_tokens: bool = False
     """Ask the agent's server for token ids and logprobs."""
+    secret_variables: tuple[str, ...] = ()
+    """The names of those whose values are never stored."""
 
     def for_checking(self) -> Self:
         """For replays that call no model and leave nothing behind."""

@@ -2,7 +2,7 @@
 
 from typing import Annotated
 
-from msgspec import Meta, Struct
+from msgspec import Meta, Struct, json
 
 Json = Annotated[bytes, Meta(title="json")]
 """UTF-8 JSON, stored as text."""
@@ -29,6 +29,8 @@ class Attempt(Struct, kw_only=True, gc=False):
     """A digest of the task's content, its suite's included."""
     domain: str | None = None
     group: str | None = None
+    metadata: dict[str, str] | None = None
+    """The short values of the task's."""
     started_at: Instant | None = None
     model: str | None = None
     """The name that the agent's server reported."""
@@ -46,6 +48,8 @@ class Attempt(Struct, kw_only=True, gc=False):
     messages: Json = b"[]"
     user_turns: Json | None = None
     """Every reply of the simulated user's model, in order."""
+    user_calls: Json | None = None
+    """A list of `UserCall`, where the simulated user has made any."""
     record: bytes | None = None
     """The trial's events, from which it replays: a MessagePack list. Null in rows of format 1 and in imports."""
     traceback: str | None = None
@@ -94,6 +98,11 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: token ids and logprobs."""
     tool_exceptions: list[str] | None = None
     """`tool: Type` for each call that raised an unexpected exception."""
+    output: str | None = None
+    """What the agent's program printed."""
+    dropped_defaults: list[str] | None = None
+    """`role: setting` for each default that a model does not accept."""
+    metrics: dict[str, float] | None = None
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):
@@ -118,3 +127,21 @@ class Step(Struct, omit_defaults=True, gc=False):
     output_tokens: int | None = None
     error: bool = False
     fault: str | None = None
+
+
+class UserCall(Struct, gc=False):
+    """A call that the simulated user made to a tool of its own."""
+
+    message: int
+    """The position in `messages` of the user's words that followed it."""
+    name: str
+    arguments: str
+    result: str
+    error: bool
+
+
+def user_calls_by_message(column: str | None) -> dict[int, list[UserCall]]:
+    found: dict[int, list[UserCall]] = {}
+    for call in json.decode(column or "[]", type=list[UserCall]):
+        found.setdefault(call.message, []).append(call)
+    return found

@@ -5,7 +5,10 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import BaseModel, ConfigDict, Field, NonNegativeFloat, PositiveFloat, PositiveInt, model_validator
 
 Api = Literal["openai-chat", "openai-responses", "anthropic"]
-Server = Literal["openai", "azure", "openrouter", "gemini", "vllm", "sglang", "llama.cpp"]
+Server = Literal[
+    "openai", "anthropic", "azure", "bedrock", "vertex", "gemini", "openrouter", "deepseek", "mistral",
+    "vllm", "sglang", "llama.cpp", "ollama",
+]  # fmt: skip
 Chance = Annotated[float, Field(ge=0, le=1)]
 
 
@@ -53,6 +56,10 @@ class Endpoint(Settings):
     """One URL, or one for each replica."""
     server: Server | None = None
     api_key_env: str | None = None
+    api_key_command: tuple[str, ...] | None = None
+    """A program and its arguments. It prints a key, and runs again when that is refused."""
+    headers: dict[str, str] = {}
+    """Sent with every request, in place of ours of the same name."""
     limits: Limits = Limits()
     timeouts: Timeouts = Timeouts()
     max_attempts: PositiveInt = 8

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
 
 BAD_INPUT = 2
 WORK_LEFT = 3
+GATE_FAILED = 4
 _TYPER_INTERRUPTED = 130
 _SECONDS_FOR_THREADS = 2
 
@@ -34,12 +35,14 @@ COMMANDS = {
     "status": "Say what is done, failed and left in a run.",
     "cancel": "End one live trial.",
     "report": "Print the ablation table of one or more runs.",
+    "compare": "Compare each arm with its earlier self.",
     "view": "Browse runs in a local viewer.",
     "show": "Print one trial: its conversation, checks and state.",
     "sql": "Query a run's trials with SQL.",
     "import": "Make a run of another tool's result files.",
     "export": "Write a run's trials in another tool's format.",
     "regrade": "Apply a changed grader to the trials of a run.",
+    "fork": "Go on from a step of a stored trial, or find the reply that lost it.",
     "audit": "Find tasks that are unsolvable or pass for free.",
     "data": "Get benchmark data.",
     "simulate": "Serve the simulated model for a sweep.",
@@ -58,17 +61,29 @@ def main() -> None:
         timer = threading.Timer(_SECONDS_FOR_THREADS, _stop_waiting_for_threads, [code])
         timer.daemon = True
         timer.start()
-        atexit.register(timer.cancel)  # Python gets to this once its threads have ended.
+        atexit.register(_after_threads, timer, code)
+
+
+def _after_threads(timer: threading.Timer, code: int) -> None:
+    timer.cancel()
+    # Ray waits for a lost head in native code, which can crash when Python is taken down around it.
+    if (connect := sys.modules.get("rollmill.cluster.connect")) and connect.lost_its_cluster.is_set():
+        _exit_now(code)
 
 
 def _stop_waiting_for_threads(code: int) -> None:
     """Python would wait without end for a thread that a suite's code has left running."""
     if threading._SHUTTING_DOWN:  # type: ignore[attr-defined]  # Not if a program called `main` and went on.
-        atexit._run_exitfuncs()
-        for stream in (sys.stdout, sys.stderr):
-            with suppress(OSError, ValueError):
-                stream.flush()
-        os._exit(code)
+        _exit_now(code)
+
+
+def _exit_now(code: int) -> None:
+    atexit.unregister(_after_threads)
+    atexit._run_exitfuncs()
+    for stream in (sys.stdout, sys.stderr):
+        with suppress(OSError, ValueError):
+            stream.flush()
+    os._exit(code)
 
 
 def _run_command() -> None:
@@ -77,21 +92,32 @@ def _run_command() -> None:
         sys.stdout.reconfigure(errors="backslashreplace")  # Transcripts hold characters that a locale may lack.
     wanted = sys.argv[1] if len(sys.argv) > 1 else ""
     gc.set_threshold(100_000)  # Modules, states and tasks stay alive, so frequent collections would only walk them.
-    if wanted in ("status", "report", "show", "sql", "import", "view") and "numpy" not in sys.modules:
+    if wanted in ("status", "report", "compare", "show", "sql", "import", "view") and "numpy" not in sys.modules:
         _start_lightly()
     try:
         _application(wanted)(prog_name="rollmill")
     except InputError as error:
-        print(f"error: {plain(str(error))}", file=sys.stderr)
+        _complain(f"error: {error}")
         sys.exit(BAD_INPUT)
+    except Exception:
+        import traceback
+
+        _complain(traceback.format_exc().rstrip())
+        sys.exit(1)
     except (KeyboardInterrupt, SystemExit) as ending:
         if isinstance(ending.__context__, BrokenPipeError):  # As under `| head`. typer's 1 would mean a bug.
             sys.exit(128 + signal.SIGPIPE)
         if isinstance(ending, SystemExit) and ending.code != _TYPER_INTERRUPTED:
             raise
-        advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade"))
+        advice = " To resume, give the same command again." * (wanted in ("demo", "run", "resume", "regrade", "fork"))
         print(f"Stopped.{advice}", file=sys.stderr)
         sys.exit(WORK_LEFT)
+
+
+def _complain(text: str) -> None:
+    from rollmill_envs.secret_filter import hide
+
+    print(plain(hide(text)), file=sys.stderr)
 
 
 class _WithoutPandas:

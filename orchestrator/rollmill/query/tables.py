@@ -17,6 +17,8 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.results import TABLES, Table
 from rollmill.store.schema import BULKY
 from rollmill.store.shards import SCHEMAS
+from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
 
 _BATCH_ROWS = 256
 """Few enough to hold with their transcripts."""
@@ -32,8 +34,12 @@ _SETTINGS: dict[str, Any] = {
 }
 _LABELS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "task_id", "domain", "group", "task_hash"), pa.string())
-    | {"dropped": pa.bool_()}
+    | {"dropped": pa.bool_(), "metadata": pa.map_(pa.string(), pa.string())}
 )
+_IDS = """
+    SELECT DISTINCT trial_id FROM (SELECT trial_id FROM stored_trials UNION ALL SELECT trial_id FROM stored_errors)
+    WHERE starts_with(trial_id, ?) LIMIT 2
+"""
 _CELLS = pa.schema(
     dict.fromkeys(("suite", "stored_arm", "arm"), pa.string())
     | {"factors": pa.map_(pa.string(), pa.string()), "repeats": pa.int64(), "cell": pa.int32()}
@@ -90,6 +96,19 @@ def open_tables(run: StoredRun) -> closing[Tables]:
     return closing(Tables(run))
 
 
+def find_trial(tables: Tables, start: str) -> str:
+    """The one stored id that starts so."""
+    found = sorted(row["trial_id"] for row in tables.rows(_IDS, [plain(start.strip().lower())]))
+    if not found:
+        location = tables.run.location
+        raise InputError(
+            f"no trial in {location} has an id that starts with {start!r}. `rollmill show RUN` lists some."
+        )
+    if len(found) > 1:
+        raise InputError(f"several ids start with {start!r}, such as {found[0]} and {found[1]}. Give more of it.")
+    return str(found[0])
+
+
 def select_list(table: Table, evidence: Collection[str]) -> str:
     """A table's small columns, and those of its bulky ones that are named."""
     return ", ".join(f'"{name}"' for name in SCHEMAS[table].names if name not in BULKY or name in evidence)
@@ -99,7 +118,7 @@ def _cells(manifest: Manifest) -> Any:
     # Feeds and imports number their repeats without a limit.
     limited = manifest.kind not in ("feed", "import")
     cells = [
-        msgspec.structs.asdict(cell) | {"cell": index, "repeats": cell.repeats if limited else None}
+        msgspec.structs.asdict(cell) | {"cell": index, "repeats": cell.planned_repeats if limited else None}
         for index, cell in enumerate(manifest.cells)
     ]
     return pa.Table.from_pylist(cells, _CELLS)

@@ -120,14 +120,14 @@ class RateFinder:
     def _cuts_were_futile(self) -> bool:
         """A cut may just have been too small, so the fewer calls are refused, the more cuts it takes to tell."""
         before, after = self._before_cut, self._since_cut
-        clear = self.rate and min(before.sent, after.sent) >= 1.5 * self.rate and min(before.share, after.share) >= 0.1
+        clear = self.rate and before.sent + after.sent >= 3 * self.rate and min(before.share, after.share) >= 0.1
         hasty = self._limit is None and 0 < before.sent < 2 * _MANY_CALLS  # the first cut rested on a few calls
         return self._cuts >= (1 if clear or hasty else 2 if after.share >= 0.07 else 3) and after.like(before)
 
     def _undo(self) -> None:
         self._usual = (self._before_cut + self._since_cut).share
         self.rate = self._limit and self._limit / (1 - self._usual)
-        self._cuts, self._safe_rate, self._step = 0, 0.0, _STEP_AFTER_BURST
+        self._cuts, self._safe_rate, self._step = 0, 0.0, _STEP_AFTER_BURST + 1.5 * self._usual
 
     def _cut(self, last_second: float, burst: bool, limit_known: bool, now: float) -> None:
         calls, rate = self._since_cut, self.rate

@@ -45,6 +45,8 @@ class ConcurrencyFinder:
             enough = max(_FEWEST_CALLS, math.ceil(replies_per_s * self._slow_s / 2))
             if enough <= in_flight / 2:
                 self.cap, self._throughput_before_cut = enough, replies_per_s
+            # The first figure after a cut may still count calls from before it, so the comparison is made again.
+            self._throughput_before_cut = max(self._throughput_before_cut, before)
         elif self.cap and latency_s < max(self._slow_s, 3 * self._best_s) * 0.75:
             # Latency is fine again: raise the cap, or drop one that is far from being reached.
             self.cap = math.ceil(self.cap * 1.25) if in_flight > self.cap / 4 else None

@@ -2,6 +2,7 @@
 
 import asyncio
 import os
+import ssl
 import sys
 from collections.abc import AsyncIterator, Awaitable
 from contextlib import AsyncExitStack, asynccontextmanager
@@ -15,9 +16,12 @@ import httpx2
 import orjson
 from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
+from yarl import URL
 
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.network import proxy_for
 from rollmill_envs.protocol import Observation
+from rollmill_envs.secret_filter import hide_in_error
 
 T = TypeVar("T")
 
@@ -110,7 +114,7 @@ class Session:
         while isinstance(cause, BaseExceptionGroup):
             cause = cause.exceptions[0]
         reason = f"{type(cause).__name__}: {cause}" if cause else f"no answer in {self._server.timeout:g} s"
-        raise InfrastructureError(self._scrub(f"The MCP server failed ({reason}). {self._log}".strip()))
+        raise InfrastructureError(hide_in_error(f"The MCP server failed ({reason}). {self._log}".strip()))
 
     async def _stay_connected(self) -> Exception | None:
         try:
@@ -127,8 +131,12 @@ class Session:
     async def _http(self, stack: AsyncExitStack) -> Any:
         server = self._server
         headers = {"Authorization": f"Bearer {os.environ[server.token_env]}"} if server.token_env else {}
+        address = proxy_for(URL(str(server.url)))
+        proxy = address and httpx2.Proxy(str(address), ssl_context=_tls() if address.scheme == "https" else None)
         http = await stack.enter_async_context(
-            httpx2.AsyncClient(headers=headers, timeout=server.timeout, verify=_tls())
+            httpx2.AsyncClient(
+                headers=headers, timeout=server.timeout, verify=_tls(), proxy=proxy or None, trust_env=False
+            )
         )
         http.event_hooks["response"].append(self._note_status)
         return streamable_http_client(str(server.url), http_client=http)
@@ -149,19 +157,13 @@ class Session:
         return stdio_client(StdioServerParameters(command="/bin/sh", args=arguments, env=env, cwd=server.folder), log)
 
     def _keep_tail(self, log: int) -> None:
-        # More than is shown, so that no secret is cut in two before it is scrubbed.
+        # More than is shown, so that no secret is cut in two before it is hidden.
         size = 10 * _LOG_TAIL
         text = os.pread(log, size, max(0, os.fstat(log).st_size - size)).decode(errors="replace")
-        self._log = f"Its log ends: {self._scrub(text)[-_LOG_TAIL:].strip()}" if text.strip() else ""
-
-    def _scrub(self, text: str) -> str:
-        for name in (*self._server.pass_env, self._server.token_env):
-            if name and (secret := os.environ.get(name)):
-                text = text.replace(secret, f"${name}")
-        return text
+        self._log = f"Its log ends: {hide_in_error(text)[-_LOG_TAIL:].strip()}" if text.strip() else ""
 
 
-_tls = cache(httpx2.create_ssl_context)
+_tls = cache(ssl.create_default_context)
 
 
 @asynccontextmanager

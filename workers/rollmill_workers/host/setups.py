@@ -1,9 +1,9 @@
 """Making a cell ready to run on this worker: its suite, its agent and its models."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import replace
 from functools import lru_cache
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
@@ -11,6 +11,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import BaseSuite, changed_parts
+from rollmill_envs.references import escape
 from rollmill_envs.suite import portable_identity
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.agents.loading import agent_function, load_agent
@@ -21,12 +22,18 @@ from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.steering import LocalAgentJob, SteeredModel, Steering
 from rollmill_workers.pool import ModelPool
+from rollmill_workers.redaction import restored
 from rollmill_workers.settings import Sampling
+from rollmill_workers.trial.api import Trial
+from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
-from rollmill_workers.trial.setup import Admission, Sampler, Setup
+from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
 from rollmill_workers.trial.watch import ToolTurn
+
+if TYPE_CHECKING:
+    from rollmill_workers.gateway.server import Gateway
 
 _SAME_EVERYWHERE = (
     "A suite must build the same tasks in every process: sort what comes from a set or a folder, seed random numbers, "
@@ -42,14 +49,15 @@ class Setups:
         markers: CrashMarkers,
         journal: Journal | None,
         admission: Admission,
-        scrub: Callable[[str], str],
+        secrets: Mapping[str, str],
         tool_turn: ToolTurn,
     ) -> None:
         self._tool_turn = tool_turn
-        self._job, self._models, self._scrub = job, models, scrub
+        self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
+        self._gateway: Gateway | None = None
         self._verified: set[object] = set()
         for cell in job.cells:  # in the driver's order, and before any tool can be in the way
             load_suite(cell.source)
@@ -84,13 +92,24 @@ class Setups:
             settings=cell.behaviour,
             run=job.run,
             faults=cell.faults,
+            fork=cell.fork and replace(cell.fork, record=restored(cell.fork.record, self._secrets)),
             keeps_tokens=job.capture_tokens,
             journal=self._journal,
             markers=self._markers,
             admission=self._admission,
+            open_gateway=self._open_gateway,
             tool_turn=self._tool_turn,
-            scrub=self._scrub,
         )
+
+    def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:
+        from rollmill_workers.gateway.server import Gateway
+
+        self._gateway = self._gateway or Gateway()
+        return self._gateway.open(trial, episode)
+
+    async def close(self) -> None:
+        if self._gateway:
+            await self._gateway.close()
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:
         def meaning(spec: ModelSpec) -> int:
@@ -99,14 +118,15 @@ class Setups:
             return digest_of([role, spec.name, spec.revision, spec.endpoint.simulated, sampling, cut])
 
         if role == AGENT and isinstance(self._job, LocalAgentJob):
-            return Sampler(self._job.agent, meaning(spec))
+            return Sampler(self._job.agent, meaning(spec), name=spec.name)
 
         @lru_cache(maxsize=256)
         def varied(keywords: bytes) -> Sampler:
             other = _with_defaults(spec, msgspec.json.decode(keywords))
             return plain if other == spec else Sampler(self._model(cell, role, other), meaning(other))
 
-        plain = Sampler(self._model(cell, role, spec), meaning(spec), lambda keywords: varied(encode(keywords)))
+        model = self._model(cell, role, spec)
+        plain = Sampler(model, meaning(spec), lambda keywords: varied(encode(keywords)), spec.name, spec.endpoint.api)
         return plain
 
     def _model(self, cell: Cell, role: str, spec: ModelSpec) -> ChatModel:
@@ -131,6 +151,9 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         hint = did_you_mean(name, Sampling.model_fields) or " The API's other fields go in extra_body={...}."
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
-    settings["extra_body"] = {**(keywords.pop("extra_body", None) or {}), **settings["extra_body"]}
+    # Only a sweep may refer to a variable: these may hold a model's words.
+    extra = escape(keywords.pop("extra_body", None) or {})
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
+    settings["extra_body"] = {**extra, **settings["extra_body"]}
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
-    return replace(spec, sampling=Sampling(**settings))
+    return replace(spec, sampling=Sampling(**settings), defaults=spec.defaults | added)

@@ -9,6 +9,8 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Message
 
 Finish = Literal["stop", "length", "refusal", "overflow"]
+ON_THE_WIRE = "the {}'s model"
+"""What a caller waits for while nothing on our side holds its call up."""
 
 
 class ToolCall(Struct, array_like=True, gc=False):
@@ -40,7 +42,7 @@ class Tokens(Struct, array_like=True):
     logprobs: list[float | None]
 
 
-class Turn(Struct, array_like=True):
+class Turn(Struct, array_like=True, gc=False):
     """A complete reply. It is journaled as MessagePack, so all of it is plain data."""
 
     text: str
@@ -66,6 +68,8 @@ class Turn(Struct, array_like=True):
     """The server counted too few tokens for the prompt."""
     written: str | None = None
     """The text as it came, if it held reasoning. This is what goes back to the model."""
+    dropped: tuple[str, ...] = ()
+    """The defaults that the request went without, since the model does not accept them."""
 
 
 def call_as_dict(call_id: str, name: str, arguments: str) -> Message:
@@ -93,6 +97,9 @@ class Remedy(Enum):
 
 class CallError(InfrastructureError):
     """A failed call. The message never holds a key."""
+
+    status: int | None = None
+    """Of the HTTP response, if that is what failed it."""
 
     def __init__(
         self,
@@ -133,7 +140,7 @@ class Caller(Struct, gc=False):
     """Assistant messages in the trial's main conversation so far."""
     first_prompt: int = 0
     """For a policy in this process: the tokens in the trial's first prompt."""
-    waiting: str = "the {}'s model"
+    waiting: str = ON_THE_WIRE
     """With a place for the role."""
     delayed_s: float = 0.0
     """How long this call has waited for quota or budget. Infinite once an attempt has come to nothing."""

@@ -4,8 +4,8 @@ import asyncio
 import math
 import time
 import traceback
-from collections.abc import Callable
 
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.job import Cell
 from rollmill_workers.logs import log
 from rollmill_workers.messages import Lease
@@ -14,6 +14,7 @@ from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
 from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
 from rollmill_workers.trial.events import End, join_record, pack
+from rollmill_workers.trial.fork_replay import ForkReplay
 from rollmill_workers.trial.format1 import Format1Replay, is_format_1
 from rollmill_workers.trial.play import play
 from rollmill_workers.trial.record_replay import RecordReplay
@@ -24,19 +25,22 @@ from rollmill_workers.trial.watch import AGENT_CODE
 
 _MAX_ERROR_CHARS = 8000
 _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
+_NO_FORK = "The steps that the fork keeps do not replay, so it cannot go on from them"
 
 
 class TrialActor:
-    __slots__ = ("_cell", "_interruption", "_scrub", "episode", "lease", "started_at", "task")
+    __slots__ = ("_cell", "_interruption", "episode", "lease", "started_at", "task")
     task: asyncio.Task[Row | ErrorRow]
 
-    def __init__(self, cell: Cell, setup: Setup, lease: Lease, scrub: Callable[[str], str]) -> None:
-        self._cell, self.lease, self._scrub = cell, lease, scrub
+    def __init__(self, cell: Cell, setup: Setup, lease: Lease) -> None:
+        self._cell, self.lease = cell, lease
         self._interruption: tuple[str, str] | None = None
         self.started_at = time.time()
         replay: Replay | None = None
         if stored := lease.stored:
             replay = Format1Replay(stored) if is_format_1(stored) else RecordReplay(stored)
+        elif setup.fork:
+            replay = ForkReplay(setup.fork)
         self.episode = Episode(setup, lease, replay, lease.restarts + (replay.restarts if replay else 0))
 
     def interrupt(self, kind: str, reason: str) -> None:
@@ -92,7 +96,7 @@ class TrialActor:
             if replay.mode == "resume" and not replay.ended:
                 self._restart(str(error))
                 return None
-            advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
+            advice = {"resume": f". {_NO_SECOND_DRAW}.", "fork": f". {_NO_FORK}."}.get(replay.mode, "")
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
             role, failure = episode.failed_call
@@ -108,7 +112,8 @@ class TrialActor:
         assert old.replay
         if old.replay.paid:
             log.warning("the trial begins again, with a fresh draw", reason=reason)
-        self.episode = Episode(old.setup, self.lease, None, old.record.restarts + old.replay.paid)
+        kept = ForkReplay(old.setup.fork) if old.setup.fork else None
+        self.episode = Episode(old.setup, self.lease, kept, old.record.restarts + old.replay.paid)
         self.started_at = time.time()
 
     def _checked(self, row: Row) -> ErrorRow:
@@ -119,11 +124,16 @@ class TrialActor:
                 f"{reward:g} ({'passed' if ok else 'failed'})" for reward, ok in (stored, (row.reward, row.passed))
             )
             return self._error("diverged", f"the verdict: it was {was} and is now {now}")
+        before, after = self.lease.stored.metrics or {}, row.metrics or {}
+        for name in sorted(before.keys() | after.keys()) if stored else ():
+            if not math.isclose(before.get(name, math.nan), after.get(name, math.nan), abs_tol=1e-9):
+                change = f"was {before.get(name, 'not given')} and is now {after.get(name, 'not given')}"
+                return self._error("diverged", f"the metric {name!r}: it {change}")
         return self._error(UNCHANGED, "")
 
     def _scrubbed(self, row: Row) -> Row:
         if row.traceback:
-            row.traceback = mend(self._scrub(row.traceback)[-_MAX_ERROR_CHARS:])
+            row.traceback = mend(hide_in_error(row.traceback)[-_MAX_ERROR_CHARS:])
             log.warning("the agent crashed", traceback=row.traceback)
         return row
 
@@ -134,8 +144,8 @@ class TrialActor:
         row = ErrorRow(
             **attempt_columns(self._cell, episode, episode.transcript(), self.started_at),
             kind=kind,
-            error=mend(self._scrub(summary)[:_MAX_ERROR_CHARS]),
-            traceback=trace and mend(self._scrub(trace)[-_MAX_ERROR_CHARS:]),
+            error=mend(hide_in_error(summary)[:_MAX_ERROR_CHARS]),
+            traceback=trace and mend(hide_in_error(trace)[-_MAX_ERROR_CHARS:]),
         )
         row.stop_reason = next((event.stop_reason for event in record.events if type(event) is End), None)
         if kind != "cancelled":
@@ -149,7 +159,7 @@ class TrialActor:
                 row.messages, row.user_turns = stored.messages.encode(), (stored.user_turns or "[]").encode()
         if hasattr(episode, "env") or not episode.setup.suite.info.generated:  # making the task may be what failed
             task = episode.setup.suite.describe(self.lease.task_id)
-            row.domain, row.group = task.domain, task.group
+            row.domain, row.group, row.metadata = task.domain, task.group, task.metadata
         if not (self.lease.script or (stored and stored.mode.startswith("check"))):
             log.error("the trial ended in an error", kind=kind, error=row.error)
         return row

@@ -24,7 +24,7 @@ from rollmill_workers.trial.faults import FAULTS, draw_fault
 from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
 from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.replay import Replay
-from rollmill_workers.trial.setup import Setup
+from rollmill_workers.trial.setup import OpenGateway, Setup
 from rollmill_workers.trial.transcript import Transcript, result_message
 from rollmill_workers.trial.watch import AGENT_CODE, Watch
 
@@ -58,7 +58,9 @@ class Episode:
         "env",
         "error",
         "failed_call",
+        "gateway",
         "lease",
+        "loop",
         "opening",
         "pending",
         "record",
@@ -72,6 +74,8 @@ class Episode:
         "watch",
     )
     env: Environment
+    loop: asyncio.AbstractEventLoop
+    """Kept, since asking for it is a system call in Python 3.11."""
 
     def __init__(self, setup: Setup, lease: Lease, replay: Replay | None = None, restarts: int = 0) -> None:
         self.setup, self.lease, self.replay = setup, lease, replay
@@ -89,6 +93,7 @@ class Episode:
         self.error: BaseException | None = None
         self.failed_call: tuple[str, CallError] | None = None
         """The role whose endpoint failed the trial, and how."""
+        self.gateway: OpenGateway | None = None
         self.agent_task: asyncio.Task[None] | None = None
         self._tasks: set[asyncio.Task[Any]] | None = None
         self._actions: list[tuple[Action, asyncio.Future[Message | None]]] = []
@@ -101,7 +106,7 @@ class Episode:
 
     async def play(self, agent: "Agent") -> End:
         """Run the agent on `env` until the episode ends."""
-        loop = asyncio.get_running_loop()
+        loop = self.loop
         await self._reset()
         script = self.replay and self.replay.script()
         acting = self._repeat(*script) if script else self._run_agent(agent)
@@ -116,6 +121,8 @@ class Episode:
         finally:
             self.error = self.error or (None if self.end else asyncio.CancelledError())
             self._stop_agent()
+            if self.gateway and (output := await self.gateway.close()) and self.end:
+                self.end.output = output
         while self.record.concurrent and self.pending and not self.error:  # calls under way go on record first
             self._wakeup = loop.create_future()
             await self._wakeup
@@ -273,7 +280,7 @@ class Episode:
         try:
             if self.replay:
                 await self.replay.before(action)
-            answer: asyncio.Future[Message | None] = asyncio.get_running_loop().create_future()
+            answer: asyncio.Future[Message | None] = self.loop.create_future()
             self._actions.append((action, answer))
             self._wake()
             return await answer
@@ -287,7 +294,7 @@ class Episode:
         if len(self.record.events) > _MOST_EVENTS + 100 * self.setup.settings.max_steps:
             self.finish(End("max_steps"))
             return False
-        task = asyncio.current_task()
+        task = asyncio.current_task(self.loop)
         if task and task is not self.agent_task:
             self._tasks = {other for other in self._tasks or () if not other.done()} | {task}
             self.record.concurrent = True
@@ -310,6 +317,12 @@ class Episode:
         self.end = self.end or end
         self._wake()
 
+    def agent_ended(self, end: End) -> None:
+        try:
+            self.finish(self.gateway.explain(end) if self.gateway and not self.end else end)
+        except AgentFailed as failure:
+            self.abort(failure)
+
     def abort(self, error: BaseException) -> None:
         """End the trial without a score."""
         self.error = self.error or error
@@ -326,10 +339,14 @@ class Episode:
             if words is not None and not (self.end or self.error):
                 if not isinstance(words, str):
                     raise TypeError(f"An agent returns its final reply as a string, or None, not {type(words)}.")
+                if self.gateway:  # before the user can end the episode
+                    self.gateway.explain(End("finished"))
                 await self.act(Action(None, words, None, self.reply_saying(words)))
-            self.finish(End("finished"))
+            self.agent_ended(End("finished"))
         except GeneratorExit:
             raise
+        except AgentFailed as failure:
+            self.abort(failure)
         except BaseException as error:  # also sys.exit(), which would end the worker
             if not (self.end or self.error):
                 self._crashed(error)
@@ -361,7 +378,7 @@ class Episode:
             self.abort(failure)
         else:
             frames = error.__traceback__ and error.__traceback__.tb_next  # from the agent's own function on
-            self.finish(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
+            self.agent_ended(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
 
     def _stop_agent(self) -> None:
         for _, answer in self._actions:
@@ -370,14 +387,14 @@ class Episode:
             task.cancel()
         if self.replay:
             self.replay.close()
-        asyncio.get_running_loop().call_soon(self._cancel_agent)  # once it has had its last answer
+        self.loop.call_soon(self._cancel_agent)  # once it has had its last answer
 
     def _cancel_agent(self) -> None:
         assert self.agent_task
         if self.error or self.pending:
             self.agent_task.cancel()
         elif not self.agent_task.done():
-            asyncio.get_running_loop().call_later(_GRACE_S, self.agent_task.cancel)
+            self.loop.call_later(_GRACE_S, self.agent_task.cancel)
         self.agent_task = None
 
 

@@ -8,8 +8,11 @@ from weakref import WeakKeyDictionary
 
 from rollmill_envs.protocol import BaseSuite, Prompt
 from rollmill_workers.crash_markers import CrashMarkers
+from rollmill_workers.job import Fork
 from rollmill_workers.models.chat import ChatModel
-from rollmill_workers.settings import AgentSettings, Faults, RunSettings
+from rollmill_workers.models.turn import ToolCall
+from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
+from rollmill_workers.trial.events import End
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.prompts import Toolset, toolset_of
 from rollmill_workers.trial.watch import ToolTurn
@@ -24,14 +27,37 @@ class Sampler:
     """Of all about it that can change a reply."""
     vary: "Callable[[Mapping[str, Any]], Sampler] | None" = None
     """Gives the same model with an agent's sampling keywords."""
+    name: str = ""
+    api: Api | None = None
+    """None for a model in this process."""
 
 
-class Admission(Protocol):
-    def enter(self, trial_id: str) -> asyncio.Future[None] | None:
-        """What to await before the trial's tools may run, if anything."""
+class TrialGateway(Protocol):
+    """Where a client of a provider's API reaches one trial, until that trial ends."""
 
-    def go_on(self) -> asyncio.Future[None] | None:
-        """What to await before the agent is given a tool's result, if anything."""
+    base_url: str
+    api_key: str
+    mcp_url: str
+    model: str
+
+
+class OpenGateway(TrialGateway, Protocol):
+    def call_behind(self, name: str, arguments: str) -> tuple[int, ToolCall] | None:
+        """The model's call that this one carries out, with its reply's position in the record."""
+
+    def explain(self, end: End) -> End:
+        """How the episode ended, given what the agent was last told. Raises if that was not the agent's doing."""
+
+    async def close(self) -> str | None:
+        """Refuse the token from now on, stop the agent's program, and give its output."""
+
+
+@dataclass(frozen=True, slots=True)
+class Admission:
+    enter: Callable[[str], asyncio.Future[None] | None]
+    """Given a trial's id: what to await before its tools may run, if anything."""
+    go_on: Callable[[], asyncio.Future[None] | None]
+    """What to await before the agent is given a tool's result, if anything."""
 
 
 @dataclass(eq=False)
@@ -46,13 +72,14 @@ class Setup:
     settings: AgentSettings = field(default_factory=AgentSettings)
     run: RunSettings = field(default_factory=RunSettings)
     faults: Faults | None = None
+    fork: Fork | None = None
     keeps_tokens: bool = False
     journal: Journal | None = None
     markers: CrashMarkers = field(default_factory=CrashMarkers)
     admission: Admission | None = None
+    open_gateway: Callable[[Any, Any], OpenGateway] | None = None
+    """It takes a `Trial` and its `Episode`."""
     tool_turn: ToolTurn | None = None
-    scrub: Callable[[str], str] = str
-    """Takes the keys out of a text."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def adapt(self, prompt: Prompt) -> tuple[tuple[str, ...], Toolset]:

@@ -1,11 +1,15 @@
 """The words and rounded numbers of a report, as tables that any text format can lay out."""
 
+import re
 from collections import Counter
-from collections.abc import Callable, Iterator, Sequence
-from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from math import floor, log10
+from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 
 from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
 from rollmill.terminal import plain
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 from rollmill_workers.trial import anatomy
 
 if TYPE_CHECKING:
@@ -21,6 +25,7 @@ SIGNATURES = {
     anatomy.FAILED_CHECK: "failed check",
 }
 
+TableName = Literal["scores", "differences", "effects", "metrics", "metric-differences", "effort", "failures"]
 _Line = TypeVar("_Line", ArmSummary, Comparison)
 
 
@@ -30,9 +35,16 @@ class Column(NamedTuple):
     words: bool = False
     """Names and phrases, which align left and may wrap."""
 
+    @property
+    def two_line_heading(self) -> list[str]:
+        """A long heading uses both lines, which leaves the room to names."""
+        if " " in self.heading and len(self.heading) > max(8, *map(len, self.cells)):
+            return self.heading.split(" ", 1)
+        return ["", self.heading]
+
 
 class Table(NamedTuple):
-    kind: Literal["scores", "differences", "effects", "effort", "failures"]
+    kind: TableName
     lines: Sequence[ArmSummary | Comparison]
     """What each row describes."""
     title: str
@@ -58,11 +70,28 @@ class Section(NamedTuple):
         return self.title + "".join(f" [{mark}]" for mark in self.marks)
 
 
-def sections(report: "Report") -> list[Section]:
-    return [_section(report, remarks) for remarks in report.suites]
+def sections(report: "Report", table: str | None = None) -> list[Section]:
+    """With only the table of that name, if one is given."""
+    every = [report.section(remarks) for remarks in report.suites]
+    if table is None:
+        return every
+    check_choice("table", table, get_args(TableName))
+    if table not in (kinds := dict.fromkeys(one.kind for section in every for one in section.tables)):
+        raise InputError(f"this report has no table {table!r}. It has: {', '.join(kinds)}.")
+    chosen = (section._replace(tables=[one for one in section.tables if one.kind == table]) for section in every)
+    return [section for section in chosen if section.tables]
 
 
-def _section(report: "Report", remarks: SuiteRemarks) -> Section:
+def slugs(names: Sequence[str]) -> list[str]:
+    """Distinct names for files and labels."""
+    found: list[str] = []
+    for name in names:
+        slug = re.sub(r"[^a-z0-9]+", "-", name.lower())[:60].strip("-") or "unnamed"
+        found.append(next(one for n in range(1, len(names) + 1) if (one := slug + f"-{n}" * (n > 1)) not in found))
+    return found
+
+
+def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
     arms = [arm for arm in report.arms if arm.suite == remarks.suite]
     comparisons = [found for found in report.comparisons if found.suite == remarks.suite]
     effects = [found for found in report.main_effects if found.suite == remarks.suite]
@@ -74,9 +103,11 @@ def _section(report: "Report", remarks: SuiteRemarks) -> Section:
     if len({effect.factor for effect in effects}) > 1 and not any(found.factor for found in comparisons):
         usual = ", ".join(dict.fromkeys(one_line(effect.baseline) for effect in effects))
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
+    tables += [table for table in (_metrics(arms, report.by), _metric_differences(comparisons, report.by)) if table]
     tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
-    marks += ["REUSED"] * any(arm.reused_from for arm in arms)
+    marks += ["STOPPED EARLY"] * any(arm.stopped_after for arm in arms)
+    marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
     return Section(one_line(remarks.suite), marks, warnings, tables, notes)
 
@@ -95,7 +126,7 @@ def _names(lines: Sequence[ArmSummary | Comparison], by: str | None) -> list[Col
 
 
 def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
-    repeats = max(arm.repeats for arm in arms)
+    repeats = 1 if arms[0].forked_from else max(arm.repeats for arm in arms)
     missing = any(arm.scored < arm.planned for arm in arms)
     restarted = any(arm.restarted for arm in arms)
 
@@ -108,6 +139,7 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
 
     cells: dict[str, Callable[[ArmSummary], str]] = {
         "scored": lambda arm: f"{arm.scored}/{arm.planned}",
+        "stopped after": lambda arm: number(arm.stopped_after),
         "errors": lambda arm: str(arm.errors or UNKNOWN),
         "pass@1": lambda arm: number(arm.pass_rate, ".3f"),
         "95% CI": lambda arm: f"{arm.ci95[0]:.3f}-{arm.ci95[1]:.3f}" if arm.ci95 else UNKNOWN,
@@ -123,8 +155,8 @@ def _scores(arms: Sequence[ArmSummary], by: str | None) -> Table:
         footnotes.append(f"floor: pass@1 if every trial without a score{also} had failed.")
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* Only over the tasks that have that many results.")
-    title = "Scores"
-    if arms[0].slice is None and any(arm.tasks for arm in arms):
+    title = "Forks" if arms[0].forked_from else "Scores"
+    if arms[0].slice is None and not arms[0].forked_from and any(arm.tasks for arm in arms):
         tasks, samples = max((arm.tasks, arm.samples) for arm in arms)
         grouping = f" in {counted(samples, 'group')}" if samples < tasks else ""
         alike = len({(arm.tasks, arm.repeats) for arm in arms}) == 1
@@ -145,7 +177,7 @@ def _differences(
     cells: dict[str, Callable[[Comparison], str]] = {
         "delta": lambda found: f"{found.delta:+.3f}",
         "95% CI": lambda found: f"{found.ci95[0]:+.3f} to {found.ci95[1]:+.3f}",
-        "p (Holm)": lambda found: "<0.001" if found.p_adjusted < 0.001 else f"{found.p_adjusted:.3f}",
+        "p (Holm)": lambda found: _p_value(found.p_adjusted),
         "flips": lambda found: f"+{found.gained} -{found.lost}",
     }
     verdicts = [VERDICTS[found.verdict] + " so far" * found.provisional for found in comparisons]
@@ -156,6 +188,66 @@ def _differences(
     if detectable:
         footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."
     return Table(kind, comparisons, title, columns, [footnote])
+
+
+def _by_metric(lines: Sequence[_Line], by: str | None) -> tuple[list[_Line], list[str], list[Column]]:
+    """A row for each metric and each line that has it: their lines, their metrics, and the columns that name them."""
+    every = sorted({name for line in lines for name in line.metrics})
+    having: list[_Line] = [line for name in every for line in lines if name in line.metrics]
+    names = [name for name in every for line in lines if name in line.metrics]
+    columns = [Column("metric", list(map(one_line, names)), words=True), *_names(having, by)] if names else []
+    return having, names, columns
+
+
+def _metrics(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
+    rows, names, columns = _by_metric(arms, by)
+    found = [arm.metrics[name] for arm, name in zip(rows, names, strict=True)]
+    sizes = _sizes(names, [(one.mean, *(one.ci95 or ())) for one in found])
+    columns.append(Column("mean", [_figure(one.mean, size) for one, size in zip(found, sizes, strict=True)]))
+    columns.append(Column("95% CI", [_ends(one.ci95, size) for one, size in zip(found, sizes, strict=True)]))
+    footnotes = []
+    if any(one.scored < arm.scored for arm, one in zip(rows, found, strict=True)):
+        columns.append(Column("trials", [f"{one.scored}/{arm.scored}" for arm, one in zip(rows, found, strict=True)]))
+        footnotes.append("trials: those that have the metric. Its mean says nothing of the others.")
+    return Table("metrics", rows, "Metrics", columns, footnotes) if rows else None
+
+
+def _metric_differences(comparisons: Sequence[Comparison], by: str | None) -> Table | None:
+    rows, names, columns = _by_metric(comparisons, by)
+    if not rows:
+        return None
+    found = [comparison.metrics[name] for comparison, name in zip(rows, names, strict=True)]
+    sized = list(zip(found, _sizes(names, [(one.delta, *(one.ci95 or ())) for one in found]), strict=True))
+    columns.append(Column("delta", [_figure(one.delta, size, "+") for one, size in sized]))
+    columns.append(Column("95% CI", [_ends(one.ci95, size, "+") for one, size in sized]))
+    columns.append(Column("p (Holm)", [_p_value(one.p_adjusted) for one in found]))
+    paired = _span([one.tasks for one in found], ",")
+    footnote = f"Paired on {paired} task{'s' * (paired != '1')}."
+    return Table(
+        "metric-differences", rows, f"Differences in metrics from {one_line(rows[0].baseline)}", columns, [footnote]
+    )
+
+
+def _sizes(names: Sequence[str], numbers: Sequence[Sequence[float]]) -> list[float]:
+    """For each row, the largest number of its metric, so that a metric has the same decimals throughout."""
+    largest: dict[str, float] = {}
+    for name, row in zip(names, numbers, strict=True):
+        largest[name] = max(largest.get(name, 0), *map(abs, row))
+    return [largest[name] for name in names]
+
+
+def _figure(value: float, size: float, sign: str = "") -> str:
+    if size and not 1e-4 <= size < 1e9:
+        return f"{value:{sign}.2e}"
+    return f"{value:{sign},.{max(0, 2 - floor(log10(size or 0.1)))}f}"
+
+
+def _ends(interval: tuple[float, float] | None, size: float, sign: str = "") -> str:
+    return " to ".join(_figure(end, size, sign) for end in interval) if interval else UNKNOWN
+
+
+def _p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}"
 
 
 def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
@@ -170,9 +262,11 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "recovery": lambda arm: number(arm.recovery_rate, ".3f"),
         "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
         "per success": lambda arm: money(arm.cost_per_success),
-        "reliable tasks": lambda arm: str(arm.all_pass_tasks) if arm.repeats > 1 and arm.scored else UNKNOWN,
+        "reliable tasks": lambda arm: number(arm.all_pass_tasks if arm.repeats > 1 and arm.scored else None, "d"),
         "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
     }
+    if arms[0].forked_from:
+        del cells["reliable tasks"], cells["per reliable"]
     columns, footnotes = _columns(arms, cells), []
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* On the Pareto frontier: no other arm is both as cheap and as accurate.")
@@ -227,6 +321,13 @@ def _span(values: Sequence[float], spec: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
+def some(names: Iterable[str], shown: int = 4, total: int | None = None) -> str:
+    """The first few names, and how many more there are."""
+    every = list(names)
+    more = (total or len(every)) - shown
+    return ", ".join(every[:shown]) + f" and {more:,} more" * (more > 0)
 
 
 def one_line(text: str) -> str:
