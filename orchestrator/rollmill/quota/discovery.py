@@ -125,7 +125,9 @@ class RateFinder:
         return self._cuts >= (1 if clear or hasty else 2 if after.share >= 0.07 else 3) and after.like(before)
 
     def _undo(self) -> None:
-        self._usual = (self._before_cut + self._since_cut).share
+        calls = self._before_cut + self._since_cut
+        # Rounded up by a standard error: the calls are few, and too low a share would start the cuts again.
+        self._usual = min(_MOST, calls.share * (1 + 1 / math.sqrt(max(1, calls.refused))))
         self.rate = self._limit and self._limit / (1 - self._usual)
         self._cuts, self._safe_rate, self._step = 0, 0.0, _STEP_AFTER_BURST + 1.5 * self._usual
 
