@@ -18,6 +18,7 @@ _GUESSED_PROMPT_TOKENS = 8000
 _GUESSED_REPLY_TOKENS = 500
 _MOST_RESERVED = 0.1
 """Of the budget, unless two calls need more. A crash forfeits what is reserved."""
+_MOST_UNUSED = 0.04
 _ROUNDING = 1e-13
 _DEMAND_S = 2.0
 """The reserve follows the demand and the spending of about this long, because it is stored only now and then."""
@@ -170,7 +171,9 @@ class Budget:
         if not cell.projected_usd:
             fits = True
         elif not self._live:
-            fits = room > (cell.scored_usd / cell.scored if cell.scored else 0)
+            # One dear trial among a few must not end the run with much of its money left.
+            mean_usd = cell.scored_usd / cell.scored if cell.scored else 0
+            fits = room > mean_usd or self._left > _MOST_UNUSED * self.total_usd
         else:
             # Cheap trials end first, so the mean is too low while most have not ended or much spending is unexplained.
             spent_usd = self._ledger.spent_usd - self._spent_before

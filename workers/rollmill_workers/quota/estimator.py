@@ -9,6 +9,8 @@ from rollmill_workers.models.turn import Turn, Usage
 
 _BYTES_PER_TOKEN = 4
 _FIRST_OUTPUT_GUESS = 256
+_USEFUL_OUTPUT = 1024
+"""An output limit that is worth trying, even if a few replies were far longer."""
 _DECAY = 0.95
 """The weight that earlier replies keep when another comes."""
 _TEMPLATE_TOKENS = 256
@@ -101,7 +103,7 @@ class UsageEstimator:
         if not (lowered and self._default_limit):
             return Quote(greatest, greatest)
         usual = self._output / self._replies if self._replies else 0
-        least = min(greatest, prompt_usd + max(_FIRST_OUTPUT_GUESS, 2 * usual) * token_usd)
+        least = min(greatest, prompt_usd + min(max(_FIRST_OUTPUT_GUESS, 2 * usual), _USEFUL_OUTPUT) * token_usd)
         if least <= left_usd < greatest:
             return Quote(left_usd, least, int((left_usd - prompt_usd) / token_usd))
         return Quote(greatest, least)
