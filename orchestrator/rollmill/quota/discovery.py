@@ -94,7 +94,7 @@ class RateFinder:
 
         # The commoner refusals are, the longer the runs of them that chance gives.
         common = max(usual, min(0.1, calls.share) if not self.rate and now - calls.since > _ROUND_S else 0)
-        measured = not self.rate or (now - calls.since >= _ROUND_S - _SETTLE_S and calls.sent >= _MANY_CALLS)
+        measured = calls.sent >= _MANY_CALLS and (not self.rate or now - calls.since >= _ROUND_S - _SETTLE_S)
         burst = self._burst >= _ALARM + 10 * usual
         if burst or (measured and self._excess >= _ALARM * (2 if self._cuts > 1 else 1) + 50 * common):
             if not burst and self._cuts_were_futile():
@@ -120,7 +120,7 @@ class RateFinder:
     def _cuts_were_futile(self) -> bool:
         """A cut may just have been too small, so the fewer calls are refused, the more cuts it takes to tell."""
         before, after = self._before_cut, self._since_cut
-        clear = self.rate and before.sent + after.sent >= 3 * self.rate and min(before.share, after.share) >= 0.1
+        clear = self.rate and before.sent + after.sent >= 3 * self.rate and (before + after).share >= 0.1
         hasty = self._limit is None and 0 < before.sent < 2 * _MANY_CALLS  # the first cut rested on a few calls
         return self._cuts >= (1 if clear or hasty else 2 if after.share >= 0.07 else 3) and after.like(before)
 
