@@ -11,6 +11,7 @@ from types import SimpleNamespace
 from unittest.mock import patch
 
 from rollmill.quota.service import QuotaService
+from rollmill.spend import Ledger
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.job import Cell, Job, ModelSpec
 from rollmill_workers.models import retries
@@ -20,6 +21,8 @@ from rollmill_workers.pool import Model
 from rollmill_workers.quota.client import QuotaClient
 from rollmill_workers.settings import AgentSettings, Endpoint, Limits, RunSettings, Sampling
 from tests.support.rate_limiters import Record
+
+SEED = 0
 
 
 class _SkippingSelector(selectors.SelectSelector):
@@ -46,9 +49,11 @@ def simulate(main, seed=0):
 
 
 def simulated(test):
+    """`python -m tests.perf.quota_seeds` runs these tests on other seeds."""
+
     @wraps(test)
     def on_a_fake_clock(*args, **kwargs):
-        simulate(lambda: test(*args, **kwargs))
+        simulate(lambda: test(*args, **kwargs), SEED)
 
     return on_a_fake_clock
 
@@ -78,13 +83,20 @@ class Server(Record):
     def fault(self, caller, url):
         """The error that an attempt meets, if any."""
 
+    def length(self):
+        return random.randint(*self.output)
+
+    def reported(self, usage):
+        """What a reply says of its true usage."""
+        return usage
+
     async def think(self):
         await asyncio.sleep(self.latency * random.uniform(0.5, 1.5))
 
     async def answer(self, spec, size, caller, url, on_headers, max_output):
         await asyncio.sleep(random.uniform(0.001, 0.006))
         self.calls.append((time.monotonic(), spec.name, url, caller))
-        wanted = random.randint(*self.output)
+        wanted = self.length()
         usage = Usage(size // 4, min(wanted, max_output))
         cost = cost_of(spec.price, usage) if spec.price else None
         if error := self.fault(caller, url):
@@ -107,7 +119,8 @@ class Server(Record):
             await self.think()
         finally:
             self.in_flight -= 1
-        return Turn("ok", [], "stop" if wanted <= max_output else "length", usage, cost_usd=cost)
+        usage, finish = self.reported(usage), "stop" if wanted <= max_output else "length"
+        return Turn("ok", [], finish, usage, cost_usd=cost_of(spec.price, usage) if spec.price else None)
 
 
 class Worker:
@@ -179,7 +192,7 @@ class Worker:
 
 def cluster(job, server, loads, **trial):
     """One worker for each load, keeping that many trials live."""
-    service = QuotaService(job, 0, shared=False)
+    service = QuotaService(job, Ledger(), shared=False)
     workers = [Worker(f"w{index}", job, service, server) for index in range(len(loads))]
     for worker, load in zip(workers, loads, strict=True):
         worker.keep_busy(load, **trial)

@@ -66,7 +66,8 @@ def _print_finding(parent: "Parent", location: str, format: str) -> None:
     from rollmill.query.tables import open_tables
     from rollmill.reducer.forks import finding_in_words
     from rollmill.reducer.formats.tables import counted, money
-    from rollmill.store.reader import StoredRun, read_spend
+    from rollmill.store.reader import StoredRun
+    from rollmill.store.spend import read_spend
 
     run = StoredRun(location)
     fork, simulated = run.manifest.fork, run.manifest.cells[0].simulated
@@ -75,7 +76,7 @@ def _print_finding(parent: "Parent", location: str, format: str) -> None:
     with open_tables(run) as tables:
         steps = list(tables.rows(_BY_STEP))
     forks, calls = (sum(step[name] for step in steps) for name in ("forks", "calls"))
-    spent_usd, reply = read_spend(run.folder) or None, None
+    spent_usd, reply = read_spend(run.folder).total_usd or None, None
     if finding.step:
         turn = parent.replies[finding.step - 1]
         reply = "\n".join(filter(None, [turn.text, *(f"{call.name}({call.arguments})" for call in turn.calls)]))

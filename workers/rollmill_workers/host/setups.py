@@ -30,6 +30,7 @@ from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
 from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
+from rollmill_workers.trial.watch import ToolTurn
 
 if TYPE_CHECKING:
     from rollmill_workers.gateway.server import Gateway
@@ -51,7 +52,9 @@ class Setups:
         journal: Journal | None,
         admission: Admission,
         secrets: Mapping[str, str],
+        tool_turn: ToolTurn,
     ) -> None:
+        self._tool_turn = tool_turn
         self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
@@ -71,7 +74,9 @@ class Setups:
             self._verified.add(lease.task_hash)
         if lease.script:
             scripted = scripted_setup(setup.suite, lease.task_id, lease.script)
-            return replace(scripted, run=setup.run, markers=setup.markers, admission=setup.admission)
+            return replace(
+                scripted, run=setup.run, markers=setup.markers, admission=setup.admission, tool_turn=setup.tool_turn
+            )
         return setup
 
     def _make(self, cell: Cell) -> Setup:
@@ -95,6 +100,7 @@ class Setups:
             markers=self._markers,
             admission=self._admission,
             open_gateway=self._open_gateway,
+            tool_turn=self._tool_turn,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:
