@@ -3,7 +3,8 @@
 import json
 from hashlib import sha256
 
-from rollmill_tasks.tau_bench.data.layout import Pin, PinnedFile, pin
+from rollmill_tasks.tau_bench.data.layout import pin
+from rollmill_tasks.upstream.pinned import Pin, PinnedFile
 from rollmill_tasks.tau_bench.tools import airline, retail
 
 HOME = {"address1": "1 Mill Rd", "address2": "", "city": "Leeds", "country": "UK", "state": "WY", "zip": "100"}

@@ -6,7 +6,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory
 from typing import Any
 
-from rollmill_tasks.automationbench.private_import import PrivatePackage
+from rollmill_tasks.upstream.private_import import PrivatePackage
 
 SEARCH_TOOLS = frozenset({"api_search", "search_tools"})
 _CACHED_TERMS = 4096

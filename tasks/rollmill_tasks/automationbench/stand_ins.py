@@ -11,6 +11,8 @@ from contextvars import ContextVar
 from types import ModuleType, SimpleNamespace
 from typing import Any, NoReturn
 
+from rollmill_tasks.upstream.private_import import module_like
+
 START = datetime.datetime(2026, 8, 3, 9, tzinfo=datetime.UTC)
 """Later than every task's own date, as the wall clock is for upstream."""
 
@@ -79,10 +81,6 @@ def _refuse_client(*args: object, **kwargs: object) -> NoReturn:
     raise RuntimeError("This tool needs an OpenAI model, and none is connected.")
 
 
-def _module_like(real: ModuleType, **replaced: object) -> SimpleNamespace:
-    return SimpleNamespace(**vars(real) | replaced)
-
-
 def _seeded(method: str) -> Callable[..., Any]:
     return lambda *args, **kwargs: getattr(_chance.get().random, method)(*args, **kwargs)
 
@@ -96,12 +94,12 @@ class _Dataset(list[dict[str, Any]]):
 
 
 STAND_INS: dict[str, object] = {
-    "datetime": _module_like(datetime, datetime=_Datetime),
-    "time": _module_like(time, time=lambda: _chance.get().time()),
-    "random": _module_like(random, **{name: _seeded(name) for name in random.__all__ if hasattr(random.Random, name)}),
-    "uuid": _module_like(uuid, uuid4=lambda: uuid.UUID(int=_chance.get().random.getrandbits(128), version=4)),
+    "datetime": module_like(datetime, datetime=_Datetime),
+    "time": module_like(time, time=lambda: _chance.get().time()),
+    "random": module_like(random, **{name: _seeded(name) for name in random.__all__ if hasattr(random.Random, name)}),
+    "uuid": module_like(uuid, uuid4=lambda: uuid.UUID(int=_chance.get().random.getrandbits(128), version=4)),
     # With a key in the environment, the simulated ChatGPT and Salesforce apps would make real, billed calls.
-    "os": _module_like(os, environ={}, getenv=lambda name, default=None: default),
+    "os": module_like(os, environ={}, getenv=lambda name, default=None: default),
     "openai": SimpleNamespace(OpenAI=_refuse_client),
     "atexit": SimpleNamespace(register=lambda function: function),  # It would print a summary among our results.
     "datasets": SimpleNamespace(Dataset=_Dataset, concatenate_datasets=None),

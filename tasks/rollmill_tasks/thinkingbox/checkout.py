@@ -1,4 +1,4 @@
-"""Running the benchmark's own code from the user's checkout of it."""
+"""The version of the user's checkout, and the clock that its code sees."""
 
 import subprocess
 import sys
@@ -16,42 +16,6 @@ from rollmill_envs.errors import InputError
 
 pinned_time: ContextVar[datetime | None] = ContextVar("pinned_time", default=None)
 """What modules given to `pin_clock` take for the present. None leaves them the real time."""
-
-
-def import_package(folder: Path) -> ModuleType:
-    """Import the package in this folder, without putting its neighbours on the path."""
-    if loaded := sys.modules.get(folder.name):
-        if not Path(loaded.__path__[0]).samefile(folder):
-            raise InputError(
-                f"{folder}: this process already uses the copy in {loaded.__path__[0]}, and can hold only one. "
-                "Run each checkout in a sweep of its own."
-            )
-        return loaded
-    spec = PathFinder.find_spec(folder.name, [str(folder.parent)])
-    if spec is None or spec.loader is None:
-        raise InputError(f"{folder}: is not a Python package. Check that the checkout is complete.")
-    package = sys.modules[folder.name] = module_from_spec(spec)
-    try:
-        spec.loader.exec_module(package)
-    except BaseException:
-        del sys.modules[folder.name]
-        raise
-    return package
-
-
-@contextmanager
-def stand_ins(modules: Mapping[str, Mapping[str, object]]) -> Iterator[None]:
-    """Within the block, importing these modules gives only these names. Real modules are put back afterwards."""
-    real = {name: sys.modules[name] for name in modules if name in sys.modules}
-    for name, attributes in modules.items():
-        sys.modules[name] = ModuleType(name)
-        vars(sys.modules[name]).update(attributes)
-    try:
-        yield
-    finally:
-        for name in modules:
-            del sys.modules[name]
-        sys.modules.update(real)
 
 
 class _PinnedDatetime:

@@ -46,7 +46,7 @@ class Domain:
         try:
             return Observation(json.dumps(await self._server.call(tables, name, arguments, self._search, self._now)))
         except Exception as error:
-            return Observation(json.dumps({"error": str(error), "tool": name}), error=True)
+            return Observation(json.dumps({"error": self._server.unaliased(str(error)), "tool": name}), error=True)
 
     async def prepare(self, case: Case) -> Prepared:
         """The task's first and golden states, made once."""

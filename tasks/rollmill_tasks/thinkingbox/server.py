@@ -10,11 +10,13 @@ from importlib import import_module
 from logging.handlers import BufferingHandler
 from operator import attrgetter
 from pathlib import Path
+from types import SimpleNamespace
 from typing import Any
 
 from rollmill_envs.digest import tree_digest
 from rollmill_envs.errors import InputError
-from rollmill_tasks.thinkingbox.checkout import import_package, pin_clock, pinned_time, stand_ins
+from rollmill_tasks.thinkingbox.checkout import pin_clock, pinned_time
+from rollmill_tasks.upstream.private_import import PrivatePackage
 from rollmill_tasks.thinkingbox.dataset import UNSUPPORTED, ToolDefinition
 from rollmill_tasks.thinkingbox.search import PolicySearch
 
@@ -30,11 +32,11 @@ class _Unused:
         return lambda function: function
 
 
-_UNUSED_MODULES: dict[str, dict[str, object]] = {
-    "fastmcp": {"FastMCP": _Unused},
-    "fastmcp.server.tasks.config": {"TaskConfig": _Unused},
-    "fastmcp.tools.function_tool": {"FunctionTool": _Unused},
-    "typesense": {},
+_UNUSED_MODULES = {
+    "fastmcp": SimpleNamespace(FastMCP=_Unused),
+    "fastmcp.server.tasks.config": SimpleNamespace(TaskConfig=_Unused),
+    "fastmcp.tools.function_tool": SimpleNamespace(FunctionTool=_Unused),
+    "typesense": SimpleNamespace(),
 }
 _NEEDED_NAMES = (
     "_seeded._tool_map",
@@ -52,19 +54,19 @@ Rows = dict[type, list[Any]]
 
 class Server:
     def __init__(self, package: Path, name: str) -> None:
-        logger = logging.getLogger(package.name)
+        private = _private(package)
+        self.unaliased = private.unaliased
+        logger = logging.getLogger(private.alias)
         # Upstream logs a traceback for a model's bad call, and only warns of a tool that it could not import.
         logger.propagate = False
         logger.handlers = [warnings := BufferingHandler(capacity=10_000)]
         warnings.setLevel(logging.WARNING)
         try:
-            with stand_ins(_UNUSED_MODULES):
-                import_package(package)
-                self._seeded = import_module(f"{package.name}.mcp_{name}").sandbox_system
-                self._tools_module: Any = import_module(f"{package.name}.utils.sandbox_tools_system")
-                self._state_module = import_module(f"{package.name}.utils.db_utils")
+            self._seeded = private.module(f"mcp_{name}").sandbox_system
+            self._tools_module = private.module("utils.sandbox_tools_system")
+            self._state_module = private.module("utils.db_utils")
             attrgetter(*_NEEDED_NAMES)(self)
-        except (ImportError, AttributeError, SyntaxError, ValueError) as error:
+        except (ImportError, OSError, AttributeError, SyntaxError, ValueError) as error:
             raise InputError(f"{package}: cannot load the server {name}: {error}. {UNSUPPORTED}") from None
         finally:
             logger.handlers = [logging.NullHandler()]
@@ -113,6 +115,11 @@ def load_server(checkout: Path, name: str) -> Server:
         raise InputError(f"{checkout / 'servers'}: has no server mcp_{name}.py. {UNSUPPORTED}")
     import_module("odata_query")  # Without it, upstream would drop some tools in silence.
     return Server(modules[0].parent, name)
+
+
+@cache
+def _private(package: Path) -> PrivatePackage:
+    return PrivatePackage(package, _UNUSED_MODULES)
 
 
 @cache

@@ -11,6 +11,7 @@ from rollmill.cli.data import command
 from rollmill_envs.errors import InputError
 from rollmill_tasks.tau_bench import suite
 from rollmill_tasks.tau_bench.data import install as installer
+from rollmill_tasks.upstream import pinned as download
 from tests.support.tau_fixture import checkout_files, pin_of, write_files
 
 WIKI = "tau_bench/envs/retail/wiki.md"
@@ -43,8 +44,8 @@ def served(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Handler) as server:
         Thread(target=server.serve_forever, args=(0.01,)).start()
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(installer, "RAW_FILES_URL", f"http://127.0.0.1:{server.server_port}")
-        monkeypatch.setattr(installer, "RETRY_PAUSES_S", (0, 0))
+        monkeypatch.setattr(download, "RAW_FILES_URL", f"http://127.0.0.1:{server.server_port}")
+        monkeypatch.setattr(download, "RETRY_PAUSES_S", (0, 0))
         monkeypatch.setattr(installer, "pin", lambda: pinned)
         yield files
         server.shutdown()

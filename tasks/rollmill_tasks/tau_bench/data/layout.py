@@ -3,29 +3,16 @@
 from functools import cache
 from pathlib import Path
 
-import msgspec
-
 from rollmill_tasks.data_home import data_home
+from rollmill_tasks.upstream.pinned import Pin, read_pin
 
 TABLES = {"retail": ("orders", "products", "users"), "airline": ("flights", "reservations", "users")}
 SPLITS = {"retail": ("train", "dev", "test"), "airline": ("test",)}
 
 
-class PinnedFile(msgspec.Struct, frozen=True):
-    path: str
-    bytes: int
-    sha256: str
-
-
-class Pin(msgspec.Struct, frozen=True):
-    repository: str
-    commit: str
-    files: tuple[PinnedFile, ...]
-
-
 @cache
 def pin() -> Pin:
-    return msgspec.json.decode(Path(__file__).with_name("pinned.json").read_bytes(), type=Pin)
+    return read_pin(Path(__file__).with_name("pinned.json"))
 
 
 def data_folder() -> Path:

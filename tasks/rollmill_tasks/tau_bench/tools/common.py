@@ -1,6 +1,6 @@
 """The tools that both domains have."""
 
-from rollmill_tasks.tau_bench.tools.calculator import evaluate
+from rollmill_tasks.upstream.calculator import evaluate
 from rollmill_tasks.tau_bench.tools.toolbox import Reply, Row, Tables, Toolbox, find
 
 tools = Toolbox()

@@ -1,0 +1,1 @@
+"""Getting and loading a benchmark's own code and data."""
