@@ -198,6 +198,8 @@ class TaskInfo:
     solution: Sequence[Call] | None = None
     answer: str = "Done."
     """A final reply that passes after the solution's calls."""
+    verdicts: tuple[str, str] = ("Yes", "No")
+    """What a stand-in for the judge says: to approve, and not to."""
 
 
 class Environment(ABC):
@@ -216,6 +218,13 @@ class Environment(ABC):
     async def respond(self, text: str) -> Observation:
         """Answer a reply that has no tool call."""
         return Observation(None, stop="finished")
+
+    def ended_in_reset(self) -> str | None:
+        """The stop reason, if the episode was over before the agent's first turn."""
+        return None
+
+    def expect_calls(self, count: int) -> None:  # noqa: B027
+        """Take note that the next call is the first of a reply that makes this many."""
 
     def overhear(self, text: str) -> None:  # noqa: B027
         """Take note of text that came along with tool calls."""

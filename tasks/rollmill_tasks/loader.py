@@ -21,6 +21,7 @@ from rollmill_tasks.options import anchored, validated
 
 BUILT_IN = {
     "tau-bench": "rollmill_tasks.tau_bench",
+    "tau2-bench": "rollmill_tasks.tau2_bench",
     "office": "rollmill_tasks.office",
     "thinkingbox": "rollmill_tasks.thinkingbox",
     "automationbench": "rollmill_tasks.automationbench",

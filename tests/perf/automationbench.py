@@ -14,8 +14,8 @@ from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_tasks.automationbench import suite
 from rollmill_tasks.automationbench.catalogue import load_catalogue
 from rollmill_tasks.automationbench.location import find_package
-from rollmill_tasks.upstream.private_import import PrivatePackage
 from rollmill_tasks.automationbench.stand_ins import STAND_INS
+from rollmill_tasks.upstream.private_import import PrivatePackage
 from tests.perf import harness
 
 

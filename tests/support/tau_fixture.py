@@ -4,8 +4,8 @@ import json
 from hashlib import sha256
 
 from rollmill_tasks.tau_bench.data.layout import pin
-from rollmill_tasks.upstream.pinned import Pin, PinnedFile
 from rollmill_tasks.tau_bench.tools import airline, retail
+from rollmill_tasks.upstream.pinned import Pin, PinnedFile
 
 HOME = {"address1": "1 Mill Rd", "address2": "", "city": "Leeds", "country": "UK", "state": "WY", "zip": "100"}
 DAY = {"status": "available", "available_seats": {"economy": 2}, "prices": {"economy": 100}}

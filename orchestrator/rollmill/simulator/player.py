@@ -30,7 +30,8 @@ class Player:
 
     def reply(self, request: Request) -> Reply:
         if request.trial.role == "judge":
-            return Reply("Yes")
+            _, task = self._catalogue.find(request.trial.suite, request.trial.arm, request.trial.task_id)
+            return Reply(task.verdicts[0])
         if request.trial.role == "user":
             return self._as_user(request)
         reply = self._as_agent(request)

@@ -10,9 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from rollmill_tasks.automationbench.catalogue import TaskRow, load_catalogue
-from rollmill_tasks.upstream.private_import import PrivatePackage
 from rollmill_tasks.automationbench.search import speed_up_searches
 from rollmill_tasks.automationbench.stand_ins import STAND_INS, SetSortingList
+from rollmill_tasks.upstream.private_import import PrivatePackage
 
 Tool = Callable[..., Any]
 

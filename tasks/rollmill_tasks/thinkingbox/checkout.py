@@ -1,18 +1,11 @@
 """The version of the user's checkout, and the clock that its code sees."""
 
 import subprocess
-import sys
-from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from contextvars import ContextVar
 from datetime import datetime, tzinfo
-from importlib.machinery import PathFinder
-from importlib.util import module_from_spec
 from pathlib import Path
 from types import ModuleType
 from typing import Any
-
-from rollmill_envs.errors import InputError
 
 pinned_time: ContextVar[datetime | None] = ContextVar("pinned_time", default=None)
 """What modules given to `pin_clock` take for the present. None leaves them the real time."""

@@ -16,9 +16,9 @@ from typing import Any
 from rollmill_envs.digest import tree_digest
 from rollmill_envs.errors import InputError
 from rollmill_tasks.thinkingbox.checkout import pin_clock, pinned_time
-from rollmill_tasks.upstream.private_import import PrivatePackage
 from rollmill_tasks.thinkingbox.dataset import UNSUPPORTED, ToolDefinition
 from rollmill_tasks.thinkingbox.search import PolicySearch
+from rollmill_tasks.upstream.private_import import PrivatePackage
 
 
 class _Unused:

@@ -103,6 +103,8 @@ class Episode:
         """Run the agent on `env` until the episode ends."""
         loop = asyncio.get_running_loop()
         await self._reset()
+        if stop := self.env.ended_in_reset():
+            self.finish(End(stop))
         script = self.replay and self.replay.script()
         acting = self._repeat(*script) if script else self._run_agent(agent)
         self.agent_task = loop.create_task(acting, name=self.lease.trial_id)
@@ -245,6 +247,8 @@ class Episode:
         if action.reply == NONE or action.reply != self._overheard:
             self._overheard = action.reply
             self.turns += 1
+            if turn and turn.calls and action.call_id:
+                self.env.expect_calls(len(turn.calls))
             if turn and turn.calls and turn.text:
                 self.env.overhear(turn.text)
         return (

@@ -54,11 +54,12 @@ def offline_setup(
 def scripted_setup(suite: BaseSuite, task_id: str, script: Script) -> Setup:
     """For one play. A judge is taken to approve of the solution, and not of doing nothing."""
     go_on, goodbye = suite.info.simulated_user
-    user = FixedReply(go_on)
+    user, judge = FixedReply(go_on), FixedReply("")
 
     async def agent(trial: Trial) -> None:
         task = suite.describe(task_id)
         calls, answer = (task.solution or (), task.answer) if script == "solution" else ((), _IDLE_REPLY)
+        judge.text = task.verdicts[script != "solution"]
         for call in calls:
             await make_call(trial, call, user)
         user.text = goodbye
@@ -66,7 +67,7 @@ def scripted_setup(suite: BaseSuite, task_id: str, script: Script) -> Setup:
             if await trial.respond(answer) is None:
                 return
 
-    return offline_setup(suite, agent, user, FixedReply("Yes" if script == "solution" else "No"))
+    return offline_setup(suite, agent, user, judge)
 
 
 async def play_offline(setup: Setup, task_id: str, seed: int, *, graded: bool = True) -> Grade:

@@ -1,7 +1,7 @@
 """The tools that both domains have."""
 
-from rollmill_tasks.upstream.calculator import evaluate
 from rollmill_tasks.tau_bench.tools.toolbox import Reply, Row, Tables, Toolbox, find
+from rollmill_tasks.upstream.calculator import evaluate
 
 tools = Toolbox()
 
