@@ -12,7 +12,10 @@ from rollmill.terminal import plain
 def command(
     run: Annotated[str, typer.Argument(metavar="RUN", help="A run directory.")],
     to: Annotated[
-        str, typer.Option(metavar="FORMAT", help="tau-bench, thinkingbox, automationbench, jsonl, sft or preference.")
+        str,
+        typer.Option(
+            metavar="FORMAT", help="tau-bench, tau2-bench, thinkingbox, automationbench, jsonl, sft or preference."
+        ),
     ],
     out: Annotated[
         Path | None, typer.Option(help="A new file, or a folder for a file for each arm. Default: standard output.")

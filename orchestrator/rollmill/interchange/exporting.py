@@ -8,7 +8,7 @@ from pathlib import Path
 from tempfile import TemporaryDirectory, TemporaryFile
 from typing import IO, NamedTuple
 
-from rollmill.interchange import automationbench, qitos, tau_bench, thinkingbox
+from rollmill.interchange import automationbench, qitos, tau2_bench, tau_bench, thinkingbox
 from rollmill.interchange.common import Trial
 from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
 from rollmill.query.tables import open_tables, select_list
@@ -20,16 +20,22 @@ from rollmill_envs.hints import check_choice
 
 
 class Format(NamedTuple):
-    write: Callable[[Iterable[Trial]], Iterator[str]]
+    write: Callable[..., Iterator[str]]
+    """Takes the trials."""
     suffix: str
     evidence: tuple[str, ...]
     """The bulky columns that it needs."""
     one_arm: bool = True
     """Its readers take all of a file for one model's results on one suite."""
+    describes_arm: bool = False
+    """`write` also takes the manifest and the cell."""
 
 
 FORMATS = {
     "tau-bench": Format(tau_bench.write, ".json", ("messages", "traceback")),
+    "tau2-bench": Format(
+        tau2_bench.write, ".json", ("messages", "user_calls", "timeline", "traceback"), describes_arm=True
+    ),
     "thinkingbox": Format(thinkingbox.write, ".jsonl", ("messages", "traceback")),
     "automationbench": Format(automationbench.write, ".json", ("messages", "grade")),
     "jsonl": Format(qitos.write, ".jsonl", (), one_arm=False),
@@ -69,7 +75,7 @@ class Export:
             raise InputError(
                 f"A {self._to} file holds one arm on one suite. Give --out FOLDER for a file each, or choose: {choices}"
             )
-        return self._format.write(self._trials())
+        return self._write(self._trials(), self._cells[0])
 
     def save(self, out: Path) -> list[Path]:
         """Write one file or, if the format needs several, a folder of them."""
@@ -89,12 +95,15 @@ class Export:
                 with TemporaryFile(dir=out) as spool:
                     by_cell = _ByCell(trials, spool)
                     for path, [cell] in files.items():
-                        _write_whole(path, self._format.write(by_cell.trials(cell)))
+                        _write_whole(path, self._write(by_cell.trials(cell), cell))
             else:
-                _write_whole(out, self._format.write(trials))
+                _write_whole(out, self._write(trials, self._cells[0]))
         except OSError as error:
             raise InputError(f"Cannot write {out}: {error}") from error
         return list(files)
+
+    def _write(self, trials: Iterable[Trial], cell: CellRecord) -> Iterator[str]:
+        return self._format.write(trials, *((self._run.manifest, cell) if self._format.describes_arm else ()))
 
     def _trials(self) -> Iterator[Trial]:
         """The scored ones, then the latest error of each that has no score."""

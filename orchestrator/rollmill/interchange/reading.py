@@ -6,11 +6,11 @@ from itertools import chain
 from pathlib import Path
 from typing import Any
 
-from rollmill.interchange import automationbench, tau_bench, thinkingbox
+from rollmill.interchange import automationbench, tau2_bench, tau_bench, thinkingbox
 from rollmill.interchange.common import Result
 from rollmill_envs.errors import InputError
 
-_KNOWN = "tau-bench's result JSON, ThinkingBox's JSONL or AutomationBench's export"
+_KNOWN = "tau-bench's or tau2-bench's result JSON, ThinkingBox's JSONL or AutomationBench's export"
 
 # NaN becomes null, which no reward may be.
 _decoder = json.JSONDecoder(parse_constant=lambda _: None)
@@ -44,6 +44,8 @@ def _recognised(path: Path) -> Iterator[Result]:
         yield from tau_bench.read(document, path)
     elif isinstance(document, dict) and {"meta", "tasks"} <= document.keys():
         yield from automationbench.read(document, path)
+    elif isinstance(document, dict) and {"info", "tasks"} <= document.keys():
+        yield from tau2_bench.read(document, path)
     elif document != []:
         raise InputError(f"{path}: is not {_KNOWN}.")
 

@@ -7,6 +7,7 @@ from typing import Literal
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 from rollmill_tasks.tau2_bench.benchmark import Tau2Bench
+from rollmill_tasks.tau2_bench.domains import DOMAIN_NAMES
 from rollmill_tasks.tau2_bench.files import data_folder, has_data, install
 
 RETRIEVAL = ("bm25", "bm25_grep", "grep_only", "golden_retrieval", "full_kb", "no_knowledge")
@@ -31,8 +32,9 @@ def suite(
 ) -> Tau2Bench:
     """One split of one domain, from the checkout in `path` or else the data folder, which is filled if need be.
 
-    Only banking_knowledge uses `retrieval`. The others ignore it, so that it can be a matrix axis beside them.
+    Only banking_knowledge uses `retrieval`.
     """
+    check_choice("domain", domain, DOMAIN_NAMES)
     if retrieval in _NEEDS:
         raise InputError(
             f"The retrieval variant {retrieval!r} needs {_NEEDS[retrieval]}, which rollmill does not connect. "

@@ -30,8 +30,7 @@ class _Record(msgspec.Struct):
 
 class Tau2Bench(BaseSuite):
     def __init__(self, checkout: Path, domain: str, split: str, retrieval: str) -> None:
-        self._retrieval = retrieval if domain == "banking_knowledge" else None
-        self.domain = load_domain(checkout, domain, self._retrieval)
+        self.domain = load_domain(checkout, domain, retrieval)
         self._task_ids = tuple(self.domain.task_ids(split))
         self._tasks: dict[str, Task] = {}
         notes = [
@@ -40,7 +39,7 @@ class Tau2Bench(BaseSuite):
             "An empty reply, arguments that are not JSON and a full context window score 0 here. Upstream plays such "
             "an episode again, and leaves it out after four tries.",
         ]
-        if self._retrieval:
+        if self.domain.retrieval:
             notes.append(
                 f"Retrieval: {retrieval}. Scores compare only with those of the same variant, and upstream's default "
                 "is alltools."
@@ -65,7 +64,7 @@ class Tau2Bench(BaseSuite):
 
     def identity(self) -> Mapping[str, str]:
         identity = {"behaviour": BEHAVIOUR_VERSION, "grader": GRADER_VERSION, "upstream": pin().commit}
-        return identity | ({"search": self._retrieval} if self._retrieval else {})
+        return identity | ({"search": self.domain.retrieval} if self.domain.retrieval else {})
 
     def task_identity(self, task_id: str) -> Mapping[str, str]:
         return {"task": digest(bytes(self.domain.records[task_id]))}

@@ -18,6 +18,8 @@ from rollmill_tasks.tau2_bench.rows import Table
 from rollmill_tasks.tau2_bench.upstream import load_package, load_prompts, next_uuid
 from rollmill_tasks.tau2_bench.world import Edit, Tables, World
 
+DOMAIN_NAMES = ("airline", "retail", "telecom", "banking_knowledge")
+
 Schemas = tuple[Mapping[str, Any], ...]
 Start = Callable[[int], World]
 """Makes a task's first state afresh, from a seed for generated ids."""
@@ -29,6 +31,8 @@ class _Id(msgspec.Struct):
 
 class Domain(ABC):
     """`task` is one of upstream's `Task` objects throughout."""
+
+    retrieval: str | None = None
 
     def __init__(self, checkout: Path, name: str) -> None:
         verify(checkout, name)
@@ -163,7 +167,7 @@ def _telecom_edits(before: dict[str, Table], after: dict[str, Table]) -> Iterato
 class Banking(Domain):
     def __init__(self, checkout: Path, name: str, retrieval: str) -> None:
         super().__init__(checkout, name)
-        self._retrieval = retrieval
+        self.retrieval = retrieval
 
     def start(self, task: Any) -> Start:
         data = task.initial_state and task.initial_state.initialization_data
@@ -192,7 +196,7 @@ class Banking(Domain):
 
     @cached_property
     def _variant(self) -> Any:
-        return self._module.resolve_variant(self._retrieval)
+        return self._module.resolve_variant(self.retrieval)
 
     @cached_property
     def _model(self) -> Any:
@@ -222,8 +226,10 @@ def _merged(old: Any, new: Any) -> Any:
     return old | {key: _merged(old.get(key), value) for key, value in new.items()}
 
 
+def load_domain(checkout: Path, name: str, retrieval: str) -> Domain:
+    return _loaded(checkout, name, retrieval if name == "banking_knowledge" else None)
+
+
 @cache
-def load_domain(checkout: Path, name: str, retrieval: str | None) -> Domain:
-    if retrieval:
-        return Banking(checkout, name, retrieval)
-    return (Telecom if name == "telecom" else Shop)(checkout, name)
+def _loaded(checkout: Path, name: str, retrieval: str | None) -> Domain:
+    return Banking(checkout, name, retrieval) if retrieval else (Telecom if name == "telecom" else Shop)(checkout, name)

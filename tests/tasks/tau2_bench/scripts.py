@@ -1,4 +1,4 @@
-"""Seeded scripts for both sides of an episode. Repeat 0 is the golden actions, 1 does nothing, and the rest go wrong."""
+"""Seeded scripts for both sides of an episode. Repeat 0 is the golden actions, 1 does nothing, and others go wrong."""
 
 import json
 from collections import defaultdict
