@@ -34,7 +34,7 @@ def get(
 
         install, folder = files.install, files.data_folder()
         if (complete := files.has_data(folder)) and not (force or source):
-            files.verify(folder.resolve(), None)
+            files.verify(folder, None)
     else:
         raise InputError(
             f"There is no data to get for {benchmark!r}, only for tau-bench and tau2-bench. "

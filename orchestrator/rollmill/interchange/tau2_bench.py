@@ -234,7 +234,7 @@ def _task_records(manifest: Manifest, domain: str) -> Mapping[str, msgspec.Raw]:
     given = [entry.get("path") for entry in manifest.sweep.get("suites", ()) if entry.get("use") == _SUITE]
     for checkout in (*map(Path, filter(None, given)), data_folder()) if domain in DOMAIN_NAMES else ():
         with suppress(InputError):
-            return load_domain(checkout.resolve(), domain, "no_knowledge").records
+            return load_domain(checkout.absolute(), domain, "no_knowledge").records
     return {}
 
 

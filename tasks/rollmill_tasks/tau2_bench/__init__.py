@@ -45,4 +45,4 @@ def suite(
     if path is None and not has_data(checkout, domain):
         print(f"Getting tau2-bench's code and data (28 MB) into {checkout}", file=sys.stderr)
         install(checkout)
-    return Tau2Bench(checkout.resolve(), domain, split, retrieval)
+    return Tau2Bench(checkout.absolute(), domain, split, retrieval)

@@ -41,7 +41,7 @@ def has_data(folder: Path, domain: str | None = None) -> bool:
 
 def verify(checkout: Path, domain: str | None) -> None:
     """Trials share rows in a way that is safe with this very code, so no other version is run."""
-    ours = checkout == data_folder().resolve()
+    ours = checkout == data_folder()
     fix = "Run `rollmill data get tau2-bench --force` to restore it." if ours else None
     for file in files_of(domain):
         read_pinned(pin(), checkout, file, fix)

@@ -35,7 +35,8 @@ def scripted_model(scripts, requests=None):
         reply = reply_to(by_trial[task_id, repeat], role, body["messages"])
         if calls := reply.get("tool_calls"):
             reply["tool_calls"] = [call | {"index": at} for at, call in enumerate(calls)]
-        return web.Response(body=sse([chat_chunk(reply, "stop"), "[DONE]"]), content_type="text/event-stream")
+        chunk = chat_chunk(reply, "stop") | {"usage": {"prompt_tokens": 100, "completion_tokens": 10}}
+        return web.Response(body=sse([chunk, "[DONE]"]), content_type="text/event-stream")
 
     application = web.Application(client_max_size=2**26)
     application.router.add_post("/rollmill-simulated/v1/chat/completions", complete)
