@@ -109,8 +109,9 @@ async def test_the_agents_broken_replies_score_0_and_a_helpers_are_errors(made_u
     assert [each.count("judge") for each in asked[:4]] == [1, 1, 0, 0]
 
 
-async def test_a_resume_replays_generated_ids_and_the_users_calls(made_up):
-    scripts = [script("judged", [calls("peek"), "Restart."], ["Help!", calls("restart"), STOP], judge="?")]
+@pytest.mark.parametrize("user", [["Help!", calls("restart"), STOP], [calls("restart"), STOP]])
+async def test_a_resume_replays_generated_ids_and_the_users_calls(made_up, user):
+    scripts = [script("judged", [calls("peek"), "Restart."], user, judge="?")]
     scripts[0]["repeat"], requests = 0, defaultdict(list)
     async with TestServer(scripted_model(scripts, requests)) as server:
         again = partial(rollmill.run_async, sweep_of(made_up, scripts, server.port), out=made_up.parent / "run")
