@@ -198,6 +198,8 @@ class TaskInfo:
     solution: Sequence[Call] | None = None
     answer: str = "Done."
     """A final reply that passes after the solution's calls."""
+    metadata: dict[str, str] | None = None
+    """Short labels, which rows keep and reports can be cut by."""
     verdicts: tuple[str, str] = ("Yes", "No")
     """What a stand-in for the judge says: to approve, and not to."""
 
@@ -218,6 +220,11 @@ class Environment(ABC):
     async def respond(self, text: str) -> Observation:
         """Answer a reply that has no tool call."""
         return Observation(None, stop="finished")
+
+    @property
+    def has_user(self) -> bool:
+        """Someone answers what the agent says. Valid after `reset`."""
+        return type(self).respond is not Environment.respond
 
     def ended_in_reset(self) -> str | None:
         """The stop reason, if the episode was over before the agent's first turn."""

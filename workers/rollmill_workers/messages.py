@@ -4,12 +4,13 @@ from typing import Any, Literal
 
 from msgspec import Struct
 
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.job import Cell
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
 Script = Literal["solution", "idle"]
-ReplayMode = Literal["resume", "reuse", "regrade", "check", "check grading"]
+ReplayMode = Literal["resume", "reuse", "regrade", "fork", "check", "check grading"]
 """A check calls no model and gives no row. `check grading` also leaves the agent out, as `regrade` does."""
 
 
@@ -26,6 +27,7 @@ class Stored(Struct, array_like=True, gc=False):
     restarts: int = 0
     paced: bool = False
     """The agent's time limits may have changed, so each reply takes nearly as long as it did."""
+    metrics: dict[str, float] | None = None
 
 
 class Policy(Struct):
@@ -70,7 +72,7 @@ class Lease(Struct, array_like=True, gc=False):
 
     def failed(self, cell: Cell, kind: str, error: str) -> ErrorRow:
         """The error row of an attempt that could not give its own."""
-        return ErrorRow(**self.columns(cell), kind=kind, error=error)
+        return ErrorRow(**self.columns(cell), kind=kind, error=hide_in_error(error))
 
 
 class JournalEntry(Struct, array_like=True, gc=False):

@@ -29,6 +29,9 @@ def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any
             yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
         for message in messages[position : position + 1]:
             yield from _message(message)
+    if row and row.get("output"):
+        yield _heading("The program's output", gap=True)
+        yield from _body(row["output"])
     if row and row["traceback"]:
         yield _heading("Traceback", "red", gap=True)
         yield from _body(row["traceback"])
@@ -65,6 +68,7 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
     sections = {
         "Checks": [*map(_check, grade.checks)],
+        "Metrics": [f"{name}: {value:g}" for name, value in (row.get("metrics") or {}).items()],
         "Judge": [f"{said.question or 'Reply:'}\n{indent(said.reply, '  ')}" for said in grade.judge],
         "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
         "Differences from the expected state": [*map(_difference, grade.differences)],

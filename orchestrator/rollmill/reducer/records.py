@@ -18,6 +18,21 @@ class Failures(Struct, kw_only=True):
     tools: dict[str, int]
 
 
+class Metric(Struct):
+    mean: float
+    ci95: tuple[float, float] | None
+    tasks: int
+    scored: int
+
+
+class MetricDifference(Struct):
+    delta: float
+    ci95: tuple[float, float] | None
+    tasks: int
+    p_value: float
+    p_adjusted: float = 1.0
+
+
 class ArmSummary(Struct, kw_only=True):
     suite: str
     arm: str
@@ -28,9 +43,12 @@ class ArmSummary(Struct, kw_only=True):
     simulated: bool
     provisional: bool
     reused_from: str | None
+    forked_from: str | None
     tasks: int
     samples: int
     repeats: int
+    stopped_after: int | None
+    saved: int
     planned: int
     scored: int
     errors: int
@@ -41,11 +59,12 @@ class ArmSummary(Struct, kw_only=True):
     pass_rate_floor: float | None
     pass_rate_if_restarts_failed: float | None
     mean_reward: float | None
+    metrics: dict[str, Metric]
     pass_at_k: dict[int, float | None]
     pass_hat_k: dict[int, float | None]
     thinkingbox_pass_hat_k: dict[int, float | None]
     tasks_at_k: dict[int, int]
-    all_pass_tasks: int
+    all_pass_tasks: int | None
     faulted: int
     recovery_rate: float | None
     mean_steps: float | None
@@ -83,6 +102,8 @@ class Comparison(Struct, kw_only=True):
     tasks: int
     samples: int
     refused_tasks: int
+    arm_rate: float
+    baseline_rate: float
     delta: float
     ci95: tuple[float, float]
     p_value: float
@@ -93,6 +114,7 @@ class Comparison(Struct, kw_only=True):
     lost: int
     gained_tasks: list[str]
     lost_tasks: list[str]
+    metrics: dict[str, MetricDifference]
 
 
 class SuiteRemarks(Struct, kw_only=True):

@@ -6,7 +6,8 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from rollmill.reducer.formats.tables import counted
+from rollmill.reducer.forks import fork_warnings
+from rollmill.reducer.formats.tables import counted, money, some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
@@ -18,7 +19,7 @@ def remarks_on(lines: Sequence[Tally], more_warnings: Sequence[str]) -> SuiteRem
     notes = dict.fromkeys(note for line in lines for note in line.cell.notes)
     findings = (finding for line in lines for finding in line.cell.findings)
     warnings = dict.fromkeys([*_warnings(lines), *findings, *more_warnings])
-    return SuiteRemarks(suite=lines[0].suite, notes=list(notes), warnings=list(warnings))
+    return SuiteRemarks(suite=lines[0].suite, notes=[*notes, *_dropped_defaults(lines)], warnings=list(warnings))
 
 
 def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: int) -> Iterator[str]:
@@ -35,6 +36,10 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
             f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
             f"the score. For a fresh run: `{fresh}`"
         )
+    if run.manifest.fork:
+        yield from fork_warnings(run.manifest.fork)
+    if any(line.stop for line in lines):
+        yield _stopped_early(label, location, lines)
     yield from run.manifest.unchecked_changes
     if left_out:
         yield (
@@ -43,13 +48,29 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         )
 
 
+def _stopped_early(label: str, location: str, lines: Sequence[Tally]) -> str:
+    stopped = [line for line in lines if line.stop]
+    said = [f"Stopped early: in {label}, more repeats were unlikely to change the verdicts against its baseline."]
+    if saved := sum(line.saved for line in stopped):
+        costs = [cost * line.saved for line in stopped if (cost := line.mean("cost_usd")) is not None]
+        worth = f", about {money(sum(costs))} of the agent's cost" if len(costs) == len(stopped) else ""
+        said.append(f"That saved {saved:,} of {saved + sum(line.planned for line in lines):,} trials{worth}.")
+    arms = grouped({line.arm: line for line in stopped}.values(), lambda line: line.cell.planned_repeats)
+    limits = [f"k = {k} for {some(line.arm for line in arms[k])}" for k in sorted(arms)]
+    lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
+    return (
+        f"{' '.join(said)} There is no pass^k or pass@k beyond {'; '.join(limits)}. Its arms are paired on their "
+        f"shared repeats, and intervals are widened for the stop. To run the rest: `{lift}`"
+    )
+
+
 def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
     arms = grouped(lines, lambda line: line.arm)
     simulated = [arm for arm, parts in arms.items() if parts[0].cell.simulated]
     if simulated:
         which = "these results" if len(simulated) == len(arms) else f"the results of {', '.join(simulated)}"
         yield f"Simulated: {which} come from the simulated model and say nothing about a real one."
-    if lines[0].suite != lines[0].cell.suite:
+    if lines[0].suite != lines[0].cell.suite and not lines[0].forked_from:
         yield f"These tasks are not part of {lines[0].cell.suite}'s headline score."
     scored, planned = sum(len(line.trials) for line in lines), sum(line.planned for line in lines)
     if any(line.provisional for line in lines):
@@ -80,12 +101,20 @@ def _warnings(lines: Sequence[Tally]) -> Iterator[str]:
             yield f"{arm} has a cost for only {priced:,} of {trials:,} trials, so its totals are unknown."
 
 
+def _dropped_defaults(lines: Sequence[Tally]) -> Iterator[str]:
+    for arm, parts in grouped(lines, lambda line: line.arm).items():
+        if dropped := _labels(parts, "dropped_defaults"):
+            listed = ", ".join(f"{label} ({counted(count, 'trial')})" for label, count in sorted(dropped.items()))
+            yield f"{arm}: defaults that the model does not accept were dropped: {listed}."
+
+
 def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
     symptoms = _labels(parts, "symptom")
     if count := symptoms[TRUNCATED_PROMPT]:
         yield (
             f"{arm}: in {counted(count, 'trial')} the server counted far fewer tokens than were sent, so it may have "
-            "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH), and start a new run."
+            "cut the prompt. Raise its context length (Ollama: OLLAMA_CONTEXT_LENGTH, and set the endpoint's `server` "
+            "to ollama), and start a new run."
         )
     if symptoms[REQUESTED_REASONING] and not any(part.trials["passed"].any() for part in parts):
         yield (
@@ -112,5 +141,4 @@ def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:
 
 
 def _listed(counts: Counter[str]) -> str:
-    shown = ", ".join(f"{label} ({count:,})" for label, count in counts.most_common(5))
-    return f"{shown} and {len(counts) - 5:,} more" if len(counts) > 5 else shown
+    return some((f"{label} ({count:,})" for label, count in counts.most_common(5)), 5, len(counts))

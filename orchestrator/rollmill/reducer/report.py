@@ -1,6 +1,8 @@
 """A report on one or more runs."""
 
+import os
 from collections.abc import Sequence
+from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -9,12 +11,13 @@ import numpy as np
 from rollmill.query.tables import Tables
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
-from rollmill.reducer.formats.documents import FORMATS
+from rollmill.reducer.formats.documents import render
+from rollmill.reducer.formats.tables import Section, section_of, sections
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on, run_warnings
-from rollmill.reducer.scan import NO_VALUE, Scan
+from rollmill.reducer.scan import METADATA, MOST_METRICS, NO_VALUE, Scan
 from rollmill.reducer.summaries import mark_frontier, summarise
 from rollmill.reducer.tally import Tally
 from rollmill_envs.hints import check_choice
@@ -26,16 +29,20 @@ if TYPE_CHECKING:
 class Report:
     """Scores, paired comparisons, cost and failures. `print` it, or read `arms` and `comparisons`.
 
-    `by` is a factor, or one of domain, group, policy_version, model and repeat.
+    `by` is a factor, `metadata.KEY`, or one of domain, group, policy_version, model and repeat.
     """
 
     def __init__(self, tables: Sequence[Tables], *, baseline: str | None = None, by: str | None = None) -> None:
         runs = [one.run for one in tables]
         labelled = layout.label_runs(runs)
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
-        if by is not None and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors):
+        if (
+            by is not None
+            and not by.startswith(METADATA)
+            and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors)
+        ):
             by = next((name for name in (f"agent.{by}", f"suite.{by}") if name in factors), by)  # As in arms' names.
-            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors])
+            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, f"{METADATA}KEY", *factors])
         if baseline is not None:
             check_choice("baseline", baseline, layout.arm_names(labelled).values())
         factor, column = (by, None) if by in factors else (None, by)
@@ -53,13 +60,15 @@ class Report:
             warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
             for label, own in grouped(lines, lambda line: line.run).items():
                 warnings += run_warnings(label, labelled[label], own, scan.left_out[label])
+            if scan.metrics_left_out:
+                warnings.append(f"Only the {MOST_METRICS} most common metrics are shown. `rollmill sql` has them all.")
             self.suites.append(remarks_on(lines, warnings))
 
     def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:
         comparisons, effects, warnings = [], [], []
         for rivals in grouped(lines, lambda line: line.slice).values():
             control = next((line for line in rivals if line.arm == baseline), None)
-            if control:
+            if control and not control.forked_from:
                 comparer = Comparer(rivals, control, self._codes, self._sources)
                 effects += comparer.main_effects()
                 comparisons += [] if factor else comparer.arms()
@@ -67,8 +76,8 @@ class Report:
             if factor and control:
                 rivals = layout.pool_by_factor(rivals, factor)
                 baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
-            arms = [summarise(line, line.arm == baseline) for line in rivals]
-            mark_frontier(arms)
+            arms = [summarise(line, line.arm == baseline and not line.forked_from) for line in rivals]
+            mark_frontier([arm for arm in arms if not arm.forked_from])
             self.arms += arms
             self._lines += rivals
         correct(comparisons)
@@ -108,10 +117,19 @@ class Report:
         }
         return msgspec.json.decode(msgspec.json.encode(parts), type=dict[str, Any])
 
-    def render(self, format: str = "table") -> str:
-        """The report as table, json, csv, md, latex or html."""
-        check_choice("format", format, FORMATS)
-        return FORMATS[format](self)
+    def section(self, remarks: SuiteRemarks) -> Section:
+        """One suite's words and tables, which every format but JSON and CSV lays out."""
+        return section_of(self, remarks)
+
+    def render(self, format: str = "table", *, table: str | None = None) -> str:
+        """The report as table, json, csv, md, latex or html. `table` picks one, such as scores or differences."""
+        return render(self, format, table)
+
+    def save_figures(self, folder: str | os.PathLike[str]) -> list[Path]:
+        """Write each chart as PDF and PNG, and return the files."""
+        from rollmill.reducer.figures import save_figures
+
+        return save_figures(self, Path(folder).expanduser())
 
     def __repr__(self) -> str:
         return self.render()
@@ -119,6 +137,6 @@ class Report:
     def __rich_console__(self, console: "Console", options: "ConsoleOptions") -> "RenderResult":
         from rich.segment import Segment
 
-        for line, style in styled_lines(self, options.max_width):
+        for line, style in styled_lines(sections(self), options.max_width):
             yield Segment(line, console.get_style(style or "none"))
             yield Segment.line()

@@ -34,11 +34,12 @@ if TYPE_CHECKING:
     from rollmill.query.tables import Tables
 
 _STORED_LABELS = """
-SELECT suite, arm, task_id, list(DISTINCT [domain, "group", task_hash]) AS labels, max(repeat) AS repeat
+SELECT suite, arm, task_id, list(DISTINCT [domain, "group", task_hash]) AS labels,
+    list(DISTINCT metadata) AS metadata, max(repeat) AS repeat
 FROM (
-    SELECT suite, arm, task_id, domain, "group", task_hash, repeat FROM stored_trials
+    SELECT suite, arm, task_id, domain, "group", task_hash, repeat, metadata FROM stored_trials
     UNION ALL
-    SELECT suite, arm, task_id, domain, "group", task_hash, repeat FROM stored_errors
+    SELECT suite, arm, task_id, domain, "group", task_hash, repeat, metadata FROM stored_errors
 )
 GROUP BY ALL
 """
@@ -129,6 +130,8 @@ def continue_run(tables: "Tables", plan: Plan) -> Continuation:
             first_suite_hash=first.suite_hash,
             tasks_key=key,
             findings=old.findings,
+            stopped_after=old.stopped_after if plan.stops_early else None,
+            stop_basis=old.stop_basis if plan.stops_early else "",
         )
 
     continued = set(map(id, matched.values()))
@@ -145,6 +148,8 @@ def _check_kind(location: str, stored: Manifest, plan: Plan) -> None:
     new = plan.manifest
     if stored.kind != new.kind:
         raise InputError(f"{location} is a run of kind '{stored.kind}': choose another --out")
+    if stored.fork and new.fork and (stored.fork.trial_id, stored.fork.step) != (new.fork.trial_id, new.fork.step):
+        raise InputError(f"{location} holds forks of another trial or step: choose another --out")
     if stored.regraded_id != new.regraded_id:
         raise InputError(
             f"{location} holds the regrade of another run, then at {stored.regraded_from}: choose another --out"
@@ -152,6 +157,8 @@ def _check_kind(location: str, stored: Manifest, plan: Plan) -> None:
     if new.reused_id not in (None, stored.reused_id) or bool(stored.reused_from) != bool(new.reused_from):
         origin = f"reuses {stored.reused_from}" if stored.reused_from else "was started without --reuse"
         raise InputError(f"{location} holds a run that {origin}: choose another --out")
+    if stored.fork and new.fork and stored.fork.run_id != new.fork.run_id:
+        raise InputError(f"{location} holds forks from another run, then at {stored.fork.run}: choose another --out")
     if stored.sweep.get("seed", 0) != plan.seed:
         raise ChangedSweep(location, f"seed was {stored.sweep.get('seed', 0)} and is now {plan.seed}")
 
@@ -192,6 +199,6 @@ def _relabel(tables: "Tables", result: Continuation, matched: dict[int, CellReco
             and not (change.parts(task_id) or change.unknown_code)
         ):
             change.tasks[task_id] = ["content"]
-        domain, group = selection.labels(task_id)
-        if any(label != [domain, group, content] for label in row["labels"]):
-            result.labels.append(TaskLabels(*key, domain, group, content))
+        domain, group, metadata = selection.labels(task_id)
+        if row["labels"] != [[domain, group, content]] or row["metadata"] != [metadata]:
+            result.labels.append(TaskLabels(*key, domain, group, content, metadata=metadata))

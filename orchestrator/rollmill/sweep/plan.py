@@ -8,7 +8,11 @@ from rollmill.store.identities import FirstHashes, task_hash
 from rollmill.store.manifest import Manifest
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.secret_filter import hide
 from rollmill_workers.job import Job
+
+Labels = tuple[str | None, str | None, dict[str, str] | None]
+"""A task's domain, group and metadata."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -22,7 +26,7 @@ class Selection:
     """Of what the tasks share, apart from the conditions under which they are posed. A cell's id covers those."""
     _identities: dict[str, Mapping[str, str]] = field(default_factory=dict)
     _hashes: dict[str, str] = field(default_factory=dict)
-    _labels: dict[str, tuple[str | None, str | None]] = field(default_factory=dict)
+    _labels: dict[str, Labels] = field(default_factory=dict)
 
     def has(self, task_id: str) -> bool:
         return task_id in self._selected
@@ -48,11 +52,11 @@ class Selection:
                 self._hashes[task_id] = known
         return known
 
-    def labels(self, task_id: str) -> tuple[str | None, str | None]:
-        """The task's domain and group."""
+    def labels(self, task_id: str) -> Labels:
         if task_id not in self._labels:
             task = self.suite.describe(task_id)
-            self._labels[task_id] = task.domain, task.group
+            metadata = task.metadata and {hide(key): hide(value) for key, value in task.metadata.items()}
+            self._labels[task_id] = task.domain and hide(task.domain), task.group and hide(task.group), metadata
         return self._labels[task_id]
 
 
@@ -78,6 +82,10 @@ class Plan:
     @property
     def is_feed(self) -> bool:
         return self.manifest.kind == "feed"
+
+    @property
+    def stops_early(self) -> bool:
+        return bool(self.manifest.sweep.get("stop_early"))
 
     def with_manifest(self, manifest: Manifest) -> "Plan":
         """The same plan, with cells that write their rows under the manifest's ids and stored names."""

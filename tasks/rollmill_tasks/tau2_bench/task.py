@@ -31,7 +31,7 @@ class Task:
     def info(self) -> TaskInfo:
         solution = [Call(step.name, step.arguments, step.requestor == "user") for step in self._criteria.actions]
         answer = "; ".join(self._criteria.communicate_info or ()) or "Done."
-        return TaskInfo(self.domain.name, None, solution, answer, judge.verdicts(self._assertions))
+        return TaskInfo(self.domain.name, solution=solution, answer=answer, verdicts=judge.verdicts(self._assertions))
 
     @cached_property
     def prompt(self) -> Prompt:

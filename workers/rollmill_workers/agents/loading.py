@@ -13,7 +13,7 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.signatures import innermost, name_of, named_parameters
 from rollmill_tasks import user_code
-from rollmill_tasks.options import anchored, validated
+from rollmill_tasks.options import anchored, validated, with_references
 from rollmill_workers.job import AgentRef
 
 BUILT_IN = {
@@ -21,6 +21,8 @@ BUILT_IN = {
     "act": ("rollmill_workers.agents.text_actions", "act"),
     "react": ("rollmill_workers.agents.text_actions", "react"),
 }
+PROGRAM = "agent.command"
+OURS = BUILT_IN | {PROGRAM: ("rollmill_workers.agents.program", "agent")}
 AgentFunction = Callable[..., Awaitable[str | None]]
 
 
@@ -42,16 +44,16 @@ def with_options(ref: AgentRef, options: Mapping[str, Any], base_dir: Path) -> t
     """Also give the options that differ from their defaults, with paths as they were written."""
     parameters = agent_options(ref)
     values = validated(f"The agent {_label(ref)}", parameters, options, "under `agent.options`")
-    changed = {name: value for name, value in values.items() if value != parameters[name].default}
-    return replace(ref, options=anchored(values, base_dir)), changed
+    changed = {
+        name: value for name, value in with_references(values, options).items() if value != parameters[name].default
+    }
+    return replace(ref, options=anchored(values, options, base_dir)), changed
 
 
 def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
     function = agent_function(ref)
     options = validated(f"The agent {_label(ref)}", agent_options(ref), ref.options, "under `agent.options`")
-    module = (
-        user_code.import_located(ref.use, ref.root) if isinstance(ref.use, str) and ref.use not in BUILT_IN else None
-    )
+    module = user_code.import_located(ref.use, ref.root) if isinstance(ref.use, str) and ref.use not in OURS else None
     scope = user_code.scope_of(module) if module else Scope()
 
     def agent(trial: Any) -> Awaitable[str | None]:
@@ -65,8 +67,8 @@ def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
 
 def agent_function(ref: AgentRef) -> AgentFunction:
     function: Any = ref.use
-    if isinstance(ref.use, str) and ref.use in BUILT_IN:
-        module_name, name = BUILT_IN[ref.use]
+    if isinstance(ref.use, str) and ref.use in OURS:
+        module_name, name = OURS[ref.use]
         function = getattr(import_module(module_name), name)
     elif isinstance(ref.use, str):
         if (module := user_code.import_located(ref.use, ref.root)) is None:

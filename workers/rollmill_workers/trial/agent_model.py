@@ -117,10 +117,16 @@ class AgentModel(Role):
         assert turn
         return self._reply(conversation, ModelCall(self._name, key, turn, request), stored or None)
 
+    @property
+    def latest(self) -> int:
+        """The position in the record of the latest reply."""
+        return self._conversations[-1].call
+
     async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
         episode = self._episode
         assert episode.replay
         system, messages = split_system(messages)
+        messages = self._reviser.apply(messages) if self._reviser else messages
         episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
         try:
             return await episode.replay.reply(self._name, key, messages, system)

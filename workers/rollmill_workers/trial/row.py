@@ -8,6 +8,7 @@ import msgspec
 from msgspec.structs import replace
 
 from rollmill_envs.grade import Grade
+from rollmill_envs.grading.verdict import as_metrics
 from rollmill_workers.job import Cell
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode
@@ -15,7 +16,7 @@ from rollmill_workers.policy.tokens import join_records
 from rollmill_workers.rows import Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, ModelCall, pack, request_at
+from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, End, ModelCall, pack, request_at
 from rollmill_workers.trial.symptoms import REQUESTED_REASONING, TRUNCATED_PROMPT, asks_for_reasoning, why_no_tool
 from rollmill_workers.trial.transcript import Transcript
 
@@ -66,15 +67,19 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         **attempt_columns(cell, episode, transcript, started_at),
         domain=task.domain,
         group=task.group,
+        metadata=task.metadata,
+        metrics=as_metrics(grade.metrics) or None if grade.metrics else None,
         reward=float(grade.reward),
         passed=bool(grade.passed),
         stop_reason=end.stop_reason,
         traceback=end.traceback,
+        output=next(event.output for event in reversed(events) if type(event) is End),
         steps=sum(call.role == AGENT for call in calls),
         tool_calls=len(tools),
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
         tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception],
+        dropped_defaults=sorted({f"{c.role}: {name}" for c in calls if c.turn for name in c.turn.dropped}) or None,
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
         restarts=episode.record.restarts,
@@ -109,9 +114,12 @@ def _system(episode: Episode, transcript: Transcript) -> tuple[str, ...]:
 def _usage(turns: list[Turn]) -> dict[str, Any]:
     # A rejected prompt used nothing.
     turns = [turn for turn in turns if turn.finish not in ("overflow", "refusal") or turn.usage.input is not None]
+    cached = [turn.usage.cached for turn in turns]
+    if None in cached and cached.count(None) < len(cached):  # some servers leave the count out when it is 0
+        cached = [None if turn.usage.input is None else turn.usage.cached or 0 for turn in turns]
     return {
         "input_tokens": _total([turn.usage.input for turn in turns]),
-        "cached_tokens": _total([turn.usage.cached for turn in turns]),
+        "cached_tokens": _total(cached),
         "output_tokens": _total([turn.usage.output for turn in turns]),
         "reasoning_tokens": _total([turn.usage.reasoning for turn in turns]),
         "cost_usd": _total([0.0, *(turn.cost_usd for turn in turns)]),
