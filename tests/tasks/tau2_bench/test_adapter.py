@@ -24,6 +24,7 @@ from rollmill_tasks.tau2_bench import suite
 from rollmill_tasks.tau2_bench.bm25 import BM25Okapi
 from rollmill_tasks.tau2_bench.judge import read_verdict, verdicts
 from rollmill_tasks.tau2_bench.world import Tables
+from rollmill_workers.models.apis.schemas import adapted
 from tests.support.function_model import rows
 from tests.tasks.tau2_bench.comparison import scripted_model, sweep_of
 
@@ -257,3 +258,9 @@ def test_bm25_gives_a_common_word_a_share_of_the_mean_weight():
     index, rare = BM25Okapi([["the", "fee"], ["the", "card"], ["a", "b"]]), math.log(2.5 / 1.5)
     assert index.get_scores(["fee", "fee", "unknown"]) == pytest.approx([2 * rare, 0, 0])
     assert index.get_scores(["the"]) == pytest.approx([0.25 * 3 * rare / 5] * 2 + [0])
+
+
+def test_upstreams_unions_of_a_model_and_a_dict_reach_openai_unchanged():
+    either = {"anyOf": [{"$ref": "#/$defs/Flight"}, {"additionalProperties": True, "type": "object"}]}
+    schema = {"type": "object", "properties": {"flights": {"type": "array", "items": either}}}
+    assert adapted(json.loads(json.dumps(schema)), ["plain_root", "properties_and_items"]) == schema

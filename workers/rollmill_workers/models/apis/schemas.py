@@ -4,6 +4,7 @@ import json
 import re
 import warnings
 from collections.abc import Callable, Collection, Iterator
+from functools import partial
 from typing import Any
 
 from rollmill_envs.json_schema import inlined
@@ -18,6 +19,7 @@ _OPENAPI = frozenset({
     "type", "description", "nullable", "enum", "default", "properties", "required", "items", "anyOf", "pattern",
     "minimum", "maximum", "minItems", "maxItems", "minLength", "maxLength", "minProperties", "maxProperties",
 })  # fmt: skip
+_FREE_FORM = {"type": "object", "additionalProperties": True}
 _NO_CONSTRAINT = ("$schema", "$id", "$comment", "$defs", "definitions", "title", "discriminator")
 
 
@@ -30,7 +32,7 @@ def adapted(schema: Schema, rules: Collection[SchemaRule]) -> Schema:
     if "openapi_subset" in rules:
         return _openapi(schema, schema, ())
     if "properties_and_items" in rules:
-        visit(schema, _add_properties_and_items)
+        visit(schema, partial(_add_properties_and_items, set()))
     if "python_patterns" in rules:
         visit(schema, _describe_foreign_pattern)
     return schema
@@ -129,8 +131,10 @@ def _required(schema: Any, root: Schema, seen: tuple[str, ...]) -> list[str]:
     return list(dict.fromkeys(names))
 
 
-def _add_properties_and_items(schema: Schema) -> None:
-    if "object" in _types(schema):
+def _add_properties_and_items(exempt: set[int], schema: Schema) -> None:
+    # OpenAI takes a union's free-form object as it is: tau2-bench's published runs send `Model | dict` so.
+    exempt.update(id(branch) for branch in schema.get("anyOf", ()) if branch == _FREE_FORM)
+    if "object" in _types(schema) and id(schema) not in exempt:
         schema.setdefault("properties", {})
     if isinstance(schema.get("items"), list):  # a tuple, as drafts before 2020 wrote it
         schema["prefixItems"] = schema.pop("items")
