@@ -132,8 +132,10 @@ def _required(schema: Any, root: Schema, seen: tuple[str, ...]) -> list[str]:
 
 
 def _add_properties_and_items(exempt: set[int], schema: Schema) -> None:
-    # OpenAI takes a union's free-form object as it is: tau2-bench's published runs send `Model | dict` so.
-    exempt.update(id(branch) for branch in schema.get("anyOf", ()) if branch == _FREE_FORM)
+    match schema.get("anyOf"):
+        # `Model | dict` stays as it is: tau2-bench's own runner sends it to OpenAI so, and its scores must compare.
+        case [{"$ref": _}, other] if other == _FREE_FORM:
+            exempt.add(id(other))
     if "object" in _types(schema) and id(schema) not in exempt:
         schema.setdefault("properties", {})
     if isinstance(schema.get("items"), list):  # a tuple, as drafts before 2020 wrote it
