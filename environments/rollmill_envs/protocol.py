@@ -203,6 +203,8 @@ class TaskInfo:
     """A final reply that passes after the solution's calls."""
     metadata: dict[str, str] | None = None
     """Short labels, which rows keep and reports can be cut by."""
+    verdicts: tuple[str, str] = ("Yes", "No")
+    """What a stand-in for the judge says: to approve, and not to."""
 
 
 class Environment(ABC):
@@ -226,6 +228,13 @@ class Environment(ABC):
     def has_user(self) -> bool:
         """Someone answers what the agent says. Valid after `reset`."""
         return type(self).respond is not Environment.respond
+
+    def ended_in_reset(self) -> str | None:
+        """The stop reason, if the episode was over before the agent's first turn."""
+        return None
+
+    def expect_calls(self, count: int) -> None:  # noqa: B027
+        """Take note that the next call is the first of a reply that makes this many."""
 
     def overhear(self, text: str) -> None:  # noqa: B027
         """Take note of text that came along with tool calls."""
