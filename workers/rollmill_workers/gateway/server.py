@@ -84,8 +84,11 @@ class Gateway:
         given = [in_url] if is_mcp else [headers.get("Authorization", "").rpartition(" ")[2]]
         given += [headers.get("x-api-key", ""), headers.get("api-key", "")]
         if not (session and any(compare_digest(ascii(token), ascii(session.api_key)) for token in given)):
+            if session:
+                session.was_turned_away = True
             return _error(front, Refusal(401, "invalid_api_key", "This token does not open a live trial here."))
         session.heard_from.set()
+        session.has_used_its_key |= not is_mcp
         try:
             if is_mcp:
                 return await self._serve_mcp(request, session, await _body(request))
@@ -128,7 +131,7 @@ async def _body(request: web.BaseRequest) -> bytes:
 
 async def _answer(request: web.BaseRequest, session: Session, front: Front, body: bytes) -> web.StreamResponse:
     asked, streamed = _read(front, body)
-    call = session.call_for(xxh3_64_intdigest(body), request, asked)
+    call = session.call_for(xxh3_64_intdigest(encode(asked)), request, asked)  # not of ids, or of `stream`
     del body, asked
     kind = {"Content-Type": "text/event-stream" if streamed else "application/json"}
     begun = await _wait(request, session, call, front if streamed else None, kind)
@@ -174,7 +177,9 @@ async def _wait(
     patience_s = _patience_s(request)
     response, started = None, time.monotonic()
     while not (await asyncio.wait([call.task], timeout=patience_s or _LOOK_S))[0] and is_connected(request):
-        if response is None and (patience_s or session.is_held_up or time.monotonic() - started > _LONGEST_SILENCE_S):
+        if response is None and (
+            patience_s or session.clock.is_held_up or time.monotonic() - started > _LONGEST_SILENCE_S
+        ):
             response = web.StreamResponse(headers=headers)
             await response.prepare(request)
             await response.write(stream.opening() if stream else b" ")

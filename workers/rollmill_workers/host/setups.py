@@ -30,10 +30,13 @@ from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
 from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
+from rollmill_workers.trial.watch import ToolTurn
 
 if TYPE_CHECKING:
     from rollmill_workers.gateway.server import Gateway
 
+_RELIED_ON = {"tool_choice", "response_format", "text", "output_config", "stop", "stop_sequences"}
+"""An agent's code counts on the form that these give a reply, so they are never dropped to please an endpoint."""
 _SAME_EVERYWHERE = (
     "A suite must build the same tasks in every process: sort what comes from a set or a folder, seed random numbers, "
     "and write dates out. Or run it in one process, with --set run.workers=0."
@@ -49,7 +52,9 @@ class Setups:
         journal: Journal | None,
         admission: Admission,
         secrets: Mapping[str, str],
+        tool_turn: ToolTurn,
     ) -> None:
+        self._tool_turn = tool_turn
         self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
@@ -69,7 +74,9 @@ class Setups:
             self._verified.add(lease.task_hash)
         if lease.script:
             scripted = scripted_setup(setup.suite, lease.task_id, lease.script)
-            return replace(scripted, run=setup.run, markers=setup.markers, admission=setup.admission)
+            return replace(
+                scripted, run=setup.run, markers=setup.markers, admission=setup.admission, tool_turn=setup.tool_turn
+            )
         return setup
 
     def _make(self, cell: Cell) -> Setup:
@@ -93,6 +100,7 @@ class Setups:
             markers=self._markers,
             admission=self._admission,
             open_gateway=self._open_gateway,
+            tool_turn=self._tool_turn,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:
@@ -146,8 +154,16 @@ def _with_defaults(spec: ModelSpec, keywords: dict[str, Any]) -> ModelSpec:
         raise TypeError(f"chat has no keyword {name!r}.{hint}")
     settings = spec.sampling.model_dump()
     # Only a sweep may refer to a variable: these may hold a model's words.
-    extra = escape(keywords.pop("extra_body", None) or {})
-    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in extra.keys() - settings["extra_body"]}
-    settings["extra_body"] = {**extra, **settings["extra_body"]}
+    extra = dict(escape(keywords.pop("extra_body", None) or {}))
+    optional = extra.keys() - settings["extra_body"] - _RELIED_ON
+    added = (keywords.keys() - spec.chosen) | {f"extra_body.{key}" for key in optional}
+    for name, value in settings["extra_body"].items():
+        both_have_parts = isinstance(value, dict) and isinstance(extra.get(name), dict) and "type" not in value
+        extra[name] = extra[name] | value if both_have_parts else value
+    settings["extra_body"] = extra
     settings |= {name: value for name, value in keywords.items() if name not in spec.chosen}
+    if spec.endpoint.api == "anthropic" and settings["parallel_tool_calls"] is False:  # it is part of this field there
+        choice = extra.get("tool_choice")
+        if isinstance(choice, dict) and choice.get("type") != "none":
+            extra["tool_choice"] = choice | {"disable_parallel_tool_use": True}
     return replace(spec, sampling=Sampling(**settings), defaults=spec.defaults | added)

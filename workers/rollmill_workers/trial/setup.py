@@ -15,6 +15,7 @@ from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
 from rollmill_workers.trial.events import End
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.prompts import Toolset, toolset_of
+from rollmill_workers.trial.watch import ToolTurn
 
 
 @dataclass(frozen=True, eq=False)
@@ -78,7 +79,7 @@ class Setup:
     admission: Admission | None = None
     open_gateway: Callable[[Any, Any], OpenGateway] | None = None
     """It takes a `Trial` and its `Episode`."""
-    """Takes the keys out of a text."""
+    tool_turn: ToolTurn | None = None
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def adapt(self, prompt: Prompt) -> tuple[tuple[str, ...], Toolset]:

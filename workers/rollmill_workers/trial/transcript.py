@@ -59,7 +59,7 @@ class Transcript:
                 self._add_unfinished(events, event.reply, event.words)
             elif type(event) is End:
                 self._add_own_work(events, NONE)
-            elif type(event) is ModelCall and event.request and event.request.by_gateway:
+            elif type(event) is ModelCall and event.request and event.request.models_s is not None:
                 self._own_work = self._own_work or OwnWork()
                 self._own_work.note(position, event)
         self._read = len(events)
@@ -127,8 +127,7 @@ class Transcript:
         return assistant_message(turn), turn.written or turn.text
 
     def _open(self, events: Sequence[Event], reply: int, text: str | None) -> Message:
-        if reply != NONE or text is not None:
-            self._add_own_work(events, reply)
+        self._add_own_work(events, reply)
         message: Message = {"role": "assistant", "content": text}
         self.raw_reply = text or ""
         if reply != NONE:
