@@ -12,7 +12,7 @@ def command(
     arm: Annotated[str | None, typer.Option(metavar="NAME", help="Take all the files as repeats of one arm.")] = None,
     suite: Annotated[str | None, typer.Option(metavar="NAME", help="Name the suite, such as tau-bench:retail.")] = None,
 ) -> None:
-    """Make a run of results from tau-bench, tau2-bench, ThinkingBox, AutomationBench or `export`, and print its table."""
+    """Make a run from results of tau-bench, tau2-bench, ThinkingBox, AutomationBench or `export`, and report it."""
     from rollmill.cli import report
     from rollmill.interchange.importing import import_files
 
