@@ -9,7 +9,7 @@ from rollmill.results import Run
 from rollmill.store.manifest import ForkRecord
 from tests.support.synthetic_runs import relabelled, rows_of, stored_run
 
-FORMATS = pytest.mark.parametrize("to", ["jsonl", "tau-bench", "thinkingbox", "automationbench"])
+FORMATS = pytest.mark.parametrize("to", ["jsonl", "tau-bench", "tau2-bench", "thinkingbox", "automationbench"])
 
 
 def imported(run, to, folder):
