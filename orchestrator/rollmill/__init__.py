@@ -43,7 +43,7 @@ if TYPE_CHECKING:
     from rollmill_envs.task import Task as Task
     from rollmill_envs.tools import Tool as Tool
     from rollmill_workers.trial.api import Trial as Trial
-    from rollmill_workers.trial.episode import ContextOverflow as ContextOverflow
+    from rollmill_workers.trial.crashes import ContextOverflow as ContextOverflow
 
 _EXPORTS = {
     "rollmill.api": ["IncompleteRunWarning", "open", "run", "run_async"],
@@ -72,7 +72,7 @@ _EXPORTS = {
     "rollmill_envs.task": ["GeneratedTasks", "Task"],
     "rollmill_envs.tools": ["Tool"],
     "rollmill_workers.trial.api": ["Trial"],
-    "rollmill_workers.trial.episode": ["ContextOverflow"],
+    "rollmill_workers.trial.crashes": ["ContextOverflow"],
 }
 _MODULE_OF = {name: module for module, names in _EXPORTS.items() for name in names}
 

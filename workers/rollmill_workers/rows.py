@@ -138,6 +138,8 @@ class UserCall(Struct, gc=False):
     arguments: str
     result: str
     error: bool
+    exception: str | None = None
+    """The type of what the tool raised unexpectedly."""
 
 
 def user_calls_by_message(column: str | None) -> dict[int, list[UserCall]]:

@@ -1,7 +1,7 @@
 """Loads a sweep's suites, with each arm's options, and selects their tasks."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import filter as matching
 from typing import Any, overload
@@ -168,11 +168,16 @@ def _named_tasks(suite: BaseSuite, patterns: Sequence[str]) -> list[str]:
                 positions[pattern] = ids.index(pattern)
             except ValueError:
                 raise InputError(f"no task has the id {pattern!r}, and there are too many for a glob.") from None
-        elif found := [pattern] if pattern in listed else matching(listed, pattern):
+        elif found := [pattern] if pattern in listed else matching(listed, pattern) or _with_brackets(listed, pattern):
             positions |= {task_id: listed[task_id] for task_id in found}
         else:
             raise InputError(f"no task matches {pattern!r}.{suggest(pattern, list(listed)[:5000])}")
     return sorted(positions, key=positions.__getitem__)
+
+
+def _with_brackets(ids: Iterable[str], pattern: str) -> list[str]:
+    """Some benchmarks' ids hold brackets, which a glob would read as a set of characters."""
+    return matching(ids, pattern.replace("[", "[[]"))
 
 
 class _FirstIds(Sequence[str]):

@@ -8,6 +8,7 @@ from rollmill.runtime.runner import prepare
 from rollmill.store.manifest import Manifest
 from rollmill.sweep.load import load_sweep, stored_sweep
 from rollmill.sweep.planner import make_plan
+from rollmill.sweep.suites import _named_tasks
 from tests.support.sweeps import HEAD, write_sweep
 
 NEEDS_BOTH = "[{use: ./shop.py, needs: [user, judge]}]"
@@ -247,3 +248,12 @@ def test_a_value_of_any_kind_gives_a_plan_or_a_message(plan, place):
             assert plan(overrides={place: value}).size > 0
         except InputError as refused:
             assert str(refused)
+
+
+def test_a_glob_finds_ids_that_hold_brackets():
+    suite = Suite("s", tasks=[Task(name, "Hi.", says="x") for name in ("[mms]a[Hard]", "[data]b[Hard]", "[data]c")])
+    for pattern, chosen in {
+        "[data]*": ["[data]b[Hard]", "[data]c"],
+        "*[Hard]": ["[mms]a[Hard]", "[data]b[Hard]"],
+    }.items():
+        assert _named_tasks(suite, [pattern]) == chosen

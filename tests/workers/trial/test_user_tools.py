@@ -34,7 +34,7 @@ def phone_suite(**task):
     return Suite("s", system="Help.", state=state, tools=[enable_roaming], tasks=[Task("t", **task)])
 
 
-async def run(out, **scripts):
+async def run(out, suite=None, **scripts):
     """A reply is words, or a tool's name and arguments. A role's last reply is repeated."""
     asked = {role: [] for role in scripts}
 
@@ -48,7 +48,7 @@ async def run(out, **scripts):
         return stream(sse([chat_chunk({"tool_calls": [made]}, "tool_calls"), "[DONE]"]))
 
     async with serving(answer) as server:
-        sweep = {"suites": [{"use": phone_suite()}], "endpoints": {"e": {"base_url": f"{server.url}/v1"}}}
+        sweep = {"suites": [{"use": suite or phone_suite()}], "endpoints": {"e": {"base_url": f"{server.url}/v1"}}}
         sweep |= {role: {"model": role} for role in scripts} | {"run": {"workers": 0}}
         result = await rollmill.run_async(sweep, out=out, quiet=True)
     return (result.trials.to_table().to_pylist() or result.errors.to_table().to_pylist())[-1], asked
@@ -108,3 +108,12 @@ async def test_the_simulated_model_plays_both_sides(tmp_path, strategy):
 def test_tools_without_a_user_are_refused():
     with pytest.raises(InputError, match="user_tools, but no `user`"):
         phone_suite(user=None, prompt="Hi.")
+
+
+async def test_an_exception_in_a_users_tool_is_counted_and_no_sign_of_a_broken_server(tmp_path):
+    def restart(db):
+        return db["phone"]["p"]["sginal"]
+
+    suite = phone_suite(user_tools=[restart], solution=None, says="bars")
+    row, _ = await run(tmp_path, suite, user=["Help!", RESTART, "###STOP###"], agent=["Restart it."])
+    assert (row["tool_exceptions"], row["symptom"]) == (["the user's restart: KeyError"], None)

@@ -17,7 +17,7 @@ from rollmill_workers.gateway.clock import LOOK_S
 from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.trial.api import Trial
-from rollmill_workers.trial.episode import AGENT_ERROR, AgentFailed
+from rollmill_workers.trial.crashes import AGENT_ERROR, AgentFailed
 from rollmill_workers.trial.events import NONE, End
 
 _INHERITED = re.compile(

@@ -22,7 +22,8 @@ from rollmill_workers.gateway.session import Call, Session, is_connected, over
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import decode_loosely, encode, mend
 from rollmill_workers.trial.api import Trial
-from rollmill_workers.trial.episode import AgentFailed, Episode
+from rollmill_workers.trial.crashes import AgentFailed
+from rollmill_workers.trial.episode import Episode
 
 if TYPE_CHECKING:
     from rollmill_workers.gateway.mcp_server import McpServer

@@ -21,7 +21,8 @@ from rollmill_workers.models.turn import ON_THE_WIRE, Caller, ToolCall, Turn
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.trial.agent_model import DELAYED, MATERIAL, AgentModel, Reply
 from rollmill_workers.trial.api import Trial
-from rollmill_workers.trial.episode import AgentFailed, ContextOverflow, Episode
+from rollmill_workers.trial.crashes import AgentFailed, ContextOverflow
+from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request
 from rollmill_workers.trial.replay import Checked, Diverged
 from rollmill_workers.trial.setup import Sampler

@@ -12,7 +12,8 @@ from rollmill_workers.messages import Lease
 from rollmill_workers.models.retries import OutageError
 from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
-from rollmill_workers.trial.episode import GRADE, RESET, AgentFailed, Episode
+from rollmill_workers.trial.crashes import AgentFailed
+from rollmill_workers.trial.episode import GRADE, RESET, Episode
 from rollmill_workers.trial.events import End, join_record, pack
 from rollmill_workers.trial.fork_replay import ForkReplay
 from rollmill_workers.trial.format1 import Format1Replay, is_format_1

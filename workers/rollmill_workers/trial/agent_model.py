@@ -16,7 +16,8 @@ from rollmill_workers.models.turn import CallError, Finish, Remedy, Turn, Usage,
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
-from rollmill_workers.trial.episode import GAVE_UP, ContextOverflow, Episode
+from rollmill_workers.trial.crashes import GAVE_UP, ContextOverflow
+from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler

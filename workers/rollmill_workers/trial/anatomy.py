@@ -10,7 +10,7 @@ FAILED_CHECK = "failed_check"
 
 CUT_OFF = frozenset(
     {"max_steps", "context_overflow", "output_limit", "refusal", "bad_arguments", "tool_crash", "timeout"}
-    | {"user_limit", "agent_limit", "agent_error", "no_user_llm"}
+    | {"user_limit", "agent_limit", "agent_error", "no_user_llm", "too_many_errors"}
 )
 """Stop reasons for which neither the agent nor the user called the work done."""
 

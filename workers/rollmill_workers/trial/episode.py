@@ -7,18 +7,15 @@ neither interleave two tools nor cut one short, and stopping the agent never dis
 import asyncio
 import sys
 import time
-import traceback
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
-from rollmill_envs.blocking.wrong_thread import thread_advice
-from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation
-from rollmill_envs.running.failures import is_outage
 from rollmill_workers.messages import Lease
 from rollmill_workers.models.turn import CallError, Turn
 from rollmill_workers.models.wire.codec import parse_arguments
+from rollmill_workers.trial.crashes import AgentFailed, outcome_of
 from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall, Opening, digest_of
 from rollmill_workers.trial.faults import FAULTS, draw_fault
 from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
@@ -28,22 +25,11 @@ from rollmill_workers.trial.setup import OpenGateway, Setup
 from rollmill_workers.trial.transcript import Transcript, result_message
 from rollmill_workers.trial.watch import AGENT_CODE, Watch
 
-AGENT_ERROR = "agent_error"
 RESET, RESPOND, GRADE, CLOSE = (f"the environment's {step}" for step in ("reset", "respond", "grade", "close"))
-GAVE_UP = "The agent stopped waiting for a model."
-"""A note on the cancellation, which tells the agent's own time limit from an outage."""
 _CUT = {"length": "output_limit", "refusal": "refusal"}
 _GRACE_S = 5.0
 """For an agent's own clean-up, once it has been told that the episode is over."""
 _MOST_EVENTS = 100_000
-
-
-class ContextOverflow(Exception):
-    """The messages do not fit the model's context window. Uncaught, it ends the episode as `context_overflow`."""
-
-
-class AgentFailed(InfrastructureError):
-    """The agent met something that is not its own doing."""
 
 
 class Episode:
@@ -349,11 +335,10 @@ class Episode:
             self.agent_ended(End("finished"))
         except GeneratorExit:
             raise
-        except AgentFailed as failure:
-            self.abort(failure)
         except BaseException as error:  # also sys.exit(), which would end the worker
             if not (self.end or self.error):
-                self._crashed(error)
+                outcome = outcome_of(error)
+                self.agent_ended(outcome) if isinstance(outcome, End) else self.abort(outcome)
 
     async def _repeat(self, actions: list[Action], end: End) -> None:
         """Stands in for an agent whose episode has ended, which is never played again."""
@@ -370,19 +355,6 @@ class Episode:
             if turn and turn.text == words and not turn.calls and turn.finish != "overflow":
                 return position
         return NONE
-
-    def _crashed(self, error: BaseException) -> None:
-        group = error if isinstance(error, BaseExceptionGroup) else BaseExceptionGroup("", [error])
-        if group.split(ContextOverflow)[1] is None:
-            self.finish(End("context_overflow"))
-        elif (advice := thread_advice(error)) or _met_an_outage(group):
-            message = f"The agent failed with {traceback.format_exception_only(error)[-1].strip()}"
-            failure = AgentFailed(f"{message.rstrip('.')}. {advice}" if advice else message)
-            failure.__cause__ = error
-            self.abort(failure)
-        else:
-            frames = error.__traceback__ and error.__traceback__.tb_next  # from the agent's own function on
-            self.agent_ended(End(AGENT_ERROR, NONE, "".join(traceback.format_exception(type(error), error, frames))))
 
     def _stop_agent(self) -> None:
         for _, answer in self._actions:
@@ -403,11 +375,6 @@ class Episode:
 
 
 Agent = Callable[[Episode], Awaitable[str | None]]
-
-
-def _met_an_outage(group: BaseExceptionGroup[BaseException]) -> bool:
-    _, others = group.split(lambda error: GAVE_UP in getattr(error.__cause__, "__notes__", ()))
-    return others is not None and (is_outage(others) or others.subgroup(ImportError) is not None)
 
 
 def _say_it_is_over(action: Action, answer: asyncio.Future[Message | None]) -> None:

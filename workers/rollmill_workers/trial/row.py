@@ -17,7 +17,13 @@ from rollmill_workers.rows import Row
 from rollmill_workers.trial.anatomy import anatomy
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, JUDGE, NONE, USER, Action, End, ModelCall, pack, request_at
-from rollmill_workers.trial.symptoms import REQUESTED_REASONING, TRUNCATED_PROMPT, asks_for_reasoning, why_no_tool
+from rollmill_workers.trial.symptoms import (
+    NO_TOOL_CALLED,
+    REQUESTED_REASONING,
+    TRUNCATED_PROMPT,
+    asks_for_reasoning,
+    why_no_tool,
+)
 from rollmill_workers.trial.transcript import Transcript
 
 
@@ -54,6 +60,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
     assert end
     calls = [event for event in events if type(event) is ModelCall]
     tools = [event for event in events if type(event) is Action and event.tool is not None]
+    user_calls = episode.record.user_calls or ()
     failing: dict[str, None] = {}
     for action in tools:
         failing.pop(action.tool or "", None)
@@ -78,7 +85,8 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         tool_calls=len(tools),
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
-        tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception],
+        tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception]
+        + [f"the user's {call.name}: {call.exception}" for call in user_calls if call.exception],
         dropped_defaults=sorted({f"{c.role}: {name}" for c in calls if c.turn for name in c.turn.dropped}) or None,
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
@@ -96,6 +104,8 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         row.symptom = REQUESTED_REASONING
     elif not (tools or row.passed or end.traceback):
         row.symptom = why_no_tool([call.turn for call in calls if call.request and call.turn], episode.tools)
+        if user_calls and row.symptom == NO_TOOL_CALLED:  # the job may be the user's alone
+            row.symptom = None
     if episode.setup.keeps_tokens:
         versions = (call.turn.policy_version for call in calls if call.role == AGENT and call.turn)
         row.policy_version = min((version for version in versions if version is not None), default=None)
