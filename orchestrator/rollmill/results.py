@@ -19,12 +19,15 @@ class Run(StoredRun):
         with ExitStack() as stack:
             return Report([stack.enter_context(open_tables(run)) for run in (self, *others)], baseline=baseline, by=by)
 
-    def compare(self, new: StoredRun) -> "RunComparison":
-        """Each arm of a later run against its earlier self in this one."""
+    def compare(self, new: StoredRun, *, allow_missing: bool = False) -> "RunComparison":
+        """Each arm of a later run against its earlier self in this one.
+
+        With `allow_missing`, the gate may pass although the later run lacks arms or many tasks.
+        """
         from rollmill.compare.runs import RunComparison
 
         with open_tables(self) as before, open_tables(new) as now:
-            return RunComparison(before, now)
+            return RunComparison(before, now, allow_missing)
 
     @property
     def complete(self) -> bool:

@@ -18,12 +18,14 @@ from rollmill.store.identities import read_tasks, stored_identities
 from rollmill_envs.errors import InputError
 
 _FLIPS_SHOWN = 10
+_MOST_MISSING = 0.1
+"""The share of an arm's old tasks that the new run may lack, so that retiring a few does not fail the gate."""
 
 
 class RunComparison(Report):
     """`print` it, or read `comparisons`, `changes` and `gate_failures`. The old run's arms are named `RUN/ARM`."""
 
-    def __init__(self, old: Tables, new: Tables) -> None:
+    def __init__(self, old: Tables, new: Tables, allow_missing: bool = False) -> None:
         self._runs = label_runs([old.run, new.run])
         self._old, self._new = self._runs
         for run in self._runs.values():
@@ -47,7 +49,7 @@ class RunComparison(Report):
         for remarks in self.suites:
             edits = [one for one in self.changes if one.suite == remarks.suite]
             remarks.warnings = list(dict.fromkeys([*remarks.warnings, *warnings[remarks.suite], *in_words(edits)]))
-        self.gate_failures = list(self._gate_failures())
+        self.gate_failures = [*self._gate_failures(), *([] if allow_missing else self._missing())]
         """Why `--fail-on worse` fails. Empty if it passes."""
 
     def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:
@@ -87,6 +89,20 @@ class RunComparison(Report):
         if gone and come:
             yield f"{come} may have replaced {gone}, but neither the names nor the settings match."
 
+    def _missing(self) -> Iterator[str]:
+        """What the old run tested and the new one did not may have got worse."""
+        advice = "To gate on only what both runs have, use --allow-missing."
+        arms: dict[tuple[str, int, int], list[str]] = {}
+        for (now, before), edits in zip(self._earlier.items(), self.changes, strict=True):
+            lacks, had = len(edits.removed_tasks), len(before.scores.task_id)
+            if lacks > _MOST_MISSING * had and not now.provisional:
+                arms.setdefault((now.suite, lacks, had), []).append(now.arm)
+        for (suite, lacks, had), names in arms.items():
+            tasks = f"{lacks:,} of the {had:,} tasks"
+            yield f"{self._new} lacks {tasks} that {self._old} has for {some(names)} on {suite}. {advice}"
+        if gone := self._names([line for line in self._lines if line not in self._earlier.values()], self._old):
+            yield f"{self._new} lacks {gone}, which {self._old} has. {advice}"
+
     @staticmethod
     def _names(lines: Sequence[Tally], run: str) -> str:
         return some(f"{line.cell.arm} on {line.suite}" for line in lines if line.run == run)
@@ -98,7 +114,7 @@ class RunComparison(Report):
         title = one_line(f"Differences in metrics of {self._new} from {self._old}")
         differences += [one._replace(title=title) for one in section.tables if one.kind == "metric-differences"]
         others = [one for one in section.tables if one.kind in ("scores", "metrics", "effort")]
-        return section._replace(tables=differences + others)
+        return section._replace(tables=differences + others, view=f"{self._new} vs {self._old}")
 
     def _differences(self, table: Table, comparisons: Sequence[Comparison]) -> Table:
         arms, *others = table.columns

@@ -7,6 +7,7 @@ from typing import NamedTuple
 import numpy as np
 
 from rollmill.reducer.estimates import ALPHA, Array, detectable_drop, holm, paired_test
+from rollmill.reducer.formats.tables import counted
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.metrics import correct_metrics, metric_differences
 from rollmill.reducer.records import Comparison
@@ -89,8 +90,8 @@ class Comparer:
         sample = shared.arm, shared.baseline, families(shared.task_id, shared.group), stop
         test = paired_test(*sample)
         if self._gated:
-            repeats = float(pairs[0][0].scores.scored.mean())
-            test = test._replace(detectable=detectable_drop(*sample, repeats, self._gated))
+            drop = detectable_drop(*sample, float(shared.sides[0][0].scored.mean()), self._gated)
+            test = test._replace(detectable=drop and max(drop, test.detectable or 0))
         return Comparison(
             suite=self._baseline.suite,
             arm=arm,
@@ -108,13 +109,16 @@ class Comparer:
             lost=len(lost),
             gained_tasks=self._largest(shared.task_id[gained], moves[gained]),
             lost_tasks=self._largest(shared.task_id[lost], -moves[lost]),
-            metrics=metric_differences(shared.sides, shared.task_id, shared.group, stop),
+            metrics=metric_differences(shared.sides, shared.task_id, shared.group, self._baseline.scales, stop),
         )
 
     def _other_differences(self, arm: Tally, baseline: Tally) -> Iterator[str]:
         """What sets two runs apart that the names of their arms do not show."""
         if arm.run == baseline.run:
             return
+        fewer, more = sorted(side.cell.planned_repeats for side in (arm, baseline))
+        if self._gated and fewer < more:
+            yield f"{arm.arm} is compared on the {counted(fewer, 'repeat')} that both runs have, of {more}."
         if self._sources[arm.run] == self._sources[baseline.run]:
             yield f"{arm.run} and {baseline.run} hold the same conversations, graded twice."
             return
@@ -129,7 +133,7 @@ class Comparer:
 
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
         same_source = self._sources[arm.run] == self._sources[baseline.run]
-        ours, theirs = _completed_by_both(arm, baseline, same_source)
+        ours, theirs = _completed_by_both(arm, baseline, bool(self._gated) or _cut_short(arm, baseline, same_source))
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
         if not (same_source or self._gated):
@@ -188,11 +192,16 @@ def _averaged(pairs: Sequence[_Shared]) -> _Shared:
     return _Shared(codes, group[first], *rates, refused, [sides for pair in pairs for sides in pair.sides])
 
 
-def _completed_by_both(arm: Tally, baseline: Tally, same_source: bool) -> tuple[TaskScores, TaskScores]:
+def _cut_short(arm: Tally, baseline: Tally, same_source: bool) -> bool:
+    """Whether one stopped early, and the other has a plan of repeats to cut to its length. A feed has none."""
+    return bool(arm.stop or baseline.stop) and (same_source or arm.open_ended == baseline.open_ended)
+
+
+def _completed_by_both(arm: Tally, baseline: Tally, shared_repeats: bool) -> tuple[TaskScores, TaskScores]:
     """Short trials finish first and score differently, so a line that is behind is not a fair sample of itself."""
     sides = (arm, baseline)
     if not any(side.provisional and len(side.trials) < side.planned for side in sides):
-        if same_source and (arm.stop or baseline.stop):
+        if shared_repeats and arm.cell.planned_repeats != baseline.cell.planned_repeats:
             shared = min(side.cell.planned_repeats for side in sides)
             return arm.first_repeats(shared), baseline.first_repeats(shared)
         return arm.scores, baseline.scores

@@ -1,5 +1,6 @@
 """Estimators, intervals and tests on per-task values. Nothing here knows about runs."""
 
+from bisect import bisect_left
 from collections.abc import Sequence
 from math import copysign, inf, sqrt
 from typing import Any, NamedTuple
@@ -13,6 +14,7 @@ Array = np.ndarray[Any, np.dtype[Any]]
 ALPHA = 0.05
 POWER = 0.8
 _Z = 1.959963984540054
+_STEPS = 10**6
 _WIDENING = 0.5
 """Calibrated with the rule in `stopping`."""
 
@@ -111,7 +113,7 @@ def paired_test(arm: Array, baseline: Array, families: Array | None, stop: Early
         p_value, near, far = _score_test(abs(delta), found, strays)
     else:
         sparseness = 1.0
-        p_value, near, far = _sign_test(abs(delta), found.samples)
+        p_value, near, far = sign_test(abs(delta), found.samples)
     detectable = (critical + t_quantile(POWER, found.freedom)) * sqrt(found.variance_with_strays(2 * sparseness))
     return PairedTest(delta, found.samples, (near, far) if delta >= 0 else (-far, -near), p_value, min(detectable, 1.0))
 
@@ -133,17 +135,20 @@ def detectable_drop(
     if found.samples < 2 or not rate:
         return None
     critical, spare = t_quantile(1 - ALPHA / 2 / comparisons, found.freedom), t_quantile(POWER, found.freedom)
-    passes_again = float(np.mean(arm * baseline)) / rate
-    by_chance = max(1 / repeats, _sparseness(arm - baseline))  # repeats that always agree also drop together
-    drop = rate
-    for _ in range(20):
+    sparseness = _sparseness(arm - baseline) if found.variance > 1e-24 else 1.0
+    # Runs that tie share their luck, as on a seeded server. They have no noise to lose, and whole tasks may flip.
+    passes_again = sparseness + (1 - sparseness) * float(np.mean(arm * baseline)) / rate
+    by_chance = max(1 / repeats, sparseness)
+
+    def is_found(drop: float) -> bool:
         within = drop * (2 * passes_again - 1) * by_chance / len(arm)
         between = drop**2 * (passes_again / rate * (1 - by_chance) - 1) / found.balanced_samples
-        added = max(within + between, 0.0) or 1e-24
+        added = max(within + between, 1e-24)
         # Scatter that grows with the observed drop partly steadies the test's statistic.
         steadiness = 1 - added / (found.variance + added) / 3
-        drop = min((critical + spare * steadiness) * sqrt(found.variance + added), 1.0)
-    return drop
+        return drop >= (critical + spare * steadiness) * sqrt(found.variance + added)
+
+    return bisect_left(range(_STEPS), True, 1, key=lambda step: is_found(step / _STEPS)) / _STEPS
 
 
 def _score_test(size: float, found: Spread, strays: float) -> tuple[float, float, float]:
@@ -169,15 +174,20 @@ def _score_test(size: float, found: Spread, strays: float) -> tuple[float, float
     return t_tails(size / sqrt(found.variance), found.freedom), max(end(-1), -1.0), min(end(1), 1.0)
 
 
-def _sign_test(size: float, samples: int) -> tuple[float, float, float]:
+def sign_test(size: float, samples: int) -> tuple[float, float, float]:
     """The same where every sample differs by `size`: how large a share of other tasks can all of them have missed?
 
     Zero needs half of the tasks to differ the other way.
     """
-    missed = 1 - (ALPHA / 2) ** (1 / samples)
+    missed = missed_share(samples)
     if not size:
         return 1.0, -missed, missed
     return 0.5 ** (samples - 1), (1 - 2 * missed) * (size if missed < 0.5 else 1), size + missed * (1 - size)
+
+
+def missed_share(samples: int) -> float:
+    """The largest share of tasks of which that many samples may plausibly hold none."""
+    return float(1 - (ALPHA / 2) ** (1 / samples))
 
 
 def holm(p_values: Sequence[float]) -> list[float]:

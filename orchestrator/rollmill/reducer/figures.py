@@ -13,7 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, PercentFormatter
 
-from rollmill.reducer.formats.tables import SIGNATURES, VERDICTS, Section, Table, one_line, sections, slugs
+from rollmill.reducer.formats.tables import SIGNATURES, VERDICTS, Section, Table, one_line, sections, slugs, stems
 from rollmill.reducer.html.charts import intervals, plots
 from rollmill.reducer.html.charts.intervals import Interval
 from rollmill.reducer.html.charts.svg import ACCENT, INK, MUTED, PAPER, STYLE
@@ -48,7 +48,7 @@ def save_figures(report: "Report", folder: Path) -> list[Path]:
     try:
         folder.mkdir(parents=True, exist_ok=True)
         with style.context(["default", STYLE, _PRINT]):
-            for section, slug in zip(every, slugs([section.title for section in every]), strict=True):
+            for section, slug in zip(every, stems(every), strict=True):
                 title = section.heading + (f", by {one_line(report.by)}" if report.by else "")
                 for name, figure in _figures(section):
                     figure.suptitle(textwrap.fill(title, 80), color=MUTED, x=0.01, ha="left")

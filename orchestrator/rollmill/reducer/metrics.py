@@ -1,7 +1,7 @@
 """Means, intervals and paired differences of the metrics that graders name. Tasks are the sample, as for pass rates."""
 
-from collections.abc import Sequence
-from math import sqrt
+from collections.abc import Mapping, Sequence
+from math import copysign, sqrt
 
 import numpy as np
 
@@ -12,16 +12,35 @@ from rollmill.reducer.estimates import (
     EarlyStop,
     Spread,
     holm,
+    missed_share,
     paired_test,
     rate_interval,
+    sign_test,
     spread,
     widened,
 )
 from rollmill.reducer.records import Comparison, Metric, MetricDifference
-from rollmill.reducer.tally import TaskScores, families
+from rollmill.reducer.tally import Scale, TaskScores, families
+
+_ROUNDING = 1e-13
 
 
-def metric_means(scores: TaskScores, of_one_trial: bool, stop: EarlyStop | None = None) -> dict[str, Metric]:
+def scales_of(lines: Sequence[TaskScores]) -> dict[str, Scale]:
+    """One line cannot tell what kind a metric is: a count may happen to be 1 throughout."""
+    scales = {}
+    for name in {name for line in lines for name in line.metrics}:
+        parts = [line.metrics[name].values for line in lines if name in line.metrics]
+        low, high = float(min(map(np.min, parts))), float(max(map(np.max, parts)))
+        if all(((part == 0) | (part == 1)).all() for part in parts):
+            scales[name] = Scale(0, 1, True)
+        else:
+            scales[name] = Scale(low, high, False) if low < high else Scale(min(low, 0), max(high, 0), False)
+    return scales
+
+
+def metric_means(
+    scores: TaskScores, scales: Mapping[str, Scale], of_one_trial: bool, stop: EarlyStop | None = None
+) -> dict[str, Metric]:
     """`of_one_trial`: these are forks, which have no tasks to sample."""
     found = {}
     for name, metric in scores.metrics.items():
@@ -29,13 +48,18 @@ def metric_means(scores: TaskScores, of_one_trial: bool, stop: EarlyStop | None 
         values = metric.values if of_one_trial else metric.means[known]
         mean = spread(values, None if of_one_trial else families(scores.task_id[known], scores.group[known]))
         mean = widened(mean, metric.variances[known], stop)
-        ci95 = rate_interval(mean, len(metric.values)) if metric.is_rate else _skewed_interval(mean, values)
+        scale = scales[name]
+        ci95 = rate_interval(mean, len(metric.values)) if scale.is_rate else _interval(mean, values, scale)
         found[name] = Metric(mean.mean, ci95, int(known.sum()), len(metric.values))
     return found
 
 
 def metric_differences(
-    pairs: Sequence[tuple[TaskScores, TaskScores]], task_id: Array, group: Array, stop: EarlyStop | None
+    pairs: Sequence[tuple[TaskScores, TaskScores]],
+    task_id: Array,
+    group: Array,
+    scales: Mapping[str, Scale],
+    stop: EarlyStop | None,
 ) -> dict[str, MetricDifference]:
     """On those of these tasks for which both sides of some pair have the metric."""
     found = {}
@@ -49,11 +73,12 @@ def metric_differences(
         count = both.sum(axis=0)[:, known]
         (arm, baseline), within = (np.where(both, one, 0).sum(axis=0)[:, known] / count for one in (means, variances))
         samples = families(task_id[known], group[known])
-        if all(side.metrics[name].is_rate for pair in having for side in pair):
+        if scales[name].is_rate:
             test = paired_test(arm, baseline, samples, stop)
             found[name] = MetricDifference(test.delta, test.ci95, len(arm), test.p_value)
         else:
-            found[name] = _t_test(widened(spread(arm - baseline, samples), within.sum(axis=0), stop), len(arm))
+            difference = widened(spread(arm - baseline, samples), within.sum(axis=0), stop)
+            found[name] = _t_test(difference, len(arm), scales[name], _ROUNDING * float(np.abs(arm).mean()))
     return found
 
 
@@ -70,22 +95,31 @@ def _on_tasks(scores: TaskScores, name: str, task_id: Array) -> Array:
     return np.where(scores.task_id[at] == task_id, [metric.means[at], metric.variances[at]], np.nan)
 
 
-def _skewed_interval(found: Spread, values: Array) -> tuple[float, float] | None:
+def _interval(found: Spread, values: Array, scale: Scale) -> tuple[float, float] | None:
     """Student's, with Johnson's correction on the side of the long tail, which counts and durations have."""
     if found.samples < 2:
         return None
+    if sqrt(found.variance) <= _ROUNDING * abs(
+        found.mean
+    ):  # tasks that the samples missed may lie anywhere on the scale
+        missed = missed_share(found.samples)
+        return found.mean - missed * max(found.mean - scale.low, 0), found.mean + missed * max(
+            scale.high - found.mean, 0
+        )
     critical, deviation = t_quantile(1 - ALPHA / 2, found.freedom), float(values.std())
     skew = float(np.mean(((values - found.mean) / deviation) ** 3)) if deviation else 0.0
     shift, error = skew * (2 * critical**2 + 1) / (6 * sqrt(found.balanced_samples)), sqrt(found.variance)
     return found.mean + (min(shift, 0) - critical) * error, found.mean + (max(shift, 0) + critical) * error
 
 
-def _t_test(found: Spread, tasks: int) -> MetricDifference:
-    delta, error = found.mean, sqrt(found.variance)
+def _t_test(found: Spread, tasks: int, scale: Scale, rounding: float) -> MetricDifference:
+    delta, error = found.mean if abs(found.mean) > rounding else 0.0, sqrt(found.variance)
     if found.samples < 2:
         return MetricDifference(delta, None, tasks, 1.0)
-    if error <= 1e-12 * abs(delta):  # every sample differs by the same amount, so this is the sign test
-        p_value = 0.5 ** (found.samples - 1) if delta else 1.0
-        return MetricDifference(delta, (delta, delta) if p_value < ALPHA or not delta else None, tasks, p_value)
+    if error <= max(rounding, _ROUNDING * abs(delta)):  # every sample differs by the same amount
+        width = scale.high - scale.low
+        p_value, *ends = sign_test(min(abs(delta) / width, 1), found.samples)
+        low, high = sorted(copysign(width, delta) * end for end in ends)
+        return MetricDifference(delta, (low, high), tasks, p_value)
     reach = t_quantile(1 - ALPHA / 2, found.freedom) * error
     return MetricDifference(delta, (delta - reach, delta + reach), tasks, t_tails(delta / error, found.freedom))

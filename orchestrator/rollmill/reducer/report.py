@@ -15,6 +15,7 @@ from rollmill.reducer.formats.documents import render
 from rollmill.reducer.formats.tables import Section, section_of, sections
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
+from rollmill.reducer.metrics import scales_of
 from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on, run_warnings
 from rollmill.reducer.scan import METADATA, MOST_METRICS, NO_VALUE, Scan
@@ -57,6 +58,9 @@ class Report:
         self._sources = layout.sources_of(labelled)
         self._lines: list[Tally] = []
         for lines in grouped(layout.lay_out(labelled, scan, column), lambda line: line.suite).values():
+            scales = scales_of([line.scores for line in lines])
+            for line in lines:
+                line.scales = scales
             warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
             for label, own in grouped(lines, lambda line: line.run).items():
                 warnings += run_warnings(label, labelled[label], own, scan.left_out[label])

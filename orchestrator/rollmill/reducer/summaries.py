@@ -52,7 +52,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         pass_rate_floor=_floor(tally),
         pass_rate_if_restarts_failed=restart_bounds(tally.trials)[0] if restarted else pass_rate,
         mean_reward=scores.mean_reward,
-        metrics=metric_means(scores, bool(tally.forked_from), tally.stop),
+        metrics=metric_means(scores, tally.scales, bool(tally.forked_from), tally.stop),
         **curves(scores.scored, scores.passes, repeats)._asdict(),
         all_pass_tasks=None if tally.stop else all_pass,
         faulted=tally.known["recovered"],

@@ -4,7 +4,7 @@ from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -49,9 +49,13 @@ class MetricScores:
         means = np.bincount(task, values, tasks) / counts
         return cls(values, means, np.bincount(task, np.square(values - means[task]), tasks) / counts)
 
-    @cached_property
-    def is_rate(self) -> bool:
-        return bool(((self.values == 0) | (self.values == 1)).all())
+
+class Scale(NamedTuple):
+    """The values that a metric takes in all lines of a suite."""
+
+    low: float
+    high: float
+    is_rate: bool
 
 
 @dataclass(frozen=True)
@@ -124,6 +128,7 @@ class Tally:
     known: Counter[str] = field(default_factory=Counter)
     """How many trials each of `sums` covers."""
     labels: defaultdict[str, Counter[str]] = field(default_factory=lambda: defaultdict(Counter))
+    scales: dict[str, Scale] = field(default_factory=dict)
 
     @cached_property
     def scores(self) -> TaskScores:

@@ -68,7 +68,7 @@ def test_a_rerun_changes_nothing_and_a_new_system_text_is_named(tmp_path, model)
 def test_only_a_worse_arm_fails_and_only_when_asked(tmp_path):
     old, new = runs(tmp_path, {"a": GOOD, "b": BAD}, {"a": BAD, "b": BAD, "c": BAD})
     assert (exit_code(old, new), exit_code(old, new, fail_on="worse")) == (0, 4)
-    assert exit_code(new, old, fail_on="worse") == 0
+    assert exit_code(new, old, fail_on="worse", allow_missing=True) == 0
     found = old.compare(new).comparisons[0]
     assert (found.baseline_rate, found.arm_rate, found.lost) == pytest.approx((0.7, 0.1, 12))
     assert sorted(map(int, found.lost_tasks)) == [task for task in range(30) if task % 5 in (0, 3)]
@@ -88,6 +88,50 @@ def test_what_cannot_be_told_does_not_pass(tmp_path, new, options, reason):
     old, new = runs(tmp_path, {"a": GOOD, "b": GOOD}, new, **options)
     assert reason in old.compare(new).gate_failures[0]
     assert new.compare(old).gate_failures
+
+
+@pytest.mark.parametrize(
+    ("new", "lacks"),
+    [
+        ({"a": GOOD[:4], "b": GOOD[:4]}, "26 of the 30 tasks that old has for a, b on shop"),
+        ({"a": GOOD[:26], "b": GOOD[:26]}, "4 of the 30 tasks"),
+        ({"a": GOOD}, "b on shop"),
+    ],
+)
+def test_a_run_that_lacks_tasks_or_arms_passes_only_on_purpose(tmp_path, new, lacks):
+    old, new = runs(tmp_path, {"a": GOOD, "b": GOOD}, new)
+    (reason,) = old.compare(new).gate_failures
+    assert f"new lacks {lacks}" in reason and "--allow-missing" in reason
+    assert exit_code(old, new, fail_on="worse", allow_missing=True) == exit_code(new, old, fail_on="worse") == 0
+
+
+def test_a_few_tasks_may_be_retired(tmp_path):
+    old, new = runs(tmp_path, {"a": GOOD}, {"a": GOOD[:27]})
+    assert not old.compare(new).gate_failures
+
+
+@pytest.mark.parametrize("tasks", [3, 5, 40])
+def test_runs_that_tie_have_one_detectable_drop_which_lies_beyond_the_interval(tmp_path, tasks):
+    rows = [one for passes in (1, 4, 7, 8) for one in rows_of(str(passes), [passes] * tasks, 8)]
+    found = stored_run(tmp_path / "old", rows).compare(stored_run(tmp_path / "new", rows)).comparisons
+    (detectable,) = {one.detectable for one in found}
+    assert detectable > found[0].ci95[1]
+
+
+@pytest.mark.parametrize("plan", [{"repeats": 8, "stopped_after": 1}, {}])
+def test_runs_are_paired_on_the_repeats_that_both_have(tmp_path, plan):
+    rows = rows_of("a", [1, 2, 0] * 10, 8)
+    short = stored_run(tmp_path / "short", [one for one in rows if one.repeat < 1], **plan)
+    full = stored_run(tmp_path / "full", rows)
+    for report in (short.compare(full), full.compare(short), *[short.report(full)] * bool(plan)):
+        assert [(one.delta, one.gained, one.lost) for one in report.comparisons] == [(0, 0, 0)]
+    assert "on the 1 repeat that both runs have, of 8" in short.compare(full).render()
+
+
+def test_one_table_can_be_picked_and_the_gate_still_holds(tmp_path, capsys):
+    old, new = runs(tmp_path, {"a": GOOD}, {"a": BAD})
+    assert exit_code(old, new, fail_on="worse", format="json", table="differences") == 4
+    assert [(one["old"], one["new"]) for one in json.loads(capsys.readouterr().out)] == [(0.7, 0.1)]
 
 
 def test_losing_every_task_does_not_pass_however_few_they_are(tmp_path):

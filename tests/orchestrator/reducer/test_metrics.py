@@ -11,7 +11,7 @@ from scipy import stats
 from rollmill import Grade, InputError
 from rollmill.interchange.exporting import Export
 from rollmill.interchange.importing import import_files
-from rollmill.reducer.metrics import metric_means
+from rollmill.reducer.metrics import metric_means, scales_of
 from rollmill.reducer.tally import TaskScores, with_metrics
 from rollmill.results import Run
 from rollmill_envs.grading.verdict import as_grade
@@ -116,9 +116,35 @@ def test_intervals_cover_the_true_mean(draw):
     trials["task_id"] = np.arange(100) // 2
     for _ in range(1000):
         trials["metrics"]["x"] = getattr(random, draw)(size=50).repeat(2) + random.normal(0, 0.3, 100)
-        low, high = metric_means(TaskScores.of(trials), False)["x"].ci95
+        scores = TaskScores.of(trials)
+        low, high = metric_means(scores, scales_of([scores]), False)["x"].ci95
         covered += low <= truth <= high
     assert 910 <= covered <= 980
+
+
+def test_a_metric_is_of_one_kind_in_all_arms_and_no_interval_has_zero_width(tmp_path):
+    levels = {"one": (1, 0), "three": (3, 1e-5), "same": (3, 1e-5)}
+    stored = [
+        one
+        for arm, (words, tiny) in levels.items()
+        for one in rows_of(arm, [1] * 40, 3, metrics={"words": words, "tiny": tiny, "fixed": 0.1})
+    ]
+    report, missed = stored_run(tmp_path, stored).report(baseline="three"), 1 - 0.025 ** (1 / 40)
+    one, three, _ = (arm.metrics for arm in report.arms)
+    assert (*one["words"].ci95, *three["words"].ci95) == pytest.approx((1, 1 + 2 * missed, 3 - 2 * missed, 3))
+    assert one["tiny"].ci95 == pytest.approx((0, 1e-5 * missed)) and "1.00e-05" in report.render(table="metrics")
+    fewer, tie = (found.metrics["words"] for found in report.comparisons)
+    assert fewer.ci95[0] <= fewer.delta == -2 < fewer.ci95[1] < 0 and fewer.p_value < 1e-9
+    assert (*tie.ci95, tie.p_value) == pytest.approx((-2 * missed, 2 * missed, 1))
+    for line in (*report.arms, *report.comparisons):
+        assert all(metric.ci95[1] - metric.ci95[0] > 1e-7 for metric in line.metrics.values())
+
+
+def test_slices_that_are_numbers_are_in_order_of_size(tmp_path):
+    values = ["-20", "-3", "1e-05", "0.25", "0.5", "4", "37.5", "v2", "v10"]
+    stored = [row("a", at, 0, True, metadata={"x": value}) for at, value in enumerate(reversed(values))]
+    report = stored_run(tmp_path, [row("a", 99, 0, True), *stored]).report(by="metadata.x")
+    assert [arm.slice for arm in report.arms] == [*values, "(none)"]
 
 
 def test_runs_with_and_without_metrics_go_together_and_the_journal_counts(measured, tmp_path):

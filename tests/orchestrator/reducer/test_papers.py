@@ -9,10 +9,12 @@ import subprocess
 from random import Random
 
 import pytest
+from matplotlib.figure import Figure
 from matplotlib.image import imread
 
 from rollmill import InputError
-from tests.support.synthetic_runs import error, row, stored_run
+from rollmill.reducer.html.charts.plots import draw_curves
+from tests.support.synthetic_runs import error, relabelled, row, rows_of, stored_run
 
 LONG = [f"claude-sonnet-4-5-20250929,temperature={heat},system=a-rather-long-prompt" for heat in (0, 1)]
 ODD = ["=1+1", "a|b", "50%_x", "[red]*b*", r"\input{x}$#~^", "`--x`", "W" * 70, "é$1$"]
@@ -59,6 +61,51 @@ def test_every_latex_table_has_a_label_of_its_own(tmp_path):
     latex = stored_run(tmp_path, rows).report().render("latex")
     labels = re.findall(r"\\label\{(.*)\}", latex)
     assert labels[0] == "tab:a-b-scores" and len(set(labels)) == latex.count(r"\begin{table}")
+
+
+@pytest.fixture
+def stopped(tmp_path):
+    """Arms that cost the same for each trial, and stopped after 4, 2 and 1 of 8 repeats."""
+    stops = {"long": (4, 3), "short": (2, 2), "once": (1, 0)}
+    rows = [one for arm, (repeats, passes) in stops.items() for one in rows_of(arm, [passes] * 5, repeats, cost_usd=2)]
+    arms = {arm: {"stopped_after": repeats} for arm, (repeats, _) in stops.items()}
+    return relabelled(stored_run(tmp_path / "stopped", rows, repeats=8), arms, reused_from="/home/a name/runs/first")
+
+
+def test_views_of_one_suite_share_no_label_and_no_file(tmp_path):
+    old, new = (stored_run(tmp_path / name, rows_of("a", [0, 1], 1, domain="d")) for name in ("old", "new"))
+    views = [new.report(), new.report(by="domain"), old.compare(new), new.compare(old)]
+    labels = [label for view in views for label in re.findall(r"\\label\{(.*)\}", view.render("latex"))]
+    assert len(set(labels)) == len(labels) and "tab:shop-new-vs-old-differences" in labels
+    assert views[1].save_figures(tmp_path)[0].name == "shop-by-domain-scores.pdf"
+
+
+def test_latex_notes_have_no_commands_and_no_local_paths(stopped):
+    link = "From https://example.com/a/b, with tokens in/out."
+    report = stopped.report()
+    report.suites[0].notes.append(link)
+    latex = report.render("latex").replace(r"\allowbreak{}", "")
+    assert "reuses replies of first. Edits" in latex and r"widened for the stop.\par" in latex and link in latex
+    assert "rollmill" not in latex and "`rollmill resume" in report.render()
+
+
+def test_costs_are_per_trial_where_the_numbers_of_trials_differ(stopped):
+    table = json.loads(stopped.report().render("json", table="effort"))
+    assert [(one["per trial"], "cost" in one) for one in table] == [
+        ("$2.00", False),
+        ("$2.00*", False),
+        ("$2.00", False),
+    ]
+    assert "The total is $70.00" in stopped.report().render()
+
+
+def test_each_curve_is_drawn_and_ends_where_its_repeats_do(stopped):
+    axes = Figure().add_subplot()
+    assert list(draw_curves(axes, stopped.report().arms, "pass_hat_k", "pass^")) == ["1", "2", "3"]
+    for gid, end in (("2:", 2), ("3:", 1)):
+        own = [line for line in axes.lines if line.get_gid() == gid]
+        assert max(line.get_xdata().max() for line in own) < end + 0.1 and "o" in [line.get_marker() for line in own]
+    assert axes.get_ylim()[0] == 0
 
 
 @pytest.mark.skipif(not shutil.which("pdflatex"), reason="needs pdflatex")

@@ -38,7 +38,7 @@ def test_status_and_the_report_agree_on_a_crash_that_followed_another_error(tmp_
 
 def test_every_error_is_in_some_slice(tmp_path):
     run = stored_run(tmp_path, [row("a", 0, 0, True, domain="d")], [error("a", 0, 1), error("a", 1, 0)])
-    assert [(arm.slice, arm.errors) for arm in run.report(by="domain").arms] == [("(none)", 1), ("d", 1)]
+    assert [(arm.slice, arm.errors) for arm in run.report(by="domain").arms] == [("d", 1), ("(none)", 1)]
 
 
 @pytest.mark.parametrize("kind", ["sweep", "feed"])

@@ -5,13 +5,15 @@ from collections.abc import Iterator, Sequence
 from math import ceil, inf
 from typing import NamedTuple
 
-from rollmill.reducer.formats.tables import Column, Section, Table, slugs
+from rollmill.reducer.formats.tables import Column, Section, Table, stems
 
 _WIDTH_PT = 5.5 * 72.27
 _GAP_PT = 8
 _SIZES_PT = (9, 8)
 _LEAST_WRAPPED_EM = 9
 _LINES_IN_A_FLOAT = 36
+_FOLDERS = re.compile(r"""(?<![^\s'"(=`])(?:~?/|(?:s3|gs|file)://+)(?:[^\s/,;']+(?: [^\s/,;'.]+){0,2}/)*(?=[\w.])""")
+"""Of an absolute path, all but its last part."""
 _STRETCHING_GAP = r"\hspace{0pt plus 1pt}"
 """A caption is justified, which a line of one word can be only with this in it."""
 _WIDTHS_EM = {
@@ -61,11 +63,17 @@ class _Layout(NamedTuple):
 def as_latex(sections: Sequence[Section]) -> str:
     """Each table is a float that can be pasted alone, so each caption carries the marks."""
     lines = [r"% Needs \usepackage{booktabs}."]
-    for section, slug in zip(sections, slugs([section.title for section in sections]), strict=True):
+    for section, slug in zip(sections, stems(sections), strict=True):
         for index, table in enumerate(section.tables):
-            notes = [*table.footnotes, *([] if index else [*section.warnings, *section.notes])]
+            notes = [*table.footnotes, *([] if index else map(_for_readers, [*section.warnings, *section.notes]))]
             lines += _floats(table, f"{section.heading}: {table.title}", f"tab:{slug}-{table.kind}", notes)
     return "\n".join(lines)
+
+
+def _for_readers(note: str) -> str:
+    """Without the commands and the folders of the author's machine. The first sentence says what the matter is."""
+    first, *rest = re.split(r"(?<=\.) (?=[A-Z`])", note)
+    return _FOLDERS.sub("", " ".join([first, *(sentence for sentence in rest if "`rollmill " not in sentence)]))
 
 
 def _floats(table: Table, caption: str, label: str, notes: list[str]) -> Iterator[str]:

@@ -64,6 +64,8 @@ class Section(NamedTuple):
     warnings: list[str]
     tables: list[Table]
     notes: list[str]
+    view: str
+    """What sets this apart from the suite's plain report, such as `by domain`."""
 
     @property
     def heading(self) -> str:
@@ -91,6 +93,14 @@ def slugs(names: Sequence[str]) -> list[str]:
     return found
 
 
+def stems(sections: Sequence[Section]) -> list[str]:
+    """What each section's labels and files begin with, so that several views of a suite can stand in one paper."""
+    suites = slugs([section.title for section in sections])
+    return [
+        f"{suite}-{slugs([one.view])[0]}" if one.view else suite for suite, one in zip(suites, sections, strict=True)
+    ]
+
+
 def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
     arms = [arm for arm in report.arms if arm.suite == remarks.suite]
     comparisons = [found for found in report.comparisons if found.suite == remarks.suite]
@@ -109,7 +119,8 @@ def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
     marks += ["STOPPED EARLY"] * any(arm.stopped_after for arm in arms)
     marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
     warnings, notes = ([one_line(text) for text in texts] for texts in (remarks.warnings, remarks.notes))
-    return Section(one_line(remarks.suite), marks, warnings, tables, notes)
+    view = ["forks"] * ("FORKS" in marks) + [f"by {report.by}"] * bool(report.by)
+    return Section(one_line(remarks.suite), marks, warnings, tables, notes, " ".join(view))
 
 
 def _columns(lines: Sequence[_Line], cells: dict[str, Callable[[_Line], str]]) -> list[Column]:
@@ -255,12 +266,17 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         known = arm.mean_input_tokens is not None or arm.mean_output_tokens is not None
         return f"{_rounded(arm.mean_input_tokens)}/{_rounded(arm.mean_output_tokens)}" if known else UNKNOWN
 
+    def starred(usd: float | None, arm: ArmSummary) -> str:
+        return money(usd) + "*" * (bool(arm.pareto) and len(arms) > 1)
+
+    unequal = len({arm.scored for arm in arms if arm.priced}) > 1
     cells: dict[str, Callable[[ArmSummary], str]] = {
         "steps": lambda arm: number(arm.mean_steps, ".1f"),
         "tokens in/out": tokens,
         "median s": lambda arm: number(arm.median_duration_s, ".1f"),
         "recovery": lambda arm: number(arm.recovery_rate, ".3f"),
-        "cost": lambda arm: money(arm.cost_usd) + "*" * (bool(arm.pareto) and len(arms) > 1),
+        "cost": lambda arm: UNKNOWN if unequal else starred(arm.cost_usd, arm),
+        "per trial": lambda arm: starred(arm.cost_per_trial, arm) if unequal else UNKNOWN,
         "per success": lambda arm: money(arm.cost_per_success),
         "reliable tasks": lambda arm: number(arm.all_pass_tasks if arm.repeats > 1 and arm.scored else None, "d"),
         "per reliable": lambda arm: money(arm.cost_per_reliable_task if arm.repeats > 1 else None),
@@ -270,6 +286,10 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
     columns, footnotes = _columns(arms, cells), []
     if any(cell.endswith("*") for column in columns for cell in column.cells):
         footnotes.append("* On the Pareto frontier: no other arm is both as cheap and as accurate.")
+    if unequal and None not in (totals := [arm.cost_usd for arm in arms if arm.scored]):
+        footnotes.append(
+            f"Costs are per trial, as the numbers of trials differ. The total is {money(sum(filter(None, totals)))}."
+        )
     if any(arm.faulted for arm in arms):
         footnotes.append("recovery: the share of trials that passed, of those that met an injected fault.")
     return Table("effort", arms, "Effort and cost", _names(arms, by) + columns, footnotes) if columns else None

@@ -88,9 +88,9 @@ def draw_curves(
     lines = [
         (number, arm, np.array(known))
         for number, arm in enumerate(arms, 1)
-        if len(known := [(k, value) for k, value in getattr(arm, name).items() if value is not None]) > 1
+        if (known := [(k, value) for k, value in getattr(arm, name).items() if value is not None])
     ]
-    if not lines:
+    if not any(len(points) > 1 for *_, points in lines):
         return {}
     last = max(points[-1, 0] for *_, points in lines)
     axes.set(xlim=(1, last), xlabel="k, the number of tries")
@@ -98,15 +98,19 @@ def draw_curves(
     low, high = _fit_rates(axes, [value for *_, points in lines for value in points[:, 1]])
     # Of curves that end together, the one that ran higher gets the higher label.
     ends = np.array([points[-1, 1] + 1e-6 * points[:, 1].mean() for *_, points in lines])
-    heights = _apart((ends - low) / (high - low))
+    heights, lengths = (ends - low) / (high - low), np.array([points[-1, 0] for *_, points in lines])
+    for length in set(lengths):
+        heights[lengths == length] = _apart(heights[lengths == length])
     for (number, arm, points), height in zip(lines, heights, strict=True):
         colour, width = (ACCENT, 2.4) if arm.baseline else (MUTED, 1.2)
         colour = colours[number - 1] if colours else colour
         gid, height = f"{number}:", low + height * (high - low)
         axes.plot(*points.T, color=colour, lw=width, clip_on=False, gid=gid, zorder=3 + arm.baseline)
+        if points[-1, 0] < last:  # it has no more repeats, and may have just the one
+            axes.plot(*points[-1], "o", color=colour, ms=4, clip_on=False, gid=gid, zorder=5)
         if len(arms) > 1 and (len(lines) <= _MOST_LABELS or arm.baseline):
             height = height if len(lines) <= _MOST_LABELS else points[-1, 1]
-            beyond = last + (last - 1) * 0.05
+            beyond = points[-1, 0] + (last - 1) * (0.05 if points[-1, 0] == last else 0.012)
             axes.plot([points[-1, 0], beyond], [points[-1, 1], height], color=RULE, lw=1, clip_on=False, gid=gid)
             label = f"\N{NO-BREAK SPACE}{number}"
             axes.text(beyond, height, label, color=ACCENT if arm.baseline else INK, va="center_baseline", gid=gid)
