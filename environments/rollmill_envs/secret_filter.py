@@ -31,6 +31,8 @@ _ESCAPES: dict[str, Callable[[str], str]] = {
     "a": lambda text: json.dumps(text)[1:-1],
     "s": lambda text: json.dumps(text)[1:-1].replace("/", "\\/"),
     "r": lambda text: repr(text)[1:-1],
+    "x": lambda text: ascii(text)[1:-1],
+    "b": lambda text: repr(_bytes(text))[2:-1],
     "p": lambda text: quote(text, errors="replace"),
     "u": lambda text: quote(text, safe="", errors="replace"),
     "q": lambda text: quote_plus(text, errors="replace"),

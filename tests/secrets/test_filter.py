@@ -20,6 +20,8 @@ SPELLINGS = [
     json.dumps(ODD),
     json.dumps(json.dumps(ODD, ensure_ascii=False), ensure_ascii=False),
     repr(json.dumps(ODD)),
+    ascii(ODD),
+    repr(ODD.encode()),
     quote(ODD),
 ]
 LOOK_ALIKES = ["[hidden:ODD]", "[hidden::", "[hidden:ODD:j]", "[hidden]", "[hidden:", ":", "ODD]"]

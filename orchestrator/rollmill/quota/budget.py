@@ -87,8 +87,8 @@ class Budget:
         if not causes:
             return None
         return (
-            f"Of the budget, ${self._ledger.reported_usd:,.4f} is reported as spent, and the most that they could have "
-            f"cost is charged as an estimate: {', '.join(causes)}. A lower max_tokens lowers such estimates."
+            f"Of the budget, ${self._ledger.reported_usd:,.4f} is reported as spent. Other calls are charged the most "
+            f"that they could have cost, as an estimate: {', '.join(causes)}. A lower max_tokens lowers such estimates."
         )
 
     @property
