@@ -129,7 +129,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     fault: str | None = None
 
 
-class UserCall(Struct, gc=False):
+class UserCall(Struct, gc=False, omit_defaults=True):
     """A call that the simulated user made to a tool of its own."""
 
     message: int
@@ -138,6 +138,8 @@ class UserCall(Struct, gc=False):
     arguments: str
     result: str
     error: bool
+    exception: str | None = None
+    """The type of an unexpected exception behind the error."""
 
 
 def user_calls_by_message(column: str | None) -> dict[int, list[UserCall]]:

@@ -179,7 +179,7 @@ def _conversation(said: Sequence[_Message]) -> dict[str, Any]:
                 messages[-1]["tool_call_id"] = message.id
             elif calls := message.tool_calls:
                 messages[-1]["tool_calls"] = [call_as_dict(c.id, c.name, json.dumps(c.arguments)) for c in calls]
-    made = json_text(list(map(msgspec.structs.asdict, user_calls))) if user_calls else None
+    made = json_text(msgspec.to_builtins(user_calls)) if user_calls else None
     return {"messages": json_text(messages), "user_calls": made}
 
 

@@ -51,7 +51,7 @@ class Conversation(Environment):
         self._steps += 1
 
     def overhear(self, text: str) -> None:
-        if self._open_calls:
+        if self._lines[-1] == ("assistant", None):  # not beside a program's message, which expects no calls
             self._lines[-1] = ("assistant", text)
 
     async def call(self, name: str, arguments: dict[str, Any]) -> Observation:

@@ -1,6 +1,7 @@
 """A task, and upstream's verdict on an episode of it."""
 
 from collections.abc import Iterable, Iterator, Sequence
+from contextlib import nullcontext, suppress
 from copy import deepcopy
 from functools import cached_property
 from typing import Any
@@ -65,7 +66,11 @@ class Task:
                 world.run(call)
         edits = list(changed())
         changes = _changes(edits)
-        checks = [*self._state_checks(world), *self._action_checks(calls), *self._speech_checks(lines)]
+        cut_off = stop_reason not in _GRADED_ENDINGS
+        checks: list[CheckResult] = []
+        with suppress(Exception) if cut_off else nullcontext():  # upstream gives it 0 without a look at its state
+            checks += self._state_checks(world)
+        checks += [*self._action_checks(calls), *self._speech_checks(lines)]
         expected: list[Change] | None = None
         found: list[Difference] = []
         if "DB" in self._basis:
@@ -73,7 +78,7 @@ class Task:
             matches = _hashed(edits) == golden
             checks.insert(0, CheckResult("database", matches, "goal" if golden else "guardrail"))
             found = [] if matches else differences(expected, changes)
-        if stop_reason not in _GRADED_ENDINGS:
+        if cut_off:
             checks.append(CheckResult("conversation ends", False, "goal", f"cut off by {stop_reason}"))
         elif self._assertions:
             checks += await judge.ask(model, self.domain.prompts, lines, self._assertions)

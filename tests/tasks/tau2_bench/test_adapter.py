@@ -23,6 +23,7 @@ from rollmill_envs.errors import InputError, UnusableReply
 from rollmill_tasks.tau2_bench import suite
 from rollmill_tasks.tau2_bench.bm25 import BM25Okapi
 from rollmill_tasks.tau2_bench.judge import read_verdict, verdicts
+from rollmill_tasks.tau2_bench.task import Task
 from rollmill_tasks.tau2_bench.world import Tables
 from rollmill_workers.models.apis.schemas import adapted
 from tests.support.function_model import rows
@@ -124,6 +125,31 @@ async def test_a_resume_replays_generated_ids_and_the_users_calls(made_up, user)
     assert [role for role, _ in requests["judged", 0]] == ["judge"]
 
 
+async def test_a_bad_reply_does_not_take_back_an_earlier_one_in_the_same_words(made_up):
+    broken = ["Yes", [["restart", [1]]]]
+    scripts = [script("judged", ["Sure?"], ["Yes", STOP], judge="Yes"), script("judged", ["Sure?"], ["Yes", broken])]
+    scripts, requests = [each | {"repeat": at} for at, each in enumerate(scripts)], defaultdict(list)
+    async with TestServer(scripted_model(scripts, requests)) as server:
+        again = partial(rollmill.run_async, sweep_of(made_up, scripts, server.port), out=made_up.parent / "run")
+        assert not rows(await again(quiet=True))
+        asked = [[role for role, _ in requests["judged", at]] for at in (0, 1)]
+        scripts[0]["judge"], scripts[1]["user"][1] = MET, [STOP, []]
+        requests.clear()
+        result = await again(quiet=True)
+    assert outcomes(result) == [(1, "user_stop")] * 2
+    asked = [asked[at] + [role for role, _ in requests["judged", at]] for at in (0, 1)]
+    assert [roles[:2] for roles in asked] == [["user", "agent"]] * 2 and asked[0].count("user") == 2
+    assert [roles.count("agent") for roles in asked] == [1, 1]
+    assert [json.loads(row["user_turns"]) for row in rows(result)] == [["Yes", STOP]] * 2
+
+
+async def test_an_episode_that_was_cut_off_scores_0_even_if_its_state_cannot_be_graded(made_up, monkeypatch):
+    monkeypatch.setattr(Task, "_state_checks", lambda *_: (1 / 0 for _ in "x"))
+    result, _ = await run(made_up, script("refuse", [calls(*["nothing"] * 10)]), script("refuse"))
+    assert outcomes(result) == [(0, "too_many_errors")]
+    assert {row["repeat"] for row in rows(result, "errors")} == {1}
+
+
 async def test_an_own_agent_may_skip_calls_and_make_its_own(made_up, tmp_path):
     (tmp_path / "own.py").write_text(
         "async def agent(trial):\n"
@@ -138,6 +164,21 @@ async def test_an_own_agent_may_skip_calls_and_make_its_own(made_up, tmp_path):
     assert outcomes(result) == [(1, "finished")]
     huge, small = [m["content"] for m in json.loads(rows(result)[0]["messages"]) if m["role"] == "tool"][1:]
     assert (huge, small) == ("Error: int too large to convert to float", "42")
+
+
+async def test_text_beside_a_programs_message_replaces_no_earlier_result(made_up, tmp_path):
+    (tmp_path / "own.py").write_text(
+        "async def agent(trial):\n"
+        "    first = await trial.model.chat(trial.messages, tools=trial.tools)\n"
+        "    result = await trial.call(first['tool_calls'][1])\n"
+        "    second = await trial.model.chat([*trial.messages, first, result], tools=trial.tools)\n"
+        "    await trial.respond('Restart.', reply=second)\n"
+    )
+    agent = [calls("own_notes", "allow"), calls("send_message_to_user", text="I will not say 1000.")]
+    played = script(FIX, agent, ["Help!", calls("restart"), STOP])
+    result, _ = await run(made_up, played, agent={"model": "agent", "strategy": str(tmp_path / "own.py")})
+    checks = json.loads(rows(result)[0]["grade"])["checks"]
+    assert [(check["name"], check["passed"]) for check in checks] == [("database", True), ("says 1000", False)]
 
 
 async def test_the_audit_plays_the_users_part_and_stands_in_for_the_judge(made_up):
@@ -183,6 +224,17 @@ async def test_an_export_holds_both_sides_and_imports_again(made_up, tmp_path):
         (tmp_path / "bad.json").write_text(json.dumps(document | {"simulations": [solved | broken]}))
         with pytest.raises(InputError, match=cause):
             import_files([tmp_path / "bad.json"], tmp_path / "refused")
+
+
+async def test_an_unfinished_run_is_still_unfinished_after_an_export_and_an_import(made_up, tmp_path):
+    await run(made_up, SOLVED, SOLVED, script(FIX, user=[""]))
+    document = json.loads("".join(Export(StoredRun(tmp_path / "run"), "tau2-bench").text()))
+    for ending in ("user_stop", "infrastructure_error"):
+        kept = [each for each in document["simulations"] if each["termination_reason"] == ending]
+        (tmp_path / "part.json").write_text(json.dumps(document | {"simulations": kept}))
+        import_files([tmp_path / "part.json"], tmp_path / ending)
+        [cell] = StoredRun(tmp_path / ending).manifest.cells
+        assert (cell.tasks, cell.repeats, cell.baseline) == (1, 3, True)
 
 
 @pytest.mark.parametrize(

@@ -34,7 +34,7 @@ def phone_suite(**task):
     return Suite("s", system="Help.", state=state, tools=[enable_roaming], tasks=[Task("t", **task)])
 
 
-async def run(out, **scripts):
+async def run(out, suite=None, **scripts):
     """A reply is words, or a tool's name and arguments. A role's last reply is repeated."""
     asked = {role: [] for role in scripts}
 
@@ -48,7 +48,7 @@ async def run(out, **scripts):
         return stream(sse([chat_chunk({"tool_calls": [made]}, "tool_calls"), "[DONE]"]))
 
     async with serving(answer) as server:
-        sweep = {"suites": [{"use": phone_suite()}], "endpoints": {"e": {"base_url": f"{server.url}/v1"}}}
+        sweep = {"suites": [{"use": suite or phone_suite()}], "endpoints": {"e": {"base_url": f"{server.url}/v1"}}}
         sweep |= {role: {"model": role} for role in scripts} | {"run": {"workers": 0}}
         result = await rollmill.run_async(sweep, out=out, quiet=True)
     return (result.trials.to_table().to_pylist() or result.errors.to_table().to_pylist())[-1], asked
@@ -88,6 +88,17 @@ async def test_a_user_who_never_speaks_is_an_error_and_a_resume_goes_on_from_its
     row, asked = await run(tmp_path / "run", user=["###STOP###"], agent=["unused"])
     assert (row["passed"], row["restarts"], len(json.loads(row["user_calls"]))) == (True, 0, 30)
     assert (len(asked["user"]), asked["agent"]) == (1, [])
+
+
+async def test_a_bug_in_a_users_tool_is_reported_like_one_in_the_agents(tmp_path):
+    def check_sim(db):
+        return db["phone"]["p"]["sim"]
+
+    suite = phone_suite(user_tools=[restart, check_sim])
+    user = ["Help!", ("check_sim", "{}"), ROAM, "###STOP###"]
+    row, _ = await run(tmp_path / "run", suite, user=user, agent=["Check the SIM."])
+    assert row["tool_exceptions"] == ["check_sim: KeyError"]
+    assert rollmill.open(tmp_path / "run").report().arms[0].tool_exceptions == {"check_sim": {"KeyError": 1}}
 
 
 async def test_the_audit_has_the_user_make_its_part_of_the_solution():

@@ -188,9 +188,9 @@ class Helper(Role, ActingModel):
     def disown(self, text: str) -> None:
         """Mark a reply that the suite could not read, so that the next attempt asks again."""
         record = self._episode.record
-        for position, event in enumerate(record.events):
-            turn = event.turn if type(event) is ModelCall and event.role == self._name else None
-            if turn and turn.text == text and not turn.calls:  # calls that were made cannot be taken back
-                assert type(event) is ModelCall
+        for position, event in reversed(list(enumerate(record.events))):
+            if type(event) is not ModelCall:
+                return  # earlier replies have been acted on, and can no more be taken back than calls that were made
+            if event.role == self._name and event.turn and event.turn.text == text and not event.turn.calls:
                 event.unusable = True
                 record.save(position)

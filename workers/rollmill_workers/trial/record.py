@@ -47,7 +47,7 @@ class Record:
         opened = any(type(event) is Opening for event in self.events)
         self.user_calls = self.user_calls or []
         done = len(self.results) if opened else NONE
-        self.user_calls.append(UserCall(done, name, arguments, result.text or "", bool(result.error)))
+        self.user_calls.append(UserCall(done, name, arguments, result.text or "", bool(result.error), result.exception))
 
     def set_grading_failed(self, failed: bool) -> None:
         for position, event in enumerate(self.events):

@@ -78,7 +78,8 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         tool_calls=len(tools),
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
-        tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception],
+        tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception]
+        + [f"{call.name}: {call.exception}" for call in episode.record.user_calls or () if call.exception],
         dropped_defaults=sorted({f"{c.role}: {name}" for c in calls if c.turn for name in c.turn.dropped}) or None,
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
