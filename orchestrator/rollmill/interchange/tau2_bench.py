@@ -33,6 +33,9 @@ from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.rows import Step, UserCall, user_calls_by_message
 
 _SUITE = "tau2-bench"
+_SAMPLING = ("temperature", "top_p", "max_tokens", "reasoning_effort")
+_LITELLM_SAMPLING = (*_SAMPLING, "max_completion_tokens", "thinking", "parallel_tool_calls")
+"""The rest of `llm_args` may hold a key."""
 _NOT_THE_AGENTS = frozenset({"infrastructure_error", "unexpected_error", "user_error"})
 _OUR_ENDINGS = {"agent_stop": "finished", "context_window_exceeded": "context_overflow"}
 _THEIR_ENDINGS = {
@@ -58,6 +61,8 @@ class _Info(Struct):
     user_info: _Player = field(default_factory=_Player)
     git_commit: str = "unknown"
     retrieval_config: str | None = None
+    max_steps: int | None = None
+    max_errors: int | None = None
 
 
 class _Call(Struct):
@@ -119,10 +124,13 @@ def read(document: dict[str, Any], path: Path) -> Iterator[Result]:
     settings = {
         "agent.model": info.agent_info.llm,
         "agent.strategy": info.agent_info.implementation,
-        **{f"agent.{name}": (info.agent_info.llm_args or {}).get(name) for name in ("temperature", "reasoning_effort")},
         "user.model": info.user_info.llm,
         "suite.retrieval": info.retrieval_config,
+        "suite.max_steps": info.max_steps,
+        "suite.max_errors": info.max_errors,
     }
+    for role, player in (("agent", info.agent_info), ("user", info.user_info)):
+        settings |= {f"{role}.{name}": (player.llm_args or {}).get(name) for name in _LITELLM_SAMPLING}
     retrieval = f", with {info.retrieval_config} retrieval" if info.retrieval_config else ""
     for number, entry in enumerate(results.simulations, 1):
         place = f"{path}, simulation {number}"
@@ -221,8 +229,7 @@ def write(trials: Iterable[Trial], manifest: Manifest, cell: CellRecord) -> Iter
 
 
 def _player(implementation: str, role: str, settings: Mapping[str, Any]) -> _Player:
-    names = ("temperature", "top_p", "max_tokens", "reasoning_effort")
-    sampling = {name: settings[f"{role}.{name}"] for name in names if f"{role}.{name}" in settings}
+    sampling = {name: settings[f"{role}.{name}"] for name in _SAMPLING if f"{role}.{name}" in settings}
     return _Player(implementation, settings.get(f"{role}.model"), sampling)
 
 

@@ -237,6 +237,28 @@ async def test_an_unfinished_run_is_still_unfinished_after_an_export_and_an_impo
         assert (cell.tasks, cell.repeats, cell.baseline) == (1, 3, True)
 
 
+def test_files_of_one_model_under_other_settings_are_other_arms_and_keep_no_key(tmp_path):
+    def player(llm, **arguments):
+        return {"llm": llm, "llm_args": arguments}
+
+    same = {"environment_info": {"domain_name": "retail"}, "agent_info": player("a"), "user_info": player("u")}
+    changes = [
+        {},
+        {"agent_info": player("a", api_key="sk-secret", seed=7)},
+        {"agent_info": player("a", thinking={"budget_tokens": 1024})},
+        {"user_info": player("u", reasoning_effort="low")},
+        {"max_steps": 30},
+    ]
+    simulation = {"task_id": "1", "termination_reason": "user_stop", "reward_info": {"reward": 1}}
+    paths = [tmp_path / f"{at}.json" for at in range(len(changes))]
+    for path, change in zip(paths, changes, strict=True):
+        info = same | {"max_steps": 200} | change
+        path.write_text(json.dumps({"info": info, "tasks": [], "simulations": [simulation]}))
+    import_files(paths, tmp_path / "run")
+    assert [cell.repeats for cell in StoredRun(tmp_path / "run").manifest.cells] == [2, 1, 1, 1]
+    assert "sk-secret" not in (tmp_path / "run/run.json").read_text()
+
+
 @pytest.mark.parametrize(
     ("options", "cause"),
     [
