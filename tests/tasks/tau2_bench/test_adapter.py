@@ -132,14 +132,11 @@ async def test_a_bad_reply_does_not_take_back_an_earlier_one_in_the_same_words(m
     async with TestServer(scripted_model(scripts, requests)) as server:
         again = partial(rollmill.run_async, sweep_of(made_up, scripts, server.port), out=made_up.parent / "run")
         assert not rows(await again(quiet=True))
-        asked = [[role for role, _ in requests["judged", at]] for at in (0, 1)]
         scripts[0]["judge"], scripts[1]["user"][1] = MET, [STOP, []]
         requests.clear()
         result = await again(quiet=True)
     assert outcomes(result) == [(1, "user_stop")] * 2
-    asked = [asked[at] + [role for role, _ in requests["judged", at]] for at in (0, 1)]
-    assert [roles[:2] for roles in asked] == [["user", "agent"]] * 2 and asked[0].count("user") == 2
-    assert [roles.count("agent") for roles in asked] == [1, 1]
+    assert [[role for role, _ in requests["judged", at]] for at in (0, 1)] == [["judge"], ["user", "judge"]]
     assert [json.loads(row["user_turns"]) for row in rows(result)] == [["Yes", STOP]] * 2
 
 
