@@ -129,7 +129,7 @@ class Step(Struct, omit_defaults=True, gc=False):
     fault: str | None = None
 
 
-class UserCall(Struct, gc=False):
+class UserCall(Struct, gc=False, omit_defaults=True):
     """A call that the simulated user made to a tool of its own."""
 
     message: int

@@ -90,6 +90,17 @@ async def test_a_user_who_never_speaks_is_an_error_and_a_resume_goes_on_from_its
     assert (len(asked["user"]), asked["agent"]) == (1, [])
 
 
+async def test_a_bug_in_a_users_tool_is_reported_like_one_in_the_agents(tmp_path):
+    def check_sim(db):
+        return db["phone"]["p"]["sim"]
+
+    suite = phone_suite(user_tools=[restart, check_sim])
+    user = ["Help!", ("check_sim", "{}"), ROAM, "###STOP###"]
+    row, _ = await run(tmp_path / "run", suite, user=user, agent=["Check the SIM."])
+    assert (row["tool_exceptions"], row["symptom"]) == (["check_sim: KeyError"], None)
+    assert rollmill.open(tmp_path / "run").report().arms[0].tool_exceptions == {"check_sim": {"KeyError": 1}}
+
+
 async def test_the_audit_has_the_user_make_its_part_of_the_solution():
     found = await audit_task(phone_suite(), "t")
     assert (found.solution_passes, found.noop_passes, found.error) == (True, False, None)
@@ -108,12 +119,3 @@ async def test_the_simulated_model_plays_both_sides(tmp_path, strategy):
 def test_tools_without_a_user_are_refused():
     with pytest.raises(InputError, match="user_tools, but no `user`"):
         phone_suite(user=None, prompt="Hi.")
-
-
-async def test_an_exception_in_a_users_tool_is_counted_and_no_sign_of_a_broken_server(tmp_path):
-    def restart(db):
-        return db["phone"]["p"]["sginal"]
-
-    suite = phone_suite(user_tools=[restart], solution=None, says="bars")
-    row, _ = await run(tmp_path, suite, user=["Help!", RESTART, "###STOP###"], agent=["Restart it."])
-    assert (row["tool_exceptions"], row["symptom"]) == (["the user's restart: KeyError"], None)

@@ -86,7 +86,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         tool_errors=sum(action.error for action in tools),
         tool_faults=sum(action.fault is not None for action in tools),
         tool_exceptions=[f"{action.tool}: {action.exception}" for action in tools if action.exception]
-        + [f"the user's {call.name}: {call.exception}" for call in user_calls if call.exception],
+        + [f"{call.name}: {call.exception}" for call in user_calls if call.exception],
         dropped_defaults=sorted({f"{c.role}: {name}" for c in calls if c.turn for name in c.turn.dropped}) or None,
         duration_s=max(0.0, time.time() - started_at + replayed_s - queued_s),
         queued_s=queued_s,
