@@ -36,6 +36,11 @@ class Ledger:
     def spent_usd(self) -> float:
         return self.reported_usd + self.estimated_usd
 
+    def catch_up(self, replies_usd: float) -> None:
+        """Replies are stored more often than the ledger, so after a crash they may add up to more than it has."""
+        if (more := replies_usd - self.reported_usd) > 1e-9:
+            self.reported_usd, self.estimated_usd = replies_usd, max(0.0, self.estimated_usd - more)
+
     def to_store(self) -> Spend | None:
         """Begin a write, if anything has changed."""
         spend = Spend(self.spent_usd + self.reserved_usd, self.reported_usd)

@@ -234,3 +234,14 @@ def test_a_feeds_groups_and_checkpoint_hold_no_secret(tmp_path, monkeypatch):
         with rollmill.Feed(sweep, out=tmp_path, group_size=2, drop_flat=False) as feed:
             shown = repr([next(feed), feed.borrow(), feed.state_dict()])
     assert "[hidden]" in everything_in(tmp_path / "feed") and leaks(everything_in(tmp_path) + shown) == []
+
+
+@pytest.mark.parametrize("kept", [4000, 1 << 20])
+def test_a_secret_where_a_programs_output_is_cut_leaves_no_part(tmp_path, monkeypatch, kept):
+    monkeypatch.setenv("LONG", f"{'k3' * 20}{MARK}")
+    script = f"printf %s $GIVEN >&2; printf %{kept - 10}s . >&2; exit 1"
+    suite = rollmill.Suite("s", tasks=[rollmill.Task("t", "Go.", says="Done")])
+    with serving(FunctionModel(None)) as model:
+        agent = {"command": ["sh", "-c", script], "env": {"GIVEN": "${LONG}"}}
+        [row] = rows(run(sweep_on(model, suite, agent=agent), tmp_path))
+    assert row["stop_reason"] == "agent_error" and MARK not in everything_in(tmp_path)

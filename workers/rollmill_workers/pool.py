@@ -30,7 +30,8 @@ class Model:
         self._calls = calls
         self._replicas = replicas
         self._urls = spec.endpoint.replicas
-        self._estimator = UsageEstimator(spec, client.max_output_tokens)
+        self._max_output = client.max_output_tokens
+        self._estimator = UsageEstimator(spec, self._max_output)
 
     def chat(self, prompt: Prompt) -> Chat:
         return self.client.chat(prompt)
@@ -58,7 +59,8 @@ class Model:
                 caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
             replica = caller.replica
             replicas.in_flight[replica] += 1
-            max_output = call.reserved.max_output
+            lowered = call.reserved.max_output
+            max_output = lowered or (self._max_output if call.reserved.usd else None)  # a reservation rests on it
             try:
                 turn = await self.client.send(chat, caller, self._urls[replica], calls.read_headers, max_output)
             except CallError as error:
@@ -70,7 +72,7 @@ class Model:
             else:
                 replicas.replied(replica)
                 calls.replied(call, turn, time.monotonic())
-                if max_output is None or turn.finish != "length":
+                if lowered is None or turn.finish != "length":
                     turn.queued_s += call.sent_at - began_at
                     return turn
                 # The budget cut this reply short, which is not the model's doing and must not be scored.

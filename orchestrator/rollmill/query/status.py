@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from rollmill.progress import Progress
 from rollmill.query.tables import Tables, open_tables
+from rollmill.spend import Ledger
 from rollmill.store.lock import Holder
 from rollmill.store.reader import StoredRun
 from rollmill.store.spend import read_spend
@@ -53,6 +54,7 @@ _FAILED = """
     SELECT cell, kind, count(*) AS trials, arg_max(trial_id, position) AS trial_id, arg_max(error, position) AS error
     FROM numbered.latest_errors GROUP BY cell, kind ORDER BY max(position)
 """
+_COST = "SELECT sum(coalesce(cost_usd, 0) + coalesce(user_cost_usd, 0) + coalesce(judge_cost_usd, 0)) AS usd"
 
 
 def read_status(run: StoredRun) -> Status:
@@ -79,12 +81,22 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
         arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, *counts, cell.stopped_after))
     causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
     progress = run.progress() if holder else None
-    return Status(arms, causes, *spending(run, progress), holder, progress, run.manifest.kind == "feed")
+    spent = spending(run, progress, rows_usd(tables))
+    return Status(arms, causes, *spent, holder, progress, run.manifest.kind == "feed")
 
 
-def spending(run: StoredRun, progress: Progress | None) -> tuple[float, float, float]:
+def rows_usd(tables: Tables) -> float:
+    """What the stored trials cost, where the run has paid for all their replies itself."""
+    if not tables.run.manifest.paid_for_every_reply:
+        return 0.0
+    (row,) = tables.rows(f"{_COST} FROM stored_trials")
+    return float(row["usd"] or 0)
+
+
+def spending(run: StoredRun, progress: Progress | None, least_usd: float) -> tuple[float, float, float]:
     """Spent, the estimated part of that, and reserved. `progress` is that of a process that is on the run."""
     if progress and progress.spent_usd is not None:
         return progress.spent_usd, progress.estimated_usd, progress.reserved_usd
-    spend = read_spend(run.folder)
-    return spend.total_usd, spend.unreported_usd, 0.0
+    ledger = Ledger(read_spend(run.folder))
+    ledger.catch_up(least_usd)
+    return ledger.spent_usd, ledger.estimated_usd, 0.0

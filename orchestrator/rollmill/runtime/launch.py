@@ -20,7 +20,7 @@ from rollmill.runtime.fork import Bisection
 from rollmill.runtime.preflight import Preflight
 from rollmill.runtime.reuse import Reuse
 from rollmill.runtime.schedule import Schedule, Source
-from rollmill.runtime.stored import planned_done, unfinished_records
+from rollmill.runtime.stored import planned_done, replies_usd, unfinished_records
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, LocalFolder, open_folder
 from rollmill.store.lock import Lock
@@ -68,6 +68,7 @@ class Session:
         self._check: ReplayCheck | None = None
         self._records: dict[str, Stored] = {}
         self._stopping: StopEarly | None = None
+        self._paid_usd = 0.0
         self.erred: dict[tuple[str, str], int] = {}
         """By suite and stored arm, the trials that have an error and no row."""
         with _using(folder):
@@ -79,6 +80,7 @@ class Session:
             if stored:
                 self._continue(plan, recovered, checking, stack)
             self.recorder = Recorder(folder, lock, recovered.replies, _warn)
+            self.recorder.ledger.catch_up(self._paid_usd)
         self.plan = plan = self._continuation.plan
         self.stored_repeats = [done.repeats for done in recovered.done.values()] if plan.is_feed else []
         self.done = planned_done(plan, recovered.done)
@@ -87,10 +89,13 @@ class Session:
         """There is one from when the cluster is up."""
 
     def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
+        from rollmill.query.status import rows_usd
         from rollmill.query.tables import open_tables
 
         tables = stack.enter_context(open_tables(StoredRun(self._folder.address)))
         self._records = unfinished_records(tables, recovered.replies)
+        if tables.run.manifest.paid_for_every_reply:
+            self._paid_usd = rows_usd(tables) + replies_usd(self._records.values())
         try:
             continuation = continue_run(tables, plan)
         except ChangedSweep:

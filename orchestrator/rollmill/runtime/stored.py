@@ -46,6 +46,11 @@ def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> 
     return records
 
 
+def replies_usd(records: Iterable[Stored]) -> float:
+    events = (event for stored in records if not is_format_1(stored) for event in unpack(stored.entries))
+    return sum(event.turn.cost_usd or 0.0 for event in events if type(event) is ModelCall and event.turn)
+
+
 def planned_done(plan: Plan, stored: Mapping[tuple[str, str], Done]) -> dict[int, Done]:
     """The scored trials that the plan has, by cell."""
     return {

@@ -119,6 +119,11 @@ class Manifest(Struct, kw_only=True):
     versions: dict[str, str] = {}
     """Of rollmill, Python and the main libraries. Data versions are in each cell's `suite_identity`."""
 
+    @property
+    def paid_for_every_reply(self) -> bool:
+        """Other runs' rows also count replies that they took over."""
+        return self.kind in ("sweep", "feed") and not self.reused_from
+
 
 class _Versioned(Struct):
     format_version: int

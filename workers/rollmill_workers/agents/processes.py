@@ -3,6 +3,7 @@
 import asyncio
 import json
 import os
+import re
 import subprocess
 import sys
 from collections.abc import Mapping, Sequence
@@ -12,6 +13,8 @@ from pathlib import Path
 import psutil
 
 KEPT_BYTES = 1 << 20
+_CUT_WORD = re.compile(r"^\S{,8192}")
+"""It may be the end of a secret, which the filter would not know."""
 _SUPERVISOR = Path(__file__).with_name("supervisor.py")
 
 _live: set[int] = set()
@@ -29,7 +32,8 @@ class Output:
 
     @property
     def text(self) -> str:
-        return self._kept.decode(errors="replace")
+        text = self._kept.decode(errors="replace")
+        return _CUT_WORD.sub("", text, 1) if self.cut else text
 
     def _read(self) -> bool:
         try:

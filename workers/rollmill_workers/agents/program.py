@@ -11,6 +11,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.running.failures import OUTAGE_TYPES
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.agents.final_reply import final_reply
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
 from rollmill_workers.gateway.clock import LOOK_S
@@ -152,7 +153,7 @@ def _names_an_outage(stderr: str) -> bool:
 
 def _ending(processes: Processes, session: Session, program: str) -> str | None:
     outcome, episode = processes.outcome, session.episode
-    complaint = processes.stderr.text[-_SHOWN_CHARS:].replace(session.api_key, "[token]").rstrip()
+    complaint = hide_in_error(processes.stderr.text).replace(session.api_key, "[token]")[-_SHOWN_CHARS:].rstrip()
     if isinstance(outcome, str):
         episode.abort(AgentFailed(f"The agent's command, {program}, could not start: {outcome}"))
     elif outcome in _KILLED:

@@ -92,7 +92,7 @@ class Client:
     ) -> Turn:
         """Return the model's next turn or raise CallError. Any wait for a connection is the turn's `queued_s`.
 
-        `max_output` lowers this one request's output limit.
+        `max_output` caps this request's output limit, which is then left out only if this very request is refused.
         A request refused for a default is corrected and sent again; that generates nothing.
         """
         started = time.monotonic()
@@ -127,6 +127,9 @@ class Client:
                 dialect.accepted = True
                 break
             except RejectionError as rejection:
+                if rejection.ending and rejection.billable:  # It ended a reply under way, at a cost that is unknown.
+                    turn = Turn("", [], rejection.ending, Usage())
+                    break
                 if request == dialect.request(chat, caller, limit):  # else another call has learned meanwhile
                     limit = dialect.learn(rejection, chat, limit)
                 refused, request = request, dialect.request(chat, caller, limit)
@@ -134,8 +137,7 @@ class Client:
                     corrections += 1
                     continue
                 if rejection.ending:
-                    free = price_of(self._spec) and not (rejection.ending == "refusal" and rejection.billable)
-                    turn = Turn("", [], rejection.ending, Usage(), cost_usd=0.0 if free else None)
+                    turn = Turn("", [], rejection.ending, Usage(), cost_usd=0.0 if price_of(self._spec) else None)
                     break
                 failure = self._publishable(rejection, route)
                 if dialect.refused:

@@ -73,8 +73,12 @@ def classify_response(status: int, headers: Mapping[str, str], body: bytes) -> C
 def classify_event(payload: Any) -> CallError:
     """Classify an error that came inside a 200."""
     error = _classify("error in the stream", None, {}, payload)
-    error.billable = True
+    error.billable = not is_overflow(error)
     return error
+
+
+def is_overflow(error: CallError) -> bool:
+    return isinstance(error, RejectionError) and error.ending == "overflow"
 
 
 def without_secrets(text: str) -> str:

@@ -6,6 +6,7 @@ from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.prices import dearest_rates
 from rollmill_workers.models.providers import server_of
 from rollmill_workers.models.turn import Turn, Usage
+from rollmill_workers.models.wire.codec import encode
 
 _BYTES_PER_TOKEN = 4
 _FIRST_OUTPUT_GUESS = 256
@@ -48,6 +49,8 @@ class UsageEstimator:
         sampling = spec.sampling
         self._default_limit = not (sampling.max_tokens or sampling.reasoning_effort or sampling.extra_body)
         self._max_output = max_output
+        # A reply's schema, for one, becomes part of the prompt.
+        self._added_tokens = _TEMPLATE_TOKENS + (len(encode(sampling.extra_body)) if sampling.extra_body else 0)
         self._replies = self._bytes = self._input = self._cached = self._output = 0.0
         self._surcharge_usd = 0.0
 
@@ -115,6 +118,6 @@ class UsageEstimator:
 
     def _prices(self, size: int) -> tuple[float, float]:
         """The most that the prompt can cost, and the cost of each token of the reply."""
-        tokens = size + _TEMPLATE_TOKENS
+        tokens = size + self._added_tokens
         prompt_rate, reply_rate = dearest_rates(self._spec, tokens)
         return tokens * prompt_rate / 1e6 + self._surcharge_usd, reply_rate / 1e6

@@ -30,15 +30,15 @@ def progress(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     runs = []
     for number, (label, run) in enumerate(snapshot.runs.items()):
         holder = run.holder()
-        live = run.progress() if holder else None
+        live, status = run.progress() if holder else None, snapshot.statuses[label]
         runs.append(
             {
                 "label": label,
                 "run": run,
-                "status": snapshot.statuses[label],
+                "status": status,
                 "holder": holder,
                 "live": live,
-                "spending": amounts(*spending(run, live)),
+                "spending": amounts(*spending(run, live, status.spent_usd - status.estimated_usd)),
                 **_history(snapshot, number, label),
             }
         )

@@ -75,7 +75,7 @@ class Dialect(ABC):
         self.max_output_tokens: int = asked or default + thinking_budget
         self._limit_is_default = not asked or self._limit_setting in spec.defaults
         self._limit_fits_below = math.inf
-        """The size of the smallest chat for which the server has refused the output limit."""
+        """The size of the smallest chat for which the server has refused a default output limit."""
         self._call_id = re.compile(profile.call_id).fullmatch if profile.call_id else None
         self._openings: WeakKeyDictionary[Prompt, Opening] = WeakKeyDictionary()
         self._tools: WeakValueDictionary[int, Tools] = WeakValueDictionary()
@@ -164,6 +164,8 @@ class Dialect(ABC):
             own += b',"prompt_cache_key":"%x"' % crc32(encode((caller.suite, caller.task_id, caller.role)))
         opening, tools = chat.opening, chat.opening.tools.encoded
         settings = self._settings_with_tools if tools else self._settings
+        if isinstance(choice := self._extra.get("tool_choice"), dict):
+            settings = settings.replace(encode(choice), encode(opening.tools.choice_out(choice)))
         return [settings, own, tools, opening.system, *chat.pieces, self.closing(chat)]
 
     def learn(self, rejection: RejectionError, chat: Chat, limit: int | None) -> int | None:
@@ -225,7 +227,8 @@ class Dialect(ABC):
 
     def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int | None:
         """The prompt and `limit` together may pass the context window."""
-        self._limit_fits_below = min(self._limit_fits_below, chat.size)
+        if self._limit_is_default:  # Bytes only suggest that another chat is as long, so a user's limit is still sent.
+            self._limit_fits_below = min(self._limit_fits_below, chat.size)
         return None
 
     def _encode_settings(self) -> None:

@@ -5,7 +5,7 @@ from typing import Annotated, Any, Generic, TypeVar
 
 import msgspec
 
-from rollmill_workers.models.failures import classify_event
+from rollmill_workers.models.failures import classify_event, is_overflow
 from rollmill_workers.models.turn import CallError, Finish, Remedy, ToolCall, Turn, Usage
 from rollmill_workers.models.wire.codec import decode_loosely, is_json_object, mend
 
@@ -79,6 +79,8 @@ class Reply(ABC, Generic[Event]):
             progressed = self.take(self._decode(events))
         except CallError as error:
             error.billable = self._events + len(events) > 1  # Nothing was generated before a first event.
+            if is_overflow(error):  # Responses opens its stream before it counts the prompt.
+                error.billable = any(self._checked_content()[:3])
             raise
         except _MISSHAPEN as error:
             raise malformed(str(error)) from None

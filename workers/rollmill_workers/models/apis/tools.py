@@ -85,6 +85,17 @@ class Tools:
         """A history may also name a tool that is not offered, or that the model made up."""
         return self._sent.get(name) or _legal_names([name], self._rule).get(name, name)
 
+    def choice_out(self, choice: Any) -> Any:
+        """A `tool_choice` of any API, with the names under which its tools are sent."""
+        if isinstance(choice, list):
+            return list(map(self.choice_out, choice))
+        if not isinstance(choice, dict):
+            return choice
+        return {
+            key: self._sent.get(value, value) if key == "name" and isinstance(value, str) else self.choice_out(value)
+            for key, value in choice.items()
+        }
+
     def arguments_out(self, name: str, arguments: str) -> str:
         return self._keys[name][0].apply(arguments) if name in self._keys else arguments
 
