@@ -24,8 +24,9 @@ def look(db) -> str:
     return "Nothing."
 
 
-def suite_of(*prompts):
-    return Suite("s", tools=[look], tasks=[Task(str(at), prompt, says="Done") for at, prompt in enumerate(prompts)])
+def suite_of(*prompts, **keys):
+    tasks = [Task(str(at), prompt, says="Done") for at, prompt in enumerate(prompts)]
+    return Suite("s", tools=[look], tasks=tasks, **keys)
 
 
 def test_replies_that_outlive_a_crash_count_as_spent_though_the_ledger_was_behind(tmp_path):
@@ -44,13 +45,17 @@ def test_replies_that_outlive_a_crash_count_as_spent_though_the_ledger_was_behin
     assert (read_status(resumed).estimated_usd, read_status(reused).spent_usd) == (0, 0)
 
 
-@pytest.mark.parametrize("settings", [{"agent": {"max_tokens": 50}}, {"run": {"budget_usd": 100}}])
-def test_one_prompt_that_overflows_does_not_lift_the_output_limit_of_others(tmp_path, settings):
+@pytest.mark.parametrize(
+    ("settings", "defaults"),
+    [({"agent": {"max_tokens": 50}}, {}), ({}, {"agent": {"max_tokens": 50}}), ({"run": {"budget_usd": 100}}, {})],
+)
+def test_one_prompt_that_overflows_does_not_lift_the_output_limit_of_others(tmp_path, settings, defaults):
     def answer(body):
         return web.json_response(OVERFLOW, status=400) if "dense" in body["messages"][0]["content"] else "Done"
 
     with serving(FunctionModel(answer)) as model:
-        sweep = sweep_on(model, suite_of(*["dense", "longer, in fewer tokens"] * 4), models=MODELS, **settings)
+        suite = suite_of(*["dense", "longer, in fewer tokens"] * 4, defaults=defaults)
+        sweep = sweep_on(model, suite, models=MODELS, **settings)
         sweep["run"]["concurrency"] = 1
         run(sweep, tmp_path)
     answered = [body for body in model.requests if "longer" in body["messages"][0]["content"]]
@@ -66,12 +71,12 @@ def test_a_reply_that_runs_into_the_window_is_neither_free_nor_drawn_again(tmp_p
     assert read_status(result).spent_usd >= 900 * 10e-6 if written else not read_status(result).spent_usd
 
 
-def test_what_extra_body_adds_to_a_bill_is_reserved(tmp_path):
-    extra = {"response_format": {"type": "json_schema", "json_schema": {"description": "word " * 20_000}}}
-    with serving(FunctionModel(lambda _: {"delta": {"content": "Done"}, "prompt_tokens": 20_000})) as model:
+@pytest.mark.parametrize("extra", [{"response_format": {"json_schema": {"description": "word " * 20_000}}}, {"n": 128}])
+def test_a_call_that_extra_body_makes_dearer_than_the_budget_is_not_sent(tmp_path, extra):
+    with serving(FunctionModel(lambda _: "Done")) as model:
         agent = {"max_tokens": 10, "extra_body": extra}
         run(sweep_on(model, suite_of("Go."), models=MODELS, agent=agent, run={"budget_usd": 0.01}), tmp_path)
-    assert len(model.requests) * 20_000e-6 <= 0.01
+    assert not model.requests
 
 
 def test_a_tool_choice_names_the_tool_as_it_was_sent(tmp_path):

@@ -51,6 +51,7 @@ class UsageEstimator:
         self._max_output = max_output
         # A reply's schema, for one, becomes part of the prompt.
         self._added_tokens = _TEMPLATE_TOKENS + (len(encode(sampling.extra_body)) if sampling.extra_body else 0)
+        self._choices = max(1, n) if isinstance(n := sampling.extra_body.get("n"), int) else 1
         self._replies = self._bytes = self._input = self._cached = self._output = 0.0
         self._surcharge_usd = 0.0
 
@@ -120,4 +121,4 @@ class UsageEstimator:
         """The most that the prompt can cost, and the cost of each token of the reply."""
         tokens = size + self._added_tokens
         prompt_rate, reply_rate = dearest_rates(self._spec, tokens)
-        return tokens * prompt_rate / 1e6 + self._surcharge_usd, reply_rate / 1e6
+        return tokens * prompt_rate / 1e6 + self._surcharge_usd, self._choices * reply_rate / 1e6

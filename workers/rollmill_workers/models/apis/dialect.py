@@ -73,9 +73,10 @@ class Dialect(ABC):
         thinking_budget = thinking.get("budget_tokens", 0) if isinstance(thinking, dict) else 0
         default = DEFAULT_REASONING_OUTPUT_TOKENS if self.sampling.reasoning_effort else DEFAULT_OUTPUT_TOKENS
         self.max_output_tokens: int = asked or default + thinking_budget
+        self._limit_is_ours = not asked
         self._limit_is_default = not asked or self._limit_setting in spec.defaults
         self._limit_fits_below = math.inf
-        """The size of the smallest chat for which the server has refused a default output limit."""
+        """The size of the smallest chat for which the server has refused our own output limit."""
         self._call_id = re.compile(profile.call_id).fullmatch if profile.call_id else None
         self._openings: WeakKeyDictionary[Prompt, Opening] = WeakKeyDictionary()
         self._tools: WeakValueDictionary[int, Tools] = WeakValueDictionary()
@@ -227,7 +228,7 @@ class Dialect(ABC):
 
     def limit_that_fits(self, said: str, chat: Chat, limit: int) -> int | None:
         """The prompt and `limit` together may pass the context window."""
-        if self._limit_is_default:  # Bytes only suggest that another chat is as long, so a user's limit is still sent.
+        if self._limit_is_ours:  # Bytes only suggest that another chat is as long, so a chosen limit is still sent.
             self._limit_fits_below = min(self._limit_fits_below, chat.size)
         return None
 
