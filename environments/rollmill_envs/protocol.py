@@ -36,7 +36,7 @@ class Call:
 
     name: str
     arguments: Mapping[str, Any]
-    by_user: bool = False
+    by_user: bool = field(default=False, repr=False)
     """The simulated user makes it, at the agent's request."""
 
 

@@ -8,6 +8,7 @@ import ray
 
 from rollmill.cluster import connect
 from rollmill.quota.service import QuotaService
+from rollmill.spend import Ledger
 from tests.support.quota_simulation import Server, Worker, job_of, spec_of
 
 KEY = "sk-marker-0123456789"
@@ -32,7 +33,7 @@ async def test_sweeps_share_an_actor_that_outlives_its_maker_survives_a_kill_and
         await until(lambda: worker.replies > before + 20)
 
     with connect._embed(threading.Event()):
-        first, second = (Worker("w", job, QuotaService(job, 0, shared=True), server) for _ in range(2))
+        first, second = (Worker("w", job, QuotaService(job, Ledger(), shared=True), server) for _ in range(2))
         for worker in (first, second):
             worker.keep_busy(20)
             await served(worker)
