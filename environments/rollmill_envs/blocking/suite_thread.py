@@ -5,6 +5,7 @@ import os
 import threading
 from collections import deque
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from typing import Any, TypeVar, cast
 
 from rollmill_envs.blocking.delays import Delays
@@ -34,7 +35,8 @@ class SuiteThread:
 
     def _reset(self) -> None:
         self._lock = threading.RLock()
-        self._changed = threading.Condition(self._lock)
+        self._sleeping: set[int] = set()
+        """The pipe that wakes each waiting thread."""
         self._queue: deque[Job] = deque()
         self._threads: list[int | None] = []
         """Oldest first."""
@@ -53,7 +55,7 @@ class SuiteThread:
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
             self._queue.extend(jobs)
-            self._wake()
+        self._wake()
 
     def run(self, work: Callable[[], T]) -> T:
         """Run `work` ahead of the queue and with no time limit, and wait for it. Ctrl-C interrupts it."""
@@ -63,7 +65,7 @@ class SuiteThread:
         try:
             with self._lock:
                 self._queue.appendleft(job)
-                self._wake()
+            self._wake()
             job.ended.wait()
         finally:
             job.leave()
@@ -89,40 +91,50 @@ class SuiteThread:
             self._choose()
 
     def _wake(self) -> None:
-        if self._on_duty is None:
-            self._choose()
-        self._changed.notify_all()
+        """Through a pipe, since a write lets go of the interpreter's lock. A thread that is woken by a `Condition`
+        finds that lock taken, and must be woken a second time."""
+        with self._lock:
+            if self._on_duty is None:
+                self._choose()
+            sleeping = list(self._sleeping)
+        for pipe in sleeping:
+            with suppress(BlockingIOError):  # It has been told often enough.
+                os.write(pipe, b"!")
 
     def _choose(self) -> None:
         if len(self._stuck) == len(self._threads):
             # A daemon, like the threads that it starts: a call that never returns must not keep the process alive.
-            thread = threading.Thread(target=self._serve, name="rollmill-suite", daemon=True)
+            thread = threading.Thread(target=self._serve, args=os.pipe(), name="rollmill-suite", daemon=True)
             thread.start()
             self._threads.append(thread.ident)
         self._on_duty = next(thread for thread in self._threads if thread not in self._stuck)
-        self._changed.notify_all()
+        self._wake()
 
-    def _serve(self) -> None:
+    def _serve(self, woken: int, wake: int) -> None:
         thread = threading.get_ident()
+        os.set_blocking(wake, False)
         for local, held in list(self._locals.values()):
             vars(local).update(held)
         while True:
-            self._next(thread).run(self)
+            self._next(thread, woken, wake).run(self)
 
-    def _next(self, thread: int) -> Job:
-        with self._lock:
-            if self._busy == thread:
-                self._busy = None
-                if self._on_duty != thread:
-                    self._changed.notify_all()
-            elif thread in self._stuck:
-                self._stuck.remove(thread)
-                self._choose()
-            while self._busy or self._on_duty != thread or not self._queue:
-                self._changed.wait()
-            self._busy = thread
-            self._delays.calls += 1
-            return self._queue.popleft()
+    def _next(self, thread: int, woken: int, wake: int) -> Job:
+        while True:
+            with self._lock:
+                self._sleeping.discard(wake)
+                if self._busy == thread:
+                    self._busy = None
+                    if self._on_duty != thread:
+                        self._wake()
+                elif thread in self._stuck:
+                    self._stuck.remove(thread)
+                    self._choose()
+                if self._queue and not self._busy and self._on_duty == thread:
+                    self._busy = thread
+                    self._delays.calls += 1
+                    return self._queue.popleft()
+                self._sleeping.add(wake)
+            os.read(woken, 4096)
 
 
 suite_thread = SuiteThread()
