@@ -25,16 +25,19 @@ _CLEAN_UP_S = 1.0
 
 
 def main() -> None:
+    if sys.argv[1:]:
+        _outlive_driver(Path(sys.argv[1]))
     # Not under TMPDIR, which may be too long for the sockets that Ray puts there.
     scratch = Path(tempfile.mkdtemp(prefix="rollmill-", dir="/tmp"))
     # A thread, so that a driver that goes during start-up is noticed at once.
     threading.Thread(target=_outlive_driver, args=(scratch,)).start()
     try:
         print(_start(scratch), flush=True)
+        # Only waiting is left, for which the same process can do without the 80 MB that Ray's modules take.
+        os.execv(sys.executable, [*sys.orig_argv, str(scratch)])
     except Exception:
         traceback.print_exc()
         _take_down(scratch)
-    threading.Event().wait()
 
 
 def _outlive_driver(scratch: Path) -> None:
