@@ -31,6 +31,7 @@ from tests.perf.loop8.suite import TASKS
 
 EXAMPLES = harness.ROOT / "examples/programs"
 LOOP8 = str(harness.ROOT / "tests/perf/loop8/suite.py")
+OPEN_GATEWAY = str(harness.ROOT / "tests/perf/open_gateway.py")
 CALLS = 224
 AT_ONCE = 16
 
@@ -72,14 +73,6 @@ async def verdicts(options):
     return met
 
 
-async def agent(trial, file: str) -> None:
-    """Keeps a gateway open for the benchmark, until its file is gone."""
-    Path(f"{file}.new").write_text(json.dumps([trial.gateway.base_url, trial.gateway.api_key]))
-    os.rename(f"{file}.new", file)
-    while os.path.exists(file):
-        await asyncio.sleep(0.2)
-
-
 async def cpu_ms_a_call(pid, url, key):
     """Of the process and its descendants, after calls that warm it up."""
     family = [psutil.Process(pid), *psutil.Process(pid).children(recursive=True)]
@@ -105,10 +98,14 @@ async def cpu(options):
     async with Mock().listen() as url:
         with harness.scratch() as folder:
             sweep = harness.sweep_for({"use": LOOP8, "limit": 1}, url, repeats=1, concurrency=1)
-            sweep["agent"] |= {"strategy": __file__, "options": {"file": str(folder / "open")}, "max_steps": 3 * CALLS}
+            sweep["agent"] |= {
+                "strategy": OPEN_GATEWAY,
+                "options": {"marker": str(folder / "open")},
+                "max_steps": 3 * CALLS,
+            }
             (folder / "sweep.json").write_text(json.dumps(sweep))
             run = await asyncio.create_subprocess_exec(
-                *harness.ROLLMILL, "run", folder / "sweep.json", "--out", folder / "run", stdout=-3, stderr=-3
+                *harness.ROLLMILL, "run", folder / "sweep.json", "--out", folder / "run", stdout=-3
             )
             while not (folder / "open").exists():
                 assert run.returncode is None
