@@ -19,7 +19,7 @@ import psutil
 
 _OBJECT_STORE_BYTES = 512 << 20
 """Only batches in transit pass through it."""
-_INLINE_BYTES = 4 << 20
+_INLINE_BYTES = 2 << 20
 """A smaller report travels in the reply itself, which spares several messages to the object store."""
 _CLEAN_UP_S = 1.0
 

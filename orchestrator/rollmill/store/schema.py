@@ -9,6 +9,8 @@ from msgspec import inspect
 
 from rollmill_workers.rows import Attempt, ErrorRow, Row
 
+POOL = pa.system_memory_pool()
+"""For writing shards. The default pool keeps some 60 MB more."""
 _INSTANT = pa.timestamp("us", tz="UTC")
 _TITLED = {"json": pa.string(), "instant": _INSTANT}
 _PLAIN = {
@@ -55,7 +57,7 @@ def to_table(records: Sequence[Attempt], schema: Any) -> Any:
         if field.type == _INSTANT:
             values = [None if seconds is None else round(seconds * 1e6) for seconds in values]
         try:
-            columns.append(pa.array(values, field.type))
+            columns.append(pa.array(values, field.type, memory_pool=POOL))
         except OverflowError:  # a server's absurd token count is unknown, and must not cost the shard
             columns.append(pa.array([None if (value or 0) >= 1 << 63 else value for value in values], field.type))
     return pa.Table.from_arrays(columns, schema=schema)

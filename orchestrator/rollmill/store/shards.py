@@ -11,7 +11,7 @@ import pyarrow.parquet as pq
 
 from rollmill.store.folder import Folder
 from rollmill.store.results import SALVAGED, TABLES, Table, shard_names
-from rollmill.store.schema import BULKY, ERRORS, METRIC_NAMES, TRIALS, to_table
+from rollmill.store.schema import BULKY, ERRORS, METRIC_NAMES, POOL, TRIALS, to_table
 from rollmill_workers.rows import Attempt
 
 SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
@@ -45,12 +45,13 @@ def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[An
 
 
 def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
-    schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(), 0
+    schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(POOL), 0
     small = [name for name in schema.names if name not in BULKY]
     with pq.ParquetWriter(
         sink,
         schema,
         compression="zstd",
+        memory_pool=POOL,
         use_dictionary=[name for name in small if name != "trial_id"],
         write_statistics=[*small, METRIC_NAMES],
         write_page_checksum=True,
@@ -59,7 +60,7 @@ def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
         for group in groups:
             writer.write_table(group)
             rows += len(group)
-    pa.default_memory_pool().release_unused()
+    POOL.release_unused()
     return sink.getvalue().to_pybytes(), rows
 
 
