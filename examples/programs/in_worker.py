@@ -3,9 +3,7 @@
 import json
 
 from agents import Agent, FunctionTool, OpenAIResponsesModel, RunConfig, Runner
-from openai import AsyncOpenAI
-
-CLIENT = AsyncOpenAI(api_key="set for each trial")  # one pool of connections for all trials
+from openai import AsyncOpenAI, DefaultAsyncHttpxClient
 
 
 async def agent(trial) -> str:
@@ -15,8 +13,10 @@ async def agent(trial) -> str:
 
         return FunctionTool(name, description, json.loads(json.dumps(parameters)), run, strict_json_schema=False)
 
-    client = CLIENT.with_options(base_url=trial.gateway.base_url, api_key=trial.gateway.api_key)
-    model = OpenAIResponsesModel(trial.gateway.model, client)
-    own = Agent("agent", model=model, tools=[tool(**schema["function"]) for schema in trial.tools])
-    result = await Runner.run(own, trial.messages, max_turns=1000, run_config=RunConfig(tracing_disabled=True))
+    # The gateway is plain HTTP on loopback, and loading certificates would cost more than the whole trial.
+    http, gateway = DefaultAsyncHttpxClient(verify=False, trust_env=False), trial.gateway
+    async with AsyncOpenAI(base_url=gateway.base_url, api_key=gateway.api_key, http_client=http) as client:
+        model = OpenAIResponsesModel(gateway.model, client)
+        own = Agent("agent", model=model, tools=[tool(**schema["function"]) for schema in trial.tools])
+        result = await Runner.run(own, trial.messages, max_turns=1000, run_config=RunConfig(tracing_disabled=True))
     return result.final_output
