@@ -30,7 +30,6 @@ _MOST = 0.6
 _CUT, _DEEP_CUT = 0.93, 0.75
 """Of the last second's calls. The deep one follows a burst, which may have had two seconds' quota."""
 _STEP, _STEP_AFTER_BURST, _STEP_GROWTH = 0.01, 0.03, 1.3
-_STEP_TO_TEST = 0.8
 _LOWEST_RATE = 0.1
 _IDLE_ROUNDS = 30
 """A rate is dropped after this many rounds that used under half of it."""
@@ -77,7 +76,6 @@ class RateFinder:
         """What was accepted before those cuts, if a limit seemed to have been met."""
         self._step = _STEP
         self._idle_rounds = 0
-        self._has_tested = self._had_burst = False
 
     def observe(self, traffic: Traffic, last_second: float, limit_known: bool, now: float) -> None:
         """`last_second` is how many calls the endpoint accepted in it."""
@@ -150,7 +148,7 @@ class RateFinder:
             accepted = min(_CUT * last_second, max(0.97 * mean, least * last_second))
             accepted *= _CUT if self._cuts else 1  # the last cut was too small
         if burst or not self._cuts:
-            met = (burst or (rate and self._had_burst)) and last_second >= _MANY_CALLS
+            met = (burst or rate) and last_second >= _MANY_CALLS
             self._cuts, self._before_cut, self._limit = 0, _Calls(), last_second if met else None
         self._usual, self._cuts = 0.0, self._cuts + 1
         if not burst:
@@ -160,15 +158,10 @@ class RateFinder:
         if burst and accepted <= 1:  # an outage, which says nothing of the limit
             self._set(min(1.0, rate or 1.0), 1.0)
             self._cuts = 0
-        elif not (burst or self._has_tested) and accepted < _MANY_CALLS:
-            # So few calls may have been unlucky, and would take long to show it. A real limit is soon met again.
-            self._set(max(1.0, accepted), _STEP_TO_TEST)
         elif rate:
             self._set(min(accepted, rate), _STEP_AFTER_BURST if burst else _STEP)
         else:
             self._set(max(1.0, accepted), _STEP_AFTER_BURST)
-        self._had_burst |= burst
-        self._has_tested |= burst or accepted < _MANY_CALLS
 
     def _set(self, rate: float, step: float) -> None:
         self.rate, self._step = max(_LOWEST_RATE, rate), step
