@@ -43,7 +43,7 @@ async def verdicts(options):
         name: {"command": [python, str(EXAMPLES / f"with_{name}.py")]}
         for name, python in (pair.split("=") for pair in options.python)
     }
-    suites = [("office", {}, Behaviour(mistakes=0.5)), ("tau-bench", {"domain": "airline"}, Behaviour(replay=replay))]
+    suites = [("office", {}, Behaviour(mistakes=0.9)), ("tau-bench", {"domain": "airline"}, Behaviour(replay=replay))]
     met = True
     for use, settings, behaviour in suites:
         expected = None
