@@ -6,7 +6,7 @@ from collections.abc import Callable
 import msgspec
 
 from rollmill.cluster.link import WorkerLost
-from rollmill.runtime.schedule import Source
+from rollmill.runtime.schedule import Source, take_first
 from rollmill_workers.job import Cell
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import ErrorRow
@@ -31,10 +31,10 @@ class Backlog:
         return self._source.remaining + len(self._requeued) + len(self.suspects)
 
     def take(self) -> Lease | None:
-        return self._retake(self._requeued) if self._requeued else self._source.take(self._admit)
+        return take_first(self._requeued, self._admit) if self._requeued else self._source.take(self._admit)
 
     def take_suspect(self) -> Lease | None:
-        return self._retake(self.suspects)
+        return take_first(self.suspects, self._admit)
 
     def with_replay(self, lease: Lease) -> Lease:
         """The run's own record of a trial comes before one that its source brought from another run."""
@@ -68,9 +68,6 @@ class Backlog:
         self._accused.discard(trial_id)
         self._witnessed.pop(trial_id, None)
         self._records.pop(trial_id, None)
-
-    def _retake(self, queue: deque[Lease]) -> Lease | None:
-        return queue.popleft() if queue and self._admit(queue[0].cell) else None
 
 
 def crash_error(cell: Cell, lease: Lease, lost: WorkerLost) -> ErrorRow:

@@ -7,6 +7,7 @@ so a slow endpoint cannot collect all the slots.
 
 import heapq
 from bisect import bisect_left, insort
+from collections import deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -147,6 +148,11 @@ class Schedule:
         task_ids = self._plan.selections[position].task_ids
         repeat, task = divmod(ordinal, len(task_ids))
         return lease_for(self._plan, position, task_ids[task], repeat)
+
+
+def take_first(queue: deque[Lease], admit: Callable[[int], bool]) -> Lease | None:
+    """`Source.take`, for trials that wait in a queue."""
+    return queue.popleft() if queue and admit(queue[0].cell) else None
 
 
 def lease_for(plan: Plan, position: int, task_id: str, repeat: int) -> Lease:

@@ -12,7 +12,7 @@ from rollmill.cluster.link import LocalFleet
 from rollmill.feed.engine.planning import with_local_agent
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.runtime.coordinator import Coordinator, NoRecorder
-from rollmill.runtime.schedule import lease_for
+from rollmill.runtime.schedule import lease_for, take_first
 from rollmill.runtime.tally import Tally
 from rollmill.sweep.plan import Plan, trial_seed
 from rollmill.sweep.spec import Sweep
@@ -60,7 +60,7 @@ class Episodes:
         return len(self._queue)
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        return self._queue.popleft() if self._queue and admit(self._queue[0].cell) else None
+        return take_first(self._queue, admit)
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         if trial := self._live.get(lease.repeat):

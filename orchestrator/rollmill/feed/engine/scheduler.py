@@ -12,7 +12,7 @@ from rollmill.feed.engine.ready import ReadyGroups
 from rollmill.feed.engine.records import Finished, Options, Position, Request, Stats
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.errors import FeedError, NoSignalError
-from rollmill.runtime.schedule import lease_for
+from rollmill.runtime.schedule import lease_for, take_first
 from rollmill.sweep.plan import Plan
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.policy.tokens import read_verdicts
@@ -81,7 +81,7 @@ class GroupScheduler:
         return len(self._queue)
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        return self._queue.popleft() if self._queue and admit(self._queue[0].cell) else None
+        return take_first(self._queue, admit)
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         visit = self._visits[lease.repeat]
