@@ -205,6 +205,8 @@ class TaskInfo:
     """Short labels, which rows keep and reports can be cut by."""
     verdicts: tuple[str, str] = ("Yes", "No")
     """What a stand-in for the judge says: to approve, and not to."""
+    user: str | None = None
+    """The simulated user's instructions, which rows keep."""
 
 
 class Environment(ABC):

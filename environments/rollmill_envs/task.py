@@ -66,9 +66,8 @@ class Task:
     @property
     def info(self) -> TaskInfo:
         answer = self.answer or (f"{'; '.join(map(str, self.says))}." if self.says else "Done.")
-        return TaskInfo(
-            self.domain, self.group, self.solution, answer, (self.metadata and _short_values(self.metadata)) or None
-        )
+        metadata = (self.metadata and _short_values(self.metadata)) or None
+        return TaskInfo(self.domain, self.group, self.solution, answer, metadata, user=self.user)
 
     def validate(self) -> None:
         if self.prompt is None and self.user is None:

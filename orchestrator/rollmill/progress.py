@@ -29,6 +29,9 @@ class LiveTrial(Struct):
 class Progress(Struct, kw_only=True):
     arms: list[ArmProgress]
     state: Literal["starting", "running", "stopping", "finished"] = "starting"
+    stop_reason: str | None = None
+    """Why it finished with trials left to try."""
+    pid: int | None = None
     updated_at: float = 0.0
     elapsed_s: float = 0.0
     live: int = 0

@@ -103,6 +103,8 @@ class Row(Attempt, kw_only=True, gc=False):
     dropped_defaults: list[str] | None = None
     """`role: setting` for each default that a model does not accept."""
     metrics: dict[str, float] | None = None
+    user_instructions: str | None = None
+    """What the task told the simulated user."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

@@ -1,6 +1,5 @@
 """`rollmill status`."""
 
-import shlex
 from collections.abc import Iterator
 from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
@@ -25,10 +24,10 @@ def command(
     from rollmill.store.reader import StoredRun
 
     status = read_status(StoredRun(run))
-    print(msgspec.json.encode(status).decode() if format == "json" else plain("\n".join(_lines(status, run, live))))
+    print(msgspec.json.encode(status).decode() if format == "json" else plain("\n".join(_lines(status, live))))
 
 
-def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
+def _lines(status: "Status", live: bool) -> Iterator[str]:
     from rollmill.spend import amounts
 
     rows = [["suite", "arm", "planned", "done", "failed", "left"]]
@@ -39,12 +38,15 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
     yield ""
     for cause in status.causes:
         yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
+    cap = "" if status.budget_usd is None else f" of a budget of ${status.budget_usd:,.4f}"
     if status.estimated_usd or status.reserved_usd:
         parts = amounts(status.spent_usd, status.estimated_usd, status.reserved_usd)
-        yield f"Spending: {', '.join(f'${usd:,.4f} {name}' for name, usd in parts.items())}."
-    elif status.spent_usd:
-        yield f"Spent ${status.spent_usd:,.4f}."
-    if status.holder:
+        yield f"Spending{cap}: {', '.join(f'${usd:,.4f} {name}' for name, usd in parts.items())}."
+    elif status.spent_usd or cap:
+        yield f"Spent ${status.spent_usd:,.4f}{cap}."
+    if status.holder and status.reason:
+        yield f"{status.state.capitalize()}: {status.holder}. {status.reason}"
+    elif status.holder:
         yield f"Running: {status.holder}."
         if progress := status.progress:
             left = f", about {timedelta(seconds=round(progress.seconds_left))} left" if progress.seconds_left else ""
@@ -56,9 +58,9 @@ def _lines(status: "Status", run: str, live: bool) -> Iterator[str]:
                 ]
                 yield ""
                 yield columns([["trial", "suite", "arm", "task", "waiting for", "seconds"], *slow], text_columns=5)
-    elif status.open_ended:
-        yield "No process is on this feed."
-    elif any(arm.failed or arm.left for arm in status.arms):
-        yield f"Stopped: no process is on this run. To go on: rollmill resume {shlex.quote(run)}"
-    else:
+    elif status.state == "complete":
         yield "Complete: every planned trial is scored."
+    else:
+        yield from filter(None, [status.reason])
+        stopped = "No process is on this feed." if status.open_ended else "Stopped: no process is on this run."
+        yield stopped + f" To go on: {status.command}" * bool(status.command)

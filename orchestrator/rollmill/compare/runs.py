@@ -27,7 +27,7 @@ class RunComparison(Report):
 
     def __init__(self, old: Tables, new: Tables, allow_missing: bool = False) -> None:
         self._runs = label_runs([old.run, new.run])
-        self._old, self._new = self._runs
+        self._old, self._new = self.labels = tuple(self._runs)
         for run in self._runs.values():
             if run.manifest.kind not in ("sweep", "regrade", "import"):
                 raise InputError(f"{run.location} was made by `{run.manifest.kind}`; only sweeps can be compared")

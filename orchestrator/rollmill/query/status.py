@@ -1,10 +1,12 @@
 """What is done, failed and left in a run, from its files alone."""
 
 from collections import Counter
+from collections.abc import Sequence
 
 from msgspec import Struct
 
 from rollmill.progress import Progress
+from rollmill.query.activity import State, activity_of
 from rollmill.query.tables import Tables, open_tables
 from rollmill.spend import Ledger
 from rollmill.store.lock import Holder
@@ -47,6 +49,12 @@ class Status(Struct):
     """Only while a process is on the run."""
     open_ended: bool
     """A feed has no plan, so `planned` and `left` mean nothing."""
+    budget_usd: float | None
+    state: State
+    reason: str | None
+    """Why nothing is going on, where that is known."""
+    command: str | None
+    """The one that goes on with the run."""
 
 
 _DONE = "SELECT cell, count(*) AS trials FROM numbered.trials GROUP BY cell"
@@ -80,9 +88,19 @@ def status_of(tables: Tables, holder: Holder | None) -> Status:
         counts = cell.planned, done[index], failed[index], left
         arms.append(ArmStatus(cell.suite, cell.arm, cell.simulated, *counts, cell.stopped_after))
     causes = [Cause(kind, trials, *latest[kind]) for kind, trials in kinds.most_common()]
-    progress = run.progress() if holder else None
-    spent = spending(run, progress, rows_usd(tables))
-    return Status(arms, causes, *spent, holder, progress, run.manifest.kind == "feed")
+    now = activity_of(run, holder, unfinished(arms))
+    spent, budget = spending(run, now.progress, rows_usd(tables)), budget_of(run, now.progress)
+    feed = run.manifest.kind == "feed"
+    return Status(arms, causes, *spent, holder, now.progress, feed, budget, now.state, now.reason, now.command)
+
+
+def unfinished(arms: Sequence[ArmStatus]) -> bool:
+    return any(arm.failed or arm.left for arm in arms)
+
+
+def budget_of(run: StoredRun, progress: Progress | None) -> float | None:
+    stored: float | None = (run.manifest.sweep.get("run") or {}).get("budget_usd")
+    return (progress and progress.budget_usd) or stored
 
 
 def rows_usd(tables: Tables) -> float:

@@ -134,19 +134,31 @@ class Comparer:
     def _shared(self, arm: Tally, baseline: Tally) -> _Shared:
         same_source = self._sources[arm.run] == self._sources[baseline.run]
         ours, theirs = _completed_by_both(arm, baseline, bool(self._gated) or _cut_short(arm, baseline, same_source))
+        here, there, same = self._paired(ours, theirs, same_source)
+        refused, here, there = ours.task_id[here[~same]], here[same], there[same]
+        group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
+        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused, [(ours, theirs)])
+
+    def refused(self, arm: Tally) -> Array:
+        """The tasks whose content differs from that in the baseline's run."""
+        same_source = self._sources[arm.run] == self._sources[self._baseline.run]
+        here, _, same = self._paired(arm.scores, self._baseline.scores, same_source)
+        tasks: Array = arm.scores.task_id[here[~same]]
+        return tasks
+
+    def _paired(self, ours: TaskScores, theirs: TaskScores, same_source: bool) -> tuple[Array, Array, Array]:
+        """Where each side has the tasks that both have, and whether each of those is the same task."""
         _, here, there = np.intersect1d(ours.task_id, theirs.task_id, assume_unique=True, return_indices=True)
         same = np.ones(len(here), bool)
         if not (same_source or self._gated):
             # Within a run, a `suite.*` factor changes tasks on purpose, so any version in the baseline's run will do.
-            versions = [line.scores.task_hash for line in self._lines if line.run == baseline.run]
+            versions = [line.scores.task_hash for line in self._lines if line.run == self._baseline.run]
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
             hashes = (ours.task_hash[here[unmatched]], theirs.task_hash[there[unmatched]])
             same[unmatched] = [
                 not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].decode, hashes), strict=True)
             ]
-        refused, here, there = ours.task_id[here[~same]], here[same], there[same]
-        group = np.where(theirs.group[there] > 0, theirs.group[there], ours.group[here])
-        return _Shared(ours.task_id[here], group, ours.rates[here], theirs.rates[there], refused, [(ours, theirs)])
+        return here, there, same
 
 
 def against_earlier_selves(

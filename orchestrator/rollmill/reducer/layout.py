@@ -94,7 +94,7 @@ def lay_out(runs: dict[str, StoredRun], scan: Scan, by: str | None) -> list[Tall
                         tally.suite = f"{suite} (forks of {fork.trial_id[:12]})" if len(runs) > 1 else suite
                 lines += own
     place = {suite: index for index, suite in enumerate(dict.fromkeys(line.cell.suite for line in lines))}
-    return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, _order(line.slice or "")))
+    return sorted(lines, key=lambda line: (place[line.cell.suite], line.suite, natural_key(line.slice or "")))
 
 
 def _count_tasks(tallies: Sequence[Tally]) -> int:
@@ -119,7 +119,7 @@ def _plan(own: Sequence[Tally], tasks_seen: dict[tuple[str, str | None], int], b
         tally.provisional, tally.open_ended = provisional, feed or by in TRIAL_COLUMNS
 
 
-def _order(value: str) -> tuple[bool, float, list[tuple[int, str]]]:
+def natural_key(value: str) -> tuple[bool, float, list[tuple[int, str]]]:
     """Numbers by size, then text with `v2` before `v10`, then what has no value."""
     size = float(value) if re.fullmatch(r"[-+]?(\d*\.?\d+([eE][-+]?\d+)?|inf)", value) else inf
     parts = [(len(part), part) if index % 2 else (0, part) for index, part in enumerate(re.split(r"(\d+)", value))]

@@ -125,10 +125,20 @@ class SuiteRemarks(Struct, kw_only=True):
     """What a reader must know before trusting this suite's numbers."""
 
 
+class Causes(NamedTuple):
+    """How many of one suite's failed trials have each label, over all of its arms. The most common comes first."""
+
+    differences: dict[str, int]
+    fields: dict[str, int]
+    tools: dict[str, int]
+
+
 class Grid(NamedTuple):
     """One suite's results by task (rows) and arm (columns)."""
 
     task_ids: list[str]
+    codes: Array
+    """Of the tasks."""
     domains: list[str | None]
     arms: list[ArmSummary]
     passes: Array

@@ -1,25 +1,30 @@
 """A report on one or more runs."""
 
 import os
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Collection, Sequence
+from copy import copy
+from itertools import permutations
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 
 from rollmill.query.tables import Tables
 from rollmill.reducer import layout
 from rollmill.reducer.comparisons import Comparer, correct
+from rollmill.reducer.estimates import Array
 from rollmill.reducer.formats.documents import render
 from rollmill.reducer.formats.tables import Section, section_of, sections
 from rollmill.reducer.formats.terminal import styled_lines
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.metrics import scales_of
-from rollmill.reducer.records import ArmSummary, Comparison, Grid, SuiteRemarks
+from rollmill.reducer.records import ArmSummary, Causes, Comparison, Grid, SuiteRemarks
 from rollmill.reducer.remarks import remarks_on, run_warnings
 from rollmill.reducer.scan import METADATA, MOST_METRICS, NO_VALUE, Scan
-from rollmill.reducer.summaries import mark_frontier, summarise
+from rollmill.reducer.summaries import mark_frontier, ranked, summarise
 from rollmill.reducer.tally import Tally
 from rollmill_envs.hints import check_choice
 
@@ -46,27 +51,43 @@ class Report:
             check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, f"{METADATA}KEY", *factors])
         if baseline is not None:
             check_choice("baseline", baseline, layout.arm_names(labelled).values())
-        factor, column = (by, None) if by in factors else (None, by)
+        self._factor = by if by in factors else None
+        column = None if self._factor else by
         scan = Scan(dict(zip(labelled, tables, strict=True)), column)
 
         self.by = by
-        self.arms: list[ArmSummary] = []
-        self.comparisons: list[Comparison] = []
-        self.main_effects: list[Comparison] = []
-        self.suites: list[SuiteRemarks] = []
         self._codes = scan.codes
         self._sources = layout.sources_of(labelled)
-        self._lines: list[Tally] = []
+        self._summaries: dict[Tally, ArmSummary] = {}
+        self._laid_out: list[tuple[list[Tally], list[str]]] = []
+        """Each suite's lines, and the warnings that hold whatever the baseline."""
         for lines in grouped(layout.lay_out(labelled, scan, column), lambda line: line.suite).values():
             scales = scales_of([line.scores for line in lines])
+            warnings: list[str] = []
             for line in lines:
                 line.scales = scales
-            warnings = self._add_suite(lines, layout.baseline_of(lines, baseline), factor)
             for label, own in grouped(lines, lambda line: line.run).items():
                 warnings += run_warnings(label, labelled[label], own, scan.left_out[label])
             if scan.metrics_left_out:
                 warnings.append(f"Only the {MOST_METRICS} most common metrics are shown. `rollmill sql` has them all.")
-            self.suites.append(remarks_on(lines, warnings))
+            self._laid_out.append((lines, warnings))
+        self._compare(baseline)
+
+    def _compare(self, baseline: str | None) -> None:
+        self.arms: list[ArmSummary] = []
+        self.comparisons: list[Comparison] = []
+        self.main_effects: list[Comparison] = []
+        self.suites: list[SuiteRemarks] = []
+        self._lines: list[Tally] = []
+        for lines, warnings in self._laid_out:
+            own = self._add_suite(lines, layout.baseline_of(lines, baseline), self._factor)
+            self.suites.append(remarks_on(lines, own + warnings))
+
+    def against(self, baseline: str) -> "Report":
+        """The same trials with another baseline, without reading them again."""
+        other = copy(self)
+        other._compare(baseline)
+        return other
 
     def _add_suite(self, lines: Sequence[Tally], baseline: str, factor: str | None) -> list[str]:
         comparisons, effects, warnings = [], [], []
@@ -80,7 +101,11 @@ class Report:
             if factor and control:
                 rivals = layout.pool_by_factor(rivals, factor)
                 baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
-            arms = [summarise(line, line.arm == baseline and not line.forked_from) for line in rivals]
+            self._summaries |= {line: summarise(line, False) for line in rivals if line not in self._summaries}
+            arms = [
+                replace(self._summaries[line], baseline=line.arm == baseline and not line.forked_from)
+                for line in rivals
+            ]
             mark_frontier([arm for arm in arms if not arm.forked_from])
             self.arms += arms
             self._lines += rivals
@@ -106,7 +131,25 @@ class Report:
             scored[row[line.scores.task_id], column] = line.scores.scored
             np.add.at(errors[:, column], row[line.errors["task_id"]], 1)
         domains = [name or None for name in self._codes["domain"].decode(domain[tasks])]
-        return Grid(self._codes["task_id"].decode(tasks), domains, [arm for arm, _ in columns], passes, scored, errors)
+        task_ids = self._codes["task_id"].decode(tasks)
+        return Grid(task_ids, tasks, domains, [arm for arm, _ in columns], passes, scored, errors)
+
+    def edited_tasks(self, suite: str, arms: Collection[str]) -> Array:
+        """The codes of the tasks on which some of these arms cannot be compared, as their runs differ on them."""
+        lines = [line for line in self._lines if line.suite == suite]
+        pairs = permutations((line for line in lines if line.arm in arms), 2)
+        found = [
+            Comparer(lines, one, self._codes, self._sources).refused(other)
+            for one, other in pairs
+            if one.run != other.run
+        ]
+        return np.concatenate([np.empty(0, np.int32), *found])
+
+    def causes(self, suite: str) -> Causes:
+        """From every trial: an arm's own `failures` list only its most common."""
+        lines = [line for line in self._lines if line.suite == suite]
+        columns = ("difference_kinds", "difference_fields", "error_tools")
+        return Causes(*(ranked(sum((line.labels[name] for line in lines), Counter[str]())) for name in columns))
 
     def to_dict(self) -> dict[str, Any]:
         """What `report --format json` prints."""

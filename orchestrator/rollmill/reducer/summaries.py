@@ -71,17 +71,17 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         cost_per_reliable_task=_ratio(cost, all_pass),
         user_cost_usd=tally.sums["user_cost_usd"] if tally.known["user_cost_usd"] else None,
         judge_cost_usd=tally.sums["judge_cost_usd"] if tally.known["judge_cost_usd"] else None,
-        models=_ranked(tally.labels["model"]),
-        stop_reasons=_ranked(tally.labels["stop_reason"]),
-        error_kinds=_ranked(tally.labels["error_kind"]),
+        models=ranked(tally.labels["model"]),
+        stop_reasons=ranked(tally.labels["stop_reason"]),
+        error_kinds=ranked(tally.labels["error_kind"]),
         tool_exceptions=_tool_exceptions(tally),
         failures=Failures(
             count=scored - passes,
-            signatures=_ranked(tally.labels["failure"]),
-            differences=_ranked(tally.labels["difference_kinds"]),
+            signatures=ranked(tally.labels["failure"]),
+            differences=ranked(tally.labels["difference_kinds"]),
             silent=round(tally.sums["silent"]),
-            fields=_ranked(tally.labels["difference_fields"], MOST_COMMON),
-            tools=_ranked(tally.labels["error_tools"], MOST_COMMON),
+            fields=ranked(tally.labels["difference_fields"], MOST_COMMON),
+            tools=ranked(tally.labels["error_tools"], MOST_COMMON),
         ),
     )
 
@@ -110,7 +110,7 @@ def _floor(tally: Tally) -> float | None:
 
 def _tool_exceptions(tally: Tally) -> dict[str, dict[str, int]] | None:
     by_tool: dict[str, dict[str, int]] = {}
-    for label, count in _ranked(tally.labels["tool_exceptions"]).items():
+    for label, count in ranked(tally.labels["tool_exceptions"]).items():
         tool, _, kind = label.rpartition(": ")
         by_tool.setdefault(tool, {})[kind] = count
     return by_tool if tally.known["tool_exceptions"] else None
@@ -120,5 +120,5 @@ def _ratio(total: float | None, count: int) -> float | None:
     return total / count if total is not None and count else None
 
 
-def _ranked(counts: Counter[str], limit: int | None = None) -> dict[str, int]:
+def ranked(counts: Counter[str], limit: int | None = None) -> dict[str, int]:
     return dict(sorted(counts.items(), key=lambda item: (-item[1], item[0]))[:limit])

@@ -200,7 +200,13 @@ class Session:
             await asyncio.wait([working])
             self.tally.progress.state = "finished"
             publish()
-        return _INTERRUPTED if working.cancelled() else working.result()
+        return self.stopped(_INTERRUPTED if working.cancelled() else working.result())
+
+    def stopped(self, reason: str | None) -> str | None:
+        """Store the reason, for `status` and the viewer."""
+        self.tally.progress.stop_reason = reason
+        self.recorder.announce(self.tally.progress)
+        return reason
 
     @property
     def _has_to_replay(self) -> bool:
@@ -262,12 +268,12 @@ async def execute(
             session.follow(source)
         session.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
+        if not reason and schedule and schedule.stopped:
+            cells = [session.plan.manifest.cells[position] for position in schedule.stopped]
+            names = ", ".join(f"{cell.arm} on {cell.suite}" for cell in cells)
+            reason = session.stopped(f"nearly every trial of {names} ended in an error, so the rest were not tried")
     if isinstance(source, Preflight) and source.refusal:
         raise InputError(source.refusal)
-    if not reason and schedule and schedule.stopped:
-        cells = [session.plan.manifest.cells[position] for position in schedule.stopped]
-        names = ", ".join(f"{cell.arm} on {cell.suite}" for cell in cells)
-        reason = f"nearly every trial of {names} ended in an error, so the rest were not tried"
     progress, errors = session.tally.progress, session.tally.errors
     if session.recorder.failure:
         with suppress(OSError, InputError):

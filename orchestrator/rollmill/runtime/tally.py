@@ -1,5 +1,6 @@
 """The running totals behind `Progress`."""
 
+import os
 import time
 from collections import deque
 from collections.abc import Mapping
@@ -18,7 +19,7 @@ class Tally:
         arms = [ArmProgress(cell.suite, cell.arm, cell.planned, cell.simulated) for cell in manifest.cells]
         for position, scored in done.items():
             arms[position].scored, arms[position].passed = len(scored.repeats), int(scored.passed.sum())
-        self.progress = Progress(arms=arms)
+        self.progress = Progress(arms=arms, pid=os.getpid())
         self._cells = manifest.cells
         self.errors = 0
         self._ended = 0

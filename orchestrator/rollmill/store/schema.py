@@ -42,7 +42,7 @@ def _schema(record: type[Attempt]) -> Any:
 
 BULKY = frozenset(
     {"messages", "user_turns", "user_calls", "record", "grade", "timeline", "tokens", "traceback", "output"}
-)
+) | {"user_instructions"}
 """Columns of evidence. They come last, and have neither dictionaries nor statistics."""
 METRIC_NAMES = "metrics.key_value.key"
 """In a shard. Its statistics say whether there are any metrics."""

@@ -7,14 +7,13 @@ import re
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any
 
 from aiohttp import web
 
 from rollmill.reducer.html.rendering import asset
 from rollmill.url_token import new_token, path_after
 from rollmill.viewer.data.snapshot import SnapshotCache
-from rollmill.viewer.pages import overview, progress, tasks, trials
+from rollmill.viewer.pages import overview, progress, tasks, trial_list, trials
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.rendering import render
 from rollmill_envs.errors import InputError
@@ -23,9 +22,10 @@ DEFAULT_PORT = 7878
 
 _PAGES = {
     "/": ("overview.html", overview.overview),
+    "/compare": ("compare.html", overview.old_and_new),
     "/tasks": ("tasks.html", tasks.tasks),
     "/task": ("task.html", trials.task),
-    "/trials": ("trials.html", trials.trials),
+    "/trials": ("trials.html", trial_list.trials),
     "/trial": ("trial.html", trials.trial),
     "/progress": ("progress.html", progress.progress),
 }
@@ -113,11 +113,8 @@ def respond(snapshots: SnapshotCache, query: Query) -> web.Response:
             raise InputError("This run plans no trials, so there is nothing to show.")
         template, page = _PAGES[query.path]
         values = page(snapshot, query)
-        running = any(run.holder() for run in snapshot.runs.values())
-        return _html(template, query=query, snapshot=snapshot, running=running, behind=snapshots.behind, **values)
+        values |= {"query": query, "link": query.link, "snapshot": snapshot, "behind": snapshots.behind}
+        page_text = render(template, query.search, activities=snapshot.activities(), **values)
+        return web.Response(text=page_text, content_type="text/html")
     except InputError as error:
-        return _html("problem.html", 404, problem=str(error))
-
-
-def _html(template: str, status: int = 200, **values: Any) -> web.Response:
-    return web.Response(status=status, text=render(template, **values), content_type="text/html")
+        return web.Response(status=404, text=render("problem.html", problem=str(error)), content_type="text/html")

@@ -32,7 +32,8 @@ class Task:
     def info(self) -> TaskInfo:
         solution = [Call(step.name, step.arguments, step.requestor == "user") for step in self._criteria.actions]
         answer = "; ".join(self._criteria.communicate_info or ()) or "Done."
-        return TaskInfo(self.domain.name, solution=solution, answer=answer, verdicts=judge.verdicts(self._assertions))
+        verdicts, user = judge.verdicts(self._assertions), str(self._task.user_scenario)
+        return TaskInfo(self.domain.name, solution=solution, answer=answer, verdicts=verdicts, user=user)
 
     @cached_property
     def prompt(self) -> Prompt:

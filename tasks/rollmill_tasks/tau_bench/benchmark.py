@@ -67,7 +67,8 @@ class TauBench(BaseSuite):
     def describe(self, task_id: str) -> TaskInfo:
         record = self._task(task_id).record
         solution = [Call(action.name, action.kwargs) for action in record.actions]
-        return TaskInfo(self._domain.name, solution=solution, answer="; ".join(record.outputs) or "Done.")
+        answer = "; ".join(record.outputs) or "Done."
+        return TaskInfo(self._domain.name, solution=solution, answer=answer, user=record.instruction)
 
     def open(self, task_id: str, trial: TrialContext) -> TauEnvironment:
         task = self._task(task_id)

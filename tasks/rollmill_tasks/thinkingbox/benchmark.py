@@ -126,7 +126,8 @@ class ThinkingBox(BaseSuite):
     def describe(self, task_id: str) -> TaskInfo:
         case = self._cases[task_id]
         solution = [Call(call.tool, call.parameters) for call in case.settings.init[case.scenario].golden_calls]
-        return TaskInfo(domain=_domain_name(case), solution=solution, answer=f"Your request is complete. {DONE}")
+        answer = f"Your request is complete. {DONE}"
+        return TaskInfo(_domain_name(case), solution=solution, answer=answer, user=case.settings.user_context)
 
     def open(self, task_id: str, trial: TrialContext) -> Environment:
         case = self._cases[task_id]

@@ -75,6 +75,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
         domain=task.domain,
         group=task.group,
         metadata=task.metadata,
+        user_instructions=task.user if USER in episode.setup.samplers else None,
         metrics=as_metrics(grade.metrics) or None if grade.metrics else None,
         reward=float(grade.reward),
         passed=bool(grade.passed),

@@ -1,12 +1,11 @@
 """The words and rounded numbers of a report, as tables that any text format can lay out."""
 
 import re
-from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from math import floor, log10
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 
-from rollmill.reducer.records import ArmSummary, Comparison, SuiteRemarks
+from rollmill.reducer.records import ArmSummary, Causes, Comparison, SuiteRemarks
 from rollmill.terminal import plain
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
@@ -114,7 +113,8 @@ def section_of(report: "Report", remarks: SuiteRemarks) -> Section:
         usual = ", ".join(dict.fromkeys(one_line(effect.baseline) for effect in effects))
         tables.append(_differences("effects", f"Main effects, against {usual}", effects, report.by))
     tables += [table for table in (_metrics(arms, report.by), _metric_differences(comparisons, report.by)) if table]
-    tables += [table for table in (_effort(arms, report.by), _failures(arms, report.by)) if table]
+    failures = _failures(arms, report.by, report.causes(remarks.suite))
+    tables += [table for table in (_effort(arms, report.by), failures) if table]
     marks = ["SIMULATED"] * any(arm.simulated for arm in arms) + ["PROVISIONAL"] * any(arm.provisional for arm in arms)
     marks += ["STOPPED EARLY"] * any(arm.stopped_after for arm in arms)
     marks += ["REUSED"] * any(arm.reused_from for arm in arms) + ["FORKS"] * any(arm.forked_from for arm in arms)
@@ -295,7 +295,7 @@ def _effort(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
     return Table("effort", arms, "Effort and cost", _names(arms, by) + columns, footnotes) if columns else None
 
 
-def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
+def _failures(arms: Sequence[ArmSummary], by: str | None, causes: Causes) -> Table | None:
     if not any(arm.failures.signatures for arm in arms):
         return None
 
@@ -311,12 +311,9 @@ def _failures(arms: Sequence[ArmSummary], by: str | None) -> Table | None:
         "silent": lambda arm: share(arm.failures.silent, arm),
     }
     footnotes = ["silent: ended cleanly, yet left a wrong state."] * any(arm.failures.silent for arm in arms)
-    for label, part in (("State differences", "differences"), ("Fields", "fields"), ("Tools left in error", "tools")):
-        counts: Counter[str] = Counter()
-        for arm in arms:
-            counts.update(getattr(arm.failures, part))
-        if counts:
-            footnotes.append(f"{label}: {', '.join(f'{one_line(name)} ({n:,})' for name, n in counts.most_common(4))}.")
+    for label, counts in zip(("State differences", "Fields", "Tools left in error"), causes, strict=True):
+        if commonest := list(counts.items())[:4]:
+            footnotes.append(f"{label}: {', '.join(f'{one_line(name)} ({n:,})' for name, n in commonest)}.")
     return Table("failures", arms, "Why trials failed", _names(arms, by) + _columns(arms, cells), footnotes)
 
 

@@ -7,6 +7,7 @@ from urllib.parse import urlencode
 from jinja2 import ChoiceLoader, Environment, PackageLoader, StrictUndefined
 
 from rollmill.reducer.formats.tables import SIGNATURES, UNKNOWN, number
+from rollmill.reducer.html.sorting import row_order
 from rollmill.terminal import plain
 
 _PACKAGE = "rollmill.reducer.html"
@@ -25,6 +26,7 @@ def template_environment(*packages: str) -> Environment:
     )
     templates.globals |= {
         "link": link,
+        "row_order": row_order,
         "UNKNOWN": UNKNOWN,
         "SIGNATURE_OF": {heading: signature for signature, heading in SIGNATURES.items()},
     }
@@ -36,7 +38,7 @@ def asset(name: str) -> str:
     return (files(_PACKAGE) / "static" / name).read_text("utf-8")
 
 
-def link(path: str, **values: Any) -> str:
+def link(path: str, /, **values: Any) -> str:
     """Relative, since the viewer's pages lie under its token."""
     query = urlencode({name: value for name, value in values.items() if value not in (None, "", [])}, doseq=True)
     return f".{path}?{query}" if query else f".{path}"

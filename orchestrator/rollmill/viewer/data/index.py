@@ -1,6 +1,6 @@
 """The small columns of every trial, in memory, and the way from each to its evidence on disk."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterator, Sequence
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -19,11 +19,11 @@ from rollmill.store.results import Table
 OUTCOMES = ("failed", "passed", "error")
 FAILED, PASSED, ERROR = range(3)
 
-_SHARED = ["position", "cell", "trial_id", "domain", "task_id", "repeat", "started_at", "cost_usd"]
-_SCORED = ["passed", "reward", "failure", "steps", "duration_s", "queued_s", "policy_version", "dropped"]
-_LISTS = ["difference_fields", "error_tools"]
+_SHARED = ["position", "cell", "trial_id", "domain", "task_id", "repeat", "started_at", "cost_usd", "metadata"]
+_SCORED = ["passed", "reward", "failure", "steps", "duration_s", "queued_s", "policy_version", "dropped", "metrics"]
+_LISTS = ["difference_kinds", "difference_fields", "error_tools"]
 _COLUMNS: dict[Table, list[str]] = {"trials": _SHARED + _SCORED + _LISTS, "errors": [*_SHARED, "kind"]}
-_EVIDENCE = ("messages", "user_calls", "grade", "timeline", "traceback", "output")
+_EVIDENCE = ("messages", "user_calls", "grade", "timeline", "traceback", "output", "record", "user_instructions")
 _CODED = ("task_id", "failure", "dropped")
 
 
@@ -41,7 +41,7 @@ class Index:
     """A position is a row here: a scored trial, or an attempt that ended in an error."""
 
     def __init__(self, runs: dict[str, Tables], arms: Sequence[ArmSummary]) -> None:
-        self._names = arm_names({label: tables.run for label, tables in runs.items()})
+        self.names = arm_names({label: tables.run for label, tables in runs.items()})
         self._lines = {(arm.suite, arm.arm): line for line, arm in enumerate(arms)}
         self._forks = {arm.arm: line for line, arm in enumerate(arms) if arm.forked_from}
         """Beside other runs, their suite has another name."""
@@ -65,6 +65,32 @@ class Index:
         self.outcome: Array = self.table["outcome"].to_numpy()
         self.current = (self.line >= 0) & np.concatenate(current)
         """One position for each trial: its result or, without one, its latest error."""
+        self.attempts, self.owners = self._earlier_attempts()
+        """The positions of the other errors, and those of their trials."""
+
+    def _earlier_attempts(self) -> tuple[Array, Array]:
+        attempts, owners, ids = [np.empty(0, np.intp)], [np.empty(0, np.intp)], self.table["trial_id"]
+        for run in range(len(self.stored_tables) // len(_COLUMNS)):
+            own = self.having("run", run) & (self.line >= 0)
+            if len(earlier := np.flatnonzero(own & ~self.current)):
+                trials = np.flatnonzero(own & self.current & mask(pc.is_in(ids, ids.take(earlier))))
+                places = pc.index_in(ids.take(earlier), ids.take(trials))
+                attempts.append(earlier[mask(places.is_valid())])
+                owners.append(trials[places.drop_null().to_numpy()])
+        return np.concatenate(attempts), np.concatenate(owners)
+
+    def owner_of(self, attempt: int) -> int:
+        return int(self.owners[np.searchsorted(self.attempts, attempt)])
+
+    def keys(self, column: str) -> list[str]:
+        """Those of a map column, the most common first."""
+        counts = pa.chunked_array([chunk.keys for chunk in self.table[column].chunks], pa.string()).value_counts()
+        return [row["values"] for row in sorted(counts.to_pylist(), key=lambda row: -row["counts"])]
+
+    def column(self, name: str) -> Any:
+        """Also `metrics.NAME` and `metadata.KEY`."""
+        column, dot, key = name.partition(".")
+        return pc.map_lookup(self.table[column], key, "first") if dot else self.table[name]
 
     def _compact(self, batch: Any, label: str, run: int, cells: Sequence[CellRecord]) -> Any:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))
@@ -83,14 +109,14 @@ class Index:
         lines = []
         for pair in pairs.tolist():
             domain, cell = domains[pair // len(cells)], cells[pair % len(cells)]
-            name = self._names[label, cell.arm]
+            name = self.names[label, cell.arm]
             whole = self._lines.get((cell.suite, name), self._forks.get(name, -1))
             lines.append(self._lines.get((f"{cell.suite} ({domain})", name), whole))
         return np.array(lines, np.int32)[pair_of]
 
     def having(self, column: str, value: str | int) -> Array:
         """Whether each position has this value, or has it in its list."""
-        values = self.table[column]
+        values = self.column(column)
         if column in _LISTS:
             found = np.zeros(len(values), bool)
             found[pc.list_parent_indices(values).filter(pc.equal(pc.list_flatten(values), value)).to_numpy()] = True
@@ -105,7 +131,7 @@ class Index:
         return mask(pc.is_in(coded.dictionary, wanted).take(coded.indices))
 
     def summaries(self, positions: Array) -> list[dict[str, Any]]:
-        rows = self.table.take(positions).to_pylist()
+        rows = self.table.take(positions).to_pylist(maps_as_pydicts="strict")
         return [
             row | {"position": position, "outcome": OUTCOMES[row["outcome"]]}
             for row, position in zip(rows, positions.tolist(), strict=True)
@@ -118,6 +144,20 @@ class Index:
         query = f"SELECT {select_list(name, _EVIDENCE)} FROM source.relabelled('source.{name}') WHERE position = ?"
         (row,) = tables.rows(query, [int(stored[position - start])])
         return row
+
+    def read(self, positions: Array, columns: Collection[str]) -> Iterator[tuple[Array, Any]]:
+        """Some stored columns of these sorted positions, a row group at a time. Each table comes with its positions."""
+        for tables, name, start, stored in self.stored_tables:
+            own = positions[slice(*np.searchsorted(positions, [start, start + len(stored)]))]
+            own = own[np.argsort(stored[own - start], kind="stable")]  # A join may have reordered them.
+            places = stored[own - start]
+            query = f"SELECT COLUMNS(lambda name: name IN ?) FROM source.{name} WHERE position >= ? AND position < ?"
+            for rows in tables.sources[name].row_groups if len(own) else ():
+                part = slice(*np.searchsorted(places, [rows.start, rows.stop]))
+                if part.start < part.stop:
+                    with tables.reader(query, [list(columns), rows.start, rows.stop], size=len(rows)) as reader:
+                        group = reader.read_all()
+                    yield own[part], group.take(places[part] - rows.start)
 
 
 def _latest(tables: Tables) -> list[int]:

@@ -1,52 +1,91 @@
-"""Searching transcripts a little at a time, so that no page waits for a large run."""
+"""Searching trials a little at a time, so that no page waits for a large run."""
 
-import json
-import re
 import time
+from collections.abc import Iterator
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
-from rollmill.viewer.data.index import Index
+from rollmill.reducer.estimates import Array
+from rollmill.viewer.data.index import Index, mask
+from rollmill.viewer.evidence.phrases import Phrase, excerpt
+from rollmill.viewer.evidence.texts import SEARCHED, failure_text, shown_text
 
-SECONDS_A_PAGE = 0.3
-_SYSTEM_PROMPT = r'^\[\{"role": ?"system", ?"content": ?"(?:[^"\\]|\\.)*"'
-"""Left out, because every trial of an arm has it."""
-_MATCHES = """
-    SELECT position FROM source.{table}
-    WHERE position >= $1 AND position < $2
-    AND if(regexp_matches(messages, $3, 'i'), regexp_matches(regexp_replace(messages, $4, ''), $3, 'i'), false)
-"""
+SECONDS_A_PAGE = 0.2
+UNREAD, ABSENT, IN_PROMPTS, PRESENT = range(4)
+
+_READ = (*SEARCHED, "reward", "passed", "timeline")
+_EXCERPTS_KEPT = 20_000
+_SHORTEST_ID = 8
+
+
+class Found(NamedTuple):
+    """How far a search of some trials has come."""
+
+    where: Array
+    """For each position, the most that was found in its trial: UNREAD to PRESENT."""
+    searched: int
+    total: int
+
+    @property
+    def done(self) -> bool:
+        return self.searched == self.total
 
 
 class Search:
     def __init__(self, index: Index, text: str) -> None:
-        self._row_groups = (
-            (table, rows) for table in index.stored_tables for rows in table.tables.sources[table.name].row_groups
-        )
-        self._pattern = "|".join(map(re.escape, _spellings(text)))
-        self.hits = np.zeros(len(index.table), bool)
-        self.searched = 0
+        self._index, self._phrase = index, Phrase(text)
+        self._where = np.full(len(index.table), UNREAD, np.int8)
+        self._excerpts: dict[int, tuple[str, str, str]] = {}
+        self._deadline = 0.0
+        if len(text) >= _SHORTEST_ID:
+            named = index.current & mask(pc.starts_with(index.table["trial_id"], text.lower()))
+            self._where[named] = PRESENT
+            self._excerpts = dict.fromkeys(np.flatnonzero(named).tolist(), ("trial ", text, ""))
 
-    @property
-    def done(self) -> bool:
-        return self.searched == len(self.hits)
+    def advance(self, trials: Array) -> Found:
+        """Go on through these trials and their earlier attempts, for as long as one page may take."""
+        index, self._deadline = self._index, time.monotonic() + SECONDS_A_PAGE
+        wanted = trials.copy()
+        wanted[index.attempts] = trials[index.owners]
+        self._read(wanted & (self._where == UNREAD), _EXCERPTS_KEPT)
+        where = self._where.copy()
+        np.maximum.at(where, index.owners, where[index.attempts])
+        return Found(where * trials, int(np.count_nonzero(self._where[wanted])), int(np.count_nonzero(wanted)))
 
-    def advance(self) -> None:
-        deadline = time.monotonic() + SECONDS_A_PAGE
-        for (tables, name, start, stored), rows in self._row_groups:
-            own = np.flatnonzero((stored >= rows.start) & (stored < rows.stop))
-            self.searched += len(own)
-            found = tables.rows(_MATCHES.format(table=name), [rows.start, rows.stop, self._pattern, _SYSTEM_PROMPT])
-            self.hits[start + own] = np.isin(stored[own], [row["position"] for row in found])
-            if time.monotonic() > deadline:
+    def excerpts(self, positions: Array) -> dict[int, tuple[str, str, str]]:
+        """For trials that were found. Those that have to be read again may take several pages."""
+        lacking = np.zeros(len(self._where), bool)
+        lacking[[at for at in positions.tolist() if at not in self._excerpts]] = True
+        lacking[self._index.attempts] = lacking[self._index.owners]
+        self._read(lacking & (self._where > ABSENT), len(lacking))
+        return {at: self._excerpts[at] for at in positions.tolist() if at in self._excerpts}
+
+    def _read(self, wanted: Array, most_excerpts: int) -> None:
+        for position, row in self._candidates(wanted):
+            if row:
+                current = self._index.current[position]
+                text, own = shown_text(row) if current else (failure_text(row), 0)
+                match = self._phrase.pattern.search(text, own) or self._phrase.pattern.search(text)
+                self._where[position] = ABSENT if not match else PRESENT if match.end() > own else IN_PROMPTS
+                if match and len(self._excerpts) < most_excerpts:
+                    self._excerpts[position if current else self._index.owner_of(position)] = excerpt(match)
+            if time.monotonic() > self._deadline:
                 return
 
-
-def _spellings(text: str) -> set[str]:
-    """As transcripts store it: in a JSON string, or in one inside a tool's JSON arguments or result."""
-
-    def escaped(texts: set[str]) -> set[str]:
-        return {json.dumps(text, ensure_ascii=ascii_only)[1:-1] for text in texts for ascii_only in (False, True)}
-
-    once = escaped({text})
-    return once | escaped(once)
+    def _candidates(self, wanted: Array) -> Iterator[tuple[int, dict[str, Any] | None]]:
+        """The rows whose stored bytes have the phrase's clues, and None after each row group. Others are ABSENT."""
+        for positions, rows in self._index.read(np.flatnonzero(wanted), _READ):
+            likely = np.ones(len(rows), bool)
+            columns = [rows[name].cast(pa.binary()) for name in SEARCHED if name in rows.column_names]
+            for clue in self._phrase.clues:
+                found = np.zeros(len(rows), bool)
+                for column in (column for column in columns if column.null_count < len(column)):
+                    found |= mask(pc.match_substring_regex(column, clue, ignore_case=True))
+                likely &= found
+            self._where[positions[~likely]] = ABSENT
+            batches = rows.filter(likely).to_batches(64)
+            yield from zip(positions[likely].tolist(), (row for one in batches for row in one.to_pylist()), strict=True)
+            yield -1, None

@@ -4,18 +4,23 @@ import time
 import weakref
 from collections.abc import Callable, Hashable, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import suppress
 from functools import lru_cache
 from typing import TypeVar, cast
 
-from rollmill.query.status import status_of
+from rollmill.compare.runs import RunComparison
+from rollmill.query.activity import Activity, activity_of
+from rollmill.query.status import status_of, unfinished
 from rollmill.query.tables import Tables
+from rollmill.reducer.estimates import Array
 from rollmill.reducer.layout import label_runs
 from rollmill.reducer.report import Report
 from rollmill.store import labels
 from rollmill.store.log import segments
 from rollmill.store.reader import StoredRun
 from rollmill.viewer.data.index import Index
-from rollmill.viewer.data.search import Search
+from rollmill.viewer.data.search import Found, Search
+from rollmill_envs.errors import InputError
 
 _WAIT_S = 0.3
 """How long a page waits for new results. After that it shows the older ones."""
@@ -32,7 +37,7 @@ class Snapshot:
         runs = [StoredRun(location) for location in locations]
         self.runs = label_runs(runs)
         self.fingerprint = _fingerprint(runs)
-        tables = {label: Tables(run) for label, run in self.runs.items()}
+        self._tables = tables = {label: Tables(run) for label, run in self.runs.items()}
         for opened in tables.values():
             weakref.finalize(self, opened.close)
         self.report = Report(list(tables.values()), baseline=baseline)
@@ -44,8 +49,13 @@ class Snapshot:
             if run.manifest.kind == "feed"
         }
         self._remembered: dict[Hashable, object] = {}
-        self._search = lru_cache(_SEARCHES_KEPT)(lambda text: Search(index, text))
+        self.search = lru_cache(_SEARCHES_KEPT)(lambda text: Search(index, text))
         self.searching_until = 0.0
+        self.comparable = [label for label, run in self.runs.items() if run.manifest.kind not in ("feed", "fork")]
+        """The runs that can be an old or a new one."""
+        if len(self.comparable) > 1:
+            with suppress(InputError):  # Its page says why.
+                self.comparison(*self.comparable[:2])
         self.fresh_until = time.monotonic() + _REST * max(0, time.monotonic() - started - _WAIT_S)
 
     def remember(self, key: Hashable, make: Callable[[], _Value]) -> _Value:
@@ -53,13 +63,25 @@ class Snapshot:
             self._remembered[key] = make()
         return cast(_Value, self._remembered[key])
 
-    def search(self, text: str) -> Search:
-        """The search for this text, taken a little further."""
-        search = self._search(text)
-        search.advance()
-        if not search.done:
+    def against(self, baseline: str) -> Report:
+        return self.remember(("report", baseline), lambda: self.report.against(baseline)) if baseline else self.report
+
+    def comparison(self, old: str, new: str) -> RunComparison:
+        return self.remember(("runs", old, new), lambda: RunComparison(self._tables[old], self._tables[new]))
+
+    def activities(self) -> dict[str, Activity]:
+        """As of now, not of the snapshot."""
+        return {
+            label: activity_of(run, run.holder(), unfinished(self.statuses[label].arms))
+            for label, run in self.runs.items()
+        }
+
+    def find(self, text: str, trials: Array) -> Found:
+        """The search for this text in these trials, taken a little further."""
+        found = self.search(text).advance(trials)
+        if not found.done:
             self.searching_until = time.monotonic() + 5  # A newer snapshot would have to start again.
-        return search
+        return found
 
 
 class SnapshotCache:

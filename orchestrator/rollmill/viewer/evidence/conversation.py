@@ -1,140 +1,187 @@
-"""Transcripts as turns, lined up with one another."""
+"""A stored trial as turns: its `messages`, and what its record adds to them."""
 
 import json
-from collections.abc import Hashable, Mapping, Sequence
-from dataclasses import dataclass, field
-from difflib import SequenceMatcher
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
-import orjson
 
+from rollmill.viewer.evidence.turns import SIDE_CALL, Call, Turn, readable
+from rollmill_envs.protocol import Message
+from rollmill_workers.agents.text_actions import RESPOND, parse_action
 from rollmill_workers.rows import Step, UserCall, user_calls_by_message
+from rollmill_workers.trial.events import AGENT, NONE, Action, End, Event, ModelCall, Opening, split_record, unpack
+from rollmill_workers.trial.fork_replay import replies_in
+from rollmill_workers.trial.transcript import RESULT_PREFIX
+
+_THOUGHTS = ("thinking", "redacted_thinking", "reasoning")
+_ENDINGS = {
+    "length": "The reply was cut off.",
+    "refusal": "The model refused.",
+    "overflow": "The request did not fit the context window.",
+}
+_steps = msgspec.json.Decoder(list[Step]).decode
 
 
-@dataclass
-class Call:
-    name: str
-    arguments: Any
-    """Parsed, or the text as sent if that is not JSON."""
-    result: str | None = None
-    step: Step | None = None
-
-    def differs_in(self, argument: str, rivals: Sequence["Call"]) -> bool:
-        others = (rival.arguments for rival in rivals if isinstance(rival.arguments, dict))
-        return any(argument not in other or other[argument] != self.arguments[argument] for other in others)
-
-
-@dataclass
-class Turn:
-    """One message, with the results of its tool calls."""
-
-    role: str
-    text: str
-    reasoning: str = ""
-    calls: list[Call] = field(default_factory=list)
-    step: Step | None = None
-    number: int | None = None
-    """Counts the agent's turns."""
-    user_calls: list[Call] = field(default_factory=list)
-    """What the simulated user did before saying this."""
-
-    @property
-    def action(self) -> Hashable:
-        """What it does, whatever the wording."""
-        return self.role, tuple((call.name, json.dumps(call.arguments, sort_keys=True)) for call in self.calls)
-
-    @property
-    def content(self) -> Hashable:
-        return self.action, self.text, tuple(call.result for call in self.calls), repr(self.user_calls)
-
-
-@dataclass
-class Line:
-    """What each transcript has at one point."""
-
-    turns: list[Turn | None]
-    first_divergence: bool = False
-    first_different_call: bool = False
-
-    @property
-    def same(self) -> bool:
-        return len({turn and turn.content for turn in self.turns}) == 1
-
-    @property
-    def same_calls(self) -> bool:
-        return len({turn.action if turn and turn.calls else None for turn in self.turns}) == 1
-
-    def rivals(self, own: Turn, place: int) -> list[Call]:
-        """The calls to the same tool that stand beside one of a turn's."""
-        calls = (turn.calls[place] for turn in self.turns if turn and turn is not own and place < len(turn.calls))
-        return [call for call in calls if call.name == own.calls[place].name]
-
-
-def turns_of(record: Mapping[str, Any]) -> list[Turn]:
-    steps = {step.message: step for step in msgspec.json.decode(record.get("timeline") or "[]", type=list[Step])}
-    turns: list[Turn] = []
-    unanswered: list[tuple[str | None, Call]] = []
-    replies, user_calls = 0, user_calls_by_message(record.get("user_calls"))
-    for position, message in enumerate(json.loads(record["messages"] or "[]")):
-        role, text, step = str(message.get("role")), _text(message.get("content")), steps.get(position)
-        if role == "tool" and unanswered:
-            ids = [call_id for call_id, _ in unanswered]
-            answered = message.get("tool_call_id")
-            _, call = unanswered.pop(ids.index(answered) if answered in ids else 0)
-            call.result, call.step = text, step
-            continue
-        unanswered = [(call.get("id"), _call(call["function"])) for call in message.get("tool_calls") or ()]
-        reasoning = _text(message.get("reasoning_content") or message.get("reasoning"))
-        replies += role == "assistant"
-        number = replies if role == "assistant" else None
-        turns.append(Turn(role, text, reasoning, [call for _, call in unanswered], step, number))
-        turns[-1].user_calls = list(map(_user_call, user_calls.pop(position, ())))
+def turns_of(row: Mapping[str, Any]) -> list[Turn]:
+    steps = {step.message: step for step in _steps(row.get("timeline") or "[]")}
+    user_calls = user_calls_by_message(row.get("user_calls"))
+    turns = _read(json.loads(row["messages"] or "[]"), steps, user_calls)
+    record = row.get("record")
+    turns = _with_record(turns, unpack(split_record(record))) if record else _without_record(turns)
+    made = (call for turn in turns if turn.role == "assistant" for call in turn.calls)
+    for number, call in enumerate(made, 1):
+        call.number = number
     # The episode ended before the user spoke.
     return turns + [Turn("user", "", user_calls=list(map(_user_call, last))) for last in user_calls.values()]
 
 
+def _read(messages: Iterable[Message], steps: Mapping[int, Step], user_calls: dict[int, list[UserCall]]) -> list[Turn]:
+    """Messages in OpenAI's form or with Anthropic's content blocks. Those `user_calls` that it places are removed."""
+    turns: list[Turn] = []
+    unanswered: list[tuple[str | None, Call]] = []
+    for position, message in enumerate(messages):
+        role, content, step = str(message.get("role")), message.get("content"), steps.get(position)
+        if role == "tool" and unanswered:
+            _answer(unanswered, message.get("tool_call_id"), content, step)
+            continue
+        said, thoughts = [], [message.get("reasoning_content") or message.get("reasoning")]
+        calls = [(call.get("id"), _call(call["function"], "arguments")) for call in message.get("tool_calls") or ()]
+        blocks: list[Any] = content if isinstance(content, list) else [content]
+        for block in blocks:
+            kind = block.get("type") if isinstance(block, dict) else None
+            if kind == "tool_result" and unanswered:
+                failed = Step(position, error=True) if block.get("is_error") else step
+                _answer(unanswered, block.get("tool_use_id"), block.get("content"), failed)
+            elif kind == "tool_use":
+                calls.append((block.get("id"), _call(block, "input")))
+            elif kind in _THOUGHTS:
+                thoughts.append(block.get("thinking") or block.get("text") or block.get("summary") or "(withheld)")
+            else:
+                said.append(block)
+        if said or calls or any(thoughts) or not blocks:
+            unanswered = calls or unanswered * (role != "assistant")
+            turns.append(Turn(role, _text(said), _text(thoughts), [call for _, call in calls], step))
+            turns[-1].user_calls = list(map(_user_call, user_calls.pop(position, ())))
+    return turns
+
+
+def _answer(unanswered: list[tuple[str | None, Call]], call_id: Any, content: Any, step: Step | None) -> None:
+    ids = [known for known, _ in unanswered]
+    _, call = unanswered.pop(ids.index(call_id) if call_id in ids else 0)
+    call.result, call.step = readable(_text(content)), step
+
+
+def _call(made: Mapping[str, Any], arguments: str) -> Call:
+    given = made.get(arguments)
+    return Call(str(made.get("name")), given if isinstance(given, str) else json.dumps(given, ensure_ascii=False))
+
+
 def _user_call(made: UserCall) -> Call:
-    call = _call({"name": made.name, "arguments": made.arguments})
-    call.result, call.step = made.result, Step(0, error=made.error)
-    return call
+    return Call(made.name, made.arguments, readable(made.result), Step(0, error=made.error))
 
 
 def _text(content: Any) -> str:
     if isinstance(content, list):
-        return "\n".join(_text(part.get("text", part) if isinstance(part, dict) else part) for part in content)
+        parts = (part.get("text", part) if isinstance(part, dict) else part for part in content)
+        return "\n".join(filter(None, map(_text, parts)))
     return "" if content is None else content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
 
 
-def _call(function: Mapping[str, Any]) -> Call:
-    arguments = _text(function.get("arguments"))
-    try:
-        parsed = json.loads(arguments)
-        orjson.dumps(parsed)  # Refuses what is nested too deeply to compare and show.
-        return Call(str(function.get("name")), parsed)
-    except (ValueError, RecursionError, orjson.JSONEncodeError):
-        return Call(str(function.get("name")), arguments)
+def _is_text_result(turns: Sequence[Turn], at: int) -> bool:
+    return at < len(turns) and turns[at].role == "user" and turns[at].text.startswith(RESULT_PREFIX)
 
 
-def line_up(transcripts: Sequence[Sequence[Turn]]) -> list[Line]:
-    """Pair each transcript's turns with the first one's, so that an extra call does not shift all that follows."""
-    slots: dict[tuple[int, int], list[Turn | None]] = {}
-    for column, turns in enumerate(transcripts):
-        for slot, turn in zip(_slots(transcripts[0], turns), turns, strict=True):
-            slots.setdefault(slot, [None] * len(transcripts))[column] = turn
-    lines = [Line(slots[slot]) for slot in sorted(slots)]
-    if divergent := next((line for line in lines if not line.same), None):
-        divergent.first_divergence = True
-    if divergent := next((line for line in lines if not line.same_calls), None):
-        divergent.first_different_call = True
-    return lines
+def _join_result(turns: list[Turn], at: int, name: str, arguments: str) -> None:
+    """The reply at `at` wrote a call as text, so the user message after it is a tool's result."""
+    result = turns.pop(at + 1)
+    turns[at].calls.append(Call(name, arguments, readable(result.text.removeprefix(RESULT_PREFIX)), result.step))
 
 
-def _slots(first: Sequence[Turn], turns: Sequence[Turn]) -> list[tuple[int, int]]:
-    """(n, 0) is beside the first transcript's turn n, and (n, k) is the kth extra turn after it."""
-    slots = []
-    matcher = SequenceMatcher(None, [turn.action for turn in first], [turn.action for turn in turns])
-    for _, start, end, own_start, own_end in matcher.get_opcodes():
-        for place in range(start, start + own_end - own_start):
-            slots.append((place, 0) if place < end else (end - 1, place - end + 1))
-    return slots
+def _without_record(turns: list[Turn]) -> list[Turn]:
+    """Imports and rows of format 1. Their calls that were written as text can only be parsed again."""
+    for at in reversed(range(len(turns))):
+        written = turns[at].role == "assistant" and not turns[at].calls and _is_text_result(turns, at + 1)
+        if written and (action := parse_action(turns[at].text)) and action[0] != RESPOND:
+            _join_result(turns, at, action[0], json.dumps(action[1], ensure_ascii=False))
+    for number, turn in enumerate((turn for turn in turns if turn.role == "assistant"), 1):
+        turn.number = number
+    return turns
+
+
+def _with_record(turns: list[Turn], events: Sequence[Event]) -> list[Turn]:
+    numbers = {position: number for number, position in enumerate(replies_in(events), 1)}
+    calls = {at: event for at, event in enumerate(events) if type(event) is ModelCall and event.request}
+    replies = _replies(turns, events, calls)
+    aside = sorted(calls.keys() - set(replies.values()), reverse=True)
+    found = []
+    for at, turn in enumerate(turns):
+        if (position := replies.get(at, NONE)) != NONE:
+            while aside and aside[-1] < position:
+                found.append(_side_call(calls[aside[-1]], numbers.get(aside.pop())))
+            turn.number, turn.model = numbers.get(position), _other_model(calls[position])
+        found.append(turn)
+    return found + [_side_call(calls[position], numbers.get(position)) for position in reversed(aside)]
+
+
+def _replies(turns: list[Turn], events: Sequence[Event], calls: Mapping[int, ModelCall]) -> dict[int, int]:
+    """The position in the record of each turn that a model wrote. Results of calls written as text join them."""
+    opening = next((len(event.messages) for event in events if type(event) is Opening), 0)
+    start = next((at for at, turn in enumerate(turns) if turn.role != "system"), 0)
+    # The opening's own tool messages are part of its turns, and no reply has been timed yet.
+    at = next((n for n in range(start, min(start + opening, len(turns))) if turns[n].step), start + opening)
+    replies, taken = {}, 0
+    for action in (event for event in events if type(event) is Action):
+        if found := next(_places(turns, at, taken, action), None):
+            at, taken = found
+            replies[at] = action.reply
+            if action.call_id is not None:
+                taken += 1
+                continue
+            if action.tool is not None:
+                _join_result(turns, at, action.tool, action.text)
+            at, taken = at + 1, 0
+    # What is left never acted: the reply in which the episode ended, and a program's work with its own tools.
+    last = [event.reply for event in events if type(event) is End and event.reply != NONE]
+    idle = [position for position in dict.fromkeys([*last, *calls]) if position not in replies.values()]
+    for at, turn in enumerate(turns):
+        if turn.role == "assistant" and turn.step and at not in replies:
+            replies[at] = next((position for position in idle if _is_reply(turn, calls[position])), NONE)
+            idle = [position for position in idle if position != replies[at]]
+    return replies
+
+
+def _places(turns: Sequence[Turn], start: int, taken: int, action: Action) -> Iterator[tuple[int, int]]:
+    """The turns from `start` on, and the calls in them, that may be this action. `taken` calls of the first are not."""
+    for at in range(start, len(turns)):
+        turn = turns[at]
+        if turn.role != "assistant":
+            continue
+        if action.call_id is not None:
+            made = list(enumerate(turn.calls))[taken if at == start else 0 :]
+            yield from ((at, n) for n, call in made if (call.name, call.arguments) == (action.tool, action.text))
+        elif not turn.calls and (action.tool is None or _is_text_result(turns, at + 1)):
+            yield at, 0
+
+
+def _is_reply(turn: Turn, call: ModelCall) -> bool:
+    made = [(one.name, one.arguments) for one in call.turn.calls] if call.turn else None
+    return bool(call.turn and call.turn.text == turn.text) and made == [(one.name, one.arguments) for one in turn.calls]
+
+
+def _other_model(call: ModelCall) -> str | None:
+    return call.role.removeprefix(f"{AGENT}.") if call.role != AGENT else None
+
+
+def _side_call(call: ModelCall, number: int | None) -> Turn:
+    assert call.request
+    system = [{"role": "system", "content": text} for text in call.request.system or ()]
+    request = _read([*system, *map(json.loads, call.request.written)], {}, {})
+    turn = Turn(SIDE_CALL, "", number=number, model=_other_model(call), request=request)
+    if not (reply := call.turn):
+        turn.note = "No reply came before the agent or the episode moved on."
+        return turn
+    turn.text, turn.reasoning, turn.note = reply.text, reply.reasoning or "", _ENDINGS.get(reply.finish, "")
+    turn.calls = [Call(made.name, made.arguments) for made in reply.calls]
+    turn.step = Step(0, round(reply.latency_s, 3), reply.usage.input, reply.usage.output)
+    return turn

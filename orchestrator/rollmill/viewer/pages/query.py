@@ -7,6 +7,7 @@ from multidict import MultiMapping
 
 from rollmill.reducer.html.rendering import link
 from rollmill.reducer.report import Report
+from rollmill.viewer.data.snapshot import Snapshot
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 
@@ -54,6 +55,14 @@ class Query:
     def suite(self, report: Report) -> str:
         return self.choice("suite", [remarks.suite for remarks in report.suites])
 
+    def report(self, snapshot: Snapshot) -> Report:
+        """Against the baseline that the address names."""
+        return snapshot.against(self.choice("baseline", ["", *(arm.arm for arm in snapshot.report.arms)]))
+
+    def named(self, *prefixes: str) -> dict[str, str]:
+        """The values whose names start so."""
+        return {name: self.text(name) for name in self._values if name.startswith(prefixes) and self.text(name)}
+
     @property
     def search(self) -> str:
         text = self.text("q").strip()
@@ -64,6 +73,10 @@ class Query:
     def paging(self, total: int) -> Paging:
         return Paging(max(1, min(self.number("page") or 1, -(-total // PAGE_ROWS))), total)
 
-    def but(self, **changes: Any) -> str:
+    def link(self, path: str, /, **values: Any) -> str:
+        """Another page's address, with the same baseline."""
+        return link(path, **values | {"baseline": self.text("baseline")})
+
+    def but(self, /, **changes: Any) -> str:
         """This page's address, with some values changed."""
         return link(self.path, **{name: self.texts(name) for name in self._values} | {"page": None} | changes)

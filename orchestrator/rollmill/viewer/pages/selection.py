@@ -1,15 +1,19 @@
 """Choosing a suite's arms, and the trials that a page's filters leave."""
 
-from typing import NamedTuple
+import re
+from typing import Any, NamedTuple
 
 import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.records import ArmSummary
-from rollmill.viewer.data.index import OUTCOMES
-from rollmill.viewer.data.search import Search
+from rollmill.viewer.data.index import OUTCOMES, mask
+from rollmill.viewer.data.search import IN_PROMPTS, PRESENT, Found
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
+from rollmill_envs.errors import InputError
 
 MOST_BESIDE = 5
 FILTERS = {
@@ -17,9 +21,22 @@ FILTERS = {
     "failure": "failure",
     "field": "difference_fields",
     "tool": "error_tools",
+    "difference": "difference_kinds",
     "dropped": "dropped",
 }
 """The index column that each name in an address filters."""
+_MOST_LABELS = 20
+_MOST_VALUES = 100
+_COMPARISONS = {"<=": pc.less_equal, ">=": pc.greater_equal, "<": pc.less, ">": pc.greater, "=": pc.equal}
+_CONDITION = re.compile(r"(<=|>=|<|>|=|)\s*([^\s,<>=]+)[\s,]*")
+
+
+class Labels(NamedTuple):
+    """The most common named columns, as `metrics.NAME` and `metadata.KEY`."""
+
+    metrics: list[str]
+    metadata: dict[str, list[str]]
+    """With each one's values, unless there are too many to offer."""
 
 
 class Arm(NamedTuple):
@@ -34,8 +51,8 @@ class Arm(NamedTuple):
         return self.summary.arm
 
 
-def arms_of(snapshot: Snapshot, suite: str) -> list[Arm]:
-    own = [(line, arm) for line, arm in enumerate(snapshot.report.arms) if arm.suite == suite]
+def arms_of(snapshot: Snapshot, query: Query, suite: str) -> list[Arm]:
+    own = [(line, arm) for line, arm in enumerate(query.report(snapshot).arms) if arm.suite == suite]
     return [Arm(line, number, arm) for number, (line, arm) in enumerate(own, 1)]
 
 
@@ -50,7 +67,7 @@ def trials_of(snapshot: Snapshot, arms: list[Arm]) -> Array:
     return kept
 
 
-def filtered(snapshot: Snapshot, query: Query, arms: list[Arm]) -> tuple[Array, Search | None]:
+def filtered(snapshot: Snapshot, query: Query, arms: list[Arm]) -> tuple[Array, Found | None]:
     index, kept = snapshot.index, trials_of(snapshot, arms)
     for name, column in FILTERS.items():
         if value := query.text(name):
@@ -59,5 +76,56 @@ def filtered(snapshot: Snapshot, query: Query, arms: list[Arm]) -> tuple[Array, 
         kept &= index.having("policy_version", version)
     if outcome := query.choice("outcome", ["", *OUTCOMES]):
         kept &= index.outcome == OUTCOMES.index(outcome)
-    search = snapshot.search(query.search) if query.search else None
-    return kept & search.hits if search else kept, search
+    if run := query.choice("run", ["", *snapshot.runs]):
+        kept &= index.having("run", list(snapshot.runs).index(run))
+    for name, value in query.named("metadata.").items():
+        kept &= index.having(name, value)
+    for name, conditions in query.named("metrics.").items():
+        kept &= _meeting(index.column(name), name, conditions.strip())
+    if not query.search:
+        return kept, None
+    found = snapshot.find(query.search, kept)
+    return found.where >= (PRESENT if query.choice("prompts", ["", "no"]) else IN_PROMPTS), found
+
+
+def _meeting(values: Any, name: str, conditions: str) -> Array:
+    kept = mask(values.is_valid())
+    try:
+        if _CONDITION.sub("", conditions):
+            raise ValueError(conditions)
+        for sign, number in _CONDITION.findall(conditions):
+            kept &= mask(_COMPARISONS[sign or "="](values, float(number)))
+    except ValueError:
+        raise InputError(f"{name} takes a number or bounds, such as 1, >0.5 or >=2 <5, not {conditions!r}.") from None
+    return kept
+
+
+def labels_of(snapshot: Snapshot) -> Labels:
+    def values_of(name: str) -> list[str]:
+        values = snapshot.index.column(name).unique().drop_null()
+        return list(values.take(natural_order(values)).to_pylist()) if len(values) <= _MOST_VALUES else []
+
+    def read() -> Labels:
+        metrics, metadata = (
+            [f"{column}.{key}" for key in sorted(snapshot.index.keys(column)[:_MOST_LABELS])]
+            for column in ("metrics", "metadata")
+        )
+        return Labels(metrics, {name: values_of(name) for name in metadata})
+
+    return snapshot.remember("labels", read)
+
+
+def natural_order(texts: Any) -> Array:
+    """Shorter numbers first, so that 9 comes before 10."""
+    keys = pa.table({"stem": pc.ascii_rtrim(texts, "0123456789"), "length": pc.binary_length(texts), "text": texts})
+    order: Array = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy()
+    return order.astype(np.intp)
+
+
+def summaries(snapshot: Snapshot, positions: Array) -> list[dict[str, Any]]:
+    """Each with the `key` that names it in an address. Two runs of one sweep share their trial ids."""
+    labels = list(snapshot.runs)
+    return [
+        row | {"key": {"id": row["trial_id"], "run": labels[row["run"]] if len(labels) > 1 else None}}
+        for row in snapshot.index.summaries(positions)
+    ]

@@ -1,6 +1,7 @@
 """The grid of tasks by arms."""
 
 from collections.abc import Sequence
+from itertools import groupby
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -8,18 +9,27 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import Array
-from rollmill.reducer.records import Grid
+from rollmill.reducer.records import ArmSummary, Grid
 from rollmill.viewer.data.index import FAILED, mask
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
-from rollmill.viewer.pages.selection import MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, trials_of
+from rollmill.viewer.pages.selection import (
+    MOST_BESIDE,
+    Arm,
+    arms_of,
+    chosen_arms,
+    filtered,
+    labels_of,
+    natural_order,
+    trials_of,
+)
 
 SORTS = {
     "disagreement": "Disagreement between arms",
     "flakiness": "Flakiness",
     "hardest": "Hardest first",
-    "lost": "Lost against the first arm",
-    "gained": "Gained against the first arm",
+    "lost": "Lost against arm {}",
+    "gained": "Gained against arm {}",
     "task": "Task id",
 }
 SHOWS = {
@@ -40,7 +50,7 @@ class _Tasks(NamedTuple):
 
 
 class Measures(NamedTuple):
-    """For each task, over the arms that have scored it."""
+    """For each task, over the arms that have scored it. NaN where that leaves nothing to measure."""
 
     rate: Array
     flakiness: Array
@@ -48,38 +58,52 @@ class Measures(NamedTuple):
     disagreement: Array
     """The best arm's pass rate less the worst's."""
     change: Array
-    """The other arms' mean pass rate less the first's."""
+    """The other arms' mean pass rate less the first arm's."""
 
 
-def measure(passes: Array, scored: Array) -> Measures:
-    known = scored > 0
-    rates = passes / np.maximum(scored, 1)
+def measure(passes: Array, scored: Array, first: int, edited: Array) -> Measures:
+    """`first` is the column that `change` starts from. Arms are not compared on `edited` tasks."""
+    known, rates = scored > 0, passes / np.maximum(scored, 1)
 
     def mean(values: Array, counted: Array) -> Array:
-        means: Array = values.sum(1) / np.maximum(counted.sum(1), 1)
-        return means
+        return np.where(counted.any(1), (values * counted).sum(1) / np.maximum(counted.sum(1), 1), np.nan)
 
-    spread = np.maximum(rates.max(1) - np.where(known, rates, 1).min(1), 0)
-    change = np.where(known[:, 0] & known[:, 1:].any(1), mean(rates[:, 1:], known[:, 1:]) - rates[:, 0], 0)
-    return Measures(mean(rates, known), mean(4 * rates * (1 - rates), known), spread, change)
+    spread = np.where((known.sum(1) > 1) & ~edited, rates.max(1) - np.where(known, rates, 1).min(1), np.nan)
+    others = known & (np.arange(known.shape[1]) != first)
+    change = np.where(known[:, first] & ~edited, mean(rates, others) - rates[:, first], np.nan)
+    return Measures(mean(rates, known), mean(4 * rates * (1 - rates), scored > 1), spread, change.round(9))
 
 
-def headings(names: Sequence[str]) -> tuple[list[str], list[list[str]]]:
-    """Arms' names as stacks of levels, and beside them the factors' names where all the arms share those."""
-    stacks = [[part.rpartition("=") for part in name.split(",")] for name in names]
-    factors = {tuple(factor for factor, _, _ in stack) for stack in stacks}
-    if len(factors) > 1:
-        return [], [name.split(",") for name in names]
-    return list(factors.pop()), [[level for _, _, level in stack] for stack in stacks]
+def headings(arms: Sequence[ArmSummary]) -> list[tuple[str, list[tuple[str, int]]]]:
+    """Arms' names as rows of levels, each with the number of arms that it spans, under any factor that all share."""
+    prefixed = all(arm.arm.startswith(f"{arm.run}/") for arm in arms)
+    names = [arm.arm.removeprefix(f"{arm.run}/" * prefixed).split(",") for arm in arms]
+    parts = [[part.rpartition("=") for part in name] for name in names]
+    factors = [factor for factor, _, _ in parts[0]]
+    if all([factor for factor, _, _ in own] == factors for own in parts):
+        names = [[level for _, _, level in own] for own in parts]
+    else:
+        factors = [""] * max(map(len, names))
+    stacks = [[arm.run] * prefixed + name + [""] * len(factors) for arm, name in zip(arms, names, strict=True)]
+    return [
+        (factor, [(above[-1], len(list(own))) for above, own in groupby(stack[: depth + 1] for stack in stacks)])
+        for depth, factor in enumerate(["run"] * prefixed + factors)
+    ]
 
 
 def _tasks(snapshot: Snapshot, suite: str) -> _Tasks:
     grid = snapshot.report.grid(suite)
     ids = pa.array(grid.task_ids, pa.string())
-    # Shorter numbers first, so that 9 comes before 10.
-    keys = pa.table({"stem": pc.ascii_rtrim(ids, "0123456789"), "length": pc.binary_length(ids), "id": ids})
-    order = pc.sort_indices(keys, [(name, "ascending") for name in keys.column_names]).to_numpy().astype(np.intp)
-    return _Tasks(grid, ids, pa.array(grid.domains, pa.string()), order)
+    return _Tasks(grid, ids, pa.array(grid.domains, pa.string()), natural_order(ids))
+
+
+def _metadata(snapshot: Snapshot, arms: list[Arm], ids: Any) -> dict[str, dict[str, str]]:
+    """Of each of these tasks, as its latest trial has it."""
+    index = snapshot.index
+    own = trials_of(snapshot, arms) & index.among("task_id", ids) & mask(index.table["metadata"].is_valid())
+    latest = index.table.select(["task_id"]).append_column("at", [np.arange(len(own))]).filter(own)
+    rows = index.summaries(latest.group_by("task_id").aggregate([("at", "max")])["at_max"].to_numpy())
+    return {row["task_id"]: row["metadata"] for row in rows}
 
 
 def _reasons(snapshot: Snapshot, arms: list[Arm], ids: Any) -> dict[str, list[tuple[str, int]]]:
@@ -97,11 +121,13 @@ def _reasons(snapshot: Snapshot, arms: list[Arm], ids: Any) -> dict[str, list[tu
 def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     suite = query.suite(snapshot.report)
     grid, ids, domains, order = snapshot.remember(("tasks", suite), lambda: _tasks(snapshot, suite))
-    arms = arms_of(snapshot, suite)
+    arms = arms_of(snapshot, query, suite)
     shown = chosen_arms(query, arms) or arms
+    first = next((at for at, arm in enumerate(shown) if arm.summary.baseline and not query.texts("arm")), 0)
     columns = [arm.number - 1 for arm in shown]
     passes, scored, errors = grid.passes[:, columns], grid.scored[:, columns], grid.errors[:, columns]
-    measures = measure(passes, scored)
+    edited = np.isin(grid.codes, snapshot.report.edited_tasks(suite, [arm.name for arm in shown]))
+    measures = measure(passes, scored, first, edited)
 
     show = query.choice("show", list(SHOWS))
     kept: Any = {
@@ -117,7 +143,7 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     if domain := query.text("domain"):
         kept &= mask(pc.equal(domains, domain))
     search = None
-    if query.search:
+    if query.search or query.named("metadata.", "metrics."):
         hits, search = filtered(snapshot, query, shown)
         matched = snapshot.index.table["task_id"].filter(hits).unique().dictionary_decode()
         kept &= mask(pc.is_in(ids, matched))
@@ -130,18 +156,22 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         key = {
             "disagreement": -measures.disagreement,
             "flakiness": -measures.flakiness,
-            "hardest": np.where(scored.any(1), measures.rate, 2),
+            "hardest": measures.rate,
             "lost": measures.change,
             "gained": -measures.change,
         }[sort]
         order = order[np.argsort(key[order].round(9), kind="stable")]
     paging = query.paging(len(order))
+    listed, labels = ids.take(order[paging.rows]), labels_of(snapshot)
+    metadata = _metadata(snapshot, shown, listed) if labels.metadata else {}
     rows = [
         {
             "id": grid.task_ids[task],
             "domain": grid.domains[task],
             "cells": list(zip(passes[task].tolist(), scored[task].tolist(), errors[task].tolist(), strict=True)),
-            "measures": Measures(*(values[task] for values in measures)),
+            "measures": {name: None if np.isnan(of[task]) else of[task] for name, of in measures._asdict().items()},
+            "edited": edited[task],
+            "metadata": metadata.get(grid.task_ids[task], {}),
         }
         for task in order[paging.rows]
     ]
@@ -149,14 +179,16 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "suite": suite,
         "arms": arms,
         "shown": shown,
-        "headings": headings([arm.name for arm in shown]),
+        "headings": headings([arm.summary for arm in shown]),
         "rows": rows,
-        "reasons": _reasons(snapshot, shown, ids.take(order[paging.rows])) if len(shown) <= MOST_BESIDE else {},
+        "reasons": _reasons(snapshot, shown, listed) if len(shown) <= MOST_BESIDE else {},
         "paging": paging,
         "search": search,
         "task_count": len(ids),
         "domains": sorted(domains.unique().drop_null().to_pylist()),
         "sort": sort,
-        "sorts": {name: SORTS[name] for name in sorts},
+        "sorts": {name: SORTS[name].format(shown[first].number) for name in sorts},
+        "first": shown[first],
+        "labels": labels,
         "shows": SHOWS,
     }

@@ -1,4 +1,4 @@
-"""The list of trials, one trial, and one task's arms side by side."""
+"""One trial, and one task's arms side by side."""
 
 import json
 from collections.abc import Sequence
@@ -6,20 +6,26 @@ from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
+import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import Array
-from rollmill.reducer.html.rendering import link
-from rollmill.viewer.data.index import ERROR, FAILED, PASSED
+from rollmill.reducer.forks import finding_in_words
+from rollmill.reducer.records import ArmSummary
+from rollmill.runtime.fork import STEP
+from rollmill.store.manifest import ForkRecord
+from rollmill.viewer.data.index import ERROR, FAILED, PASSED, mask
 from rollmill.viewer.data.snapshot import Snapshot
-from rollmill.viewer.evidence.conversation import line_up, turns_of
+from rollmill.viewer.evidence.alignment import line_up
+from rollmill.viewer.evidence.conversation import turns_of
 from rollmill.viewer.evidence.state import Value, compare
+from rollmill.viewer.evidence.texts import grade_of
+from rollmill.viewer.evidence.turns import SIDE_CALL
 from rollmill.viewer.pages.query import Query
-from rollmill.viewer.pages.selection import FILTERS, MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, trials_of
+from rollmill.viewer.pages.selection import MOST_BESIDE, Arm, arms_of, chosen_arms, filtered, summaries, trials_of
 from rollmill_envs.errors import InputError
 from rollmill_envs.grade import Grade
 
 _MOST_REPEATS = 40
-_MOST_ATTEMPTS = 5
 
 
 class Trial(NamedTuple):
@@ -27,6 +33,24 @@ class Trial(NamedTuple):
     summary: dict[str, Any]
     record: dict[str, Any]
     grade: Grade | None
+
+
+class Forks(NamedTuple):
+    """One run of a trial's forks."""
+
+    run: str
+    changes: list[str]
+    steps: dict[int, ArmSummary]
+    """By the number of replies that they kept."""
+    finding: str | None
+    lost_at: int | None
+
+
+class Parent(NamedTuple):
+    fork: ForkRecord
+    run: str | None
+    """None if it is not among the viewed runs."""
+    kept: int
 
 
 class Repeats(NamedTuple):
@@ -39,31 +63,15 @@ class Repeats(NamedTuple):
     total: int
 
 
-def trials(snapshot: Snapshot, query: Query) -> dict[str, Any]:
-    suite = query.suite(snapshot.report)
-    arms = arms_of(snapshot, suite)
-    kept, search = filtered(snapshot, query, chosen_arms(query, arms) or arms)
-    positions = np.flatnonzero(kept)
-    paging = query.paging(len(positions))
-    return {
-        "suite": suite,
-        "arms": {arm.line: arm for arm in arms},
-        "rows": _summaries(snapshot, positions[paging.rows]),
-        "paging": paging,
-        "search": search,
-        "filters": {name: query.text(name) for name in (*FILTERS, "version") if query.text(name)},
-    }
-
-
 def address_of_worst(snapshot: Snapshot, query: Query) -> str:
-    """The trial behind a cell of the grid: a failure if there is one, and one that the search found if any is."""
-    arms = arms_of(snapshot, query.suite(snapshot.report))
+    """The trial behind a cell of the grid: a failure if there is one, and one that the filters leave if any is."""
+    arms = arms_of(snapshot, query, query.suite(snapshot.report))
     arms = chosen_arms(query, arms) or arms
     positions = _task_positions(snapshot, arms, query.text("task"))
-    if query.search and (hits := snapshot.search(query.search).hits[positions]).any():
+    if (hits := filtered(snapshot, query, arms)[0][positions]).any():
         positions = positions[hits]
     worst = _first(snapshot, positions, FAILED, ERROR, PASSED)
-    return link("/trial", **_summaries(snapshot, worst)[0]["key"], q=query.search)
+    return query.link("/trial", **summaries(snapshot, worst)[0]["key"], q=query.search)
 
 
 def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
@@ -71,7 +79,7 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     stored = _stored_rows(snapshot, query)
     own = stored[index.current[stored]]
     suite = snapshot.report.arms[index.line[own[0]]].suite
-    arms = arms_of(snapshot, suite)
+    arms = arms_of(snapshot, query, suite)
     shown = _load(snapshot, arms, own)
     arm, task_id = shown[0].arm, shown[0].summary["task_id"]
     positions = _task_positions(snapshot, arms, task_id)
@@ -81,7 +89,9 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         nearest = np.lexsort((~np.isin(index.line[passing], baselines), index.line[passing] != arm.line))
         shown += _load(snapshot, arms, passing[nearest[:1]])
     reference, state = _state([one.grade for one in shown if one.grade])
-    attempts = stored[index.outcome[stored] == ERROR]
+    attempts = index.read(stored[index.outcome[stored] == ERROR], ["kind", "error", "traceback"])
+    forks, (parent, marks) = _forks_of(snapshot, shown[0]), _origin(snapshot, shown[0])
+    marks |= {step: "The trial was lost here" for one in forks if (step := one.lost_at)}
     return {
         "suite": suite,
         "task_id": task_id,
@@ -90,10 +100,33 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "reference": reference,
         "state": state,
         "repeats": _repeats(snapshot, arm, positions),
-        "attempts": [index.row(position) for position in attempts[-_MOST_ATTEMPTS:]],
-        "attempt_count": len(attempts),
+        "attempts": [attempt for _, rows in attempts for attempt in rows.to_pylist()],
         "arm_count": len(arms),
+        "forks": forks,
+        "parent": parent,
+        "marks": marks,
     }
+
+
+def _forks_of(snapshot: Snapshot, trial: Trial) -> list[Forks]:
+    """Among the viewed runs."""
+    found, own = [], (snapshot.runs[trial.arm.summary.run].manifest.id, trial.summary["trial_id"])
+    for label, run in snapshot.runs.items():
+        if (fork := run.manifest.fork) and (fork.run_id, fork.trial_id) == own:
+            arms = [arm for arm in snapshot.report.arms if arm.run == label]
+            finding = finding_in_words(fork) if fork.step is None else None
+            steps = {int(arm.factors[STEP]): arm for arm in arms}
+            found.append(Forks(label, fork.changes, steps, finding, fork.finding.step if fork.finding else None))
+    return found
+
+
+def _origin(snapshot: Snapshot, trial: Trial) -> tuple[Parent | None, dict[int, str]]:
+    """For a fork: the trial that it comes from, and a mark for its first reply of its own."""
+    if not (fork := snapshot.runs[trial.arm.summary.run].manifest.fork):
+        return None, {}
+    kept = int(trial.arm.summary.factors[STEP])
+    label = next((label for label, run in snapshot.runs.items() if run.manifest.id == fork.run_id), None)
+    return Parent(fork, label, kept), {kept + 1: "The fork goes on from here"}
 
 
 def _state(grades: list[Grade]) -> tuple[str | None, list[Value]]:
@@ -111,12 +144,15 @@ def _state(grades: list[Grade]) -> tuple[str | None, list[Value]]:
 def stored_record(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     stored = _stored_rows(snapshot, query)
     record = snapshot.index.row(stored[snapshot.index.current[stored]][0])
-    return record | {name: json.loads(record[name]) for name in ("messages", "grade", "timeline") if record.get(name)}
+    record["side_calls"] = msgspec.to_builtins([turn for turn in turns_of(record) if turn.role == SIDE_CALL])
+    del record["record"]
+    decoded = ("messages", "user_calls", "grade", "timeline")
+    return record | {name: json.loads(record[name]) for name in decoded if record.get(name)}
 
 
 def task(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     suite, task_id = query.suite(snapshot.report), query.text("task")
-    arms = arms_of(snapshot, suite)
+    arms = arms_of(snapshot, query, suite)
     positions = _task_positions(snapshot, arms, task_id)
     repeats = [_repeats(snapshot, arm, positions) for arm in arms]
     chosen = chosen_arms(query, arms) or _most_telling([own for own in repeats if own.total])
@@ -151,10 +187,15 @@ def _most_telling(repeats: Sequence[Repeats]) -> list[Arm]:
 def _stored_rows(snapshot: Snapshot, query: Query) -> Array:
     """A trial's result and its attempts."""
     index, labels = snapshot.index, list(snapshot.runs)
-    found = index.having("trial_id", query.text("id")) & (index.line >= 0)
+    ids, start = index.table["trial_id"], query.text("id").strip()
+    found = index.having("trial_id", start) & (index.line >= 0)
+    if start and not found.any():
+        found = mask(pc.starts_with(ids, start.lower())) & (index.line >= 0)
     if not found.any():
-        raise InputError(f"There is no trial with the id {query.text('id')!r} here. Is this link for another run?")
+        raise InputError(f"There is no trial with the id {start!r} here. Is this link for another run?")
     positions = np.flatnonzero(found)
+    if len(several := ids.take(positions).unique()) > 1:
+        raise InputError(f"Several ids start with {start!r}, such as {several[0]} and {several[1]}. Give more of it.")
     runs = index.table["run"].take(positions).to_numpy()
     run = query.choice("run", [labels[number] for number in dict.fromkeys(runs)]) if len(labels) > 1 else labels[0]
     return np.compress(runs == labels.index(run), positions)
@@ -176,25 +217,13 @@ def _first(snapshot: Snapshot, positions: Array, *outcomes: int) -> Array:
 def _repeats(snapshot: Snapshot, arm: Arm, positions: Array) -> Repeats:
     own = positions[snapshot.index.line[positions] == arm.line]
     counts = np.bincount(snapshot.index.outcome[own], minlength=3).tolist()
-    listed = _summaries(snapshot, own[:_MOST_REPEATS])
+    listed = summaries(snapshot, own[:_MOST_REPEATS])
     return Repeats(arm, listed, counts[PASSED], counts[PASSED] + counts[FAILED], len(own))
-
-
-def _summaries(snapshot: Snapshot, positions: Array) -> list[dict[str, Any]]:
-    """Each with the `key` that names it in an address. Two runs of one sweep share their trial ids."""
-    labels = list(snapshot.runs)
-    return [
-        row | {"key": {"id": row["trial_id"], "run": labels[row["run"]] if len(labels) > 1 else None}}
-        for row in snapshot.index.summaries(positions)
-    ]
 
 
 def _load(snapshot: Snapshot, arms: list[Arm], positions: Array) -> list[Trial]:
     by_line, loaded = {arm.line: arm for arm in arms}, []
-    for summary in _summaries(snapshot, positions):
-        record, grade = snapshot.index.row(summary["position"]), None
-        if summary["outcome"] != "error":
-            verdict = {"reward": record["reward"], "passed": record["passed"]}
-            grade = msgspec.convert(verdict | json.loads(record["grade"] or "{}"), Grade)
-        loaded.append(Trial(by_line[summary["line"]], summary, record, grade))
+    for summary in summaries(snapshot, positions):
+        record = snapshot.index.row(summary["position"])
+        loaded.append(Trial(by_line[summary["line"]], summary, record, grade_of(record)))
     return loaded

@@ -41,26 +41,40 @@ for (const kind of ["pointerover", "focusin"]) {
   });
 }
 
-function replaceKeepingPlace(old, fresh) {
-  const focused = [...old.querySelectorAll("a")].indexOf(document.activeElement);
-  const offsets = [...old.querySelectorAll(".scroll")].map((box) => box.scrollLeft);
-  old.replaceWith(fresh);
-  fresh.querySelectorAll("a")[focused]?.focus({ preventScroll: true });
-  fresh.querySelectorAll(".scroll").forEach((box, place) => (box.scrollLeft = offsets[place] ?? 0));
+// Back restores what was last chosen in a form, which is not what the page shows.
+addEventListener("pageshow", () => document.querySelectorAll("form").forEach((form) => form.reset()));
+
+function showMatches() {
+  const marks = [...document.querySelectorAll("[data-of] mark")];
+  for (const details of document.querySelectorAll("details:has([data-of] mark)")) details.open = true;
+  if (location.hash || performance.getEntriesByType("navigation")[0].type !== "navigate") return;
+  // The trial's own before its neighbour's, and what it did before the prompts that it shares with others.
+  const own = marks.filter((mark) => mark.closest("[data-of='0']"));
+  (own.find((mark) => !mark.closest(".system, h1")) ?? own[0] ?? marks[0])?.scrollIntoView({ block: "center" });
+}
+
+// Only what differs is touched, so a selection, the focus and scrolled tables stay as they are.
+function update(old, fresh) {
+  if (old.isEqualNode(fresh)) return;
+  if (old.nodeName !== fresh.nodeName || !old.attributes) return old.replaceWith(fresh);
+  for (const name of old.getAttributeNames()) if (!fresh.hasAttribute(name)) old.removeAttribute(name);
+  for (const { name, value } of fresh.attributes) old.setAttribute(name, value);
+  const [olds, news] = [[...old.childNodes], [...fresh.childNodes]];
+  news.forEach((child, place) => (olds[place] ? update(olds[place], child) : old.append(child)));
+  olds.slice(news.length).forEach((child) => child.remove());
 }
 
 async function keepFresh() {
-  let live, shown;
+  let live;
   while ((live = document.querySelector("#live[data-refresh]"))) {
     await new Promise((resolve) => setTimeout(resolve, 50 + 1000 * live.dataset.refresh));
-    if (document.hidden || !getSelection().isCollapsed) continue;
+    if (document.hidden) continue;
     const text = await fetch(location.href).then((reply) => reply.text(), () => "");
     const fresh = new DOMParser().parseFromString(text, "text/html").getElementById("live");
-    live.classList.toggle("stale", !fresh);
-    if (!fresh) live.dataset.refresh = 5;
-    else if (text !== shown) replaceKeepingPlace(live, fresh);
-    shown = text;
+    if (fresh) update(live, fresh);
+    else Object.assign(live, { className: "stale" }).dataset.refresh = 5;
   }
 }
 
+showMatches();
 keepFresh();
