@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+INTERRUPTED = "interrupted"
+
 
 class ArmProgress(Struct):
     suite: str

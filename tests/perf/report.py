@@ -14,8 +14,8 @@ ARMS = {f"m{m},temperature={t}": {"agent.model": f"m{m}", "agent.temperature": t
 SHARD_ROWS = 100_000
 
 
-def write_large_run(location, trials, repeats=20, finished=1.0):
-    """Twelve arms that advance together, with every column that a report reads filled in."""
+def write_large_run(location, trials, repeats=20, finished=1.0, labelled=False):
+    """Twelve arms that advance together, with every column that a report reads filled in. `labelled` adds maps."""
     import numpy as np
     import pyarrow as pa
 
@@ -62,6 +62,10 @@ def write_large_run(location, trials, repeats=20, finished=1.0):
             **{name: random.integers(100, 90_000, size) for name in ("input_tokens", "output_tokens")},
             **{name: random.random(size) for name in ("cost_usd", "user_cost_usd", "duration_s")},
         }
+        if labelled:
+            starts = np.arange(size + 1, dtype=np.int32)
+            columns["metrics"] = pa.MapArray.from_arrays(starts, pa.repeat("helpful", size), random.random(size))
+            columns["metadata"] = pa.MapArray.from_arrays(starts, pa.repeat("tier", size), pick(["a", "b"], task % 2))
         table = pa.table({f.name: columns.get(f.name, pa.nulls(size, f.type)) for f in TRIALS}, schema=TRIALS)
         groups = (table.slice(first, 4096) for first in range(0, size, 4096))
         publish_shard(open_folder(location), "trials", number, groups)

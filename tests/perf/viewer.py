@@ -25,12 +25,17 @@ def pages(location):
     task = run.trials.head(1, columns=["task_id"])["task_id"][0].as_py()
     return {
         "overview again": "/",
+        "overview, sorted": link("/", scores="-pass@1"),
+        "overview with another baseline": link("/", baseline=arms[-1]),
         "grid": "/tasks",
         "grid by flakiness, far page": link("/tasks", sort="flakiness", page=40),
         "grid of two arms": link("/tasks", arm=arms[:2], sort="lost"),
         "grid with a search": link("/tasks", q="refund"),
         "trials": "/trials",
         "trials by wrong field": link("/trials", field="orders.status", page=500),
+        "trials by cost": link("/trials", sort="-cost"),
+        "trials by metric and metadata": link("/trials", **{"metrics.helpful": ">0.5", "metadata.tier": "a"}),
+        "trials with a search": link("/trials", q="my order"),
         "trials with a fruitless search": link("/trials", q="zebra"),
         "failed trial": link("/trial", task=task),
         "five arms side by side": link("/task", task=task, arm=arms[:5]),
@@ -81,7 +86,7 @@ def main():
     with ExitStack() as stack:
         location = options.run or stack.enter_context(TemporaryDirectory())
         if not options.run:
-            write_large_run(location, options.trials, options.repeats)
+            write_large_run(location, options.trials, options.repeats, labelled=True)
         measure(location, stack)
 
 

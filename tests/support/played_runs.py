@@ -40,13 +40,18 @@ async def polite(judge, reply):
 
 state = {"orders": {"o1": {"status": "paid"}}}
 solution = [call("set_status", order="o1", status="refunded")]
+caller = {"user": "You lost your signal in Oslo.", "user_tools": [restart]}
 tasks = [
     Task("refund", "Refund o1.", solution=solution, grade=polite, metadata={"tier": "gold"}),
-    Task("phone", "Help.", solution=solution, user="You lost your signal in Oslo.", user_tools=[restart], metadata={"tier": "basic"}),
+    Task("phone", "Help.", solution=solution, metadata={"tier": "basic"}, **caller),
 ]
 suite = Suite("shop", system="You work at a help desk.", state=state, tools=[search, set_status], tasks=tasks)
 '''
-QUIZ = 'from rollmill import Suite, Task\nsuite = Suite("quiz", tasks=[Task("sum", "What is six times seven?", says=["42"])])'
+QUIZ = """
+from rollmill import Suite, Task
+
+suite = Suite("quiz", tasks=[Task("sum", "What is six times seven?", says=["42"])])
+"""
 AGENT = """
 async def agent(trial):
     messages = list(trial.messages)
@@ -87,7 +92,7 @@ def answer(body, slips=True):
 
 def play(folder):
     """`old` has two suites, `new` is a later run of three of its arms, and `forks` bisects one failure of `old`."""
-    shop, quiz, own = (write(folder, **{name: text}) for name, text in dict(shop=SHOP, quiz=QUIZ, own=AGENT).items())
+    shop, quiz, own = write(folder, shop=SHOP), write(folder, quiz=QUIZ), write(folder, own=AGENT)
     arms = {
         "strong": {"agent.model": "strong"},
         "weak": {"agent.model": "weak"},

@@ -5,7 +5,7 @@ import socket
 import time
 from typing import Literal, NamedTuple
 
-from rollmill.progress import Progress
+from rollmill.progress import INTERRUPTED, Progress
 from rollmill.store.lock import Holder
 from rollmill.store.reader import StoredRun
 from rollmill.terminal import as_argument, duration
@@ -40,7 +40,8 @@ def activity_of(run: StoredRun, holder: Holder | None, unfinished: bool) -> Acti
         reason = "The imported files lack some results, and rollmill cannot run those trials."
         return Activity("stopped", None, reason=reason) if unfinished else Activity("complete", None)
     if run.manifest.kind == "feed":
-        return Activity("stopped", None, reason=_why_stopped(last))
+        closed = last and last.stop_reason == INTERRUPTED  # which is how every feed ends
+        return Activity("stopped", None, reason=None if closed else _why_stopped(last))
     if not unfinished:
         return Activity("complete", None)
     why = _why_stopped(last)

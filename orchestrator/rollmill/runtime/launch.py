@@ -11,7 +11,7 @@ import msgspec
 import structlog
 
 from rollmill.cluster.connect import open_fleet
-from rollmill.progress import Progress
+from rollmill.progress import INTERRUPTED, Progress
 from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.check import Checking, ReplayCheck
 from rollmill.runtime.continuation import Continuation, continue_run
@@ -42,7 +42,6 @@ if TYPE_CHECKING:
 
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
-_INTERRUPTED = "interrupted"
 
 OnProgress = Callable[[Progress], None]
 
@@ -161,7 +160,7 @@ class Session:
                     self._store_plan()
                 coordinator.poke()
         finally:
-            coordinator.stop(self.recorder.failure or _INTERRUPTED)
+            coordinator.stop(self.recorder.failure or INTERRUPTED)
 
     async def run(
         self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
@@ -193,14 +192,14 @@ class Session:
                 ticks += 1
                 await recorder.flush()
                 if stop.is_set() or recorder.failure:
-                    halt(recorder.failure or _INTERRUPTED)
+                    halt(recorder.failure or INTERRUPTED)
                 await asyncio.wait([working], timeout=_FLUSH_S)
         finally:
-            halt(_INTERRUPTED)
+            halt(INTERRUPTED)
             await asyncio.wait([working])
             self.tally.progress.state = "finished"
             publish()
-        return self.stopped(_INTERRUPTED if working.cancelled() else working.result())
+        return self.stopped(INTERRUPTED if working.cancelled() else working.result())
 
     def stopped(self, reason: str | None) -> str | None:
         """Store the reason, for `status` and the viewer."""

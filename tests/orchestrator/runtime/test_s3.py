@@ -14,6 +14,7 @@ from rollmill.store.lock import LeaseLock
 from rollmill.store.writer import claim
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, cli, start, wait_until, write_sweep
+from tests.support.site import Site
 
 
 @pytest.fixture
@@ -56,13 +57,20 @@ def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
         assert rollmill.open(bucket).holder().pid == first.pid
         with pytest.raises(InputError, match=f"in use by process {first.pid}"):
             rollmill.run(sweep, out=bucket, quiet=True)
+        assert f"process {first.pid} on" in Site(bucket).text("/progress")
         time.sleep(1)
         first.kill()
+    assert "did not stop in order" in Site(bucket).text("/progress")
     model.hold = lambda task, turn: False
     assert cli("resume", bucket).returncode == 0
     result = rollmill.open(bucket)
     assert (result.complete, result.holder(), result.folder.names("journal")) == (True, None, [])
     assert (result.trials.count_rows(), model.total) == (6, 6 * STEPS + 1)
+
+    site = Site(bucket)
+    assert "Scores on 6 tasks" in site.text("/") and len(site.tasks("")) == 6 and "complete" in site.text("/progress")
+    (found,) = site.trials("q=task+%22t5%22")
+    assert "add call 3" in site.text(found) and "<mark>" in site.get(found)
 
 
 def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):

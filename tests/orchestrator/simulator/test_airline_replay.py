@@ -5,14 +5,18 @@ import gzip
 import json
 import re
 import subprocess
+from itertools import permutations
 
 import pytest
 
 from rollmill.results import Run
 from rollmill.simulator import Behaviour, serve
+from rollmill.viewer.evidence.alignment import line_up
+from rollmill.viewer.evidence.conversation import turns_of
 from rollmill_tasks.loader import SuiteRef
 from tests.perf.harness import ROLLMILL, sweep_for
 from tests.support import loop_agent
+from tests.support.site import first_different_call
 
 
 def rollmill(*arguments):
@@ -40,3 +44,13 @@ async def test_the_recorded_rewards_and_the_published_row_reproduce(benchmark_da
     table = rollmill("report", out)
     assert re.search(r"0\.420\D.*0\.273\D.*0\.220\D.*0\.200", table), table
     assert "simulated" in table.lower()
+
+    if strategy == "tool-calling":  # The viewer marks the right call in every pair of a task's trials.
+        stored = {
+            (row["task_id"], row["repeat"]): (row, turns_of(row)) for row in Run(out).trials.to_table().to_pylist()
+        }
+        for task in map(str, range(50)):
+            for pair in permutations([stored[task, repeat] for repeat in range(4)], 2):
+                rows, turns = zip(*pair, strict=True)
+                marked = next(filter(None, (line.different_call for line in line_up(turns))), None)
+                assert marked == first_different_call(*rows), task

@@ -3,12 +3,14 @@ import json
 from hypothesis import given
 from hypothesis import strategies as st
 
-from rollmill.viewer.evidence.conversation import Call, Turn, line_up, turns_of
+from rollmill.viewer.evidence.alignment import line_up
+from rollmill.viewer.evidence.conversation import turns_of
 from rollmill.viewer.evidence.state import compare
 from rollmill_envs.grade import Change, Difference, Grade
 from rollmill_envs.state.diff import differences, row_changes
 from rollmill_envs.state.equality import same
 from rollmill_envs.state.values import MISSING
+from tests.support.site import first_different_call
 from tests.support.viewed_runs import ORDER, calling
 
 
@@ -65,27 +67,73 @@ def test_results_join_their_calls_whatever_their_order():
     first["tool_calls"][1]["function"]["arguments"] = "{broken"
     messages = [first, second_result, first_result, {"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
     agent, user = turns_of({"messages": json.dumps(messages), "timeline": '[{"message": 1, "error": true}]'})
-    assert [(call.arguments, call.result) for call in agent.calls] == [({"n": 1}, "one"), ("{broken", "two")]
+    assert [(call.arguments, call.result) for call in agent.calls] == [('{"n": 1}', "one"), ("{broken", "two")]
     assert (agent.calls[1].step.error, agent.calls[0].step, user.text) == (True, None, "Hi")
 
 
-def acting(*names):
-    return [Turn("assistant", "", calls=[Call(name, {})]) for name in names]
+def scripted(*replies):
+    """A row. A reply in capitals is speech, and the letters of any other are its calls."""
+    messages = []
+    for reply in replies:
+        if reply.isupper():
+            messages += [{"role": "assistant", "content": reply}, {"role": "user", "content": "Yes."}]
+            continue
+        made = [calling(name, {}, "ok", str(at)) for at, name in enumerate(reply)]
+        messages.append({"role": "assistant", "tool_calls": [call["tool_calls"][0] for call, _ in made]})
+        messages += [result for _, result in made]
+    return {"messages": json.dumps(messages)}
 
 
 def test_wording_and_calls_diverge_apart_and_an_extra_call_shifts_nothing():
-    lines = line_up([[Turn("user", "Hi"), *acting("a", "c")], [Turn("user", "Hello"), *acting("a", "b", "c")]])
-    assert [(line.same, line.first_divergence, line.first_different_call) for line in lines] == [
-        (False, True, False),
-        (True, False, False),
-        (False, False, True),
-        (True, False, False),
+    lines = line_up([turns_of(scripted("HI", "a", "c")), turns_of(scripted("HELLO", "ab", "c"))])
+    assert [(line.same, line.first_divergence, line.different_call) for line in lines] == [
+        (False, True, None),
+        (True, False, None),
+        (True, False, None),
+        (False, False, 2),
+        (True, False, None),
     ]
 
 
-@given(st.lists(st.text("abc", max_size=6), min_size=1, max_size=5))
-def test_lining_up_keeps_every_turn_in_order(scripts):
-    transcripts = [acting(*script) for script in scripts]
-    lines = line_up(transcripts)
-    assert [[line.turns[n] for line in lines if line.turns[n]] for n in range(len(scripts))] == transcripts
-    assert sum(line.first_divergence for line in lines) == (len(set(scripts)) > 1)
+SCRIPTS = st.lists(st.text("abc", min_size=1, max_size=2) | st.sampled_from("XY"), max_size=8)
+
+
+@given(SCRIPTS, SCRIPTS)
+def test_the_marked_call_is_the_first_at_which_the_sequences_differ(one, other):
+    rows = [scripted(*one), scripted(*other)]
+    lines, number = line_up(list(map(turns_of, rows))), first_different_call(*rows)
+    assert [line.different_call for line in lines if line.different_call] == [number] * bool(number)
+    made = [[[call.number for call in turn.calls] if turn else [] for turn in line.turns] for line in lines]
+    before = made[: next((at for at, line in enumerate(lines) if line.different_call), len(lines))]
+    assert all(ours == theirs for ours, theirs in before)
+    assert number is None or [number] in made[len(before)]
+
+
+@given(st.lists(SCRIPTS, min_size=1, max_size=5))
+def test_lining_up_keeps_all_that_was_said_and_done_in_order(scripts):
+    def texts(turns):
+        return [text for turn in turns if turn for text in turn.texts() if text]
+
+    conversations = [turns_of(scripted(*script)) for script in scripts]
+    lines = line_up(conversations)
+    assert [texts(line.turns[n] for line in lines) for n in range(len(scripts))] == list(map(texts, conversations))
+
+
+def test_calls_are_the_same_however_their_json_is_spelled():
+    def action(arguments):
+        call = {"role": "assistant", "tool_calls": [{"function": {"name": "f", "arguments": arguments}}]}
+        return turns_of({"messages": json.dumps([call])})[0].calls[0].action
+
+    assert action('{"a": 1, "b": "\\u00e9"}') == action('{"b":"é","a":1.0}') != action('{"a": true, "b": "é"}')
+
+
+def test_without_a_record_actions_written_as_text_are_parsed_again():
+    messages = [
+        {"role": "assistant", "content": 'Thought:\nLook.\nAction:\n{"name": "find", "arguments": {"id": 7}}'},
+        {"role": "user", "content": "API output: found"},
+        {"role": "assistant", "content": "Say it back."},
+        {"role": "user", "content": "API output: is what I typed"},
+    ]
+    acted, spoke, user = turns_of({"messages": json.dumps(messages)})
+    assert [(call.name, call.fields, call.result) for call in acted.calls] == [("find", {"id": "7"}, "found")]
+    assert (spoke.calls, user.role) == ([], "user")

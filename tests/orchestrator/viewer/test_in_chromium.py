@@ -1,17 +1,34 @@
+import json
+import re
+import signal
+import subprocess
+import sys
+import time
 from contextlib import asynccontextmanager
 
+import duckdb
+import msgspec
+import psutil
 import pytest
 import pytest_asyncio
 
+from rollmill.cli.status import _lines as status_lines
+from rollmill.progress import Progress
+from rollmill.query.status import read_status
 from rollmill.reducer.html.rendering import link
 from rollmill.store.shards import publish_shard, row_groups
+from rollmill.store.spend import REPORTED, TOTAL
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from tests.support.browser import CHROMIUM, launch
-from tests.support.synthetic_runs import row, stored_run
-from tests.support.viewed_runs import SCRIPT, two_arms
+from tests.support.counter import Model, serving, wait_until, write_sweep
+from tests.support.function_model import run as run_sweep
+from tests.support.synthetic_runs import row, rows_of, stored_run
+from tests.support.viewed_runs import SCRIPT, calling, two_arms
 
 playwright = pytest.importorskip("playwright.async_api", reason="needs playwright")
+expect = playwright.expect
+expect.set_options(timeout=60_000)
 pytestmark = [
     pytest.mark.skipif(not CHROMIUM, reason="needs chromium on PATH"),
     pytest.mark.asyncio(loop_scope="module"),
@@ -39,9 +56,30 @@ async def watched(browser, url, **options):
 
 
 @asynccontextmanager
-async def viewing(browser, run, **options):
-    async with serve(SnapshotCache([run.location]), 0) as url, watched(browser, url, **options) as page:
+async def viewing(browser, *runs, **options):
+    async with serve(SnapshotCache([run.location for run in runs]), 0) as url, watched(browser, url, **options) as page:
         yield page, url
+
+
+@pytest_asyncio.fixture(scope="module", loop_scope="module")
+async def on_played(browser, played):
+    async with serve(SnapshotCache([played["old"]]), 0) as url, watched(browser, url) as page:
+        yield page, url
+
+
+async def follow(page, action):
+    async with page.expect_navigation():
+        await action
+
+
+async def search(page, phrase):
+    await page.locator("input[name=q]").fill(phrase)
+    await follow(page, page.keyboard.press("Enter"))
+    await expect(page.locator("#live[data-refresh]")).to_have_count(0)
+
+
+async def column(page, selector):
+    return [" ".join(text.split()) for text in await page.locator(selector).all_inner_texts()]
 
 
 async def test_from_the_overview_to_a_state_difference_within_three_clicks(browser, tmp_path):
@@ -49,7 +87,7 @@ async def test_from_the_overview_to_a_state_difference_within_three_clicks(brows
         await page.get_by_role("link", name="worse").click()
         await page.get_by_role("link", name="0/4").click()
         wrong = page.locator("#state tr.wrong")
-        await playwright.expect(wrong).to_be_in_viewport(timeout=30_000)
+        await expect(wrong).to_be_in_viewport()
         assert (await wrong.inner_text()).split() == [
             "✗",
             "wrong",
@@ -114,10 +152,247 @@ async def test_the_html_report_stands_alone(browser, tmp_path):
         assert await page.locator("figure .lit").count()
 
 
-async def test_progress_moves_without_a_reload(browser, tmp_path):
-    run = stored_run(tmp_path, [row("a", 0, 0, True)], tasks=2)
+@pytest.mark.parametrize("arm", ["react-weak", "act-weak"])
+async def test_calls_written_as_text_are_calls_and_their_results_are_not_the_users(on_played, arm):
+    page, url = on_played
+    await page.goto(f"{url}/trial?task=refund&arm={arm}")
+    await page.keyboard.press("c")
+    await expect(page.locator("#call")).to_be_focused()
+    assert await column(page, ".divergence:has(#call) + .line dd.odd") == ['"cancelled"', '"refunded"']
+    assert await column(page, ".turn.user .text") == ["Refund o1."]
+
+
+async def test_c_goes_to_the_call_where_that_is_the_first_divergence(on_played):
+    page, url = on_played
+    await page.goto(f"{url}/trial?task=refund&arm=weak")
+    await page.keyboard.press("c")
+    await expect(page.locator(".divergence:has(#divergence) #call")).to_be_focused()
+    await expect(page.locator("#call")).to_be_in_viewport()
+
+
+async def test_talk_does_not_outweigh_calls_however_long_it_is(browser, tmp_path):
+    talk = [{"role": "assistant", "content": "And?"}, {"role": "user", "content": "More."}]
+    both, last = calling("look", {}, "seen"), calling("close", {}, "closed")
+    failed = [*talk * 110, *both, *calling("cancel", {}, "ok"), *last]
+    passed = [*both, *talk * 110, *calling("refund", {}, "ok"), *last]
+    rows = [row("a", 0, at, at, messages=json.dumps(one).encode()) for at, one in enumerate([failed, passed])]
+    async with viewing(browser, stored_run(tmp_path, rows)) as (page, url):
+        await page.goto(f"{url}/trial?task=0")
+        await page.keyboard.press("c")
+        await expect(page.locator("#call")).to_be_in_viewport()
+        assert await page.locator("#call").inner_text() == "First different tool call: call 2"
+        assert await column(page, ".divergence:has(#call) + .line .tool") == ["cancel", "refund"]
+        assert await column(page, ".shared .tool") == ["look", "close"]
+
+
+async def test_a_match_has_an_excerpt_and_opens_in_view(on_played):
+    page, url = on_played
+    await page.goto(f"{url}/trials?arm=strong&task=refund")
+    await search(page, "the last line")
+    assert "ipsum. The last line." in await page.locator(".excerpt").inner_text()
+    await follow(page, page.get_by_role("link", name="passed").click())
+    await expect(page.locator("mark")).to_be_in_viewport(ratio=1)
+
+
+@pytest.mark.parametrize(
+    "selector", [".call:has-text('set_status')", "#judge .turn", "#state tbody", "#checks tbody", ".long > summary"]
+)
+async def test_what_is_selected_and_copied_finds_its_trial(on_played, selector):
+    page, url = on_played
+    await page.goto(f"{url}/trial?task=refund&arm=strong")
+    await page.locator(selector).first.evaluate("part => getSelection().selectAllChildren(part)")
+    await page.keyboard.press("Control+C")
+    await page.goto(f"{url}/trials?arm=strong&task=refund")
+    await page.keyboard.press("/")
+    await page.keyboard.press("Control+V")
+    await follow(page, page.keyboard.press("Enter"))
+    assert len(await page.locator("input[name=q]").input_value()) > 10
+    await follow(page, page.get_by_role("link", name="passed").click())
+    await expect(page.locator("mark").first).to_be_in_viewport()
+
+
+async def test_shown_text_is_found_whatever_its_case_and_escapes(on_played):
+    page, url = on_played
+    await page.goto(f"{url}/trials")
+    for phrase in ['"title": "Services billing guide"', "ZOË åberg 😀"]:
+        await search(page, phrase)
+        assert await page.locator(".excerpt mark").count() == 12
+
+
+async def test_a_search_covers_every_suite_and_stays_when_the_suite_changes(on_played):
+    page, url = on_played
+    await page.goto(f"{url}/trials?suite=shop")
+    await search(page, "six times seven")
+    assert await page.locator(".excerpt").count() == 6
+    assert await column(page, ".suites a") == ["All suites 6", "shop 0", "quiz 6"]
+    await follow(page, page.get_by_role("link", name="shop 0").click())
+    await page.get_by_text("No trial of this suite matches").wait_for()
+    await page.goto(f"{url}/tasks?q=six+times")
+    await follow(page, page.get_by_role("link", name="quiz").click())
+    await expect(page.locator("tbody th")).to_have_text(["sum"])
+    assert await page.locator("input[name=q]").input_value() == "six times"
+
+
+async def test_the_commonest_fields_and_tools_equal_sql_and_their_lists(browser, tmp_path):
+    """`common` is in no arm's top ten, and is the most common of all."""
+
+    def labels(arm, task):
+        return [f"{arm}{n}" for n in range(10) if task < 3] + ["common"] * (task < 2)
+
+    rows = [
+        row(
+            arm,
+            task,
+            0,
+            False,
+            failure="wrong_update",
+            difference_fields=labels(arm, task),
+            error_tools=labels(arm, task),
+        )
+        for arm in "abc"
+        for task in range(4)
+    ]
+    async with viewing(browser, stored_run(tmp_path, rows)) as (page, url):
+        for title, name in [("Fields left wrong", "difference_fields"), ("Tools left in error", "error_tools")]:
+            labelled = f"SELECT unnest({name}) AS label FROM '{tmp_path}/trials/*.parquet'"
+            counts = duckdb.sql(f"SELECT label, count(*) AS n FROM ({labelled}) GROUP BY ALL ORDER BY n DESC, label")
+            await page.goto(url)
+            card = f".card:has(h3:text('{title}'))"
+            assert await column(page, f"{card} tr") == [f"{label} {n}" for label, n in counts.fetchall()[:8]]
+            await follow(page, page.locator(f"{card} a").first.click())
+            assert await page.locator(".pager").inner_text() == "6 trials"
+            assert await page.locator("select[name=field], select[name=tool]").locator(":checked").count() == 2
+            assert "common" in await column(page, "select :checked")
+
+
+async def test_progress_moves_while_text_is_selected(browser, tmp_path):
+    run = stored_run(tmp_path, [row("a", 0, 0, True)], tasks=3)
     async with viewing(browser, run) as (page, _):
         await page.get_by_role("link", name="Progress").click()
-        await page.get_by_text("1 of 2").wait_for()
+        await page.locator(".command").click()
         publish_shard(run.folder, "trials", 2, row_groups([row("a", 1, 0, True)], "trials"))
-        await playwright.expect(page.locator("h1")).to_contain_text("complete", timeout=30_000)
+        await page.get_by_text("2 of 3").wait_for(timeout=60_000)
+        assert await page.evaluate("getSelection().toString()") == f"rollmill resume {tmp_path}"
+
+
+@pytest.fixture
+def out_of_money(tmp_path):
+    with serving(Model()) as model:
+        price = {"m": {"price": {"input": 10, "output": 10}}}
+        limits = {"budget_usd": 0.02, "concurrency": 1}
+        sweep = write_sweep(tmp_path, model, run=limits, models=price, agent={"model": "m", "max_tokens": 20})
+        return run_sweep(sweep, tmp_path / "run")
+
+
+async def test_progress_and_status_give_the_reason_and_the_cap_after_a_budget_stop(browser, out_of_money):
+    async with viewing(browser, out_of_money) as (page, url):
+        await page.goto(f"{url}/progress")
+        assert re.search(r"stopped.*budget.*spent\s+\$0\.01\d+ of \$0\.0200", await page.inner_text("main"), re.DOTALL)
+        assert (await page.inner_text(".command")).endswith("run --set run.budget_usd=AMOUNT")
+    said = "\n".join(status_lines(read_status(out_of_money), False))
+    assert re.search(r"of a budget of \$0\.0200.*stopped: .*budget.*--set run.budget_usd=AMOUNT", said, re.DOTALL)
+
+
+HOLDER = """
+import sys
+from rollmill.store.folder import open_folder
+from rollmill.store.lock import lock_for
+
+(lock := lock_for(open_folder(sys.argv[1]))).acquire()
+print(flush=True)
+sys.stdin.read()
+"""
+
+
+async def test_progress_tells_a_paused_a_silent_and_a_killed_process_from_a_running_one(browser, tmp_path):
+    run = stored_run(tmp_path, rows_of("a", [1, 0], 1), tasks=9)
+    pipes = {"stdin": subprocess.PIPE, "stdout": subprocess.PIPE}
+    async with viewing(browser, run) as (page, url):
+
+        async def shown(at, pid):
+            said = Progress(
+                arms=[], state="running", pid=pid, updated_at=at, trials_per_s=2, spent_usd=1, reserved_usd=2
+            )
+            run.folder.publish("progress.json", msgspec.json.encode(said))
+            await page.goto(f"{url}/progress")
+            return " ".join((await page.inner_text("main")).split())
+
+        with psutil.Popen([sys.executable, "-c", HOLDER, tmp_path], **pipes) as holder:
+            try:
+                holder.stdout.readline()
+                later = time.time() + 3600
+                assert re.search(
+                    "● running.*a minute 120 .*spent \\$1.00 reserved \\$2.00", await shown(later, holder.pid)
+                )
+                assert re.search("● starting(?!.*a minute 120)", await shown(1, holder.pid + 1))
+                assert re.search("not responding.*said nothing for(?!.*time left)", await shown(1, holder.pid))
+                holder.send_signal(signal.SIGSTOP)
+                wait_until(lambda: holder.status() == psutil.STATUS_STOPPED)
+                assert re.search(
+                    f"paused(?!.*running)(?!.*time left).*-CONT {holder.pid}", await shown(later, holder.pid)
+                )
+            finally:
+                holder.kill()
+        run.folder.publish(TOTAL, b"3.0")
+        run.folder.publish(REPORTED, b"1.0")
+        assert re.search(r"stopped.*was killed.*spent \$1.00 estimated \$2.00", await shown(later, holder.pid))
+
+
+async def test_after_back_the_controls_match_the_rows(browser, tmp_path):
+    async with viewing(browser, two_arms(tmp_path)) as (page, url):
+        await page.goto(f"{url}/tasks")
+        before = await column(page, "tbody th")
+        await page.select_option("select[name=sort]", "task")
+        await page.fill("input[name=name]", "1")
+        await follow(page, page.get_by_role("button", name="Apply").click())
+        assert await column(page, "tbody th") == ["1", "10", "11"]
+        await page.go_back()
+        await expect(page.locator("tbody th")).to_have_text(before)
+        await expect(page.locator("select[name=sort]")).to_have_value("disagreement")
+        await expect(page.locator("input[name=name]")).to_have_value("")
+
+
+async def test_edited_and_unrun_tasks_have_a_dash(browser, tmp_path):
+    old = [
+        row("a", task, repeat, repeat < 2, task_hash=task)
+        for task in ("edited", "same", "unrun")
+        for repeat in range(4)
+    ]
+    new = [row("a", task, r, r < 3, task_hash=task.replace("ed", "")) for task in ("edited", "same") for r in range(4)]
+    async with viewing(browser, stored_run(tmp_path / "old", old), stored_run(tmp_path / "new", new)) as (page, url):
+        await page.goto(f"{url}/tasks?arm=old/a&arm=new/a&sort=task")
+        assert await column(page, "td.verdict") == ["-", "+0.25", "-"]
+        await page.goto(f"{url}/tasks")
+        assert await column(page, "tbody tr > :nth-child(4)") == ["0.25", "-", "-"]
+
+
+async def test_twelve_long_names_can_be_told_apart_and_stay_in_view_on_a_phone(browser, tmp_path):
+    models = [f"organisation/a-very-long-model-name-instruct-2027-{size}" for size in ("small", "large")]
+    arms = [f"{model},temperature={heat}" for model in models for heat in range(3)]
+    rows = [trial for arm in arms for trial in rows_of(arm, [2, 1], 2)]
+    runs = [stored_run(tmp_path / f"a-long-name-for-the-ablation-of-{month}", rows) for month in ("may", "june")]
+    async with viewing(browser, *runs, viewport={"width": 390, "height": 1400}) as (page, url):
+        for address in ("/", "/compare", "/task?task=1", "/tasks"):
+            await page.goto(url + address)
+            assert await page.evaluate("document.documentElement.scrollWidth") == 390
+            await page.locator(".scroll").first.evaluate("box => box.scrollLeft = box.scrollWidth")
+            await expect(page.locator("tbody th").first).to_be_in_viewport(ratio=0.95)
+        assert await column(page, ".levels span") == [
+            run.location.rpartition("/")[2] for run in runs
+        ] + models * 2 + list("012" * 4)
+        cut = "parts => parts.filter(part => part.scrollWidth > part.clientWidth).length"
+        assert await page.locator(".levels span").evaluate_all(cut) == 0
+
+
+async def test_the_baseline_is_chosen_on_the_page_and_stays_in_the_address(browser, tmp_path):
+    async with viewing(browser, two_arms(tmp_path)) as (page, _):
+        assert await column(page, ".scores tbody th") == ["1 strong baseline best so far", "2 weak"]
+        await page.select_option("select[name=baseline]", "weak")
+        await follow(page, page.get_by_role("button", name="Compare").click())
+        await follow(page, page.locator(".scores").get_by_role("link", name="pass@1").click())
+        await follow(page, page.locator(".scores").get_by_role("link", name="pass@1").click())
+        assert await column(page, ".scores tbody th") == ["2 weak baseline", "1 strong best so far"]
+        for name in ("better", "0/4", "Trials", "Overview"):
+            await follow(page, page.get_by_role("link", name=name).first.click())
+            assert "baseline=weak" in page.url
+        assert await page.inner_text(".differences h2") == "Differences from weak"

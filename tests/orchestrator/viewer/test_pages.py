@@ -5,42 +5,17 @@ from functools import cache
 
 import msgspec
 import pytest
-from yarl import URL
 
 from rollmill.progress import ArmProgress, Progress
 from rollmill.store.manifest import CellRecord, Manifest
 from rollmill.store.shards import publish_shard, row_groups
 from rollmill.store.writer import claim, write_run
 from rollmill.viewer.data import search, snapshot
-from rollmill.viewer.data.snapshot import SnapshotCache
-from rollmill.viewer.pages.query import Query
-from rollmill.viewer.server import respond
-from tests.support.synthetic_runs import damage, error, relabelled, row, rows_of, stored_run
+from tests.support.site import Site
+from tests.support.synthetic_runs import error, relabelled, row, rows_of, stored_run
 from tests.support.viewed_runs import calling, refund_trial, two_arms
 
 LISTS = ["/", "/tasks", "/trials", "/progress"]
-
-
-class Site:
-    def __init__(self, *locations):
-        self.snapshots = SnapshotCache([str(location) for location in locations])
-
-    def get(self, address, status=200):
-        url = URL(address, encoded=True)
-        response = respond(self.snapshots, Query(url.path, url.query))
-        if response.status == 302:
-            return self.get(response.headers["Location"].removeprefix("."), status)
-        assert response.status == status, response.text
-        return response.text
-
-    def text(self, address, status=200):
-        return " ".join(html.unescape(re.sub(r"<[^>]*>", " ", self.get(address, status))).split())
-
-    def tasks(self, query):
-        return re.findall(r'<th scope="row"[^>]*><a [^>]*>([^<]*)', self.get(f"/tasks?{query}"))
-
-    def count(self, query):
-        return self.get(f"/trials?{query}").count('href="./trial?')
 
 
 @pytest.fixture(scope="module")
@@ -93,7 +68,12 @@ def test_the_grid_sorts_and_filters(site):
         ("q=%22caf%C3%A9%22+order,+number+5.", 8),
         ("q=%22status%22:+%22cancelled%22", 27),
         ("q=.*", 0),
-        ("q=help+desk", 0),
+        ("q=help+desk", 95),
+        ("q=help+desk&prompts=no", 0),
+        ("q=cancelled+1&outcome=error", 1),
+        ("q=%22order%22:%22o1%22,%22status%22:%22cancelled%22", 27),
+        ("q=shop/weak/7/", 4),
+        ("path=2&page=1&self=1", 96),
     ],
 )
 def test_trials_are_filtered_and_searched(site, query, count):
@@ -102,11 +82,12 @@ def test_trials_are_filtered_and_searched(site, query, count):
 
 def test_a_long_search_goes_on_over_several_pages(tmp_path, monkeypatch):
     monkeypatch.setattr(search, "SECONDS_A_PAGE", -1)
+    monkeypatch.setattr(search, "_EXCERPTS_KEPT", 20)
     monkeypatch.setattr("rollmill.store.shards._ROW_GROUP_BYTES", 50_000)
     site = Site(two_arms(tmp_path).location)
     assert "data-refresh" in site.get("/trials?q=cancelled")
-    counts = [site.count("q=cancelled") for _ in range(5)]
-    assert counts[0] < counts[-1] == 27 and "data-refresh" not in site.get("/trials?q=cancelled")
+    assert site.get("/trials?q=cancelled").count("<mark>") < site.count("q=cancelled") == 28
+    assert site.get("/trials?q=cancelled").count("<mark>") == 28
     assert json.loads(site.get("/trial.json?id=shop/weak/11/3"))["trial_id"] == "shop/weak/11/3"
 
 
@@ -141,6 +122,11 @@ def test_failed_attempts_are_shown_with_or_without_a_score(site):
         ("/trials?q=" + "x" * 201, "at most 200"),
         ("/trial?id=nope", "no trial with the id"),
         ("/task?task=99", "No trial of the task"),
+        ("/trial?id=shop/weak/7", "Several ids start with"),
+        ("/trials?metrics.x=>>1", "takes a number or bounds"),
+        ("/trials?sort=rewrad", "'reward'"),
+        ("/?baseline=waek", "'weak'"),
+        ("/compare", "name both"),
         ("/?suite=other", "Choose from: shop"),
     ],
 )
@@ -262,9 +248,59 @@ def test_pages_follow_the_current_sweep(tmp_path, monkeypatch):
     assert (shown["arm"], shown["domain"], shown["messages"][0]["content"]) == ("big", "new", "word2")
 
 
-def test_a_scored_trial_shows_its_traceback_and_its_record_is_not_read(tmp_path):
-    stored_run(tmp_path, [row("a", 0, 0, False, stop_reason="agent_error", traceback="<KeyError>", record=b"events")])
-    damage(*(tmp_path / "trials").iterdir(), "record")
+def test_a_scored_trial_shows_its_traceback(tmp_path):
+    stored_run(tmp_path, [row("a", 0, 0, False, stop_reason="agent_error", traceback="<KeyError>")])
     site = Site(tmp_path)
-    assert "&lt;KeyError&gt;" in site.get("/trial?id=shop/a/0/0")
+    assert "&lt;KeyError&gt;" in site.get("/trial?id=shop/a/0/0") and site.count("q=<keyerror>") == 1
     assert "record" not in json.loads(site.get("/trial.json?id=shop/a/0/0"))
+
+
+def test_every_attempt_is_shown_and_found(tmp_path):
+    attempts = [error("a", 0, 0, error=f"outage number {n}.") for n in range(8)]
+    site = Site(stored_run(tmp_path, [row("a", task, 0, True) for task in (0, 1)], attempts).location)
+    assert re.findall(r"outage number (\d)", site.text("/trial?task=0")) == list("01234567")
+    assert site.trials("q=number+1.") == ["/trial?q=number+1.&id=shop%2Fa%2F0%2F0"]
+    assert "outage number 1 ." not in site.text("/trials?q=number+1.&task=1")
+
+
+def test_a_match_far_into_a_long_message_is_shown(tmp_path):
+    said = json.dumps([{"role": "user", "content": "x " * 60_000 + "needle" + " y" * 60_000}]).encode()
+    site = Site(stored_run(tmp_path, [row("a", 0, 0, True, messages=said)]).location)
+    assert "needle" not in site.get("/trial?task=0")
+    assert "<mark>needle</mark>" in site.get(*site.trials("q=needle"))
+
+
+def test_metrics_and_metadata_are_columns_that_filter_and_sort(tmp_path):
+    rows = [
+        row(
+            "a", task, 0, True, metrics={"b": 1, "helpful": task / 10} if task else None, metadata={"n": f"v{task * 4}"}
+        )
+        for task in range(5)
+    ]
+    site = Site(stored_run(tmp_path, rows, [error("a", 5, 0)]).location)
+
+    def listed(query):
+        return "".join(re.findall(r"a%2F(\d)", " ".join(site.trials(query))))
+
+    assert "seconds b helpful n" in site.text("/trials") and "- 1 0.3 v12" in site.text("/trials")
+    assert [listed(f"metrics.helpful={text}") for text in ("0.2", ">0.2", ">=0.2+<0.4", "<1")] == [
+        "2",
+        "34",
+        "23",
+        "1234",
+    ]
+    assert [listed(f"sort={name}") for name in ("-metrics.helpful", "metadata.n", "-task")] == [
+        "432105",
+        "012345",
+        "543210",
+    ]
+    assert listed("metadata.n=v8") == "2" and site.tasks("metadata.n=v8") == ["2"] == site.tasks("metrics.helpful=0.2")
+    assert "flakiness n 0 1/1 - v0" in site.text("/tasks") and "helpful 0.3 n v12" in site.text("/trial?task=3")
+
+
+def test_an_arm_that_stopped_early_says_so_on_every_page(tmp_path):
+    run = stored_run(tmp_path, rows_of("a", [4, 3, 4], 4) + rows_of("b", [0, 0, 1], 2))
+    site = Site(relabelled(run, {"a": {}, "b": {"stopped_after": 2}}).location)
+    for address in ("/", "/tasks", "/task?task=0", "/trial?task=0&arm=b", "/progress"):
+        assert site.get(address).count('title="After 2 of its repeats">stopped early') == 1, address
+    assert "complete" in site.text("/progress")

@@ -90,7 +90,12 @@ class Index:
     def column(self, name: str) -> Any:
         """Also `metrics.NAME` and `metadata.KEY`."""
         column, dot, key = name.partition(".")
-        return pc.map_lookup(self.table[column], key, "first") if dot else self.table[name]
+        if not dot:
+            return self.table[name]
+        maps = self.table[column].combine_chunks()  # `pc.map_lookup` takes ten times as long.
+        entries, places = np.flatnonzero(mask(pc.equal(maps.keys, key))), np.full(len(maps), -1)
+        places[np.searchsorted(maps.offsets.to_numpy(), entries, "right") - 1] = entries
+        return pa.chunked_array([maps.items.take(pa.array(places, mask=places < 0))])
 
     def _compact(self, batch: Any, label: str, run: int, cells: Sequence[CellRecord]) -> Any:
         columns = dict(zip(batch.schema.names, batch.columns, strict=True))

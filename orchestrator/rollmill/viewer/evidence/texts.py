@@ -34,7 +34,7 @@ def shown_text(row: Mapping[str, Any]) -> tuple[str, int]:
     """The text, and where its prompts end, which many trials share. No phrase spans a NUL."""
     turns = turns_of(row)
     count = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
-    prompts = "\0".join([_joined([row.get("user_instructions")]), _joined(turn.text for turn in turns[:count])])
+    prompts = _joined([row.get("user_instructions"), *(turn.text for turn in turns[:count])])
     conversation = _joined(text for turn in turns[count:] for text in turn.texts())
     others = map(_joined, [[row.get("output")], *_verdict(grade_of(row)), [row["task_id"]]])
     return "\0".join([f"{prompts}\n{conversation}", failure_text(row), *others]), len(prompts)

@@ -1,0 +1,158 @@
+"""The pages of runs that were really played."""
+
+import html
+import json
+import re
+from itertools import permutations
+from random import Random
+from urllib.parse import urlencode
+
+import pytest
+
+import rollmill
+from rollmill import Feed, Suite, Task
+from rollmill.viewer.data import snapshot
+from rollmill.viewer.evidence.alignment import line_up
+from rollmill.viewer.evidence.conversation import turns_of
+from tests.support.api_streams import body_of
+from tests.support.counter import serving, wait_until
+from tests.support.function_model import rows
+from tests.support.scripted_http import serving as scripted
+from tests.support.scripted_http import stream
+from tests.support.site import Site
+from tests.support.synthetic_runs import row, stored_run
+from tests.support.token_server import TokenServer, sweep_for
+
+
+@pytest.fixture(scope="module")
+def site(played):
+    return Site(*played.values())
+
+
+def in_order(text, *parts):
+    return re.search(".*".join(map(re.escape, parts)), text)
+
+
+def test_whatever_the_agents_the_marked_call_is_the_first_different_one(played):
+    shop = [one for one in rows(rollmill.open(played["old"])) if one["suite"] == "shop"]
+    for one, other in permutations(shop, 2):
+        marked = [line.different_call for line in line_up([turns_of(one), turns_of(other)]) if line.different_call]
+        assert marked == [2] * (one["passed"] != other["passed"]), (one["arm"], other["arm"])
+
+
+def test_an_own_agent_has_its_side_calls_and_other_models_in_their_places(site):
+    text = site.text("/trial?task=refund&arm=old/own")
+    plan = "side call step 1", "Make a plan for the morning.", "First search, then act."
+    review = "side call to critic", "Review turn 3 harshly.", "Looks sound to me."
+    assert in_order(text, *plan, "agent step 2", "search call 1", *review, "agent step 3", "set_status call 2")
+    assert text.count("side call") == 3
+    (found,) = site.trials("arm=old/own&task=refund")
+    stored = json.loads(site.get(found.replace("/trial", "/trial.json")))
+    assert [one["model"] for one in stored["side_calls"]] == [None, "critic", "critic"]
+
+
+def test_a_program_has_its_output_and_its_side_calls(site):
+    text = site.text("/trial?task=refund&arm=new/program")
+    assert "The program's output stdout: Your order is refunded." in text
+    assert in_order(text, "agent step 1", "side call step 2", "Give a title to 4", "agent step 3", "agent step 5")
+    assert text.count("side call") == 2
+
+
+def test_the_users_instructions_and_tools_and_the_judges_reasons_are_shown(site):
+    text = site.text("/trial?task=phone&arm=old/strong")
+    assert in_order(text, "user's instructions", "You lost your signal in Oslo.", "own tool calls", "Three bars")
+    assert "Judge Was the agent polite? It greeted them warmly." in site.text("/trial?task=refund&arm=old/strong")
+
+
+def test_a_trial_leads_to_its_forks_and_they_lead_back(site, played):
+    page, text = site.get("/trial?task=refund&arm=old/own"), site.text("/trial?task=refund&arm=old/own")
+    assert "Reply 3 of 4 lost the trial" in text and "The trial was lost here: step 3 agent step 3" in text
+    address = html.unescape(re.search(r'href="\./trials\?([^"]*at\+2)">(\d+)/\2<', page)[1])
+    first, *_ = site.trials(address)
+    assert in_order(site.text(first), "kept 2 of the 4 replies", "The fork goes on from here: step 3", "refunded")
+    back = html.unescape(re.search(r'id="parent">.*?href="\.([^"]*)"', site.get(first), re.DOTALL)[1])
+    assert site.text(back) == text
+    assert "Forks" not in site.text("/trial?task=refund&arm=old/weak")
+    assert played["old"] in Site(played["forks"]).text("/trial?task=refund")
+
+
+def test_two_runs_are_old_and_new(site, played):
+    comparison = rollmill.open(played["old"]).compare(rollmill.open(played["new"]))
+    text = site.text("/compare")
+    assert "Differences of new from old" in text and "the prompt of 1 task (refund)" in text
+    for found in comparison.comparisons:
+        assert f"{found.arm} {found.baseline_rate:.3f} {found.arm_rate:.3f} {found.delta:+.3f}" in text
+    assert comparison.gate_failures[0] in text
+    links = {html.unescape(one) for one in re.findall(r'<a [^>]*href="\.(/t[^"]*)"', site.get("/compare"))}
+    assert "/tasks?suite=shop&arm=old%2Fweak&arm=new%2Fweak&sort=gained" in links and all(map(site.get, links))
+    assert "Differences of old from new" in site.text("/compare?old=new")
+    assert "two different runs" in site.text("/compare?old=new&new=new")
+
+
+def test_any_stretch_of_a_trials_own_text_finds_it_and_is_marked(site):
+    random = Random(0)
+    for arm, task in [("old/own", "refund"), ("old/react-weak", "phone"), ("new/program", "refund")]:
+        (address,) = site.trials(scope := urlencode({"arm": arm, "task": task, "scope": "suite"}))
+        for section in site.get(address).split("<section")[1:]:
+            text = " ".join(map(html.unescape, re.findall(r'<span data-of="0">([^<]*)', section)))
+            text = re.sub(r"(Lorem ipsum\. ){9,}.*?\]", "\0", text, flags=re.S)
+            for part in filter(str.strip, text.split("\0")):
+                start = random.randrange(max(1, len(part) - 20))
+                phrase = " ".join(part[start : start + random.randint(20, 200)].split())
+                (found,) = site.trials(f"{scope}&{urlencode({'q': phrase.swapcase()})}")
+                assert "<mark>" in site.get(found), phrase
+
+
+async def test_reasoning_and_calls_that_came_as_anthropics_blocks(tmp_path):
+    def pay(db, amount: int) -> str:
+        """Pay."""
+        return f"Paid {amount}"
+
+    def answer(request):
+        calls = [("pay", '{"amount": 1}'), ("pay", '{"amount": 2}')] * (len(request.body["messages"]) == 1)
+        return stream(body_of("anthropic", text="Paying.", thought="Weigh the sums first.", calls=calls))
+
+    suite = Suite("s", tools=[pay], tasks=[Task("t", "Pay.", says=["Paying"])])
+    async with scripted(answer) as server:
+        sweep = {"suites": [{"use": suite}], "endpoints": {"e": {"base_url": f"{server.url}/v1", "api": "anthropic"}}}
+        await rollmill.run_async(sweep | {"agent": {"model": "m"}, "run": {"workers": 0}}, out=tmp_path, quiet=True)
+    site = Site(tmp_path)
+    text = site.text(*site.trials("q=weigh+the+sums"))
+    assert in_order(text, "reasoning Weigh the sums first. Paying. pay call 1", "Paid 1", "pay call 2", "Paid 2")
+    assert "sealed" not in text and "opaque" not in text and "side call" not in text
+
+
+def test_a_transcript_that_is_stored_as_anthropics_blocks(tmp_path):
+    def trial(repeat, amount):
+        thought = [{"type": "thinking", "thinking": "Hmm.", "signature": "sealed"}, {"type": "redacted_thinking"}]
+        use = {"type": "tool_use", "id": "u", "name": "pay", "input": {"amount": amount}}
+        result = {"type": "tool_result", "tool_use_id": "u", "content": [{"type": "text", "text": "No funds"}]}
+        messages = [
+            {"role": "user", "content": [{"type": "text", "text": "Pay."}]},
+            {"role": "assistant", "content": [*thought, {"type": "text", "text": "Paying."}, use]},
+            {"role": "user", "content": [result | {"is_error": True}]},
+        ]
+        return row("a", 0, repeat, repeat, messages=json.dumps(messages).encode())
+
+    site = Site(stored_run(tmp_path, [trial(0, 5), trial(1, 6)], kind="import").location)
+    text = site.text("/trial?task=0")
+    assert in_order(
+        text, "tool call: call 1", "reasoning Hmm. (withheld) Paying. pay call 1 ≠ amount 5 ! tool error No f"
+    )
+    assert "tool_use" not in text and "sealed" not in text and text.count(" user ") == 1
+    assert (site.count("q=no+funds"), site.count("q=tool_result")) == (2, 0)
+
+
+def test_the_progress_of_a_live_feed(tmp_path, monkeypatch):
+    monkeypatch.setattr(snapshot, "_REST", 0)
+    with serving(TokenServer()) as server, Feed(sweep_for(server), out=tmp_path, group_size=4) as feed:
+        next(iter(feed))
+        site = Site(tmp_path)
+        live = r"● running feed It is running as .* scored [1-9].* Reward by policy version.* live trials"
+        wait_until(lambda: re.search(live, site.text("/progress")))
+        assert "time left" not in site.text("/progress")
+    wait_until(lambda: not site.snapshots.current().activities()[tmp_path.name].holder and not site.snapshots.behind)
+    page, stored = site.get("/progress"), rows(rollmill.open(tmp_path))
+    assert re.search(f"stopped feed .*No process is on this feed. scored {len(stored)} ", site.text("/progress"))
+    for query, count in re.findall(r'href="\./trials\?([^"]*dropped[^"]*)">[^<]*: (\d+)<', page):
+        assert f" {count} trial" in site.text(f"/trials?{html.unescape(query)}")
