@@ -4,6 +4,7 @@ import html
 import json
 import re
 from itertools import permutations
+from pathlib import Path
 from random import Random
 from urllib.parse import urlencode
 
@@ -156,3 +157,10 @@ def test_the_progress_of_a_live_feed(tmp_path, monkeypatch):
     assert re.search(f"stopped feed .*No process is on this feed. scored {len(stored)} ", site.text("/progress"))
     for query, count in re.findall(r'href="\./trials\?([^"]*dropped[^"]*)">[^<]*: (\d+)<', page):
         assert f" {count} trial" in site.text(f"/trials?{html.unescape(query)}")
+
+
+@pytest.mark.parametrize("name", ["interrupted", "imported"])
+def test_every_trial_of_a_released_run_is_shown(name):
+    site = Site(Path(__file__).parents[2] / "fixtures" / "format-1" / name)
+    pages = [site.text(address) for address in site.trials("scope=all")]
+    assert any(" call 1 " in page for page in pages) and site.get("/progress")
