@@ -13,6 +13,10 @@ class FailedSolution(InfrastructureError):
     """A tool refused a call of the task's own solution."""
 
 
+class ImageError(InfrastructureError):
+    """An image cannot be read, is too large, or cannot be shown where it stands."""
+
+
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
 

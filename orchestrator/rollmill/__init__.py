@@ -22,12 +22,14 @@ if TYPE_CHECKING:
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
     from rollmill_envs.checks import check as check
+    from rollmill_envs.errors import ImageError as ImageError
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.errors import ToolError as ToolError
     from rollmill_envs.errors import UnusableReply as UnusableReply
     from rollmill_envs.grade import CheckResult as CheckResult
     from rollmill_envs.grade import Grade as Grade
+    from rollmill_envs.images import Image as Image
     from rollmill_envs.protocol import BaseSuite as BaseSuite
     from rollmill_envs.protocol import Ending as Ending
     from rollmill_envs.protocol import Environment as Environment
@@ -54,8 +56,9 @@ _EXPORTS = {
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
-    "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError", "UnusableReply"],
+    "rollmill_envs.errors": ["ImageError", "InfrastructureError", "InputError", "ToolError", "UnusableReply"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
+    "rollmill_envs.images": ["Image"],
     "rollmill_envs.protocol": [
         "BaseSuite",
         "Ending",

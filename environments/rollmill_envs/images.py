@@ -1,0 +1,104 @@
+"""`Image`: a picture that a prompt or a tool's result may hold. A process has one object for each picture."""
+
+import os
+from io import BytesIO
+from pathlib import Path
+from typing import Any, Self
+from weakref import WeakValueDictionary
+
+from rollmill_envs.digest import digest
+from rollmill_envs.errors import ImageError
+
+MAX_BYTES = 20 << 20
+MAX_PIXELS = 8000 * 8000
+MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
+"""By a stored file's suffix. These are the formats that all three APIs take."""
+
+_PIXELS_A_TOKEN = 750
+_LEAST_TOKENS, _MOST_TOKENS = 300, 4800
+"""Some models count a small picture as a whole tile, and large ones are scaled down."""
+
+_known: WeakValueDictionary[str, "Image"] = WeakValueDictionary()
+
+
+class Image:
+    """A PNG, JPEG, GIF or WebP picture of at most 20 MiB and 64 million pixels. It is read at once, and never changed.
+
+    Args:
+        source: The file's bytes, or its path.
+
+    Raises:
+        ImageError: It cannot be read, is no such picture, or is too large.
+    """
+
+    __slots__ = ("__weakref__", "data", "height", "media_type", "name", "width")
+    data: bytes
+    media_type: str
+    width: int
+    height: int
+    name: str
+    """Its path in a run's directory, which holds a digest of `data`."""
+
+    def __new__(cls, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Self:
+        if isinstance(source, str | os.PathLike):
+            label, data = f"The image {os.fspath(source)[:200]}", _read(source)
+        elif isinstance(source, bytes | bytearray | memoryview):
+            label, data = "An image", bytes(source)
+        else:
+            raise ImageError(f"Image takes a path or a file's bytes, not a {type(source).__qualname__}.")
+        if len(data) > MAX_BYTES:
+            raise ImageError(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB. Scale it down.")
+        key = digest(data)
+        if (image := _known.get(key)) is None:
+            image = super().__new__(cls)
+            suffix, image.width, image.height = _inspect(data, label)
+            image.data, image.media_type, image.name = data, MEDIA_TYPES[suffix], f"images/{key}.{suffix}"
+            image = _known.setdefault(key, image)
+        return image  # type: ignore[return-value]
+
+    @property
+    def tokens(self) -> int:
+        """A rough count of the tokens that a model takes it for."""
+        return min(max(self.width * self.height // _PIXELS_A_TOKEN, _LEAST_TOKENS), _MOST_TOKENS)
+
+    def __repr__(self) -> str:
+        return f"Image({self.name!r})"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return Image, (self.data,)
+
+    def __deepcopy__(self, memo: object) -> Self:
+        return self
+
+
+def _read(path: str | os.PathLike[str]) -> bytes:
+    try:
+        with Path(path).expanduser().open("rb") as file:
+            return file.read(MAX_BYTES + 1)
+    except (OSError, ValueError) as error:
+        cause = getattr(error, "strerror", None) or error
+        raise ImageError(f"The image {os.fspath(path)[:200]} cannot be read: {cause}.") from None
+
+
+def _inspect(data: bytes, label: str) -> tuple[str, int, int]:
+    """The format, width and height of a picture that is whole."""
+    import PIL.Image
+
+    too_many = ImageError(f"{label} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    try:
+        with PIL.Image.open(BytesIO(data), formats=[suffix.upper() for suffix in MEDIA_TYPES]) as picture:
+            width, height = picture.size
+            if width * height > MAX_PIXELS:
+                raise too_many
+            if picture.format == "PNG":
+                picture.verify()  # its checksums, at a small part of the cost of decoding
+            else:
+                picture.draft(None, (1, 1))
+                picture.load()
+            return str(picture.format).lower().replace("mpo", "jpeg"), width, height  # cameras write MPO
+    except (ImageError, PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
+        raise too_many from None
+    except PIL.UnidentifiedImageError:
+        raise ImageError(f"{label} is not a PNG, JPEG, GIF or WebP file.") from None
+    except (OSError, SyntaxError, ValueError, IndexError, EOFError) as error:
+        raise ImageError(f"{label} is damaged: {error}.") from None
