@@ -1,8 +1,9 @@
 """`Image`: a picture that a prompt or a tool's result may hold. A process has one object for each picture."""
 
 import os
+import sys
+from collections.abc import Sequence
 from io import BytesIO
-from pathlib import Path
 from typing import Any, Self
 from weakref import WeakValueDictionary
 
@@ -13,6 +14,8 @@ MAX_BYTES = 20 << 20
 MAX_PIXELS = 8000 * 8000
 MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "gif": "image/gif", "webp": "image/webp"}
 """By a stored file's suffix. These are the formats that all three APIs take."""
+NAME = rf"images/[0-9a-f]{{32}}\.(?:{'|'.join(MEDIA_TYPES)})"
+"""A pattern for `Image.name`."""
 
 _PIXELS_A_TOKEN = 750
 _LEAST_TOKENS, _MOST_TOKENS = 300, 4800
@@ -25,7 +28,7 @@ class Image:
     """A PNG, JPEG, GIF or WebP picture of at most 20 MiB and 64 million pixels. It is read at once, and never changed.
 
     Args:
-        source: The file's bytes, or its path.
+        source: The file's bytes, or its path. A relative path starts in the folder of the file that calls this.
 
     Raises:
         ImageError: It cannot be read, is no such picture, or is too large.
@@ -41,7 +44,9 @@ class Image:
 
     def __new__(cls, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Self:
         if isinstance(source, str | os.PathLike):
-            label, data = f"The image {os.fspath(source)[:200]}", _read(source)
+            folder = os.path.dirname(sys._getframe(1).f_globals.get("__file__") or "")
+            path = os.path.join(folder, os.path.expanduser(source))
+            label, data = f"The image {path[:200]}", _read(path)
         elif isinstance(source, bytes | bytearray | memoryview):
             label, data = "An image", bytes(source)
         else:
@@ -71,13 +76,23 @@ class Image:
         return self
 
 
-def _read(path: str | os.PathLike[str]) -> bytes:
+Content = str | Image | Sequence[str | Image]
+"""What a prompt or a tool's result may be."""
+
+
+def shows_images(value: Any) -> bool:
+    """Whether it is an image, or a list of images with any texts."""
+    items = value if isinstance(value, list | tuple) else [value]
+    return any(type(item) is Image for item in items) and all(isinstance(item, str | Image) for item in items)
+
+
+def _read(path: str) -> bytes:
     try:
-        with Path(path).expanduser().open("rb") as file:
+        with open(path, "rb") as file:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ImageError(f"The image {os.fspath(path)[:200]} cannot be read: {cause}.") from None
+        raise ImageError(f"The image {path[:200]} cannot be read: {cause}.") from None
 
 
 def _inspect(data: bytes, label: str) -> tuple[str, int, int]:

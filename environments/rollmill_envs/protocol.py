@@ -12,6 +12,7 @@ from typing import Any, Literal, Protocol, TypeVar
 
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Grade
+from rollmill_envs.images import Content
 
 Message = dict[str, Any]
 """A message in OpenAI chat form."""
@@ -57,8 +58,8 @@ class Prompt:
 class Observation:
     """A tool's result or the user's words."""
 
-    text: str | None
-    """None only from `respond`, when the episode ends with nothing more said."""
+    text: Content | None
+    """Text, an image, or a list of both. None only from `respond`, when the episode ends with nothing more said."""
     error: bool = False
     """The tool refused or failed through the model's doing."""
     stop: str | None = None

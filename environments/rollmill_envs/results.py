@@ -1,35 +1,58 @@
-"""A tool's result as text. The model gets all of it, or the trial is an error."""
+"""A tool's result as text and images. The model gets all of it, or the trial is an error."""
 
 import json
 import re
 import sys
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
+from contextvars import ContextVar
 from types import ModuleType
 from typing import Any
 
 import orjson
 from pydantic_core import to_jsonable_python
 
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import ImageError, InfrastructureError
+from rollmill_envs.images import Content, Image, shows_images
 from rollmill_envs.state.overlay import Table
 from rollmill_envs.state.values import FlatView
 
 _OPTIONS = orjson.OPT_NON_STR_KEYS | orjson.OPT_PASSTHROUGH_SUBCLASS
 _HALF_A_CHARACTER = re.compile(r"[\ud800-\udfff]")
+_images: ContextVar[list[Image]] = ContextVar("images")
+"""Those met so far on the slow way, some of them inside pydantic's serializer."""
 
 
-def result_text(result: Any) -> str:
-    """A string as it is, and anything else as JSON. An iterator in it may raise whatever its tool may."""
+def result_content(result: Any) -> Content:
+    """Text and images as they are, and anything else as JSON, followed by the images that it holds.
+
+    An iterator in it may raise whatever its tool may.
+    """
     if isinstance(result, str):
         return result
     try:
         return orjson.dumps(result, _unless_lazy, _OPTIONS).decode()
     except orjson.JSONEncodeError:
         pass
+    result = list(result) if isinstance(result, Iterator) else result
+    if shows_images(result):
+        return result  # type: ignore[no-any-return]
+    images: list[Image] = []
+    collecting = _images.set(images)
     try:
-        return orjson.dumps(_as_json(result)).decode()
+        text = orjson.dumps(_as_json(result)).decode()
     except (RecursionError, orjson.JSONEncodeError) as error:
         raise _unwritable(result) from error
+    finally:
+        _images.reset(collecting)
+    return [text, *images] if images else text
+
+
+def _mention(image: Image) -> str:
+    if (images := _images.get(None)) is None:
+        raise TypeError  # ends the quick attempt
+    if image not in images:
+        images.append(image)
+    return f"[image {images.index(image) + 1}]"
 
 
 def _unless_lazy(value: Any) -> Any:
@@ -70,6 +93,8 @@ def _simpler(value: Any) -> Any:
 
 def _contents(value: Any) -> Any:
     """What a container, a table or an array holds, as a plain dict or list. Anything else is given back."""
+    if type(value) is Image:
+        return _mention(value)
     if isinstance(value, FlatView):
         return dict(dict.items(value))
     if isinstance(value, Mapping):
@@ -110,6 +135,8 @@ def _unknown(value: Any) -> Any:
     """For what pydantic has no form for, alone or in a field of a model. A plain object is its attributes."""
     if isinstance(value, Exception):
         return repr(value)
+    if type(value).__module__.startswith(("PIL.", "matplotlib.figure")):
+        raise ImageError(f"A tool's result holds a {type(value).__qualname__}. Save it as a PNG, and return an Image.")
     if (contents := _contents(value)) is not value:
         return contents
     if (state := object.__getstate__(value)) is None or callable(value) or isinstance(value, ModuleType):

@@ -8,6 +8,7 @@ from typing import Any
 
 from rollmill_envs.checks import Check
 from rollmill_envs.errors import InputError
+from rollmill_envs.images import Content, shows_images
 from rollmill_envs.protocol import Call, HelperRole, TaskInfo
 from rollmill_envs.state.copying import private_copy
 from rollmill_envs.tools import Tool
@@ -22,8 +23,8 @@ class Task:
     """One job for the agent. Of `solution`, `checks`, `says` and `grade`, all that are given must hold."""
 
     id: str
-    prompt: str | None = None
-    """The user's first message. Without one, the simulated user opens."""
+    prompt: Content | None = None
+    """The user's first message: text, an `Image`, or a list of both. Without one, the simulated user opens."""
     _: KW_ONLY
     solution: Sequence[Call] | None = None
     """Calls that solve the task. Any route to the same final state passes; `[]` means that nothing may change."""
@@ -75,7 +76,9 @@ class Task:
             raise InputError("it needs a prompt, or a simulated user to open the conversation.")
         if self.user_tools and self.user is None:
             raise InputError("it has user_tools, but no `user` with instructions for whoever uses them.")
-        for name in ("prompt", "system", "user", "answer", "domain", "group"):
+        if self.prompt is not None and not (isinstance(self.prompt, str) or shows_images(self.prompt)):
+            raise InputError(f"prompt must be a string, an Image, or a list of both, not {self.prompt!r}.")
+        for name in ("system", "user", "answer", "domain", "group"):
             if not isinstance(value := getattr(self, name), str | None):
                 raise InputError(f"{name} must be a string, not {value!r}.")
         if not isinstance(self.state, Mapping | None):

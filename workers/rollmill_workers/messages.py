@@ -83,6 +83,10 @@ class JournalEntry(Struct, array_like=True, gc=False):
     entry: bytes
 
 
+IMAGE = -1
+"""In place of a position, for an entry that is an image's name and its bytes."""
+
+
 class Orders(Struct):
     leases: list[Lease] = []
     quota: QuotaGrant | None = None
@@ -121,3 +125,5 @@ class Report(Struct):
     load: Load | None = None
     """Sent at most a few times a second."""
     log: list[str] = []
+    images: list[JournalEntry] = []
+    """Those that this worker had not sent before. They are stored before anything that names them."""

@@ -1,6 +1,6 @@
 """The secret filter, applied to what a worker hands in, and undone in the records that come back to it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,9 +17,11 @@ _RECORDS = frozenset({"record", "entry"})
 _pack = msgspec.msgpack.Encoder().encode
 
 
-def pack_without_secrets(message: object) -> bytes:
-    """A report, or journal entries, as MessagePack."""
+def pack_without_secrets(message: Any, images: Sequence[object] = ()) -> bytes:
+    """A report, or journal entries, as MessagePack. A report's `images` are not searched."""
     data = _pack(message)
+    if images:
+        return _pack(structs.replace(_hidden(message) if may_hold_secret(data) else message, images=images))
     return _pack(_hidden(message)) if may_hold_secret(data) else data
 
 

@@ -4,6 +4,7 @@ import json
 import re
 from collections.abc import Sequence
 
+from rollmill_envs.content import as_content, images_in
 from rollmill_envs.errors import UnusableReply
 from rollmill_envs.protocol import Ending, HelperModel, Message, read_reply
 
@@ -40,6 +41,11 @@ class Judge:
 
 def asking(question: str, conversation: Sequence[Message]) -> Message:
     evidence = json.dumps(list(conversation), ensure_ascii=False)
+    images = {part.image.name: part for one in conversation for part in images_in(one.get("content"))}
+    if images:
+        shown = (part for name, image in images.items() for part in (f"\n{name}:", image))
+        parts = [f"Conversation:\n{evidence}", *shown, f"{QUESTION_LABEL}{question}"]
+        return {"role": "user", "content": as_content(parts)}
     return {"role": "user", "content": f"Conversation:\n{evidence}{QUESTION_LABEL}{question}"}
 
 

@@ -8,6 +8,7 @@ from typing import Any
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
+from rollmill_envs.content import as_content
 from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
@@ -15,7 +16,7 @@ from rollmill_envs.grading.leeway import real_differences
 from rollmill_envs.grading.silence import meaning_of_none
 from rollmill_envs.grading.verdict import as_answer, as_grade
 from rollmill_envs.grading.words import mentions
-from rollmill_envs.protocol import Activity, Ending, Observation
+from rollmill_envs.protocol import Activity, Ending, Message, Observation
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
@@ -101,7 +102,10 @@ class Rubric:
 
     async def _held_at_start(self, index: int, evidence: Evidence) -> bool:
         if index not in self._holds_at_start:
-            opening = [{"role": "user", "content": self._task.prompt or ""}, {"role": "assistant", "content": ""}]
+            opening: list[Message] = [
+                {"role": "user", "content": as_content(self._task.prompt or "")},
+                {"role": "assistant", "content": ""},
+            ]
             idle = replace(evidence, db=evidence.before, ending=Ending("finished", opening))
             try:
                 self._holds_at_start[index], _ = await _verdict(self._checks[index][1], idle)

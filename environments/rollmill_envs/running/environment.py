@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollmill_envs.content import as_content
 from rollmill_envs.grade import Grade
 from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.rubric import Expected, Rubric, run_solution
@@ -36,7 +37,7 @@ class TaskEnvironment(Environment):
         self._user: SimulatedUser | None = None
 
     async def _opening(self, task: Task, tools: UserTools | None = None) -> list[Message]:
-        opening = task.prompt
+        opening = None if task.prompt is None else as_content(task.prompt)
         if task.user is not None:
             self._user = SimulatedUser(self._trial.user, task.user, tools)
             opening = await self._user.open(opening)

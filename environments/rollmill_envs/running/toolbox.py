@@ -14,7 +14,7 @@ from rollmill_envs.grading.unawaited import AllAwaited
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.pacing import pace_of
 from rollmill_envs.protocol import Activity, Observation, Prompt, TrialContext
-from rollmill_envs.results import result_text
+from rollmill_envs.results import result_content
 from rollmill_envs.running.failures import error_text, is_broken, is_outage
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
@@ -94,7 +94,7 @@ def _start(tool: Tool, db: Snapshot, arguments: dict[str, Any]) -> Any:
 
 
 def _observation(result: Any) -> Observation:
-    return result if type(result) is Observation else Observation(result_text(result))
+    return result if type(result) is Observation else Observation(result_content(result))
 
 
 def _failure(tool: Tool, arguments: dict[str, Any], error: Exception | SystemExit, started: bool = True) -> Observation:

@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from rollmill_envs.content import Parts, as_text, images_in, text_part
 from rollmill_envs.errors import InfrastructureError, UnusableReply
 from rollmill_envs.protocol import HelperModel, Message, Observation, acting, read_reply
 
@@ -22,6 +23,7 @@ _OWN_TOOLS = """
 You have tools of your own, which the agent cannot use or see. Use one only when the agent asks you to, or your \
 situation says so, and then tell the agent what happened."""
 _GREETING = "Hello. How can I help?"
+_ATTACHED = "\n\n(You attach these images to your first message.)"
 _MOST_REPLIES_WITH_CALLS = 30
 """In a row. A user who never gets back to the agent is a helper's failure, and must not become the agent's."""
 
@@ -44,9 +46,11 @@ class SimulatedUser:
         system = _ROLE.format(instruction=instruction) + _OWN_TOOLS * bool(tools)
         self._messages: list[Message] = [{"role": "system", "content": system}]
 
-    async def open(self, prompt: str | None) -> str:
+    async def open(self, prompt: str | Parts | None) -> str | Parts:
         if prompt is not None:
-            self._messages += [{"role": "user", "content": _GREETING}, {"role": "assistant", "content": prompt}]
+            images = images_in(prompt)  # no API takes one in the model's own message
+            heard = [text_part(_GREETING + _ATTACHED), *images] if images else _GREETING
+            self._messages += [{"role": "user", "content": heard}, {"role": "assistant", "content": as_text(prompt)}]
             return prompt
         return (await self._say(_GREETING, _asks_something)).replace(STOP, "").strip()
 

@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rollmill.query.images import reference_in
 from rollmill.terminal import plain
 from rollmill_envs.grade import Change, CheckResult, Difference, Grade
 from rollmill_workers.rows import user_calls_by_message
@@ -59,9 +60,17 @@ def _message(message: Mapping[str, Any]) -> Iterator[Line]:
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         yield from _body(f"(reasoning) {reasoning}")
     if content := message.get("content"):
-        yield from _body(content if isinstance(content, str) else _json(content))
+        for part in content if isinstance(content, list) else [content]:
+            yield from _body(_part(part))
     for call in message.get("tool_calls") or ():
         yield from _body(f"-> {call['function']['name']}({call['function']['arguments']})")
+
+
+def _part(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+    return f"(image) {name}" if (name := reference_in(part)) else _json(part)
 
 
 def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:

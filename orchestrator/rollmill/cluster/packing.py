@@ -26,6 +26,7 @@ BESIDE_BYTES = 256 << 20
 _CODE = (".py", ".sh", ".js", ".mjs", ".sql", ".j2", ".jinja")
 _TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md", ".xml", ".html")
 _DATA = (".parquet", ".arrow", ".db", ".sqlite", ".sqlite3", ".duckdb", ".npy", ".npz", ".pkl", ".gz", ".xlsx", ".pdf")
+_IMAGES = (".png", ".jpg", ".jpeg", ".gif", ".webp")
 _NOT_PART = ("pyvenv.cfg", "run.json", "conda-meta")
 """A folder that holds one of these is an environment or a run."""
 
@@ -83,7 +84,7 @@ def _beside(home: Path, packed: Collection[str]) -> Iterator[str]:
     found = list(islice(_files(home), MAX_FILES + 1))
     if len(found) > MAX_FILES:
         _log.warning(f"only the first {MAX_FILES:,} files under {home} go to workers: give the suite its own folder")
-    wanted = {file for file in found if file not in packed and file.lower().endswith(_CODE + _TEXT + _DATA)}
+    wanted = {file for file in found if file not in packed and file.lower().endswith(_CODE + _TEXT + _DATA + _IMAGES)}
     if ignored := ignored_by_git(wanted, home):
         wanted -= ignored
         _log.warning(

@@ -11,6 +11,7 @@ from typing import IO, NamedTuple
 from rollmill.interchange import automationbench, qitos, tau2_bench, tau_bench, thinkingbox
 from rollmill.interchange.common import Planned, Trial
 from rollmill.interchange.training import TRAINING_FORMATS, TrainingData
+from rollmill.query.images import with_data_urls
 from rollmill.query.tables import open_tables, select_list
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
@@ -103,7 +104,8 @@ class Export:
         return list(files)
 
     def _write(self, trials: Iterable[Trial], cell: CellRecord) -> Iterator[str]:
-        return self._format.write(trials, *((self._run.manifest, cell) if self._format.describes_arm else ()))
+        arm = (self._run.manifest, cell) if self._format.describes_arm else ()
+        return with_data_urls(self._run, self._format.write(trials, *arm))
 
     def _trials(self) -> Iterator[Trial]:
         """The scored ones, then the latest error of each that has no score."""

@@ -31,6 +31,7 @@ from rollmill_workers.job import Job
 from rollmill_workers.messages import JournalEntry, Lease, Load, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.journal import split_images
 
 _LEASE_BATCH = 2000
 _STOP_S = 4.0
@@ -76,7 +77,9 @@ class NoRecorder:
     def __init__(self) -> None:
         self.ledger = Ledger()
 
-    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
+    async def add(
+        self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: object = ()
+    ) -> None:
         pass
 
     def log(self, lines: list[str]) -> None:
@@ -334,9 +337,9 @@ class Coordinator:
         worker.load = report.load or worker.load
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
-        if report.rows or report.errors or report.entries:
+        if report.rows or report.errors or report.entries or report.images:
             self._fruitless_deaths = 0
-            await recorder.add(rows, errors, report.entries)
+            await recorder.add(rows, errors, report.entries, report.images)
         if report.log:
             recorder.log(report.log)
             self._pass_on_warnings(report.log)
@@ -366,7 +369,8 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        await self._recorder.add([], [], [entry for entry in worker.link.recent() if entry.trial_id in worker.live])
+        recent, images = split_images(worker.link.recent())
+        await self._recorder.add([], [], [entry for entry in recent if entry.trial_id in worker.live], images)
         records = await self._recorder.replies_of(worker.live)
         await self._recorder.add([], [], blame_grading(records, suspects))
         self._backlog.add_records(records)

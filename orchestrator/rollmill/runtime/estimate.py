@@ -5,7 +5,8 @@ from dataclasses import dataclass, field
 from statistics import fmean
 
 from rollmill.sweep.plan import Plan, Selection
-from rollmill_envs.protocol import BaseSuite
+from rollmill_envs.content import as_text, images_in, with_names
+from rollmill_envs.protocol import BaseSuite, Message
 from rollmill_tasks.user_code import blamed_on
 from rollmill_workers.job import Cell, ModelSpec
 from rollmill_workers.models.prices import cost_of, price_of
@@ -129,19 +130,24 @@ async def _typical_episode(selection: Selection) -> _TaskSize:
 
 
 async def _play(suite: BaseSuite, task_id: str) -> _TaskSize:
-    prompts: list[bytes] = []
-    results: list[str] = []
+    prompts: list[float] = []
+    results: list[float] = []
     user = FixedReply(suite.info.simulated_user[0])
 
     async def agent(trial: Trial) -> None:
-        prompts.append(encode([trial.messages, trial.tools]))
+        messages = with_names(trial.messages)
+        images = sum(_image_tokens(message) for message in messages)
+        prompts.append(len(encode([messages, trial.tools])) / _BYTES_A_TOKEN + images)
         for call in suite.describe(task_id).solution or ():
-            results.append("")  # a call that ends the episode does not return
-            results[-1] = await make_call(trial, call, user)
+            results.append(0)  # a call that ends the episode does not return
+            if answer := await make_call(trial, call, user):
+                [named] = with_names([answer])
+                results[-1] = len(as_text(named["content"])) / _BYTES_A_TOKEN + _image_tokens(named)
 
     setup = offline_setup(suite, agent, user)
     await play_offline(setup, task_id, 0, graded=False)
-    prompt_tokens = len(prompts[0]) / _BYTES_A_TOKEN
-    if not results:
-        return _TaskSize(prompt_tokens)
-    return _TaskSize(prompt_tokens, len(results), fmean(map(len, results)) / _BYTES_A_TOKEN)
+    return _TaskSize(prompts[0], len(results), fmean(results)) if results else _TaskSize(prompts[0])
+
+
+def _image_tokens(message: Message) -> int:
+    return sum(part.image.tokens for part in images_in(message.get("content")))

@@ -8,6 +8,8 @@ from msgspec import structs
 
 from rollmill.runtime.changes import differing_settings, swapped_model
 from rollmill.runtime.stored import ENDED, TRIALS, UNGRADED, Replays, keep_original, planned_key
+from rollmill.store.folder import open_folder
+from rollmill.store.images import ImageWriter
 from rollmill.store.manifest import CellRecord
 from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
@@ -67,7 +69,11 @@ def original_cells(plan: Plan, original: StoredRun) -> list[CellRecord]:
 class Regrade(Replays):
     """The stored run's scored trials, and those whose episode ended but got no grade."""
 
-    def __init__(self, original: "Tables", plan: Plan, done: Mapping[int, Done]) -> None:
+    def __init__(self, original: "Tables", plan: Plan, done: Mapping[int, Done], out: str) -> None:
+        try:  # the agent is not played again, so nothing else would bring those that it made itself
+            ImageWriter(open_folder(out)).copy_from(original.run.folder)
+        except OSError as error:
+            raise InputError(f"cannot copy the images of {original.run.location} to {out}: {error}") from error
         cells = {(cell.suite, cell.stored_arm): at for at, cell in enumerate(original_cells(plan, original.run))}
         wanted = set(filter(None, (planned_key(plan, cells, row) for row in original.rows(_KEYS))))
         for position, scored in done.items():

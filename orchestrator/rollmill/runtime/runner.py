@@ -93,7 +93,7 @@ class Launch:
 
     def _source(self, plan: Plan, stack: AsyncExitStack) -> Callable[[Plan, Mapping[int, Done]], Source]:
         if self.regrades:
-            return partial(Regrade, _tables(self.regrades, stack))
+            return partial(Regrade, _tables(self.regrades, stack), out=self.location)
         if self.reuses:
             return partial(Reuse, _tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
         return Bisection if self.forks and self.forks.step is None else Schedule

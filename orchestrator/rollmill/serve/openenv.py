@@ -17,6 +17,7 @@ from msgspec import Meta, Struct
 from rollmill.serve.episodes import Episodes, RemoteTrial
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.protocol import Message
+from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.models.chat import MessageChat
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
 from rollmill_workers.models.wire.codec import encode
@@ -136,7 +137,7 @@ class _Session:
             news = messages[spoke + 1 :]
         else:
             news = messages
-        observation = Observation(news, str(news[-1].get("content") or "") if news else "")
+        observation = Observation(news, text_of(news[-1].get("content")) if news else "")
         if isinstance(event, Row):
             observation.stop_reason, observation.passed = event.stop_reason, event.passed
         elif not self._state.step_count:

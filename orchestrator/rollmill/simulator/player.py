@@ -19,7 +19,7 @@ from rollmill_workers.trial.transcript import RESULT_PREFIX
 
 _GIVING_UP = "I am sorry, I cannot help with that."
 _PLEASE_CALL = "Please use your tool "
-_INJECTED_FAULTS = {prefix + (fault.text or "") for fault in FAULTS.values() for prefix in ("", RESULT_PREFIX)}
+_INJECTED_FAULTS = {f"{prefix}{fault.text}" for fault in FAULTS.values() for prefix in ("", RESULT_PREFIX)}
 
 
 class Player:

@@ -9,6 +9,7 @@ from msgspec import Raw, Struct
 
 TRIAL_HEADER = "X-Rollmill-Trial"
 TURN_HEADER = "X-Rollmill-Turn"
+_IMAGE_CHARACTERS = 4000
 
 
 class BadRequest(Exception):
@@ -35,6 +36,7 @@ class MessageCall(Struct):
 
 class Part(Struct):
     text: str = ""
+    image_url: Raw = Raw()
 
 
 class ChatMessage(Struct):
@@ -77,7 +79,9 @@ class Request:
 
     @property
     def size(self) -> int:
-        return len(self.content)
+        """In characters. Any image counts as a few thousand."""
+        parts = (part for one in self.body.messages if isinstance(one.content, list) for part in one.content)
+        return len(self.content) + sum(_IMAGE_CHARACTERS - len(part.image_url) for part in parts if part.image_url)
 
     @property
     def turn(self) -> int:

@@ -16,6 +16,7 @@ import msgspec
 from rollmill.progress import Progress
 from rollmill.spend import Ledger, Spend
 from rollmill.store.folder import Folder
+from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock
 from rollmill.store.log import Segment, segments
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
@@ -40,6 +41,7 @@ _encode = msgspec.msgpack.Encoder().encode
 class _Batch:
     results: list[bytes] = field(default_factory=list)
     replies: list[bytes] = field(default_factory=list)
+    images: list[JournalEntry] = field(default_factory=list)
     size: int = 0
     progress: bytes | None = None
     log: list[str] = field(default_factory=list)
@@ -54,7 +56,7 @@ class Recorder:
         self.ledger, self._spend_writer = Ledger(read_spend(folder)), SpendWriter(folder)
         self._unfinished = set(unfinished)
         """Trials that have journaled replies and no row."""
-        self._batch = _Batch()
+        self._batch, self._images = _Batch(), ImageWriter(folder)
         self._flushing = asyncio.Lock()
         self._appender = ThreadPoolExecutor(1, "rollmill-journal")
         self._committer = ThreadPoolExecutor(1, "rollmill-shards")
@@ -70,7 +72,9 @@ class Recorder:
         for number, names in left.items():
             self._pending.append(self._committer.submit(self._commit, number, names))
 
-    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
+    async def add(
+        self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: Iterable[JournalEntry] = ()
+    ) -> None:
         """Queue a worker's report. This waits only while storage is behind."""
         batch = self._batch
         frames = [_encode(Results(rows[start : start + _FRAME_ROWS])) for start in range(0, len(rows), _FRAME_ROWS)]
@@ -78,6 +82,9 @@ class Recorder:
             frames.append(_encode(Results(errors=errors)))
         batch.results += frames
         batch.size += sum(map(len, frames))
+        for image in images:
+            batch.images.append(image)
+            batch.size += len(image.entry)
         if replies:
             batch.replies.append(encode_replies(replies))
             batch.size += len(batch.replies[-1])
@@ -141,6 +148,7 @@ class Recorder:
         self._lock.confirm()
         if spend:
             self._spend_writer.write(spend)
+        self._images.add(batch.images)
         if batch.results:
             if not self._results.size:
                 self._results_since = time.monotonic()

@@ -6,9 +6,10 @@ from itertools import chain, islice
 import msgspec
 
 from rollmill.store.folder import Folder
+from rollmill.store.images import ImageWriter
 from rollmill.store.log import file_name, frames, read_files, segments
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.trial.journal import read_recent
+from rollmill_workers.trial.journal import read_recent, split_images
 
 encode_replies = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(list[JournalEntry]).decode
@@ -35,13 +36,16 @@ def read_replies(
 def journaled_records(folder: Folder) -> dict[str, list[bytes]]:
     """The same for a run that is only being read."""
     entries = (entry for payload in read_files(folder, reply_files(folder)) for entry in _decode(payload))
-    return _records(chain(entries, read_recent(map(folder.read, folder.names(RECENT_FOLDER)))))
+    recent, _ = split_images(read_recent(map(folder.read, folder.names(RECENT_FOLDER))))
+    return _records(chain(entries, recent))
 
 
 def adopt_recent(folder: Folder) -> None:
     """Move into the journal what a worker in the run's own process had written ahead when that died."""
     names = folder.names(RECENT_FOLDER)
-    if entries := list(read_recent(map(folder.read, names))):
+    entries, images = split_images(read_recent(map(folder.read, names)))
+    ImageWriter(folder).add(images)
+    if entries:
         number = max(segments(folder, "replies"), default=0) + 1
         folder.publish(file_name("replies", number, 0), frames([encode_replies(entries)]))
     for name in names:

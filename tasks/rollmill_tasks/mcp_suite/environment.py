@@ -14,6 +14,7 @@ import orjson
 from platformdirs import user_cache_path
 
 from rollmill_envs.blocking.calls import queueing
+from rollmill_envs.content import as_content
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change, Grade
@@ -44,6 +45,7 @@ from rollmill_envs.tools import function_schema
 from rollmill_tasks.mcp_suite.session import Server, Session, connect
 from rollmill_tasks.mcp_suite.slots import Slots
 from rollmill_tasks.mcp_suite.task_file import McpTask
+from rollmill_tasks.options import absolute
 
 _PROBED_TASKS = 5
 _TEARDOWN_S = 5
@@ -69,7 +71,7 @@ class World:
 
     async def ask(self, tool: str, **arguments: Any) -> Any:
         answer = await self.session.call(tool, arguments)
-        if not answer.error:
+        if not answer.error and isinstance(answer.text, str):
             with suppress(orjson.JSONDecodeError):
                 return orjson.loads(answer.text or "{}")
         raise InfrastructureError(f"The MCP tool {tool} should answer with JSON, but said: {answer.text}")
@@ -113,8 +115,12 @@ class McpSuite(BaseSuite):
         self._isolation: asyncio.Task[str | None] | None = None
         needs: set[HelperRole] = {"user" for task in tasks.values() if task.task.user is not None}
         needs.update("judge" for task in tasks.values() if task.rubric.needs_judge)
+        images = [absolute(Path(name), files[0].parent) for task in tasks.values() for name in task.entry.images]
         self.info = SuiteInfo(
-            f"mcp:{files[0].stem}", needs=frozenset(needs), replayable=replayable, sources=(*files, *server.files)
+            f"mcp:{files[0].stem}",
+            needs=frozenset(needs),
+            replayable=replayable,
+            sources=(*files, *server.files, *images),
         )
 
     @property
@@ -137,7 +143,9 @@ class McpSuite(BaseSuite):
 
     def task_identity(self, task_id: str) -> Mapping[str, str]:
         task = self._tasks[task_id]
-        fields = task.entry.model_dump(exclude={"id", "answer", "domain", "group"})
+        fields = task.entry.model_dump(exclude={"id", "images", "answer", "domain", "group"})
+        if task.entry.images:
+            fields["prompt"] = as_content(task.task.prompt or "")
         identity = {name: digest(fields.pop(name)) for name in ("prompt", "user", "system", "init")}
         return identity | {"grader": digest(fields)}
 

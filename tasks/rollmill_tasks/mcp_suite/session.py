@@ -18,7 +18,9 @@ from mcp import Client, MCPError, StdioServerParameters, stdio_client, types
 from mcp.client.streamable_http import streamable_http_client
 from yarl import URL
 
+from rollmill_envs.content import from_base64
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.images import Image, shows_images
 from rollmill_envs.network import proxy_for
 from rollmill_envs.protocol import Observation
 from rollmill_envs.secret_filter import hide_in_error
@@ -91,7 +93,10 @@ class Session:
             if type(error) is not MCPError or self._http_failed:
                 raise
             return Observation(f"Error: {error.message}", error=True)
-        text = "\n".join(map(_text, result.content))
+        parts = list(map(_content, result.content))
+        if shows_images(parts):
+            return Observation(parts, error=result.is_error)
+        text = "\n".join(map(str, parts))
         if not result.content and result.structured_content is not None:
             text = orjson.dumps(result.structured_content).decode()
         return Observation(text, error=result.is_error)
@@ -175,6 +180,10 @@ async def connect(server: Server) -> AsyncIterator[Session]:
         await session.close()
 
 
-def _text(block: types.ContentBlock) -> str:
+def _content(block: types.ContentBlock) -> str | Image:
     part = block.resource if isinstance(block, types.EmbeddedResource) else block
+    if isinstance(part, types.ImageContent):
+        return from_base64(part.data)
+    if isinstance(part, types.BlobResourceContents) and (part.mime_type or "").startswith("image/"):
+        return from_base64(part.blob)
     return str(getattr(part, "text", getattr(part, "uri", f"[{block.type} left out]")))

@@ -12,13 +12,15 @@ from pydantic import AliasChoices, BaseModel, BeforeValidator, ConfigDict, Field
 
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import check
-from rollmill_envs.errors import InputError
+from rollmill_envs.errors import ImageError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
+from rollmill_envs.images import Content, Image
 from rollmill_envs.protocol import Call
 from rollmill_envs.state.values import MISSING
 from rollmill_envs.task import Task, as_tuple
+from rollmill_tasks.options import absolute
 from rollmill_tasks.origin import KeyPath, Origin
 from rollmill_tasks.user_code import import_file, scope_of
 from rollmill_tasks.yaml_file import TEXT_KEYS, read_bytes, read_located
@@ -42,6 +44,7 @@ class _Golden(BaseModel):
 class Entry(_Strict):
     id: str
     prompt: str | None = None
+    images: _Texts = []
     user: str | None = None
     system: str | None = None
     init: dict[str, Any] = {}
@@ -79,7 +82,7 @@ def read_tasks(path: Path, graders: Path | None) -> dict[str, McpTask]:
             origin.validate(_Golden, golden, (*at, "init", "golden_test_case")).tool_interactions if golden else None
         )
         with origin.blame(at):
-            tasks.append(_task(entry, steps, functions, scope))
+            tasks.append(_task(entry, path.parent, steps, functions, scope))
     if not tasks:
         raise InputError(f"{path}: has no tasks.")
     refuse_duplicates((task.entry.id for task in tasks), f"{path}: the task id")
@@ -102,7 +105,9 @@ def _json_lines(path: Path) -> Iterator[tuple[Any, Origin, KeyPath]]:
                 raise InputError(f"{path}:{number}: {error.msg}. Put one JSON object on each line, in UTF-8.") from None
 
 
-def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callable[..., Any]], scope: Scope) -> McpTask:
+def _task(
+    entry: Entry, folder: Path, golden: list[_Step] | None, functions: dict[str, Callable[..., Any]], scope: Scope
+) -> McpTask:
     if entry.grade and entry.grade not in functions:
         hint = did_you_mean(entry.grade, functions) or " Set the suite's `graders` to the Python file that has it."
         raise InputError(f"there is no grade function {entry.grade!r}.{hint}")
@@ -110,9 +115,10 @@ def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callabl
     checks = [check(path, partial(_has_value, path=path, wanted=value)) for path, value in entry.expect.items()]
     questions = [*entry.rubrics, *map(str, as_tuple(entry.init.get("rubrics_yesno") or ()))]
     checks += [check(question, partial(_judged, question=question)) for question in questions]
-    shared = {"id", "prompt", "user", "system", "unordered", "ignore", "says", "answer", "domain", "group", "metadata"}
+    shared = {"id", "user", "system", "unordered", "ignore", "says", "answer", "domain", "group", "metadata"}
     task = Task(
         **entry.model_dump(include=shared),
+        prompt=_prompt(entry, folder),
         solution=None if steps is None else [Call(step.tool, step.arguments) for step in steps],
         match_solution=entry.match_solution and entry.solution is not None,
         checks=checks,
@@ -123,6 +129,14 @@ def _task(entry: Entry, golden: list[_Step] | None, functions: dict[str, Callabl
     if golden is None:
         rubric.refuse_if_empty()
     return McpTask(entry, task, rubric, golden is not None)
+
+
+def _prompt(entry: Entry, folder: Path) -> Content | None:
+    try:
+        images = [Image(absolute(Path(name), folder)) for name in entry.images]
+    except ImageError as error:
+        raise InputError(str(error)) from None
+    return [*filter(None, [entry.prompt]), *images] if images else entry.prompt
 
 
 def _has_value(value: Any, *, path: str, wanted: Any) -> tuple[bool, str]:

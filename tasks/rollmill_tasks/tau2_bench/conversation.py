@@ -5,6 +5,7 @@ from typing import Any
 
 import msgspec
 
+from rollmill_envs.content import as_text
 from rollmill_envs.errors import UnusableReply
 from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation, Prompt, TrialContext, acting
@@ -107,7 +108,7 @@ class Conversation(Environment):
         self._calls.append(call := ToolCall(name, arguments, side))
         result = self._world.run(call)
         self._errors += result.error
-        self._lines.append(("tool", result.text))
+        self._lines.append(("tool", as_text(result.text)))
         return result
 
     def _close_calls(self) -> None:

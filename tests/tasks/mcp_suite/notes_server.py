@@ -9,7 +9,7 @@ import time
 
 import uvicorn
 from mcp import MCPError
-from mcp.server.mcpserver import Context, MCPServer
+from mcp.server.mcpserver import Context, Image, MCPServer
 from mcp.server.mcpserver.exceptions import ToolError
 from starlette.responses import Response
 
@@ -64,6 +64,11 @@ def write(key: str, text: str, ctx: Context) -> str:
 @server.tool()
 def live() -> str:
     return str(sum(session.get("live", False) for session in sessions.values()))
+
+
+@server.tool(structured_output=False)
+def show(path: str):
+    return ["Here:", Image(path)]
 
 
 @server.tool()

@@ -11,9 +11,11 @@ from pathlib import Path
 import psutil
 import pytest
 
-from rollmill import InfrastructureError, InputError, TrialContext, call
+from rollmill import Image, InfrastructureError, InputError, TrialContext, call
+from rollmill_envs.content import as_content
 from rollmill_tasks.loader import load_suite, resolve_ref
 from tests.support.episodes import Scripted, play
+from tests.support.pictures import picture
 from tests.support.scripted_http import response, serving
 
 SERVER = str(Path(__file__).with_name("notes_server.py"))
@@ -107,6 +109,21 @@ async def test_the_agent_gets_error_texts_and_no_hidden_tool(load, url):
     assert all(step.error for step in seen)
     assert "a note needs text" in seen[0].text
     assert [tool["function"]["name"] for tool in suite.prompt(None).tools] == ["write"]
+
+
+async def test_a_task_and_a_tool_may_show_images(load, url, tmp_path):
+    (tmp_path / "a.png").write_bytes(picture(0))
+    (tmp_path / "junk.png").write_text("junk")
+    suite, image = load("- {id: 1, prompt: Hi., images: a.png, says: Done}", url=url), Image(picture(0))
+    env = suite.open("1", TrialContext(0))
+    _, [opening] = await env.reset()
+    assert opening["content"] == as_content(["Hi.", image]) and tmp_path / "a.png" in suite.info.sources
+    assert (await env.call("show", {"path": str(tmp_path / "a.png")})).text == ["Here:", image]
+    with pytest.raises(InfrastructureError, match="is not a PNG"):
+        await env.call("show", {"path": str(tmp_path / "junk.png")})
+    await env.close()
+    with pytest.raises(InputError, match=r"other.yaml:1: .*junk.png is not a PNG"):
+        load("- {id: 1, images: junk.png, says: Done}", "other.yaml", url=url)
 
 
 async def test_the_proxy_rules_are_those_of_model_endpoints(load, url, monkeypatch):

@@ -33,12 +33,12 @@ async def test_an_agent_that_gives_up_on_a_call_that_is_held_up_gets_no_score(tm
 async def test_a_refusal_in_the_middle_of_the_models_work_is_an_error_even_if_it_is_caught(tmp_path):
     async def agent(trial):
         await post(trial.gateway)
-        await post(trial.gateway, [*HELLO, {"role": "user", "content": [{"type": "image_url"}]}])
+        await post(trial.gateway, [*HELLO, {"role": "user", "content": [{"type": "input_audio"}]}])
         return "Something went wrong."
 
     async with sweeping(tmp_path, says(**SHIP)) as (run, _):
         rows = await run(strategy=agent)
-    assert rows and all("image_url" in row.get("error", "") for row in rows)
+    assert rows and all("input_audio" in row.get("error", "") for row in rows)
 
 
 async def test_a_tool_call_that_is_given_up_just_as_its_result_comes_is_an_error(tmp_path):

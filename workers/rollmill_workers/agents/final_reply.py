@@ -6,6 +6,7 @@ That is its stdout. Some frameworks log there, and a grader must not find the an
 import re
 from collections.abc import Iterable
 
+from rollmill_envs.content import as_text
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.trial.events import ModelCall
@@ -21,17 +22,19 @@ def final_reply(stdout: str, record: Record) -> str | None:
     for turn in reversed(turns):
         if words and turn.text.strip() == words:
             return turn.text
-    return (_last_words(turns[-1]) if turns and _is_a_log(words, turns, record.results) else words) or None
+    return (
+        _last_words(turns[-1]) if turns and _is_a_log(words, turns, map(as_text, record.results)) else words
+    ) or None
 
 
-def _is_a_log(stdout: str, turns: list[Turn], results: Iterable[str | None]) -> bool:
+def _is_a_log(stdout: str, turns: list[Turn], results: Iterable[str]) -> bool:
     """It has several lines, and repeats both a call of the model's and a result."""
     if len([line for line in stdout.splitlines() if line.strip()]) < _LOG_LINES:
         return False
     letters = _letters(stdout)
 
-    def repeats(text: str | None) -> bool:
-        return bool(start := _letters(text or "")[:_TELLING_CHARS]) and start in letters
+    def repeats(text: str) -> bool:
+        return bool(start := _letters(text)[:_TELLING_CHARS]) and start in letters
 
     calls = [call for turn in turns for call in turn.calls]
     commands = [text for call in calls for text in _arguments(call.arguments) if len(text) >= _TELLING_CHARS]

@@ -10,13 +10,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
+from rollmill_envs.content import as_text, with_names
 from rollmill_envs.running.failures import OUTAGE_TYPES
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.agents.final_reply import final_reply
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
 from rollmill_workers.gateway.clock import LOOK_S
 from rollmill_workers.gateway.session import Session
-from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.crashes import AGENT_ERROR, AgentFailed
 from rollmill_workers.trial.events import NONE, End
@@ -88,7 +88,7 @@ async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: st
 
 def _offered(trial: Trial, session: Session) -> dict[str, str]:
     def said(role: str) -> str:
-        return "\n\n".join(text_of(message["content"]) for message in trial.messages if message["role"] == role)
+        return "\n\n".join(as_text(one["content"]) for one in with_names(trial.messages) if one["role"] == role)
 
     return {
         "OPENAI_BASE_URL": session.base_url,

@@ -12,6 +12,7 @@ from mcp import types
 from mcp.server.lowlevel import Server
 from mcp.server.streamable_http_manager import StreamableHTTPSessionManager
 
+from rollmill_envs.content import image_part, is_image, text_part
 from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.wire.codec import encode
 
@@ -79,5 +80,13 @@ class McpServer:
 
     async def _call_tool(self, context: Any, call: types.CallToolRequestParams) -> types.CallToolResult:
         session, request = context.request.scope["rollmill"]
-        text, failed = await session.call_tool(call.name, call.arguments or {}, str(context.request_id), request)
-        return types.CallToolResult(content=[types.TextContent(type="text", text=text)], is_error=failed)
+        content, failed = await session.call_tool(call.name, call.arguments or {}, str(context.request_id), request)
+        parts = [text_part(content)] if isinstance(content, str) else content
+        return types.CallToolResult(content=list(map(_block, parts)), is_error=failed)
+
+
+def _block(part: dict[str, Any]) -> types.ContentBlock:
+    if not is_image(part):
+        return types.TextContent(type="text", text=part["text"])
+    shown = image_part(part).shown
+    return types.ImageContent(type="image", data=shown.base64.decode(), mime_type=shown.image.media_type)

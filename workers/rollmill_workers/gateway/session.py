@@ -12,6 +12,8 @@ from weakref import WeakSet
 
 from aiohttp import web
 
+from rollmill_envs.content import Parts, images_in, with_mentioned
+from rollmill_envs.protocol import Message
 from rollmill_workers.gateway.clock import Clock, is_retried
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
 from rollmill_workers.gateway.history import History
@@ -177,7 +179,9 @@ class Session:
         episode = self.episode
         try:
             keywords = keywords_for(asked, episode.setup.samplers[AGENT].api)
-            await self._model.chat(self._history.restored(asked.messages), asked.tools, **keywords)
+            await self._model.chat(
+                self._history.restored(self._with_prompt_images(asked.messages)), asked.tools, **keywords
+            )
         except ContextOverflow:
             self._refusal = Refusal(400, OVERFLOW, _TOO_LONG)
             self._has_spoken = True
@@ -195,6 +199,12 @@ class Session:
         self._refusal, self._has_spoken = None, not turn.calls
         return turn
 
+    def _with_prompt_images(self, messages: list[Message]) -> list[Message]:
+        """A program is given its prompt as text that mentions each image. The model gets the images in those places."""
+        if not (images := [part for one in self.episode.opening for part in images_in(one.get("content"))]):
+            return messages
+        return [m | {"content": with_mentioned(m["content"], images)} if m["role"] == "user" else m for m in messages]
+
     # Tools
 
     def tools(self) -> list[Any]:
@@ -207,8 +217,8 @@ class Session:
 
     async def call_tool(
         self, name: str, arguments: dict[str, Any], call_id: str, request: web.BaseRequest
-    ) -> tuple[str, bool]:
-        """The result's text, and whether it is an error."""
+    ) -> tuple[str | Parts, bool]:
+        """The result's content, and whether it is an error."""
         self._refuse_if_given_up()
         self._tool_calls[task := self._start(self._call_tool(name, arguments))] = name, request
         self._tool_names[call_id] = name
@@ -219,7 +229,7 @@ class Session:
             del self._tool_calls[task]
         return (str(over()), True) if task.cancelled() else task.result()
 
-    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str, bool]:
+    async def _call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str | Parts, bool]:
         text = encode(arguments).decode()
         if name == SPEAK and self._may_speak:
             if not isinstance(words := arguments.get("message"), str):

@@ -1,6 +1,6 @@
 """Making a cell ready to run on this worker: its suite, its agent and its models."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import lru_cache
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,7 @@ import msgspec
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
+from rollmill_envs.images import Image
 from rollmill_envs.protocol import BaseSuite, changed_parts
 from rollmill_envs.references import escape
 from rollmill_envs.suite import portable_identity
@@ -53,8 +54,9 @@ class Setups:
         admission: Admission,
         secrets: Mapping[str, str],
         tool_turn: ToolTurn,
+        keep_image: Callable[[Image], None],
     ) -> None:
-        self._tool_turn = tool_turn
+        self._tool_turn, self._keep_image = tool_turn, keep_image
         self._job, self._models, self._secrets = job, models, secrets
         self._markers, self._journal, self._admission = markers, journal, admission
         self.steering = Steering()
@@ -101,6 +103,7 @@ class Setups:
             admission=self._admission,
             open_gateway=self._open_gateway,
             tool_turn=self._tool_turn,
+            keep_image=self._keep_image,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:

@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rollmill_envs.images import Image
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -34,6 +35,8 @@ POLL_S = 0.5
 _OLDEST = 10
 _BATCH = 512
 """The most rows in one report. Larger ones only cost memory, here and in the driver."""
+_IMAGE_BYTES = 16 << 20
+"""So many do not wait for a report to be due."""
 _CLOSE_S = 2.0
 
 _decode = msgspec.msgpack.Decoder(Orders).decode
@@ -65,10 +68,19 @@ class Worker:
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
-        pacing = Pacing(lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH)
+        pacing = Pacing(
+            lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH or self._journal.image_bytes >= 2 * _IMAGE_BYTES
+        )
         admission = Admission(self._capacity.admission.enter, pacing.go_on)
         self._setups = Setups(
-            job, self._models, markers or CrashMarkers(), journal, admission, self._secrets, self._quota.tools.turn
+            job,
+            self._models,
+            markers or CrashMarkers(),
+            journal,
+            admission,
+            self._secrets,
+            self._quota.tools.turn,
+            self._keep_image,
         )
         self.log = LogBuffer()
         self._closing = False
@@ -120,6 +132,11 @@ class Worker:
         await self._setups.close()
         await self._models.close()
         self._journal.close()
+
+    def _keep_image(self, image: Image) -> None:
+        self._journal.add_image(image)
+        if self._journal.image_bytes >= _IMAGE_BYTES:
+            self.wake()
 
     def _look_for_stalls(self) -> None:
         for trial in self._trials.values():
@@ -185,4 +202,4 @@ class Worker:
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return pack_without_secrets(report)
+        return pack_without_secrets(report, images=self._journal.take_images())

@@ -4,11 +4,27 @@ from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
 
+from rollmill_envs.content import ImagePart, Parts, images_in, with_urls
 from rollmill_envs.protocol import Message, Prompt
+from rollmill_workers.models.apis.images import IMAGE_DATA, without_images
 from rollmill_workers.models.turn import Caller, Turn, assistant_message
 
 if TYPE_CHECKING:
     from rollmill_workers.models.apis.dialect import Dialect, Opening
+
+
+_BYTES_A_TOKEN = 4
+
+
+class _AfterImages(bytes):
+    """The last piece of a message that holds images."""
+
+    images: list[ImagePart]
+    """It keeps them in memory."""
+    start: int
+    """The message's first piece."""
+    of_results: Parts
+    """The message's content, if it only carries the images of the tool results before it."""
 
 
 class Chat:
@@ -20,13 +36,50 @@ class Chat:
         self._dialect = dialect
         self.opening = opening
         self.pieces: list[bytes] = []
-        """One for each message, with the punctuation that joins it to what comes before."""
+        """One for each message, with the punctuation that joins it to what comes before. An image's base64 is a
+        piece of its own, which all chats share."""
         self.size = len(opening.system) + len(opening.tools.encoded)
-        """Bytes of prompt so far."""
+        """Bytes of prompt so far. An image counts as text of as many tokens."""
 
     def add(self, message: Message) -> None:
-        """Append a message in OpenAI chat form."""
-        self._append(self._dialect.message(message, self, len(self.pieces)))
+        """Append a message in OpenAI chat form, whose images are named."""
+        pieces, images = self.pieces, type(content := message.get("content")) is list and images_in(content)
+        if (images or (pieces and type(pieces[-1]) is _AfterImages)) and message["role"] == "tool":
+            self._add_result(message)
+        elif images:
+            self._append_with_images(self._dialect.message(message, self, len(pieces)), images)
+        else:
+            self._append(self._dialect.message(message, self, len(pieces)))
+
+    def _add_result(self, message: Message) -> None:
+        """Where a result must be text, its images follow the reply's last result, in a user message."""
+        dialect, pieces, carried = self._dialect, self.pieces, []
+        if pieces and type(last := pieces[-1]) is _AfterImages and last.of_results:
+            carried = last.of_results
+            self.size -= sum(map(len, pieces[last.start :: 2])) + self._weight(last.images)
+            del pieces[last.start :]
+        if not dialect.images_in_results and images_in(message["content"]):
+            message, moved = without_images(message, len(images_in(carried)))
+            carried = carried + moved
+        self._append_with_images(dialect.message(message, self, len(pieces)), images_in(message["content"]))
+        if carried:
+            piece = dialect.before_result_images + dialect.message({"role": "user", "content": carried}, self, 1)
+            self._append_with_images(piece, images_in(carried), carried)
+
+    def _append_with_images(self, piece: bytes, images: list[ImagePart], of_results: Parts | None = None) -> None:
+        if not images:
+            self._append(piece)
+            return
+        *texts, end = piece.split(IMAGE_DATA)
+        last = _AfterImages(end)
+        last.images, last.start, last.of_results = images, len(self.pieces), of_results or []
+        for text, part in zip(texts, images, strict=True):
+            self.pieces += [text, part.shown.base64]
+        self.pieces.append(last)
+        self.size += len(piece) - len(images) + self._weight(images)
+
+    def _weight(self, images: list[ImagePart]) -> int:
+        return sum(part.image.tokens for part in images) * _BYTES_A_TOKEN * self._dialect.profile.image_cost
 
     def add_turn(self, turn: Turn) -> None:
         """Append a reply, with the calls that it has now."""
@@ -50,7 +103,7 @@ class MessageChat(Chat):
         self.messages: list[Message] = []
 
     def add(self, message: Message) -> None:
-        self.messages.append(message)
+        self.messages.append(with_urls(message))
 
     def add_turn(self, turn: Turn) -> None:
         if turn.written is not None:

@@ -53,6 +53,10 @@ class Profile:
     """A pattern that the ids of calls in the history must match."""
     no_empty_reply: bool = False
     """An assistant message in the history must have text or calls."""
+    no_user_after_tool: bool = False
+    """An assistant message must come between them."""
+    image_cost: int = 1
+    """How many times the usual count of tokens an image is billed as."""
     reasoning_on_calls: str | None = None
     """A field that a turn with calls must have, if only empty."""
     unsigned_call: str | None = None
@@ -200,6 +204,7 @@ ENTRIES = (
         stream_options=False,
         no_empty_reply=True,
         call_id="[a-zA-Z0-9]{9}",
+        no_user_after_tool=True,
     ),
     Entry("pydantic-ai: providers/vllm.py", servers=SELF_HOSTED, root="/v1", one_system_message=True),
     Entry(
@@ -254,15 +259,17 @@ ENTRIES = (
     ),
     Entry("pydantic-ai: profiles/anthropic.py", models=r"claude-sonnet-5[-.]5", thinking_off="between_tools"),
     Entry("google-genai: types.py, FunctionDeclaration and Schema", servers=_HOSTED, models="gemini-", **_GEMINI_TOOLS),
+    Entry("OpenAI's guide to images and vision", servers=_HOSTED, models="gpt-4o-mini", image_cost=33),
     Entry("Gemini's thinking guide", servers=_HOSTED, models=r"gemini-(2\.5|3)(?!.*lite)", reasons="by_default"),
     Entry(
         "pydantic-ai: providers/deepseek.py", servers=("deepseek",), models="deepseek-(flash|v4)", reasons="by_default"
     ),
     Entry(
-        "pydantic-ai: profiles/mistral.py",
+        "pydantic-ai: profiles/mistral.py, models/mistral.py",
         servers=_HOSTED,
         models="(mi[sx]|mini|magi|code|dev|vox)s?tral",
         call_id="[a-zA-Z0-9]{9}",
+        no_user_after_tool=True,
     ),
     Entry(
         "pydantic-ai: profiles/openai.py, qwen.py, meta.py, zai.py and amazon.py; providers/azure.py",

@@ -10,13 +10,14 @@ import msgspec
 from msgspec.structs import replace
 from xxhash import xxh3_64_intdigest
 
+from rollmill_envs.content import Parts, images_in, with_names
 from rollmill_envs.protocol import Environment, Message
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import CallError, Finish, Remedy, Turn, Usage, assistant_message
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
-from rollmill_workers.trial.crashes import GAVE_UP, ContextOverflow
+from rollmill_workers.trial.crashes import GAVE_UP, AgentFailed, ContextOverflow
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
@@ -30,6 +31,8 @@ MATERIAL = 0.1
 """Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
 _LEAST_DELAY_S = 0.02
 DELAYED = "the agent gave up on a call that was being retried, or had waited for quota or budget"
+_NO_MESSAGES = 'chat takes a list of one or more messages, such as [{"role": "user", "content": "Hi."}].'
+_NO_IMAGES = "A feed's policy cannot be shown an image: its trainer gets token ids, which do not hold the picture."
 
 
 class Reply(dict[str, Any]):
@@ -94,6 +97,9 @@ class AgentModel(Role):
         if not episode.begin_operation():
             await episode.stopped()
         try:
+            if not isinstance(messages, list | tuple) or not messages:
+                raise TypeError(_NO_MESSAGES)
+            messages = with_names(messages)
             conversation, request = self._prepare(messages, tools, sampling)
             key, caller = self._identify(conversation.sampler, conversation.prompt.digest, conversation.chain)
             episode.steps += counted
@@ -155,8 +161,6 @@ class AgentModel(Role):
         self, messages: Sequence[Message], tools: Sequence[Mapping[str, Any]] | None, sampling: Mapping[str, Any]
     ) -> tuple[_Conversation, Request]:
         episode, record = self._episode, self._episode.record
-        if not isinstance(messages, list | tuple) or not messages:
-            raise TypeError('chat takes a list of one or more messages, such as [{"role": "user", "content": "Hi."}].')
         sampler = episode.setup.samplers[self._name]
         if sampling and sampler.vary:
             sampler = sampler.vary(sampling)
@@ -187,6 +191,8 @@ class AgentModel(Role):
             if type(source) is ModelCall and source.role == self._name and source.turn:
                 conversation.chat.add_turn(source.turn)  # with the reasoning that the provider wants back
             else:
+                if type(content := message.get("content")) is list:
+                    self._show(content)
                 conversation.chat.add(message)
             if position is None:
                 written[digest] = encode(message)
@@ -204,6 +210,13 @@ class AgentModel(Role):
         conversation.count, conversation.size = len(messages), len(encoded)
         conversation.digest = xxh3_64_intdigest(encoded)
         return conversation, request
+
+    def _show(self, content: Parts) -> None:
+        episode = self._episode
+        if episode.setup.keeps_tokens and self._name == AGENT and images_in(content):
+            episode.abort(error := AgentFailed(_NO_IMAGES))
+            raise error
+        episode.setup.keep(content)
 
     def _reply(self, conversation: _Conversation, call: ModelCall, stored: ModelCall | None) -> Reply:
         episode, turn = self._episode, call.turn
@@ -270,7 +283,7 @@ class _Reviser:
         if len(original) > len(self._shown):
             self._shown += original[len(self._shown) :]
             try:
-                self._shown = list(episode.env.revise(self._shown) or self._shown)
+                self._shown = list(with_names(episode.env.revise(self._shown) or self._shown))
             except Exception as error:
                 episode.abort(error)
                 raise

@@ -6,6 +6,7 @@ from copy import deepcopy
 from random import Random
 from typing import Any
 
+from rollmill_envs.content import with_urls
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import ToolCall
@@ -33,7 +34,7 @@ class Trial:
         self._models: _Models | None = None
         self.messages: list[Message] = [{"role": "system", "content": text} for text in episode.system]
         self.messages += [
-            dict(m) if len(m) == 2 and type(m["content"]) is str else deepcopy(m) for m in episode.opening
+            dict(m) if len(m) == 2 and type(m["content"]) is str else deepcopy(with_urls(m)) for m in episode.opening
         ]
         self.tools: list[Mapping[str, Any]] = list(episode.tools.schemas)
         self.model = AgentModel(episode, AGENT)

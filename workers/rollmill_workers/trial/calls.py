@@ -8,6 +8,7 @@ from typing import Any
 import msgspec
 from xxhash import xxh3_64_intdigest
 
+from rollmill_envs.content import as_content, as_text, with_names
 from rollmill_envs.errors import UnusableReply
 from rollmill_envs.grade import JudgeReply
 from rollmill_envs.protocol import ActingModel, Message, Observation, T, bad_arguments
@@ -127,8 +128,9 @@ class Helper(Role, ActingModel):
         name, text = call["function"]["name"], call["function"]["arguments"]
         arguments = parse_arguments(text)
         result = bad_arguments(name) if arguments is None else await run(name, arguments)
-        self._episode.record.note_user_call(name, text, result)
-        return {"role": "tool", "tool_call_id": call["id"], "content": result.text or ""}
+        content = self._episode.setup.keep(as_content(result.text or ""))
+        self._episode.record.note_user_call(name, text, as_text(content), result)
+        return {"role": "tool", "tool_call_id": call["id"], "content": content}
 
     async def _ask(self, messages: Sequence[Message], tools: Toolset, reader: Callable[[Turn], T]) -> T:
         """A reply of no use stays on record, marked. A replay passes over it, so each attempt has all its tries."""
@@ -159,7 +161,7 @@ class Helper(Role, ActingModel):
         """One more reply to these messages, and whether it is new rather than stored."""
         episode, record = self._episode, self._episode.record
         sampler = episode.setup.samplers[self._name]
-        system, messages = split_system(messages)
+        system, messages = split_system(with_names(messages))
         prompt = shared_prompt(system, tools)
         key, caller = self._identify(sampler, prompt.digest, digest_of(messages))
         stored = call = await episode.replay.reply(self._name, key, messages) if episode.replay else None

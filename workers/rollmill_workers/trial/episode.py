@@ -10,6 +10,7 @@ import time
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
+from rollmill_envs.content import as_content, with_names, with_urls
 from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation
 from rollmill_workers.messages import Lease
@@ -166,8 +167,11 @@ class Episode:
 
     async def _reset(self) -> None:
         self.watch.begin(RESET)
-        prompt, self.opening = await self.env.reset()
+        prompt, opening = await self.env.reset()
         self.raise_if_failed()
+        self.opening = with_names(opening)
+        for message in self.opening:
+            self.setup.keep(message.get("content"))
         self.system, self.tools = self.setup.adapt(prompt)
         event = Opening(shared_prompt(self.system, self.tools).digest, list(map(digest_of, self.opening)))
         self.record.known.update(dict.fromkeys(event.messages, NONE))
@@ -216,18 +220,23 @@ class Episode:
             replay.busy -= 1
         self.watch.begin(AGENT_CODE)
         self.raise_if_failed()
-        message = result_message(action, result.text, rules.name_tool_messages)
+        content = (
+            result.text
+            if result.text is None or isinstance(result.text, str)
+            else self.setup.keep(as_content(result.text))
+        )
+        message = result_message(action, content, rules.name_tool_messages)
         action.result, action.error, action.stop = digest_of(message), bool(result.error), result.stop
         action.concurrent, action.exception = record.concurrent, result.exception
         record.known.setdefault(action.result, NONE)
-        record.results.append(result.text)
+        record.results.append(content)
         if not (replay and await self._add_stored(action, [message] if message else [])):
             self.add(action)
         if result.stop:
             self.end = End(result.stop, action.reply)  # it wins over an end that the agent reached meanwhile
             _say_it_is_over(action, answer)
         elif not answer.done():
-            answer.set_result(message)
+            answer.set_result(with_urls(message) if message and type(content) is list else message)
 
     def _ruled_out(self, action: Action, arguments: dict[str, Any] | None) -> str | None:
         """The stop reason, if the benchmark ends the episode instead of carrying out this action."""

@@ -16,13 +16,15 @@ from pathlib import Path
 
 import msgspec
 
-from rollmill_workers.messages import JournalEntry
+from rollmill_envs.images import Image
+from rollmill_workers.messages import IMAGE, JournalEntry
 from rollmill_workers.redaction import pack_without_secrets
 
 RECENT = "recent-"
 _KEEP_S = 2.0
 """By then the coordinator has had an entry, and made it durable."""
 _SPARE_BYTES = 64 << 10
+_REMEMBERED_IMAGES = 100_000
 _LENGTH = struct.Struct("<I")
 
 _decode = msgspec.msgpack.Decoder(list[JournalEntry]).decode
@@ -32,6 +34,10 @@ class Journal:
     def __init__(self, folder: Path | None) -> None:
         self._folder = folder
         self._unsent: dict[str, list[JournalEntry]] = {}
+        self._images: list[JournalEntry] = []
+        self._sent_images: set[str] = set()
+        self.image_bytes = 0
+        """Of those that wait for the next report."""
         self._file: mmap.mmap | None = None
         """Mapped, since a system call for each reply would be among a trial's larger costs."""
         self._used = 0
@@ -40,9 +46,26 @@ class Journal:
     def add(self, entries: list[JournalEntry]) -> None:
         """Take some entries of one trial."""
         self._unsent.setdefault(entries[0].trial_id, []).extend(entries)
-        if not self._folder:
+        if self._folder:
+            self._write_ahead(pack_without_secrets(entries))
+
+    def add_image(self, image: Image) -> None:
+        """Take an image that a trial shows, unless one has shown it before."""
+        if image.name in self._sent_images:
             return
-        data = pack_without_secrets(entries)
+        if len(self._sent_images) >= _REMEMBERED_IMAGES:
+            self._sent_images.clear()
+        self._sent_images.add(image.name)
+        self._images.append(JournalEntry(image.name, IMAGE, image.data))
+        self.image_bytes += len(image.data)
+        if self._folder:
+            self._write_ahead(msgspec.msgpack.encode(self._images[-1:]))
+
+    def take_images(self) -> list[JournalEntry]:
+        images, self._images, self.image_bytes = self._images, [], 0
+        return images
+
+    def _write_ahead(self, data: bytes) -> None:
         start = self._used + _LENGTH.size
         end = start + len(data)
         try:
@@ -88,6 +111,15 @@ class Journal:
     def _path(self, number: int) -> Path:
         assert self._folder
         return self._folder / f"{RECENT}{number:08}"
+
+
+def split_images(entries: Iterable[JournalEntry]) -> tuple[list[JournalEntry], list[JournalEntry]]:
+    """The events and the images among what was written ahead."""
+    events: list[JournalEntry] = []
+    images: list[JournalEntry] = []
+    for entry in entries:
+        (images if entry.position == IMAGE else events).append(entry)
+    return events, images
 
 
 def read_recent(files: Iterable[bytes]) -> Iterator[JournalEntry]:

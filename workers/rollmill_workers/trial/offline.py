@@ -3,7 +3,7 @@
 from collections.abc import Awaitable, Callable
 
 from rollmill_envs.grade import Grade
-from rollmill_envs.protocol import BaseSuite, Call, Prompt
+from rollmill_envs.protocol import BaseSuite, Call, Message, Prompt
 from rollmill_envs.state.diff import as_data
 from rollmill_workers.messages import Lease, Script
 from rollmill_workers.models.chat import Chat, MessageChat
@@ -35,14 +35,13 @@ class FixedReply:
         return Turn("" if calls else self.text, calls, "stop", Usage())
 
 
-async def make_call(trial: Trial, call: Call, user: FixedReply) -> str:
+async def make_call(trial: Trial, call: Call, user: FixedReply) -> Message | None:
     """Run one call of a solution, or have the user run it, and return what the agent is told."""
     arguments = as_data(dict(call.arguments))
     if not call.by_user:
-        return str((await trial.call({"name": call.name, "arguments": arguments}))["content"])
+        return await trial.call({"name": call.name, "arguments": arguments})
     user.calls = [ToolCall("u0", call.name, encode(arguments).decode())]
-    answer = await trial.respond(_OVER_TO_YOU)
-    return str(answer["content"]) if answer else ""
+    return await trial.respond(_OVER_TO_YOU)
 
 
 def offline_setup(

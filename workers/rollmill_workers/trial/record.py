@@ -1,5 +1,6 @@
 """A live trial's record."""
 
+from rollmill_envs.content import Parts
 from rollmill_envs.protocol import Observation
 from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import UserCall
@@ -24,8 +25,8 @@ class Record:
     def __init__(self, trial_id: str, journal: Journal | None, restarts: int) -> None:
         self._trial_id, self._journal, self.restarts = trial_id, journal, restarts
         self.events: list[Event] = []
-        self.results: list[str | None] = []
-        """The text of each action's result."""
+        self.results: list[str | Parts | None] = []
+        """The content of each action's result."""
         self.user_calls: list[UserCall] | None = None
         """With their results. Until the row is made, `message` counts the actions that were complete."""
         self.known: dict[int, int] = {}
@@ -43,11 +44,11 @@ class Record:
         self._sent += packed
         return before
 
-    def note_user_call(self, name: str, arguments: str, result: Observation) -> None:
+    def note_user_call(self, name: str, arguments: str, text: str, result: Observation) -> None:
         opened = any(type(event) is Opening for event in self.events)
         self.user_calls = self.user_calls or []
         done = len(self.results) if opened else NONE
-        self.user_calls.append(UserCall(done, name, arguments, result.text or "", bool(result.error), result.exception))
+        self.user_calls.append(UserCall(done, name, arguments, text, bool(result.error), result.exception))
 
     def set_grading_failed(self, failed: bool) -> None:
         for position, event in enumerate(self.events):

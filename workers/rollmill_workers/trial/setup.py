@@ -6,7 +6,9 @@ from dataclasses import dataclass, field
 from typing import Any, Protocol
 from weakref import WeakKeyDictionary
 
-from rollmill_envs.protocol import BaseSuite, Prompt
+from rollmill_envs.content import images_in
+from rollmill_envs.images import Image
+from rollmill_envs.protocol import BaseSuite, Prompt, T
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.job import Fork
 from rollmill_workers.models.chat import ChatModel
@@ -80,7 +82,15 @@ class Setup:
     open_gateway: Callable[[Any, Any], OpenGateway] | None = None
     """It takes a `Trial` and its `Episode`."""
     tool_turn: ToolTurn | None = None
+    keep_image: Callable[[Image], None] | None = None
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
+
+    def keep(self, content: T) -> T:
+        """Have the run store the images of a message that goes on record."""
+        if self.keep_image:
+            for part in images_in(content):
+                self.keep_image(part.image)
+        return content
 
     def adapt(self, prompt: Prompt) -> tuple[tuple[str, ...], Toolset]:
         """The arm's system messages and the tools, for a suite's prompt."""

@@ -5,6 +5,7 @@ Side calls, drafts and calls that the agent chose not to make are not in it, so 
 
 from collections.abc import Sequence
 
+from rollmill_envs.content import Parts, text_part
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import assistant_message, call_as_dict
 from rollmill_workers.rows import Step
@@ -14,10 +15,12 @@ from rollmill_workers.trial.own_work import OwnWork
 RESULT_PREFIX = "API output: "
 
 
-def result_message(action: Action, text: str | None, named: bool) -> Message | None:
+def result_message(action: Action, text: str | Parts | None, named: bool) -> Message | None:
     if action.tool is None:
         return None if text is None else {"role": "user", "content": text}
     if action.call_id is None:
+        if isinstance(text, list):
+            return {"role": "user", "content": [text_part(RESULT_PREFIX), *text]}
         return {"role": "user", "content": f"{RESULT_PREFIX}{text or ''}"}
     message = {"role": "tool", "tool_call_id": action.call_id, "content": text or ""}
     if named:
@@ -49,7 +52,7 @@ class Transcript:
         meant = (self._as_meant.get(position, message) for position, message in enumerate(self.messages))
         return list(filter(None, meant))
 
-    def update(self, events: Sequence[Event], results: Sequence[str | None]) -> list[Message]:
+    def update(self, events: Sequence[Event], results: Sequence[str | Parts | None]) -> list[Message]:
         """Take in the events that are new since the last update."""
         for position, event in enumerate(events[self._read :], self._read):
             if type(event) is Action:
@@ -65,7 +68,7 @@ class Transcript:
         self._read = len(events)
         return self.messages
 
-    def _add_action(self, events: Sequence[Event], action: Action, text: str | None) -> None:
+    def _add_action(self, events: Sequence[Event], action: Action, text: str | Parts | None) -> None:
         if action.tool is None or action.call_id is None:
             opened = self._open(events, action.reply, action.text)
             if opened.pop("tool_calls", None) and self._own_work:  # a program speaks through a tool
@@ -91,7 +94,7 @@ class Transcript:
         if words != self.messages[-1]["content"]:
             self._as_meant[len(self.messages) - 1] = self.messages[-1] | {"content": words}
 
-    def _called(self, tool: str, action: Action, text: str | None) -> None:
+    def _called(self, tool: str, action: Action, text: str | Parts | None) -> None:
         position, call_id = len(self.messages) - 1, f"t{self._actions:08}"
         calls = [call_as_dict(call_id, tool, action.text)]
         self._as_meant[position] = {"role": "assistant", "content": None, "tool_calls": calls}

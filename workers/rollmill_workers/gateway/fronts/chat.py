@@ -65,14 +65,15 @@ class ChatFront(Front):
 
 
 def _message(message: Json) -> Message:
-    text = text_of(message.get("content"))
+    content = message.get("content")
     if message["role"] == "tool":
-        return front.tool_result(message["tool_call_id"], text)
+        return front.tool_result(message["tool_call_id"], front.content_of(content))
     if (role := front.role_of(message)) != "assistant":
-        return front.spoken(role, text) | front.only(message, "name")
+        return front.said(role, content) | front.only(message, "name")
     for name in front.only(message, "audio", "function_call"):
         raise unsupported(f"a message's `{name}`")
-    return front.assistant(text or message.get("refusal") or "", list(map(_call, message.get("tool_calls") or ())))
+    text = text_of(content) or message.get("refusal") or ""
+    return front.assistant(text, list(map(_call, message.get("tool_calls") or ())))
 
 
 def _call(call: Json) -> Message:

@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 from secrets import token_hex
 from typing import Any, ClassVar
 
+from rollmill_envs.content import Parts, image_part, is_image, text_part
+from rollmill_envs.errors import ImageError
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import encode
@@ -119,13 +121,29 @@ def texts_of(content: Any) -> list[str]:
     texts = []
     for part in content:
         if part["type"] not in ("text", "input_text", "output_text", "refusal"):
-            raise unsupported(f"content of the type `{part['type']}`", "It takes text.")
+            raise unsupported(
+                f"content of the type `{part['type']}`", "It takes text, and images from users and tools."
+            )
         texts.append(string(part["refusal" if part["type"] == "refusal" else "text"]))
     return texts
 
 
 def text_of(content: Any) -> str:
     return "\n".join(texts_of(content))
+
+
+def content_of(content: Any) -> str | Parts:
+    """As `text_of`, unless it holds an image."""
+    if not isinstance(content, list) or not any(map(is_image, content)):
+        return text_of(content)
+    try:
+        return [image_part(part) if is_image(part) else text_part(text_of([part])) for part in content]
+    except ImageError as error:
+        raise Refusal(400, "invalid_image", str(error)) from None
+
+
+def said(role: str, content: Any) -> Message:
+    return spoken(role, content_of(content) if role == "user" else text_of(content))
 
 
 def string(value: Any) -> str:
@@ -144,11 +162,11 @@ def assistant(text: str, calls: list[Message]) -> Message:
     return {"role": "assistant", "content": text or None, "tool_calls": calls} if calls else spoken("assistant", text)
 
 
-def spoken(role: str, text: str) -> Message:
+def spoken(role: str, text: str | Parts) -> Message:
     return {"role": role, "content": text}
 
 
-def tool_result(call_id: Any, text: str) -> Message:
+def tool_result(call_id: Any, text: str | Parts) -> Message:
     return {"role": "tool", "tool_call_id": string(call_id), "content": text}
 
 

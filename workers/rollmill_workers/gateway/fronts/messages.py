@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator
 
+from rollmill_envs.content import as_text, text_part
 from rollmill_envs.protocol import Message
 from rollmill_workers.gateway.fronts import front
 from rollmill_workers.gateway.fronts.front import Asked, Front, Json, Refusal, string, text_of, unsupported
@@ -121,11 +122,14 @@ def _messages(message: Json) -> Iterator[Message]:
         return
     for block in blocks:
         if block["type"] == "tool_result":
-            text = text_of(block.get("content"))
-            unmarked = block.get("is_error") and not text.lower().startswith("error")  # other APIs have no such flag
-            yield front.tool_result(block["tool_use_id"], f"Error: {text}" if unmarked else text)
+            result = front.content_of(block.get("content"))
+            if block.get("is_error") and not as_text(result).lower().startswith(
+                "error"
+            ):  # other APIs have no such flag
+                result = f"Error: {result}" if isinstance(result, str) else [text_part("Error: "), *result]
+            yield front.tool_result(block["tool_use_id"], result)
     if rest:
-        yield front.spoken(role, text_of(rest))
+        yield front.said(role, rest)
 
 
 def _told(block: Json) -> Iterator[Json]:

@@ -6,7 +6,7 @@ from itertools import count
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.gateway.fronts import front
-from rollmill_workers.gateway.fronts.front import Asked, Front, Json, Refusal, string, text_of, unsupported
+from rollmill_workers.gateway.fronts.front import Asked, Front, Json, Refusal, string, unsupported
 from rollmill_workers.models.turn import Turn, call_as_dict
 
 _UNFINISHED = {"length": "max_output_tokens", "refusal": "content_filter"}
@@ -117,13 +117,13 @@ def _messages(items: Iterable[Json]) -> list[Message]:
             else:
                 reply |= front.assistant(reply["content"], [*reply.get("tool_calls", ()), call])
         elif kind == "function_call_output":
-            messages.append(front.tool_result(item["call_id"], text_of(item["output"])))
+            messages.append(front.tool_result(item["call_id"], front.content_of(item["output"])))
         elif kind == "message":
-            role, text = front.role_of(item), text_of(item["content"])
-            if role == "assistant" and reply and reply["content"] is None:
-                reply["content"] = text or None
+            message = front.said(front.role_of(item), item["content"])
+            if message["role"] == "assistant" and reply and reply["content"] is None:
+                reply["content"] = message["content"] or None
             else:
-                messages.append(front.spoken(role, text))
+                messages.append(message)
         elif kind != "reasoning":
             raise unsupported(f"an input item of the type `{kind}`", front.SEND_ALL * (kind == "item_reference"))
     return messages

@@ -7,9 +7,11 @@ from typing import Any
 import msgspec
 from yarl import URL
 
+from rollmill_envs.content import ImagePart, images_in
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.anthropic_reply import AnthropicReply, Block
 from rollmill_workers.models.apis.dialect import Dialect, as_turn, text_of
+from rollmill_workers.models.apis.images import BASE64_GAP, written
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.turn import Turn
@@ -91,12 +93,12 @@ class Anthropic(Dialect):
     def message(self, message: Message, chat: Chat, index: int) -> bytes:
         if message["role"] == "assistant":
             return self.turn(as_turn(message), chat, index)
-        text = text_of(message.get("content"))
+        content = message.get("content")
+        shown = written(content, _image) if type(content) is list and images_in(content) else text_of(content)
         if message["role"] == "tool":
-            block = {"type": "tool_result", "tool_use_id": self.call_id(message["tool_call_id"]), "content": text}
-        else:
-            block = _text_block(text)
-        return _piece("user", [block], chat, index)
+            block = {"type": "tool_result", "tool_use_id": self.call_id(message["tool_call_id"]), "content": shown}
+            return _piece("user", [block], chat, index)
+        return _piece("user", [_text_block(shown)] if isinstance(shown, str) else shown, chat, index)
 
     def turn(self, turn: Turn, chat: Chat, index: int) -> bytes:
         native = turn.native or [{"type": "text", "text": turn.text}, *[{"type": "tool_use"}] * len(turn.calls)]
@@ -132,6 +134,10 @@ class Anthropic(Dialect):
             room = int(match[2]) - int(match[1])
             return room if 0 < room < limit else limit
         return limit // 2 if limit > _LEAST_HALVED else limit
+
+
+def _image(part: ImagePart) -> Block:
+    return {"type": "image", "source": {"type": "base64", "media_type": part.image.media_type, "data": BASE64_GAP}}
 
 
 def _text_block(text: str) -> Block:

@@ -47,6 +47,7 @@ class Dialect(ABC):
 
     path: ClassVar[str]
     streamed: ClassVar[bool] = True
+    images_in_results: ClassVar[bool] = True
 
     def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
         self.spec = spec
@@ -110,6 +111,11 @@ class Dialect(ABC):
 
     @abstractmethod
     def reply(self) -> Reply[Any]: ...
+
+    @property
+    def before_result_images(self) -> bytes:
+        """What stands between tool results and the user message that shows their images."""
+        return b',{"role":"assistant","content":"OK"}' if self.profile.no_user_after_tool else b""
 
     def closing(self, chat: Chat) -> bytes:
         return b"]}"

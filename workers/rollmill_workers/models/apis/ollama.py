@@ -30,6 +30,9 @@ class Ollama(OpenAIChat):
             body["think"] = effort != "none" and effort
         names: dict[str, str] = {}
         for message in body["messages"]:
+            if isinstance(parts := message.get("content"), list):
+                urls = (part["image_url"]["url"] for part in parts if "image_url" in part)
+                message["images"] = [url.partition(",")[2] for url in urls]
             message["content"] = text_of(message.get("content"))
             if "reasoning" in message:
                 message["thinking"] = message.pop("reasoning")

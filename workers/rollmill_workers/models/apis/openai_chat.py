@@ -5,8 +5,10 @@ from typing import Any
 
 from yarl import URL
 
+from rollmill_envs.content import ImagePart, images_in
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.dialect import ListDialect, as_turn
+from rollmill_workers.models.apis.images import url_gap, written
 from rollmill_workers.models.apis.openai_chat_reply import ChatReply
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
@@ -16,6 +18,7 @@ from rollmill_workers.models.turn import Turn, call_as_dict
 class OpenAIChat(ListDialect):
     path = "/chat/completions"
     list_field = b"messages"
+    images_in_results = False
 
     def settings(self) -> dict[str, Any]:
         sampling, profile = self.sampling, self.profile
@@ -51,6 +54,8 @@ class OpenAIChat(ListDialect):
     def message(self, message: Message, chat: Chat, index: int) -> bytes:
         if message["role"] == "assistant":
             return self.turn(as_turn(message), chat, index)
+        if type(content := message.get("content")) is list and images_in(content):
+            message = {**message, "content": written(content, _image)}
         if message["role"] == "tool" and self.profile.tool_name:
             message = {**message, "tool_call_id": self.call_id(message["tool_call_id"])}
             if "name" in message:
@@ -82,6 +87,10 @@ class OpenAIChat(ListDialect):
         elif "unrecognized request argument" in said and "max_completion_tokens" in said:
             self.limit_field = "max_tokens"
         return super().learn(rejection, chat, limit)
+
+
+def _image(part: ImagePart) -> dict[str, Any]:
+    return {"type": "image_url", "image_url": part["image_url"] | {"url": url_gap(part)}}
 
 
 def _restore(message: Message, native: dict[str, Any], reasoning: str | None) -> None:

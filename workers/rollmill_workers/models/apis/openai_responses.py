@@ -6,8 +6,10 @@ from typing import Any
 import msgspec
 from msgspec import Struct
 
+from rollmill_envs.content import ImagePart, images_in
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.dialect import ListDialect, as_turn, text_of
+from rollmill_workers.models.apis.images import url_gap, written
 from rollmill_workers.models.apis.openai_usage import Counts
 from rollmill_workers.models.apis.reply import Reply, aborted
 from rollmill_workers.models.chat import Chat
@@ -34,9 +36,12 @@ class OpenAIResponses(ListDialect):
         return [{"type": "function", "parameters": None, "strict": False, **schema["function"]} for schema in schemas]
 
     def message(self, message: Message, chat: Chat, index: int) -> bytes:
-        role, text = message["role"], text_of(message.get("content"))
+        role, content = message["role"], message.get("content")
         if role == "assistant":
             return self.turn(as_turn(message), chat, index)
+        text = (
+            written(content, _image, "input_text") if type(content) is list and images_in(content) else text_of(content)
+        )
         if role == "tool":
             item = {"type": "function_call_output", "call_id": self.call_id(message["tool_call_id"]), "output": text}
         else:
@@ -65,6 +70,10 @@ class OpenAIResponses(ListDialect):
 
     def reply(self) -> "ResponsesReply":
         return ResponsesReply(self.max_output_tokens, self.server == "vllm")
+
+
+def _image(part: ImagePart) -> Item:
+    return {"type": "input_image", "image_url": url_gap(part), "detail": part["image_url"].get("detail", "auto")}
 
 
 class _Incomplete(Struct, gc=False):

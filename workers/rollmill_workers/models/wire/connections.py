@@ -29,6 +29,8 @@ _MANY = 1000
 _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
 
+_JOINED_BYTES = 256 << 10
+
 
 class Link:
     """One connection. It is dialling, carrying one call, or idle."""
@@ -76,11 +78,14 @@ class Link:
         if self._protocol.closed is closed and body is not None and not body.is_eof() and body.exception() is None:
             body.set_exception(cause or ServerDisconnectedError())
 
-    def write(self, request: bytes) -> None:
+    def write(self, pieces: list[bytes]) -> None:
         protocol = self._protocol
         if protocol.transport is None or protocol.transport.is_closing():
             raise ServerDisconnectedError
-        protocol.transport.write(request)
+        if sum(map(len, pieces)) < _JOINED_BYTES:
+            protocol.transport.write(b"".join(pieces))
+        else:  # a copy of its images would stay for as long as the server takes to read them
+            protocol.transport.writelines(pieces)
 
     async def response(self) -> RawResponseMessage:
         """Wait for the status and headers, and set `body`."""

@@ -107,7 +107,7 @@ class Http:
             sent_at = self._clock.now
             link.deadline = sent_at + first_event_s
             try:
-                link.write(b"".join([head, *pieces]))
+                link.write([head, *pieces])
                 return await link.response(), sent_at
             except TimeoutError:
                 raise CallError(f"no reply within {first_event_s:g} s", Remedy.RETRY, billable=True) from None
