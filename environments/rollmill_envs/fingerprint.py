@@ -12,6 +12,7 @@ from types import MappingProxyType, SimpleNamespace
 from typing import Any
 
 from rollmill_envs.digest import digest
+from rollmill_envs.disk.fixture import Fixture
 from rollmill_envs.signatures import is_library_class, name_of
 from rollmill_envs.state.values import ATOMS, FrozenDict, FrozenList
 
@@ -78,6 +79,8 @@ def _spell(value: Any) -> str:
 
 def _object(value: Any, within: tuple[int, ...]) -> Any:
     kind = type(value)
+    if isinstance(value, Fixture):
+        return [kind.__name__, value.digest]
     if isinstance(value, PurePath):
         return value.name if value.is_absolute() else str(value)
     if isinstance(value, str | int | float | Fraction | range):

@@ -1,6 +1,7 @@
 """A suite made of tables, plain functions and tasks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -13,14 +14,17 @@ from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.checks import Check
 from rollmill_envs.digest import digest
+from rollmill_envs.disk.snapshot import DiskState, fixtures_in
 from rollmill_envs.errors import InputError
 from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
-from rollmill_envs.running.environment import PreparedTask, TableEnvironment, owner_of
+from rollmill_envs.running.environment import PreparedTask, TableEnvironment, environment, owner_of
 from rollmill_envs.running.failures import validation_problems
+from rollmill_envs.running.resources import Resources
 from rollmill_envs.running.toolbox import Toolbox
+from rollmill_envs.running.workspace import Attachment
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import BaseState
 from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
@@ -38,8 +42,9 @@ class Suite(BaseSuite):
     """Tasks that share a system text, a starting state and tools.
 
     Args:
-        state: Tables (dicts of rows by key), and any other values. It is copied, so later edits have no effect.
+        state: Tables (dicts of rows by key), `Sqlite` databases, `Folder`s and any other values.
         tools: Functions that take the trial's state and then the model's arguments, or `Tool` objects.
+        resources: Takes the task and gives an async context manager. What that yields is the trial's `db.resources`.
         grade: The grade function of tasks that have none of their own.
         unordered: Added to each task's `unordered`.
         ignore: Added to each task's `ignore`.
@@ -58,6 +63,7 @@ class Suite(BaseSuite):
         system: str = "",
         state: Mapping[str, Any] | None = None,
         tools: Iterable[ToolLike] = (),
+        resources: Callable[[Task], AbstractAsyncContextManager[Any]] | None = None,
         grade: Callable[..., Any] | None = None,
         unordered: Sequence[StatePath] = (),
         ignore: Sequence[StatePath] = (),
@@ -75,6 +81,10 @@ class Suite(BaseSuite):
         self._given_tools = as_tuple(tools)
         self._parallel_tools = parallel_tools
         self._scope = Scope.current()
+        self._resources = resources
+        self._attachments: dict[str, Attachment] = {}
+        if resources is not None:
+            self._attachments["resources"] = Resources(resources, self._scope)
         self._grade = grade
         self._unordered, self._ignore = as_tuple(unordered), as_tuple(ignore)
         self._version = version
@@ -128,12 +138,12 @@ class Suite(BaseSuite):
         return replace(task.info, solution=steps)
 
     def open(self, task_id: str, trial: TrialContext) -> TableEnvironment:
-        return TableEnvironment(self._prepared(task_id), trial)
+        return environment(self._prepared(task_id), trial)
 
     async def open_async(self, task_id: str, trial: TrialContext) -> TableEnvironment:
         if self._generated and task_id not in self._live:
             prepared = await run_blocking("GeneratedTasks.make", partial(self._prepared, task_id), self._scope, trial)
-            return TableEnvironment(prepared, trial)
+            return environment(prepared, trial)
         return self.open(task_id, trial)
 
     def identity(self) -> Mapping[str, str]:
@@ -180,7 +190,8 @@ class Suite(BaseSuite):
         yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools if not isinstance(tool, str))
         yield from (item.test if isinstance(item, Check) else item for task in tasks for item in task.checks)
         yield from filter(
-            None, [self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)]
+            None,
+            [self._resources, self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)],
         )
 
     def _tool(self, tool: str | ToolLike) -> Tool:
@@ -203,7 +214,10 @@ class Suite(BaseSuite):
                 task = self._tasks[task_id]
             toolbox, rubric, user_toolbox = self._equip(task)
             start = self._state.patched(task.state) if task.state else self._state
-            prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric, user_toolbox)
+            if self._attachments or fixtures_in(start.tables):
+                start = DiskState.of(start)
+            prepared = PreparedTask(task, start, toolbox, rubric, user_toolbox, self._attachments)
+            self._live[task_id] = prepared
         return prepared
 
     def _toolboxes(self, task: Task) -> tuple[Toolbox, Toolbox | None]:

@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
     from rollmill_envs.checks import check as check
+    from rollmill_envs.disk.folder import Folder as Folder
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.errors import ToolError as ToolError
@@ -54,6 +55,7 @@ _EXPORTS = {
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
+    "rollmill_envs.disk.folder": ["Folder"],
     "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError", "UnusableReply"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
     "rollmill_envs.protocol": [

@@ -2,6 +2,7 @@
 
 import inspect
 import traceback
+from asyncio import CancelledError, gather
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -11,6 +12,8 @@ from typing import Any
 from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
+from rollmill_envs.disk.snapshot import DiskSnapshot
+from rollmill_envs.disk.threads import discard
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.grading.silence import refuse_if_it_cannot_fail
@@ -87,25 +90,42 @@ class Grader:
         refuse_if_it_cannot_fail(function)
 
     async def __call__(self, evidence: Evidence) -> Any:
-        """What it returns. A failed assert, or a row that is not there, gives False and the reason."""
+        """What it returns. A failed assert, or a row or file that is not there, gives False and the reason."""
+        # Forks, so that no grader sees what another wrote.
+        state = [evidence.db.fork()] if self._takes_state_first else []
+        named = {name: evidence.db.fork() if name in _STATE else getattr(evidence, name) for name in self.wants}
+        if type(evidence.db) is not DiskSnapshot:
+            return await self._verdict(state, named, evidence.trial)
+        forks = [value for value in (*state, *named.values()) if type(value) is DiskSnapshot]
+        in_use = False
+        try:
+            return await self._verdict(state, named, evidence.trial)
+        except (CancelledError, InfrastructureError):  # It may still be running on its thread.
+            in_use = True
+            raise
+        except Exception as error:
+            if reason := next(filter(None, (fork.lacks(error) for fork in forks)), None):
+                return False, reason
+            raise
+        finally:
+            await gather(*(discard(fork, evidence.trial, in_use=in_use) for fork in forks))
+
+    async def _verdict(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         with AllAwaited("grader", self._name):
             try:
-                return await self._run(evidence)
+                return await self._run(state, named, trial)
             except (AssertionError, MissingRow) as error:
                 traceback.clear_frames(error.__traceback__)  # Its variables may hold a coroutine.
                 return False, f"There is no row {error}." if isinstance(error, MissingRow) else str(error)
 
-    async def _run(self, evidence: Evidence) -> Any:
-        """Run on a fork of the final state, so that no grader sees what another wrote."""
-        state = [evidence.db.fork()] if self._takes_state_first else []
-        named = {name: evidence.db.fork() if name in _STATE else getattr(evidence, name) for name in self.wants}
+    async def _run(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         work = partial(self.function, *state, **named)
         try:
-            result = work() if self._is_async else await run_blocking(self._name, work, self._scope, evidence.trial)
+            result = work() if self._is_async else await run_blocking(self._name, work, self._scope, trial)
             while hasattr(result, "__await__"):
                 self._scope.apply()
                 for value in (*state, *named.values()):
-                    result = Suspending(result, value) if type(value) is Snapshot else result
+                    result = Suspending(result, value) if isinstance(value, Snapshot) else result
                 result = await result
         except SystemExit as error:
             raise escaped(self._name, error) from error

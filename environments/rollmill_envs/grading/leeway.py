@@ -1,12 +1,17 @@
 """Where a final state differs from the solution's, apart from unordered and ignored paths and spellings of numbers."""
 
 import json
+import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import islice
+from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
+from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import by_key, edit_changes, label, shown, split_rows
+from rollmill_envs.state.edits import MORE, MOST_STORED, Edits, Place
 from rollmill_envs.state.equality import Equality
 from rollmill_envs.state.parts import Fields, Items, alias, kind_of, opened
 from rollmill_envs.state.snapshot import Snapshot
@@ -19,6 +24,7 @@ _Rules = list[tuple[tuple[str, ...], bool]]
 _UNORDERED = ((), False)
 _IGNORED = ((), True)
 _ALL_ROWS_IGNORED = (("*",), True)
+_SPARE_ROWS = 10_000
 
 
 def _rounded(value: Any) -> Any:
@@ -59,7 +65,89 @@ def real_differences(task: Task, solved: Snapshot, db: Snapshot) -> list[Differe
             if _UNORDERED in for_table:
                 sides = _without_new_keys(sides)
         found += _differing((name,), sides)
+    if isinstance(solved, DiskSnapshot) and isinstance(db, DiskSnapshot):
+        for place in solved.captured | db.captured:
+            found += _captured_differences(task, place, solved.captured.get(place), db.captured.get(place))
     return found
+
+
+def rows_needed(task: Task, solved: Snapshot | None, place: Place, has_key: bool) -> int | None:
+    """A trial that changed many more rows than the solution has failed, whatever the rest of them hold."""
+    if not isinstance(solved, DiskSnapshot):
+        return _SPARE_ROWS
+    rules = _for_table(task, place)
+    if _IGNORED in rules or _ALL_ROWS_IGNORED in rules:
+        return _SPARE_ROWS
+    if not has_key or any(ignored for _, ignored in rules):
+        return None
+    return _SPARE_ROWS + (len(solved.captured[place].rows) if place in solved.captured else 0)
+
+
+def _captured_differences(task: Task, place: Place, wanted: Edits | None, done: Edits | None) -> list[Difference]:
+    ours, theirs = wanted.rows if wanted else {}, done.rows if done else {}
+    kinds = {edits.keys for edits in (wanted, done) if edits}
+    rules = _for_files(task, place[0]) if "path" in kinds else _for_table(task, place)
+    if _IGNORED in rules:
+        return []
+    start, expected, actual = tables = ({}, {}, {})  # type: ignore[var-annotated]
+    for key, (before, _) in (ours | theirs).items():
+        for_row = _under_path(rules, key) if "path" in kinds else _under(rules, key)
+        rows = (before, *(side[key][1] if key in side else before for side in (ours, theirs)))
+        for table, row in zip(tables, rows, strict=True):
+            if (row := _normal(row, for_row)) is not MISSING:
+                table[key] = row
+    if "path" in kinds:
+        _drop_bare_folders(start, expected, actual, ours | theirs)
+    if kinds == {"rowid"} and _same_rows(expected, actual):
+        return []
+    sides = _Sides(start, expected, start, actual)
+    if _UNORDERED in rules or kinds == {"rowid"}:
+        sides = _without_new_keys(sides)
+    name = ".".join(place)
+    by_row = filter(None, (_differing((name, key), row) for key, row in _inside(sides, 1)))
+    found = [difference for rows in islice(by_row, MOST_STORED) for difference in rows]
+    return found + [Difference(name, MORE, "", more[0].kind, None, None) for more in islice(by_row, 1)]
+
+
+def _same_rows(expected: dict[Any, Any], actual: dict[Any, Any]) -> bool:
+    if len(expected) != len(actual):
+        return False
+    ours, theirs = (sorted(side.values(), key=_rough_order) for side in (expected, actual))
+    return next(_FAIR.unmatched(ours, theirs), MISSING) is MISSING
+
+
+def _drop_bare_folders(start: dict[str, Any], expected: dict[str, Any], actual: dict[str, Any], paths: Any) -> None:
+    """A new folder that was made only for ignored files is ignored with them."""
+    ignored = [path for path in paths if path not in start and path not in expected and path not in actual]
+    holders = {str(folder) for path in ignored for folder in PurePosixPath(path).parents} - start.keys()
+    for side in (expected, actual):
+        needed = {str(folder) for path in side.keys() - holders for folder in PurePosixPath(path).parents}
+        for folder in (holders - needed) & side.keys():
+            if side[folder].get("type") == "folder":
+                del side[folder]
+
+
+def _for_table(task: Task, place: Place) -> _Rules:
+    """What is said of a whole database holds for each of its tables."""
+    rules = _under(_rules(task), place[0])
+    return [rule for rule in rules if not rule[0]] + _under(rules, place[1])
+
+
+def _for_files(task: Task, folder: str) -> _Rules:
+    """File names have dots, so in a text all that follows the folder's name is one pattern."""
+    paths = [re.split(r"[./]", path, maxsplit=1) if isinstance(path, str) else path for path in task.ignore]
+    rules = _under([(tuple(map(str, path)), True) for path in paths], folder)
+    return rules + [rule for rule in _under(_rules(task), folder) if rule == _UNORDERED]
+
+
+def _under_path(rules: _Rules, path: str) -> _Rules:
+    """What is said of a folder holds for all that is in it."""
+    names = [path, *map(str, PurePosixPath(path).parents[:-1])] if rules else []
+    return [
+        (parts[1:], ignored)
+        for parts, ignored in rules
+        if parts and any(fnmatchcase(name, parts[0].rstrip("/")) for name in names)
+    ]
 
 
 def changes_that_count(task: Task, db: Snapshot) -> list[Change]:

@@ -3,15 +3,17 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
+from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
-from rollmill_envs.grading.leeway import real_differences
+from rollmill_envs.grading.leeway import real_differences, rows_needed
 from rollmill_envs.grading.silence import meaning_of_none
 from rollmill_envs.grading.verdict import as_answer, as_grade
 from rollmill_envs.grading.words import mentions
@@ -74,6 +76,9 @@ class Rubric:
         finally:
             self._solving = None
             solved.set()
+
+    def rows_needed(self, expected: Expected | None) -> Limit:
+        return partial(rows_needed, self._task, expected[1] if expected else None)
 
     async def grade(self, evidence: Evidence, expected: Expected | None) -> Grade:
         changes = evidence.db.changes()

@@ -1,16 +1,18 @@
 """One trial of a `Task`."""
 
-from collections.abc import Awaitable, Coroutine, Sequence
-from dataclasses import dataclass
+from collections.abc import Awaitable, Coroutine, Mapping, Sequence
+from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from rollmill_envs.disk.snapshot import DiskSnapshot, DiskState
 from rollmill_envs.grade import Grade
 from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.rubric import Expected, Rubric, run_solution
 from rollmill_envs.protocol import Ending, Environment, Message, Observation, Prompt, TrialContext
 from rollmill_envs.running.toolbox import Toolbox
 from rollmill_envs.running.user import SimulatedUser, UserTools
+from rollmill_envs.running.workspace import Attachment, Workspace
 from rollmill_envs.state.snapshot import BaseState, Snapshot
 from rollmill_envs.task import Task
 
@@ -24,6 +26,8 @@ class PreparedTask:
     toolbox: Toolbox
     rubric: Rubric
     user_toolbox: Toolbox | None = None
+    attachments: Mapping[str, Attachment] = field(default_factory=dict)
+    """By the name of the attribute of `db` that holds each one's value."""
 
 
 class TaskEnvironment(Environment):
@@ -62,12 +66,19 @@ class TableEnvironment(TaskEnvironment):
     async def reset(self) -> tuple[Prompt, Sequence[Message]]:
         # First, so that a broken solution costs no model call.
         self._expected = await self._shared.rubric.expected(self._solve, self._trial.activity)
+        await self._open()
         own = self._shared.user_toolbox
-        tools = UserTools(own.prompt.tools, partial(own.call, self.db, trial=self._trial)) if own else None
+        tools = UserTools(own.prompt.tools, partial(self._call, own)) if own else None
         return self._shared.toolbox.prompt, await self._opening(self._shared.task, tools)
 
+    async def _open(self) -> None:
+        pass
+
     def call(self, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
-        return self._shared.toolbox.call(self.db, name, arguments, self._trial)
+        return self._call(self._shared.toolbox, name, arguments)
+
+    def _call(self, toolbox: Toolbox, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
+        return toolbox.call(self.db, name, arguments, self._trial)
 
     async def grade(self, ending: Ending) -> Grade:
         shared = self._shared
@@ -76,13 +87,52 @@ class TableEnvironment(TaskEnvironment):
 
     async def _solve(self) -> Snapshot:
         shared = self._shared
-        db = shared.start.fork(self._trial.seed)
+        play = type(self)(shared, self._trial)
 
         def call(name: str, arguments: dict[str, Any]) -> Awaitable[Observation]:
-            return owner_of(name, shared.toolbox, shared.user_toolbox).call(db, name, arguments, self._trial)
+            return play._call(owner_of(name, shared.toolbox, shared.user_toolbox), name, arguments)
 
-        await run_solution(shared.task, call)
-        return db
+        try:
+            await play._open()
+            await run_solution(shared.task, call)
+            await play._finish_solution()
+        finally:
+            await play.close()
+        return play.db
+
+    async def _finish_solution(self) -> None:
+        pass
+
+
+class WorkspaceEnvironment(TableEnvironment):
+    """For a task that has fixtures or attachments. Other trials pay nothing for them."""
+
+    __slots__ = ("_workspace",)
+    db: DiskSnapshot
+
+    def __init__(self, shared: PreparedTask, trial: TrialContext) -> None:
+        TableEnvironment.__init__(self, shared, trial)
+        self._workspace = Workspace(self.db, trial)
+
+    async def _open(self) -> None:
+        await self._workspace.open(self._shared.task, self._shared.attachments)
+
+    def _call(self, toolbox: Toolbox, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
+        return self._workspace.call(partial(toolbox.call, self.db, name, arguments, self._trial))
+
+    async def _finish_solution(self) -> None:
+        await self._workspace.finish(lambda *_: None)
+
+    async def grade(self, ending: Ending) -> Grade:
+        await self._workspace.finish(self._shared.rubric.rows_needed(self._expected))
+        return await TableEnvironment.grade(self, ending)
+
+    async def close(self) -> None:
+        await self._workspace.close()
+
+
+def environment(shared: PreparedTask, trial: TrialContext) -> TableEnvironment:
+    return (WorkspaceEnvironment if type(shared.start) is DiskState else TableEnvironment)(shared, trial)
 
 
 def owner_of(tool: str, agents: Toolbox, users: Toolbox | None) -> Toolbox:

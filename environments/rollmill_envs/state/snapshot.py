@@ -50,7 +50,7 @@ class BaseState:
         self.tables = {name: freeze(value) for name, value in data.items()}
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return BaseState, ({name: dict(v) if type(v) is _Layered else v for name, v in self.tables.items()},)
+        return type(self), ({name: dict(v) if type(v) is _Layered else v for name, v in self.tables.items()},)
 
     def patched(self, patch: Mapping[str, Any]) -> "BaseState":
         """Merge in `patch`, dict by dict at every depth. All else is shared with this state."""
@@ -134,7 +134,7 @@ class Snapshot(Overlay):
     def fork(self) -> "Snapshot":
         """An independent snapshot with the same base and the same writes so far."""
         self.settle()
-        other = self._copy_edits(Snapshot.over(self._base, self._seed))
+        other = self._copy_edits(self.over(self._base, self._seed))
         for name, table in self._own.items():
             if type(table) is Table:
                 other._own[name] = table._copy_edits(Table.over(table._base))

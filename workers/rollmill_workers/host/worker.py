@@ -11,6 +11,7 @@ from pathlib import Path
 
 import msgspec
 
+from rollmill_envs.disk.scratch import remove_leftovers
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -80,6 +81,7 @@ class Worker:
         self._gathering: asyncio.TimerHandle | None = None
         self._on_done = self._collect  # one bound method for all trials
         self._look_for_stalls()
+        remove_leftovers()
 
     def wake(self) -> None:
         """End the wait of the exchange under way, or of the next."""

@@ -1,0 +1,1 @@
+"""State that lives in files: SQLite databases and folders."""

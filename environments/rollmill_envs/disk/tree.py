@@ -1,0 +1,190 @@
+"""A tree of files as it was given: its identity, copies of it, and how a copy has come to differ from it."""
+
+import os
+import stat
+from collections.abc import Callable, Iterable
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+from uuid import uuid4
+
+from rollmill_envs.digest import digest
+from rollmill_envs.disk import git_index
+from rollmill_envs.disk.files import content_of, copy_file, extents, is_too_deep, leads_out, printable, reading, walk
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.state.edits import Content, Edits
+from rollmill_envs.state.values import MISSING
+
+_TEXT_IN_ALL = 1 << 20
+"""Bytes of text that the differences of one tree show."""
+_MOST_HOLES = 64 << 20
+_NOWHERE = "(a link that led out of the folder)"
+
+Entry = tuple[str, os.stat_result]
+
+
+def version_of(status: os.stat_result) -> tuple[int, ...]:
+    return status.st_mode, status.st_size, status.st_mtime_ns
+
+
+def edited_meanwhile(path: object) -> InfrastructureError:
+    return InfrastructureError(f"{path} was changed while trials were starting from it.")
+
+
+class _Rows:
+    """Describes entries as a grade stores them."""
+
+    def __init__(self, root: Path, *, own: bool, text: int = _TEXT_IN_ALL // 2) -> None:
+        self._root, self._own, self.text = root, own, text
+        self._linked: dict[int, Content] = {}
+        """So that a file with very many names is read once."""
+
+    def row(self, name: str, status: os.stat_result) -> dict[str, Any]:
+        path, kind, mode = f"{self._root}/{name}", status.st_mode, f"{stat.S_IMODE(status.st_mode):03o}"
+        if stat.S_ISLNK(kind):
+            return {"type": "link", "target": printable(link_target(self._root, name))}
+        if stat.S_ISREG(kind):
+            return {"type": "file", "mode": mode, "content": self._content(path, status)}
+        if not stat.S_ISDIR(kind):
+            return {"type": "special", "mode": mode}
+        unread = {"content": Content(uuid4().hex, "(too deep to read)")} if is_too_deep(name) else {}
+        return {"type": "folder", "mode": mode, **unread}
+
+    def _content(self, path: str, status: os.stat_result) -> Content:
+        content = self._linked.get(status.st_ino) if status.st_nlink > 1 else None
+        if content is None:
+            with reading(path, status, own=self._own) as file:
+                content = git_index.content_of(path, file, status.st_size) or content_of(
+                    file, status.st_size, as_text=self.text > 0
+                )
+            if status.st_nlink > 1:
+                self._linked[status.st_ino] = content
+        return content
+
+    def keep(self, row: Any) -> None:
+        self.text -= len(str(row.get("content", ""))) if row is not MISSING else 0
+
+
+def link_target(root: Path, name: str) -> str:
+    """An absolute path within the tree is made relative, so that it means the same in a copy."""
+    target = os.readlink(f"{root}/{name}")
+    return os.path.relpath(target, (root / name).parent) if Path(target).is_relative_to(root) else target
+
+
+class Tree:
+    """It is only ever read."""
+
+    def __init__(self, root: Path) -> None:
+        self.root = root.resolve()
+        self.entries = dict(walk(self.root, own=False))
+
+    @cached_property
+    def digest(self) -> str:
+        """Of modes, only what git keeps counts: the rest depends on who checked the files out."""
+        rows, described = _Rows(self.root, own=False, text=0), {}
+        for name, status in self.entries.items():
+            row = rows.row(name, status)
+            file = [row["content"].compared, bool(status.st_mode & stat.S_IXUSR)] if row["type"] == "file" else None
+            described[printable(name)] = [row["type"], row.get("target"), file]
+        return digest(described)
+
+    @cached_property
+    def size(self) -> int:
+        """Bytes of disk that a copy takes."""
+        return sum(max(status.st_blocks * 512, 4096) for status in self.entries.values())
+
+    def is_current(self) -> bool:
+        now = {name: version_of(status) for name, status in walk(self.root, own=False)}
+        return now == {name: version_of(status) for name, status in self.entries.items()}
+
+    def copy(self, target: Path) -> None:
+        """With its modes, times and links. Special files are left out."""
+        _copy(self.root, map(self._unedited, self.entries), target, own=False)
+
+    def changes(self, root: Path, untouched: Callable[[str, os.stat_result], bool] = lambda *_: False) -> Edits:
+        """How the tree at `root` differs. Entries that are known to be `untouched` are not read."""
+        return self.edits(root, walk(root), self.entries, untouched)
+
+    def edits(
+        self,
+        root: Path,
+        found: Iterable[Entry],
+        gone: Iterable[str],
+        untouched: Callable[[str, os.stat_result], bool] = lambda *_: False,
+    ) -> Edits:
+        """`found` are entries under `root`. This tree's entries in `gone` were removed, unless they are also found."""
+        old, new = _Rows(self.root, own=False), _Rows(root, own=True)
+        rows, seen = {}, set()
+
+        def compare(name: str, after: Any) -> None:
+            before = old.row(*self._unedited(name)) if name in self.entries else MISSING
+            if before != after:
+                rows[printable(name)] = before, after
+                old.keep(before)
+                new.keep(after)
+
+        for name, status in found:
+            seen.add(name)
+            if not untouched(name, status):
+                compare(name, new.row(name, status))
+        for name in gone:
+            if name not in seen:
+                compare(name, MISSING)
+        return Edits(dict(sorted(rows.items())), "path")
+
+    def _unedited(self, name: str) -> Entry:
+        status, path = self.entries[name], f"{self.root}/{name}"
+        try:
+            if stat.S_ISDIR(status.st_mode) or version_of(os.lstat(path)) == version_of(status):
+                return name, status
+        except FileNotFoundError:
+            pass
+        raise edited_meanwhile(path)
+
+
+def copy_for_reading(source: Path, target: Path) -> None:
+    """A copy of a trial's tree in which any path is safe to open.
+
+    A link that led out of it leads nowhere. Special files are left out, as are files that are nearly all holes.
+    """
+    for link in _copy(source, (entry for entry in walk(source) if not _is_hollow(source, *entry)), target, own=True):
+        if leads_out(link, target):
+            os.unlink(link)
+            os.symlink(_NOWHERE, link)
+
+
+def _is_hollow(root: Path, name: str, status: os.stat_result) -> bool:
+    if not stat.S_ISREG(status.st_mode) or status.st_size <= _MOST_HOLES:
+        return False
+    with reading(f"{root}/{name}", status) as file:
+        return status.st_size - sum(end - start for start, end in extents(file, status.st_size)) > _MOST_HOLES
+
+
+def _copy(source: Path, entries: Iterable[Entry], target: Path, *, own: bool) -> list[str]:
+    """Returns the links. Folders of a copy of our `own` tree stay open to their owner."""
+    target.mkdir()
+    folders, links = [], []
+    first_names: dict[int, str] = {}
+    for name, status in entries:
+        path = f"{target}/{name}"
+        if stat.S_ISDIR(status.st_mode):
+            os.mkdir(path)
+            folders.append((path, status))
+        elif stat.S_ISLNK(status.st_mode):
+            os.symlink(link_target(source, name), path)
+            links.append(path)
+        elif stat.S_ISREG(status.st_mode):
+            if own and status.st_nlink > 1 and (first := first_names.setdefault(status.st_ino, path)) != path:
+                os.link(first, path)
+                continue
+            with reading(f"{source}/{name}", status, own=own) as file:
+                copy_file(file, status.st_size, path)
+            _set_status(path, status)
+    for path, status in reversed(folders):
+        _set_status(path, status, stat.S_IRWXU * own)
+    return links
+
+
+def _set_status(path: str, status: os.stat_result, more: int = 0) -> None:
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    os.chmod(path, stat.S_IMODE(status.st_mode) | more)

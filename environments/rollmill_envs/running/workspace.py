@@ -1,0 +1,105 @@
+"""What one play of a task holds outside memory: copies of databases and folders, and whatever is attached to `db`."""
+
+import asyncio
+from abc import ABC, abstractmethod
+from collections.abc import Awaitable, Callable, Mapping
+from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+from rollmill_envs.blocking.calls import escaped
+from rollmill_envs.disk.fixture import Limit
+from rollmill_envs.disk.snapshot import DiskSnapshot
+from rollmill_envs.disk.threads import discard, on_disk
+from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.protocol import Observation, TrialContext
+from rollmill_envs.state.edits import Edits, Place
+from rollmill_envs.task import Task
+
+Attachment = Callable[[Task, TrialContext], AbstractAsyncContextManager[Any]]
+"""It is entered before the first tool call, and left after grading. A task's solution enters one of its own."""
+
+
+class Graded(ABC):
+    """An attachment's value whose changes are graded like those of the state."""
+
+    @abstractmethod
+    async def finish(self) -> dict[Place, Edits]:
+        """Called once, when the episode has ended and before any grader runs."""
+
+
+class Workspace:
+    """Attachments are entered and left by a task of their own, so that cancelling the trial cuts no teardown short."""
+
+    __slots__ = ("_calls", "_closing", "_holder", "_opened", "_trial", "db")
+
+    def __init__(self, db: DiskSnapshot, trial: TrialContext) -> None:
+        self.db, self._trial = db, trial
+        self._calls = 0
+        """Those that have not returned. One that was given up on may still be running on its thread."""
+        self._holder: asyncio.Task[None] | None = None
+        self._opened, self._closing = asyncio.Event(), asyncio.Event()
+
+    async def open(self, task: Task, attachments: Mapping[str, Attachment]) -> None:
+        if attachments:
+            self._holder = asyncio.create_task(self._hold(task, attachments))
+            self._holder.add_done_callback(lambda _: self._opened.set())
+            await self._opened.wait()
+            if self._holder.done():
+                holder, self._holder = self._holder, None
+                holder.result()
+
+    async def _hold(self, task: Task, attachments: Mapping[str, Attachment]) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                for name, attach in attachments.items():
+                    self.db.attached[name] = await stack.enter_async_context(attach(task, self._trial))
+                self._opened.set()
+                # Thrown into their code, it would skip a teardown that is not in a `finally`.
+                with suppress(asyncio.CancelledError):
+                    await self._closing.wait()
+        except SystemExit as error:
+            raise escaped("The suite's resources", error) from error
+
+    async def call(self, call: Callable[[], Awaitable[Observation]]) -> Observation:
+        self._calls += 1
+        seen = await call()
+        self._calls -= 1
+        return replace(seen, text=self.db.without_own_paths(seen.text)) if seen.text else seen
+
+    async def finish(self, limit: Limit) -> None:
+        """Fill in `db.captured`."""
+        for value in self.db.attached.values():
+            if isinstance(value, Graded):
+                self.db.captured |= await value.finish()
+        if self.db.is_on_disk:
+            await on_disk(partial(self.db.capture, limit), self._trial.activity)
+
+    async def close(self) -> None:
+        """It sees the teardown through, and only then passes on a cancellation."""
+        closing, cancelled = asyncio.create_task(self._close()), None
+        while not closing.done():
+            try:
+                await asyncio.wait([closing])
+            except asyncio.CancelledError as error:
+                cancelled = error
+        if cancelled:
+            raise cancelled from (None if closing.cancelled() else closing.exception())
+        closing.result()
+
+    async def _close(self) -> None:
+        try:
+            if holder := self._holder:
+                self._closing.set()
+                if not self._opened.is_set():
+                    holder.cancel()
+                if not (await asyncio.wait([holder], timeout=self._trial.block_timeout))[0]:
+                    holder.cancel()
+                    limit = f"{self._trial.block_timeout:g} s (run.block_timeout)"
+                    raise InfrastructureError(f"Closing db.{' and db.'.join(self.db.attached)} took over {limit}.")
+                if not holder.cancelled():
+                    holder.result()
+        finally:
+            self.db.attached.clear()
+            await discard(self.db, self._trial, in_use=self._calls > 0)
