@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from rollmill.results import Run as Run
     from rollmill.sweep.spec import Sweep as Sweep
     from rollmill_envs.checks import check as check
+    from rollmill_envs.disk.folder import Folder as Folder
     from rollmill_envs.errors import ImageError as ImageError
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
@@ -57,6 +58,7 @@ _EXPORTS = {
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
     "rollmill_envs.errors": ["ImageError", "InfrastructureError", "InputError", "ToolError", "UnusableReply"],
+    "rollmill_envs.disk.folder": ["Folder"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
     "rollmill_envs.images": ["Image"],
     "rollmill_envs.protocol": [
