@@ -13,7 +13,6 @@ from typing import Any
 
 from rollmill_envs.digest import digest
 from rollmill_envs.disk.fixture import Fixture
-from rollmill_envs.images import Image
 from rollmill_envs.signatures import is_library_class, name_of
 from rollmill_envs.state.values import ATOMS, FrozenDict, FrozenList
 
@@ -84,7 +83,7 @@ def _object(value: Any, within: tuple[int, ...]) -> Any:
         return [kind.__name__, value.digest]
     if isinstance(value, PurePath):
         return value.name if value.is_absolute() else str(value)
-    if isinstance(value, str | int | float | Fraction | range | Image):
+    if isinstance(value, str | int | float | Fraction | range):
         return str(value)
     if callable(value):
         return name_of(value)

@@ -2,7 +2,7 @@
 
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from io import BytesIO
 from typing import Any, Self
 from weakref import WeakValueDictionary
@@ -66,6 +66,17 @@ class Image:
         """A rough count of the tokens that a model takes it for."""
         return min(max(self.width * self.height // _PIXELS_A_TOKEN, _LEAST_TOKENS), _MOST_TOKENS)
 
+    @property
+    def label(self) -> str:
+        """How text tells a model which image it means."""
+        return f"image {self.name.removeprefix('images/')[:8]}"
+
+    def __eq__(self, other: object) -> bool:
+        return self.name == other.name if isinstance(other, Image) else NotImplemented
+
+    def __hash__(self) -> int:
+        return hash(self.name)
+
     def __repr__(self) -> str:
         return f"Image({self.name!r})"
 
@@ -84,6 +95,12 @@ def shows_images(value: Any) -> bool:
     """Whether it is an image, or a list of images with any texts."""
     items = value if isinstance(value, list | tuple) else [value]
     return any(type(item) is Image for item in items) and all(isinstance(item, str | Image) for item in items)
+
+
+def with_texts(content: Content, change: Callable[[str], str]) -> Content:
+    if isinstance(content, str):
+        return change(content)
+    return content if isinstance(content, Image) else [change(one) if isinstance(one, str) else one for one in content]
 
 
 def _read(path: str) -> bytes:

@@ -5,6 +5,7 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
 from contextvars import ContextVar
+from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -44,7 +45,7 @@ def result_content(result: Any) -> Content:
         raise _unwritable(result) from error
     finally:
         _images.reset(collecting)
-    return [text, *images] if images else text
+    return [text, *chain.from_iterable((f"[{one.label}]:", one) for one in images)] if images else text
 
 
 def _mention(image: Image) -> str:
@@ -52,7 +53,7 @@ def _mention(image: Image) -> str:
         raise TypeError  # ends the quick attempt
     if image not in images:
         images.append(image)
-    return f"[image {images.index(image) + 1}]"
+    return f"[{image.label}]"
 
 
 def _unless_lazy(value: Any) -> Any:

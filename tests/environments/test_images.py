@@ -9,9 +9,10 @@ import PIL.Image
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from rollmill import Image, ImageError, InputError, Suite, Task
+from rollmill import Image, ImageError, InputError, Suite, Task, call
 from rollmill_envs.content import as_content, as_text, images_in, with_mentioned
 from rollmill_envs.results import result_content
+from tests.support.episodes import play
 from tests.support.pictures import picture
 
 A, B = Image(picture(1)), Image(picture(2))
@@ -51,10 +52,11 @@ def test_an_image_is_found_wherever_it_lies_in_a_result():
         model_config = ConfigDict(arbitrary_types_allowed=True)
         shot: Image
 
-    assert result_content(A) is A
+    a, b = f"[{A.label}]", f"[{B.label}]"
+    assert a != b and result_content(A) is A
     assert result_content(part for part in ("before", A, "after", B)) == ["before", A, "after", B]
-    assert result_content({"a": [A, B], "again": A}) == ['{"a":["[image 1]","[image 2]"],"again":"[image 1]"}', A, B]
-    assert result_content(Page(A)) == result_content(Checked(shot=A)) == ['{"shot":"[image 1]"}', A]
+    assert result_content({"a": [A, B], "again": A}) == [f'{{"a":["{a}","{b}"],"again":"{a}"}}', f"{a}:", A, f"{b}:", B]
+    assert result_content(Page(A)) == result_content(Checked(shot=A)) == [f'{{"shot":"{a}"}}', f"{a}:", A]
     assert result_content(["only", "text"]) == '["only","text"]'
     with pytest.raises(ImageError, match="return an Image"):
         result_content({"shot": PIL.Image.new("1", (1, 1))})
@@ -68,6 +70,17 @@ def test_a_suites_identity_follows_an_images_bytes_and_not_its_path(tmp_path):
     (tmp_path / "a.png").write_bytes(A.data)
     assert identity(A) == identity(Image(tmp_path / "a.png"))
     assert set(identity(A)).isdisjoint(identity(B))
+
+
+async def test_a_grade_names_an_image_of_the_state_and_compares_its_bytes():
+    def put(db, seed: int):
+        db["photos"]["p"] = {"shot": Image(picture(seed))}
+
+    task = Task("t", "Hi.", solution=[call("put", seed=2)])
+    suite = Suite("s", state={"photos": {"p": {"shot": A}}}, tools=[put], tasks=[task])
+    (_, right), (_, wrong) = [await play(suite, [call("put", seed=seed)]) for seed in (2, 3)]
+    assert right.passed and not wrong.passed
+    assert [(change.before, change.after) for change in right.changes] == [(repr(A), repr(B))]
 
 
 @pytest.mark.parametrize("fields", [{"prompt": ["Look.", b"bytes"]}, {"prompt": []}, {"prompt": "x", "system": A}])

@@ -54,15 +54,15 @@ def messages_image(data, kind="png"):
 
 
 CARRIED = [
-    *(text("Image 1, from the tool results above:"), chat_image(LEFT)),
-    *(text("Image 2, from the tool results above:"), chat_image(RIGHT)),
+    *(text(f"[{Image(LEFT).label}], from the tool results above:"), chat_image(LEFT)),
+    *(text(f"[{Image(RIGHT).label}], from the tool results above:"), chat_image(RIGHT)),
 ]
 EXPECTED = {
     "openai-chat": [
         ("user", [text("What is this?"), chat_image(PHOTO, "jpeg")]),
-        ("tool", "The left:\n[Image 1 follows the results.]"),
+        ("tool", f"The left:\n[{Image(LEFT).label} follows the results]"),
         ("tool", "Nothing."),
-        ("tool", "[Image 2 follows the results.]"),
+        ("tool", f"[{Image(RIGHT).label} follows the results]"),
         ("user", CARRIED),
     ],
     "openai-responses": [

@@ -13,6 +13,7 @@ from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard, on_disk
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.images import with_texts
 from rollmill_envs.protocol import Observation, TrialContext
 from rollmill_envs.state.edits import Edits, Place
 from rollmill_envs.task import Task
@@ -66,7 +67,7 @@ class Workspace:
         self._calls += 1
         seen = await call()
         self._calls -= 1
-        return replace(seen, text=self.db.without_own_paths(seen.text)) if seen.text else seen
+        return replace(seen, text=with_texts(seen.text, self.db.without_own_paths)) if seen.text else seen
 
     async def finish(self, limit: Limit) -> None:
         """Fill in `db.captured`."""

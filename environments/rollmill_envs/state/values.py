@@ -14,9 +14,10 @@ from typing import Any, NoReturn
 from uuid import UUID
 
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.images import Image
 from rollmill_envs.state.copying import is_exact_copy, private_copy
 
-ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, time, timedelta, Decimal, UUID})
+ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, time, timedelta, Decimal, UUID, Image})
 """Immutable types, which are never copied."""
 
 MISSING: Any = object()

@@ -59,7 +59,7 @@ class Chat:
             self.size -= sum(map(len, pieces[last.start :: 2])) + self._weight(last.images)
             del pieces[last.start :]
         if not dialect.images_in_results and images_in(message["content"]):
-            message, moved = without_images(message, len(images_in(carried)))
+            message, moved = without_images(message)
             carried = carried + moved
         self._append_with_images(dialect.message(message, self, len(pieces)), images_in(message["content"]))
         if carried:

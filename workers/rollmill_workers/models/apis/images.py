@@ -26,15 +26,14 @@ def written(content: Parts, image: Callable[[ImagePart], dict[str, Any]], text_t
     ]
 
 
-def without_images(result: Message, before: int) -> tuple[Message, Parts]:
-    """A tool's result as text, and the parts that show its images after `before` others."""
+def without_images(result: Message) -> tuple[Message, Parts]:
+    """A tool's result as text, and the parts that show its images."""
     parts: Parts = []
     moved: Parts = []
     for part in result["content"]:
         if type(part) is ImagePart:
-            label = f"Image {before + len(moved) // 2 + 1}"
-            moved += [text_part(f"{label}, from the tool results above:"), part]
-            parts.append(text_part(f"[{label} follows the results.]"))
+            moved += [text_part(f"[{part.image.label}], from the tool results above:"), part]
+            parts.append(text_part(f"[{part.image.label} follows the results]"))
         else:
             parts.append(part)
     return {**result, "content": as_text(parts)}, moved
