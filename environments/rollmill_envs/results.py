@@ -5,7 +5,6 @@ import re
 import sys
 from collections.abc import Iterator, Mapping, MappingView, Sequence, Set
 from contextvars import ContextVar
-from itertools import chain
 from types import ModuleType
 from typing import Any
 
@@ -45,7 +44,10 @@ def result_content(result: Any) -> Content:
         raise _unwritable(result) from error
     finally:
         _images.reset(collecting)
-    return [text, *chain.from_iterable((f"[{one.label}]:", one) for one in images)] if images else text
+    parts: list[str | Image] = [text]
+    for image in images:
+        parts += [f"[{image.label}]:", image]
+    return parts if images else text
 
 
 def _mention(image: Image) -> str:

@@ -94,7 +94,7 @@ class _PrivateTask(Task):
 
     def __getattr__(self, name: str) -> Any:
         value = getattr(object.__getattribute__(self, "_shared"), name)
-        if name in ("metadata", "solution", "state"):
+        if name in ("metadata", "prompt", "solution", "state"):
             value = private_copy(dict(value) if type(value) is MappingProxyType else value)
         object.__setattr__(self, name, value)
         return value

@@ -15,7 +15,7 @@ def test_code_and_data_travel_but_not_keys_runs_or_bulk(tmp_path, model, monkeyp
     monkeypatch.setenv("KEY", key := "sk-0123456789abcdef")
     monkeypatch.setattr(packing, "BESIDE_BYTES", 10_000)
     sweep = write_sweep(tmp_path, model, endpoint={"api_key_env": "KEY"})
-    travel = {"lib/helper.py": "", "data/shop.sqlite": "rows"}
+    travel = {"lib/helper.py": "", "data/shop.sqlite": "rows", "data/chart.PNG": ""}
     stay = {".env": "", "id.pem": "", "keys.yaml": key, "runs/a/run.json": "", "env/pyvenv.cfg": "", "env/x.py": ""}
     for name, text in (travel | stay | {"dump.jsonl": "x" * 20_000}).items():
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)

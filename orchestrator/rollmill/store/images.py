@@ -5,9 +5,12 @@ from collections.abc import Callable, Iterable
 from concurrent.futures import ThreadPoolExecutor
 
 from rollmill.store.folder import Folder
+from rollmill_envs.content import from_base64
+from rollmill_envs.errors import ImageError
 from rollmill_envs.images import NAME
 from rollmill_workers.messages import JournalEntry
 
+_SPELLED_OUT = re.compile(rb'("image_url": ?{"url": ?")data:image/\w+;base64,([A-Za-z0-9+/=]+)"')
 _WRITERS = 8
 """Each file costs a sync or a request, and results wait behind them."""
 
@@ -23,6 +26,19 @@ class ImageWriter:
 
     def copy_from(self, source: Folder) -> None:
         self._write((name for name in source.names("images") if re.fullmatch(NAME, name)), source.read)
+
+    def take_from(self, messages: bytes) -> bytes:
+        """Store the images that another tool's messages spell out, and name them there. A bad one stays as it is."""
+
+        def named(found: re.Match[bytes]) -> bytes:
+            try:
+                image = from_base64(found[2].decode())
+            except ImageError:
+                return found[0]
+            self._write([image.name], lambda _: image.data)
+            return b'%b%b"' % (found[1], image.name.encode())
+
+        return _SPELLED_OUT.sub(named, messages)
 
     def _write(self, names: Iterable[str], read: Callable[[str], bytes]) -> None:
         """Make durable those that the run does not have yet."""

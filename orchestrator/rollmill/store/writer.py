@@ -6,6 +6,7 @@ from contextlib import contextmanager, suppress
 from itertools import islice
 
 from rollmill.store.folder import Folder, LocalFolder, open_folder
+from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock, lock_for
 from rollmill.store.manifest import Manifest, read_manifest, write_manifest
 from rollmill.store.results import Table
@@ -59,7 +60,13 @@ def write_run(
         if read_manifest(folder):
             raise InputError(f"{folder.location} already holds a run: choose another --out")
         write_manifest(folder, manifest)
-        tables: dict[Table, Iterator[Attempt]] = {"trials": iter(rows), "errors": iter(errors)}
+        images = ImageWriter(folder)
+
+        def stored(row: Attempt) -> Attempt:
+            row.messages = row.messages and images.take_from(row.messages)
+            return row
+
+        tables: dict[Table, Iterator[Attempt]] = {"trials": map(stored, rows), "errors": map(stored, errors)}
         for table, records in tables.items():
             number = 1
             while publish_shard(folder, table, number, row_groups(islice(records, _SHARD_ROWS), table)):

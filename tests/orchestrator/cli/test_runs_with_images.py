@@ -59,6 +59,11 @@ def test_a_run_with_images_resumes_and_is_regraded_reused_forked_shown_and_expor
         assert f"What is this?\n  (image) {Image(PHOTO).name}" in command("show", out, row["trial_id"])
         assert pictures_in(json.loads(command("export", out, "--to", "sft"))) == [PHOTO, LEFT]
 
+        command("export", out, "--to", "tau-bench", "--out", tmp_path / "theirs.json")
+        command("import", tmp_path / "theirs.json", "--out", tmp_path / "imported")
+        assert stored_pictures(tmp_path / "imported") == sorted([PHOTO, LEFT])
+        assert json.loads(rows(rollmill.open(tmp_path / "imported"))[0]["messages"]) == json.loads(row["messages"])
+
         (home / "left.png").write_bytes(RIGHT)
         with pytest.raises(rollmill.InputError, match="the result of look"):
             run(sweep | {"repeats": 2}, out)
