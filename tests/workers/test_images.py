@@ -14,13 +14,14 @@ from rollmill.query.images import read_image, reference_in
 from rollmill.store.folder import LocalFolder
 from rollmill.store.replies import RECENT_FOLDER, adopt_recent
 from rollmill_envs.content import as_content
+from rollmill_workers.models.turn import CallError
 from rollmill_workers.trial.journal import Journal
 from tests.support import plain_program
 from tests.support.counter import serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn
 from tests.support.gateway import PLAIN, says, sweeping
 from tests.support.pictures import b64, data_url, picture, pictures_in, stored_pictures
-from tests.support.scripted_http import PROMPT, talking
+from tests.support.scripted_http import PROMPT, response, talking
 from tests.support.token_server import TokenServer, sweep_for
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
@@ -116,10 +117,21 @@ async def test_servers_with_rules_of_their_own_get_a_results_image():
         mistral.chat.add(result)
         await mistral.send()
     assert [one["role"] for one in mistral.requests[0].body["messages"]][-3:] == ["tool", "assistant", "user"]
-    async with talking(says(), server="ollama") as ollama:
+    async with talking(says("anthropic"), api="anthropic", server="llama.cpp") as llama:
+        llama.chat.add(result)
+        llama.chat.add(result | {"content": "Nothing."})
+        await llama.send()
+    blocks = llama.requests[0].body["messages"][-1]["content"]
+    assert [block["type"] for block in blocks] == ["text", "tool_result", "tool_result", "text", "image"]
+    details = [response(200, {"capabilities": ["completion", *more]}) for more in ([], ["vision"])]
+    async with talking(*details, says(), server="ollama") as ollama:
         ollama.chat.add(result)
+        with pytest.raises(CallError, match="takes no images"):
+            await ollama.send()
         await ollama.send()
-    assert ollama.requests[0].body["messages"][-1]["images"] == [b64(LEFT)]
+        await ollama.send()
+    assert [request.target for request in ollama.requests] == ["/api/show"] * 2 + ["/api/chat"] * 2
+    assert ollama.requests[-1].body["messages"][-1]["images"] == [b64(LEFT)]
 
 
 async def test_chats_share_an_images_bytes_and_count_its_pixels():

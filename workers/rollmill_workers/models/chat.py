@@ -51,6 +51,10 @@ class Chat:
         else:
             self._append(self._dialect.message(message, self, len(pieces)))
 
+    @property
+    def has_images(self) -> bool:
+        return any(type(piece) is _AfterImages for piece in self.pieces)
+
     def _add_result(self, message: Message) -> None:
         """Where a result must be text, its images follow the reply's last result, in a user message."""
         dialect, pieces, carried = self._dialect, self.pieces, []
@@ -58,12 +62,14 @@ class Chat:
             carried = last.of_results
             self.size -= sum(map(len, pieces[last.start :: 2])) + self._weight(last.images)
             del pieces[last.start :]
-        if not dialect.images_in_results and images_in(message["content"]):
+        if dialect.profile.text_results and images_in(message["content"]):
             message, moved = without_images(message)
             carried = carried + moved
         self._append_with_images(dialect.message(message, self, len(pieces)), images_in(message["content"]))
         if carried:
-            piece = dialect.before_result_images + dialect.message({"role": "user", "content": carried}, self, 1)
+            piece = dialect.before_result_images + dialect.message(
+                {"role": "user", "content": carried}, self, len(pieces)
+            )
             self._append_with_images(piece, images_in(carried), carried)
 
     def _append_with_images(self, piece: bytes, images: list[ImagePart], of_results: Parts | None = None) -> None:

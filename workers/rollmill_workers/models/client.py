@@ -14,7 +14,7 @@ from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
 from rollmill_workers.models.apis.llama_tokens import LlamaTokens
-from rollmill_workers.models.apis.ollama import Ollama
+from rollmill_workers.models.apis.ollama import Ollama, require_vision
 from rollmill_workers.models.apis.openai_chat import OpenAIChat
 from rollmill_workers.models.apis.openai_responses import OpenAIResponses
 from rollmill_workers.models.apis.reply import Reply
@@ -51,6 +51,7 @@ class Client:
         self._token_in: dict[Route, LlamaTokens] = {}
         self._starts_in_reasoning = False
         """The latest whole reply showed that the model's template opens its reasoning."""
+        self._may_drop_images = self._dialect.server == "ollama"
         self.first_call = FirstCall()
         self._refusal: str | None = None
         """What the server said in refusing a setting of the user's. No later call is sent."""
@@ -106,6 +107,9 @@ class Client:
             if self._refusal:
                 raise self._stop(caller)
             try:
+                if self._may_drop_images and chat.has_images:
+                    await require_vision(self._http, route, self._spec.name)
+                    self._may_drop_images = False
                 if route in self._token_in:
                     turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
                     self._price(turn, None)

@@ -29,6 +29,7 @@ _EMPTY_ACCOUNT = re.compile(
 _WRONG_KEY = re.compile(r"api key (not valid|expired)|(invalid|incorrect) api key|pass a valid api key")
 _MISCONFIGURED = re.compile(
     r"enable-auto-tool-choice|requires --jinja|does not support tools|is not a valid model|invalid model"
+    r"|image input is not supported"
 )
 _BLOCKED = re.compile(r"blocked by content filtering policy|contentpolicyviolationerror")
 _OUR_MISTAKE = re.compile(r"failed to parse tool call arguments|invalid string: surrogate")

@@ -53,6 +53,8 @@ class Profile:
     """A pattern that the ids of calls in the history must match."""
     no_empty_reply: bool = False
     """An assistant message in the history must have text or calls."""
+    text_results: bool = False
+    """A tool's result cannot hold an image."""
     no_user_after_tool: bool = False
     """An assistant message must come between them."""
     image_cost: int = 1
@@ -205,6 +207,12 @@ ENTRIES = (
         no_empty_reply=True,
         call_id="[a-zA-Z0-9]{9}",
         no_user_after_tool=True,
+    ),
+    Entry("openai: chat_completion_tool_message_param.py", api="openai-chat", text_results=True),
+    Entry(
+        "llama.cpp's Messages route drops such images, and its Responses route refuses them",
+        servers=SELF_HOSTED,
+        text_results=True,
     ),
     Entry("pydantic-ai: providers/vllm.py", servers=SELF_HOSTED, root="/v1", one_system_message=True),
     Entry(

@@ -47,7 +47,6 @@ class Dialect(ABC):
 
     path: ClassVar[str]
     streamed: ClassVar[bool] = True
-    images_in_results: ClassVar[bool] = True
 
     def __init__(self, spec: ModelSpec, capture_tokens: bool) -> None:
         self.spec = spec

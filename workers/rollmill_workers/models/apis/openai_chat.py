@@ -18,7 +18,6 @@ from rollmill_workers.models.turn import Turn, call_as_dict
 class OpenAIChat(ListDialect):
     path = "/chat/completions"
     list_field = b"messages"
-    images_in_results = False
 
     def settings(self) -> dict[str, Any]:
         sampling, profile = self.sampling, self.profile
