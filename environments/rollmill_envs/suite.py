@@ -14,7 +14,8 @@ from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.checks import Check
 from rollmill_envs.digest import digest
-from rollmill_envs.disk.snapshot import DiskState, fixtures_in
+from rollmill_envs.disk.fixture import Fixture, notice_edits
+from rollmill_envs.disk.snapshot import DiskState, check_fixtures, fixtures_in
 from rollmill_envs.errors import InputError
 from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.grading.rubric import Rubric
@@ -78,6 +79,7 @@ class Suite(BaseSuite):
             raise InputError(f'Suite {name}: state must be a dict of tables, such as {{"orders": {{"o1": {{...}}}}}}.')
         self._system = system
         self._state = BaseState(state or {})
+        check_fixtures(self._state.tables)
         self._given_tools = as_tuple(tools)
         self._parallel_tools = parallel_tools
         self._scope = Scope.current()
@@ -88,6 +90,7 @@ class Suite(BaseSuite):
         self._grade = grade
         self._unordered, self._ignore = as_tuple(unordered), as_tuple(ignore)
         self._version = version
+        self._edits_seen = 0
         self._generated = tasks if isinstance(tasks, GeneratedTasks) else None
         self._tasks = {} if isinstance(tasks, GeneratedTasks) else _by_id(name, as_tuple(tasks))
         self._ids = self._generated.ids if self._generated else tuple(self._tasks)
@@ -147,6 +150,10 @@ class Suite(BaseSuite):
         return self.open(task_id, trial)
 
     def identity(self) -> Mapping[str, str]:
+        if (edits := notice_edits()) != self._edits_seen:  # What the solutions do may have changed with a fixture.
+            self._edits_seen = edits
+            for cache in ("_prepared", "_live"):
+                vars(self).pop(cache, None)
         identity = {
             "system": digest(self._system),
             "state": fingerprint(self._state.tables),
@@ -189,10 +196,16 @@ class Suite(BaseSuite):
         ]
         yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools if not isinstance(tool, str))
         yield from (item.test if isinstance(item, Check) else item for task in tasks for item in task.checks)
+        yield from (function for fixture in self.fixtures(self._tasks) for function in fixture.functions)
         yield from filter(
             None,
             [self._resources, self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)],
         )
+
+    def fixtures(self, task_ids: Iterable[str]) -> Iterator[Fixture]:
+        """The databases and folders of the suite and of these tasks."""
+        for state in (self._state.tables, *(self.task(task_id).state for task_id in task_ids)):
+            yield from fixtures_in(state).values()
 
     def _tool(self, tool: str | ToolLike) -> Tool:
         if not isinstance(tool, str):
@@ -231,6 +244,7 @@ class Suite(BaseSuite):
             task = replace(task, unordered=unordered, ignore=ignore, grade=task.grade or self._grade)
         try:
             task.validate()
+            check_fixtures(task.state or {}, self._state.tables)
             toolbox, user_toolbox = self._toolboxes(task)
             for step in task.solution or ():
                 _check_step(step, toolbox, user_toolbox)

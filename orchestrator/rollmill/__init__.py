@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from rollmill.sweep.spec import Sweep as Sweep
     from rollmill_envs.checks import check as check
     from rollmill_envs.disk.folder import Folder as Folder
+    from rollmill_envs.disk.sqlite import Sqlite as Sqlite
     from rollmill_envs.errors import InfrastructureError as InfrastructureError
     from rollmill_envs.errors import InputError as InputError
     from rollmill_envs.errors import ToolError as ToolError
@@ -56,6 +57,7 @@ _EXPORTS = {
     "rollmill.sweep.spec": ["Sweep"],
     "rollmill_envs.checks": ["check"],
     "rollmill_envs.disk.folder": ["Folder"],
+    "rollmill_envs.disk.sqlite": ["Sqlite"],
     "rollmill_envs.errors": ["InfrastructureError", "InputError", "ToolError", "UnusableReply"],
     "rollmill_envs.grade": ["CheckResult", "Grade"],
     "rollmill_envs.protocol": [

@@ -121,3 +121,5 @@ class Report(Struct):
     load: Load | None = None
     """Sent at most a few times a second."""
     log: list[str] = []
+    tearing_down: bool = False
+    """It has stopped, but is still closing trials' resources. Another order to stop returns when that is done."""

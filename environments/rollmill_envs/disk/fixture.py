@@ -7,7 +7,7 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any, Self
 
-from rollmill_envs.errors import InputError
+from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.state.edits import Edits, Place
 
@@ -46,6 +46,36 @@ def on_this_machine(path: Path) -> Path:
     return path
 
 
+def edited_meanwhile(path: object) -> InfrastructureError:
+    return InfrastructureError(f"{path} was changed while trials were starting from it.")
+
+
+class Original(ABC):
+    """A fixture as it was when it was read. A trial that finds it changed is an error."""
+
+    digest: str
+    """Of what it holds, wherever it lies."""
+    size: int
+    """Bytes of disk that a copy takes."""
+
+    @abstractmethod
+    def is_current(self) -> bool: ...
+
+
+_originals: dict[Path, Original] = {}
+_edits = 0
+
+
+def notice_edits() -> int:
+    """For the start of a run, in a process that may have seen others. Returns how many edits there have been."""
+    global _edits
+    for path, original in list(_originals.items()):
+        if not original.is_current():
+            _originals.pop(path, None)
+            _edits += 1
+    return _edits
+
+
 class Copy(ABC):
     """One trial's."""
 
@@ -61,8 +91,8 @@ class Copy(ABC):
     def copy(self, folder: Path) -> "Copy":
         """For a grader, in an empty folder. Called after `close`."""
 
-    def settle(self) -> None:  # noqa: B027
-        """A tool call has ended."""
+    def commit(self) -> None:  # noqa: B027
+        """Keep what a tool call wrote, or undo it and raise ToolError."""
 
     def close(self, *, in_use: bool = False) -> None:  # noqa: B027
         """It is `in_use` if a call that was given up on may still be running."""
@@ -87,23 +117,21 @@ class Fixture(ABC):
             raise InputError(f"There is no {kind} {self.path}.{hint} Paths are relative to the suite's file.")
 
     @property
-    def files(self) -> list[Path]:
-        """What a worker on another machine needs."""
-        return [self.path]
+    def files(self) -> dict[Path, Path]:
+        """What a worker on another machine needs, and where each really lies."""
+        return {self._path: self.path.resolve()}
 
     @property
-    @abstractmethod
-    def digest(self) -> str:
-        """Of what it holds, wherever it lies."""
+    def functions(self) -> list[Callable[..., Any]]:
+        return []
 
     @property
-    @abstractmethod
-    def size(self) -> int:
-        """Bytes of disk that a copy takes."""
+    def original(self) -> Original:
+        """It is read once in a process, however many tasks name it."""
+        return _originals.get(self._path) or _originals.setdefault(self._path, self._read())
 
     @abstractmethod
-    def refresh(self) -> None:
-        """Take note of any edits, as at the start of a run. Otherwise a trial that meets one is an error."""
+    def _read(self) -> Original: ...
 
     @abstractmethod
     def copy(self, folder: Path) -> Copy:

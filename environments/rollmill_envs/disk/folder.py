@@ -6,13 +6,10 @@ from array import array
 from pathlib import Path
 
 from rollmill_envs.disk.files import leads_out
-from rollmill_envs.disk.fixture import Copy, Fixture, Limit, beside_caller
+from rollmill_envs.disk.fixture import Copy, Fixture, Limit, Original, beside_caller
 from rollmill_envs.disk.tree import Tree, copy_for_reading, version_of
 from rollmill_envs.errors import InputError
 from rollmill_envs.state.edits import Edits, Place
-
-_trees: dict[Path, Tree] = {}
-"""Many tasks may name one folder."""
 
 
 class Folder(Fixture):
@@ -26,24 +23,13 @@ class Folder(Fixture):
         self._path = beside_caller(path)
         self._refuse_unless(self.path.is_dir(), "folder")
 
-    @property
-    def _tree(self) -> Tree:
-        return _trees.get(self._path) or _trees.setdefault(self._path, _read(self.path))
-
-    @property
-    def digest(self) -> str:
-        return self._tree.digest
-
-    @property
-    def size(self) -> int:
-        return self._tree.size
-
-    def refresh(self) -> None:
-        if self._path in _trees and not self._tree.is_current():
-            del _trees[self._path]
+    def _read(self) -> Original:
+        return _read(self.path)
 
     def copy(self, folder: Path) -> Copy:
-        return _FolderCopy(self._tree, folder / self._path.name)
+        tree = self.original
+        assert isinstance(tree, Tree)
+        return _FolderCopy(tree, folder / self._path.name)
 
 
 def _read(path: Path) -> Tree:
@@ -58,7 +44,6 @@ def _read(path: Path) -> Tree:
                 )
             if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
                 raise InputError(f"{file} is a pipe, a socket or a device, which cannot be copied. Remove it.")
-        tree.digest  # noqa: B018
     except OSError as error:
         raise InputError(f"The folder {path} cannot be read: {error}") from error
     return tree

@@ -3,14 +3,15 @@
 import errno
 import threading
 from collections.abc import Mapping
+from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
 
 from rollmill_envs.disk.files import printable
-from rollmill_envs.disk.fixture import SCHEMA, Copy, Fixture, Limit
+from rollmill_envs.disk.fixture import Copy, Fixture, Limit
 from rollmill_envs.disk.folder import FolderForReading
 from rollmill_envs.disk.scratch import scratch
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.grade import Change
 from rollmill_envs.state.diff import shown
 from rollmill_envs.state.edits import Edits, Place, stored_changes
@@ -24,7 +25,16 @@ _NOT_IN_SCHEMA = ("no such table", "no such column")
 class DiskSnapshot(Snapshot):
     """Its copies are made on first use, and stay until `remove`. A fork copies those, at its own first use."""
 
-    __slots__ = ("_copies", "_folder", "_forked", "_lock", "_removed_from_disk", "attached", "captured")
+    __slots__ = (
+        "_copies",
+        "_folder",
+        "_forked",
+        "_lock",
+        "_removed_from_disk",
+        "alters_schema",
+        "attached",
+        "captured",
+    )
 
     _copies: dict[str, Copy]
     _forked: Mapping[str, Copy]
@@ -35,12 +45,14 @@ class DiskSnapshot(Snapshot):
     """What was opened for the trial, by its attribute's name. Forks share it."""
     captured: dict[Place, Edits]
     """What the trial changed outside its tables. It is known once the episode has ended."""
+    alters_schema: bool
+    """The trial or its solution did, so a table that a grader cannot find need not be a slip of the grader's."""
 
     @classmethod
     def over(cls, base: Mapping[str, Any], seed: int = 0) -> "DiskSnapshot":
         self: Any = super().over(base, seed)
         self._copies, self._forked, self.attached, self.captured = {}, {}, {}, {}
-        self._folder, self._lock, self._removed_from_disk = None, threading.Lock(), False
+        self._folder, self._lock, self._removed_from_disk, self.alters_schema = None, threading.Lock(), False, False
         return self  # type: ignore[no-any-return]
 
     def _attachment(self, name: str) -> Any:
@@ -84,14 +96,20 @@ class DiskSnapshot(Snapshot):
         if isinstance(self._base.get(name), Fixture):
             raise InfrastructureError(f"db[{name!r}] cannot be replaced or removed. Change what it holds.")
 
-    def settle(self) -> None:
-        Snapshot.settle(self)
-        for copy in list(self._copies.values()):
-            copy.settle()
+    def commit(self) -> None:
+        """Call it after each tool call. Raises ToolError if a database refused what the call wrote."""
+        with ExitStack() as stack:
+            for copy in self._copies.values():
+                stack.callback(copy.commit)
+
+    @property
+    def uncopied_bytes(self) -> int:
+        return sum(one.original.size for name, one in fixtures_in(self._base).items() if name not in self._copies)
 
     def fork(self) -> "DiskSnapshot":
         other: Any = Snapshot.fork(self)
         other._forked, other.attached, other.captured = {**self._forked, **self._copies}, self.attached, self.captured
+        other.alters_schema = self.alters_schema
         return other  # type: ignore[no-any-return]
 
     @property
@@ -99,13 +117,12 @@ class DiskSnapshot(Snapshot):
         return self._folder is not None or self._lock.locked()
 
     def lacks(self, error: Exception) -> str | None:
-        """What a grader missed, if it raised this because a file is not there, or a table is no longer."""
+        """What a grader missed, if it raised this because a file is not there, or a table or a column."""
         path = str(getattr(error, "filename", None))
         if isinstance(error, OSError) and error.errno in _NO_SUCH_FILE and path.startswith(f"{self._folder}/"):
             return f"{printable(self.without_own_paths(path))}: {error.strerror}."
-        altered = any(place[1:] == (SCHEMA,) and edits.rows for place, edits in self.captured.items())
-        if altered and type(error).__module__ == "sqlite3" and str(error).startswith(_NOT_IN_SCHEMA):
-            return f"The schema was changed: {error}."
+        if self.alters_schema and type(error).__module__ == "sqlite3" and str(error).startswith(_NOT_IN_SCHEMA):
+            return f"There is {error}."
         return None
 
     def without_own_paths(self, text: str) -> str:
@@ -113,7 +130,7 @@ class DiskSnapshot(Snapshot):
         for copy in self._copies.values():
             if isinstance(copy, FolderForReading):
                 text = text.replace(f"{copy.path}/", "").replace(str(copy.path), ".")
-        return text
+        return text.replace(f"{self._folder}/", "") if self._folder else text
 
     def capture(self, limit: Limit) -> None:
         """Close the copies and compare them with their originals. This blocks."""
@@ -138,9 +155,12 @@ class DiskSnapshot(Snapshot):
         return Snapshot.changes(self) + stored_changes(self.captured)
 
     def changed_rows(self) -> list[tuple[str, Any, Any, Any]]:
+        captured = dict(self.captured)
+        for name in {place[0] for place, edits in captured.items() if not edits.complete}:
+            captured |= self._forked[name].changes(name, lambda *_: None)
         return Snapshot.changed_rows(self) + [
             (".".join(place), key, *(None if side is MISSING else shown(side) for side in sides))  # type: ignore[misc]
-            for place, edits in self.captured.items()
+            for place, edits in captured.items()
             for key, sides in edits.rows.items()
         ]
 
@@ -162,3 +182,14 @@ class DiskState(BaseState):
 
 def fixtures_in(state: Mapping[str, Any] | None) -> dict[str, Fixture]:
     return {name: value for name, value in (state or {}).items() if isinstance(value, Fixture)}
+
+
+def check_fixtures(state: Mapping[str, Any], under: Mapping[str, Any] | None = None) -> None:
+    """`under` is the suite's state, if this is a task's."""
+    for name, value in state.items():
+        if isinstance(old := (under or {}).get(name), Fixture) and not isinstance(value, Fixture):
+            kind = type(old).__name__
+            raise InputError(f"state[{name!r}] cannot be merged into a {kind}. Give the task a {kind}(...) of its own.")
+        parts = value.values() if isinstance(value, dict) else value if isinstance(value, list | tuple) else ()
+        if any(issubclass(kind, Fixture) for kind in set(map(type, parts))):
+            raise InputError(f"state[{name!r}] holds a Sqlite or a Folder. Give each a name of its own in the state.")

@@ -3,7 +3,7 @@
 import os
 import stat
 from collections.abc import Callable, Iterable
-from functools import cached_property
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 from uuid import uuid4
@@ -11,7 +11,7 @@ from uuid import uuid4
 from rollmill_envs.digest import digest
 from rollmill_envs.disk import git_index
 from rollmill_envs.disk.files import content_of, copy_file, extents, is_too_deep, leads_out, printable, reading, walk
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.disk.fixture import Original, edited_meanwhile
 from rollmill_envs.state.edits import Content, Edits
 from rollmill_envs.state.values import MISSING
 
@@ -25,10 +25,6 @@ Entry = tuple[str, os.stat_result]
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
     return status.st_mode, status.st_size, status.st_mtime_ns
-
-
-def edited_meanwhile(path: object) -> InfrastructureError:
-    return InfrastructureError(f"{path} was changed while trials were starting from it.")
 
 
 class _Rows:
@@ -66,35 +62,35 @@ class _Rows:
 
 
 def link_target(root: Path, name: str) -> str:
-    """An absolute path within the tree is made relative, so that it means the same in a copy."""
-    target = os.readlink(f"{root}/{name}")
-    return os.path.relpath(target, (root / name).parent) if Path(target).is_relative_to(root) else target
+    """One that gets into the tree from outside, as an absolute path does, is made to stay within it and any copy."""
+    target = os.readlink(link := f"{root}/{name}")
+    from_outside = os.path.normpath(os.path.join(os.path.dirname(name), target)).split("/")[0] in ("", "..")
+    if from_outside and not leads_out(link, root):
+        return os.path.relpath(os.path.realpath(link), os.path.dirname(link))
+    return target
 
 
-class Tree:
+class Tree(Original):
     """It is only ever read."""
 
     def __init__(self, root: Path) -> None:
         self.root = root.resolve()
         self.entries = dict(walk(self.root, own=False))
+        self._digests = {name: self._digest(name, status) for name, status in self.entries.items()}
+        self.digest = digest({printable(name): one for name, one in self._digests.items()})
+        self.size = sum(max(status.st_blocks * 512, 4096) for status in self.entries.values())
 
-    @cached_property
-    def digest(self) -> str:
+    def _digest(self, name: str, status: os.stat_result) -> str:
         """Of modes, only what git keeps counts: the rest depends on who checked the files out."""
-        rows, described = _Rows(self.root, own=False, text=0), {}
-        for name, status in self.entries.items():
-            row = rows.row(name, status)
-            file = [row["content"].compared, bool(status.st_mode & stat.S_IXUSR)] if row["type"] == "file" else None
-            described[printable(name)] = [row["type"], row.get("target"), file]
-        return digest(described)
-
-    @cached_property
-    def size(self) -> int:
-        """Bytes of disk that a copy takes."""
-        return sum(max(status.st_blocks * 512, 4096) for status in self.entries.values())
+        row = _Rows(self.root, own=False, text=0).row(name, status)
+        file = [row["content"].compared, bool(status.st_mode & stat.S_IXUSR)] if row["type"] == "file" else None
+        return digest([row["type"], row.get("target"), file])
 
     def is_current(self) -> bool:
-        now = {name: version_of(status) for name, status in walk(self.root, own=False)}
+        try:
+            now = {name: version_of(status) for name, status in walk(self.root, own=False)}
+        except OSError:
+            return False
         return now == {name: version_of(status) for name, status in self.entries.items()}
 
     def copy(self, target: Path) -> None:
@@ -133,12 +129,15 @@ class Tree:
         return Edits(dict(sorted(rows.items())), "path")
 
     def _unedited(self, name: str) -> Entry:
+        """It may have been written again as it was, as git's index is."""
         status, path = self.entries[name], f"{self.root}/{name}"
-        try:
-            if stat.S_ISDIR(status.st_mode) or version_of(os.lstat(path)) == version_of(status):
+        if stat.S_ISDIR(status.st_mode):
+            return name, status
+        with suppress(FileNotFoundError):
+            if version_of(now := os.lstat(path)) == version_of(status):
                 return name, status
-        except FileNotFoundError:
-            pass
+            if now.st_mode == status.st_mode and self._digest(name, now) == self._digests[name]:
+                return name, now
         raise edited_meanwhile(path)
 
 

@@ -9,6 +9,7 @@ from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from rollmill_envs.disk.snapshot import DiskSnapshot
+from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Change, Difference
 from rollmill_envs.state.diff import by_key, edit_changes, label, shown, split_rows
 from rollmill_envs.state.edits import MORE, MOST_STORED, Edits, Place
@@ -87,7 +88,7 @@ def _captured_differences(task: Task, place: Place, wanted: Edits | None, done: 
     ours, theirs = wanted.rows if wanted else {}, done.rows if done else {}
     kinds = {edits.keys for edits in (wanted, done) if edits}
     rules = _for_files(task, place[0]) if "path" in kinds else _for_table(task, place)
-    if _IGNORED in rules:
+    if _IGNORED in rules or _ALL_ROWS_IGNORED in rules:
         return []
     start, expected, actual = tables = ({}, {}, {})  # type: ignore[var-annotated]
     for key, (before, _) in (ours | theirs).items():
@@ -106,6 +107,8 @@ def _captured_differences(task: Task, place: Place, wanted: Edits | None, done: 
     name = ".".join(place)
     by_row = filter(None, (_differing((name, key), row) for key, row in _inside(sides, 1)))
     found = [difference for rows in islice(by_row, MOST_STORED) for difference in rows]
+    if not found and done and not done.complete:
+        raise InfrastructureError(f"Too many rows of {name} were changed to compare them all.")
     return found + [Difference(name, MORE, "", more[0].kind, None, None) for more in islice(by_row, 1)]
 
 

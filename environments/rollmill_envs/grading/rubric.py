@@ -10,6 +10,7 @@ from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
 from rollmill_envs.disk.fixture import Limit
+from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
@@ -107,7 +108,10 @@ class Rubric:
     async def _held_at_start(self, index: int, evidence: Evidence) -> bool:
         if index not in self._holds_at_start:
             opening = [{"role": "user", "content": self._task.prompt or ""}, {"role": "assistant", "content": ""}]
-            idle = replace(evidence, db=evidence.before, ending=Ending("finished", opening))
+            start = evidence.before
+            if isinstance(start, DiskSnapshot):
+                start.alters_schema = True  # It may read a table that only a solved task has.
+            idle = replace(evidence, db=start, ending=Ending("finished", opening))
             try:
                 self._holds_at_start[index], _ = await _verdict(self._checks[index][1], idle)
             except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import Any
 
+from rollmill_envs.disk.fixture import SCHEMA
 from rollmill_envs.disk.snapshot import DiskSnapshot, DiskState
 from rollmill_envs.grade import Grade
 from rollmill_envs.grading.grader import Evidence
@@ -125,6 +126,10 @@ class WorkspaceEnvironment(TableEnvironment):
 
     async def grade(self, ending: Ending) -> Grade:
         await self._workspace.finish(self._shared.rubric.rows_needed(self._expected))
+        plays = [self.db, *(self._expected or ())[1:]]
+        self.db.alters_schema = any(
+            place[1:] == (SCHEMA,) for db in plays if isinstance(db, DiskSnapshot) for place in db.captured
+        )
         return await TableEnvironment.grade(self, ending)
 
     async def close(self) -> None:

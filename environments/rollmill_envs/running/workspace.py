@@ -10,15 +10,23 @@ from typing import Any
 
 from rollmill_envs.blocking.calls import escaped
 from rollmill_envs.disk.fixture import Limit
+from rollmill_envs.disk.room import room_for
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard, on_disk
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import InfrastructureError, ToolError
 from rollmill_envs.protocol import Observation, TrialContext
 from rollmill_envs.state.edits import Edits, Place
 from rollmill_envs.task import Task
 
 Attachment = Callable[[Task, TrialContext], AbstractAsyncContextManager[Any]]
 """It is entered before the first tool call, and left after grading. A task's solution enters one of its own."""
+
+_teardowns: set[asyncio.Task[None]] = set()
+
+
+def teardowns() -> list[asyncio.Task[None]]:
+    """Those under way on this event loop, which a worker should see through before it ends."""
+    return [task for task in _teardowns.copy() if task.get_loop() is asyncio.get_running_loop()]
 
 
 class Graded(ABC):
@@ -62,10 +70,20 @@ class Workspace:
         except SystemExit as error:
             raise escaped("The suite's resources", error) from error
 
+    @property
+    def _holds_any(self) -> bool:
+        """An attachment may have a scratch folder too."""
+        return self.db.is_on_disk or any(isinstance(value, Graded) for value in self.db.attached.values())
+
     async def call(self, call: Callable[[], Awaitable[Observation]]) -> Observation:
-        self._calls += 1
-        seen = await call()
-        self._calls -= 1
+        async with room_for(self.db.uncopied_bytes, self._trial.activity, has_copies=self._holds_any):
+            self._calls += 1
+            seen = await call()
+            self._calls -= 1
+        try:
+            self.db.commit()
+        except ToolError as error:
+            return Observation(str(error), error=True)
         return replace(seen, text=self.db.without_own_paths(seen.text)) if seen.text else seen
 
     async def finish(self, limit: Limit) -> None:
@@ -79,6 +97,8 @@ class Workspace:
     async def close(self) -> None:
         """It sees the teardown through, and only then passes on a cancellation."""
         closing, cancelled = asyncio.create_task(self._close()), None
+        _teardowns.add(closing)
+        closing.add_done_callback(_teardowns.discard)
         while not closing.done():
             try:
                 await asyncio.wait([closing])

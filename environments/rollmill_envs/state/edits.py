@@ -39,6 +39,8 @@ class Edits:
     """Before and after, for the keys where they differ. An absent side is MISSING."""
     keys: Literal["primary", "rowid", "path"]
     """Rowids say nothing about a row, so only the rows' values are graded."""
+    complete: bool = True
+    """False if so many rows differ that only some were read."""
 
 
 def stored_changes(edits: dict[Place, Edits]) -> list[Change]:

@@ -10,10 +10,12 @@ import structlog
 from rollmill.cluster.git_ignore import ignored_by_git
 from rollmill.sweep.code import with_imports
 from rollmill.sweep.plan import Plan
+from rollmill_envs.disk.files import walk
 from rollmill_envs.errors import InputError
 from rollmill_envs.references import referenced
 from rollmill_envs.secret_filter import hide, may_hold_secret
 from rollmill_envs.signatures import is_library_file
+from rollmill_envs.suite import Suite
 from rollmill_tasks.data_home import data_home
 from rollmill_tasks.loader import BUILT_IN, SuiteRef
 from rollmill_workers.agents.loading import PROGRAM
@@ -23,6 +25,7 @@ from rollmill_workers.job import AgentRef, Job
 MAX_FILES = 50_000
 MAX_BYTES = 1 << 30
 BESIDE_BYTES = 256 << 20
+_GENERATED_SEARCHED = 128
 _CODE = (".py", ".sh", ".js", ".mjs", ".sql", ".j2", ".jinja")
 _TEXT = (".json", ".jsonl", ".yaml", ".yml", ".toml", ".csv", ".tsv", ".txt", ".md", ".xml", ".html")
 _DATA = (".parquet", ".arrow", ".db", ".sqlite", ".sqlite3", ".duckdb", ".npy", ".npz", ".pkl", ".gz", ".xlsx", ".pdf")
@@ -67,15 +70,36 @@ def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
         if len(found) > MAX_FILES:
             raise InputError(f"{place} has over {MAX_FILES:,} files, too many to send: give the suite its own folder")
         files.update(found)
-    if remote and (size := sum(map(os.path.getsize, files))) > MAX_BYTES:
+    fixtures = _fixtures(plan) if remote else {}
+    exact = dict(_entries(fixtures))
+    sizes = {file: os.path.getsize(file) for file in files} | {file: os.lstat(file).st_size for file in exact.values()}
+    if remote and (size := sum(sizes.values())) > MAX_BYTES:
         raise InputError(
             f"the suites' files take {size >> 20:,} MiB, and at most {MAX_BYTES >> 20:,} are sent to workers. "
-            f"Move what they do not need out of their folders, starting with {max(files, key=os.path.getsize)}"
+            f"Move what they do not need out of their folders, starting with {max(sizes, key=sizes.__getitem__)}"
         )
     for folder in homes:
-        files.update(list(_beside(folder, files)))
+        files.update(list(_beside(folder, files | exact.keys())))
     listed = sorted(files)
-    return Bundle(listed, stamp(listed), str(data_home()))
+    return Bundle(listed, stamp(listed, exact.values()), str(data_home()), list(map(str, fixtures)), exact)
+
+
+def _fixtures(plan: Plan) -> dict[Path, Path]:
+    """Each database and folder in the suites' states, and where it really lies."""
+    found: dict[Path, Path] = {}
+    for selection in set(plan.selections):
+        if isinstance(suite := selection.suite, Suite):
+            task_ids = islice(selection.task_ids, _GENERATED_SEARCHED if suite.info.generated else None)
+            for fixture in suite.fixtures(task_ids):
+                found |= fixture.files
+    return found
+
+
+def _entries(fixtures: dict[Path, Path]) -> Iterator[tuple[str, str]]:
+    """All that they hold, hidden files too: a trial's copy must be the same on every node."""
+    for path, real in fixtures.items():
+        yield str(path), str(real)
+        yield from ((f"{path}/{name}", f"{real}/{name}") for name, _ in walk(real, own=False))
 
 
 def _beside(home: Path, packed: Collection[str]) -> Iterator[str]:

@@ -35,6 +35,8 @@ from rollmill_workers.rows import ErrorRow, Row
 _LEASE_BATCH = 2000
 _STOP_S = 4.0
 """How long workers get to hand in their last replies."""
+_TEARDOWN_S = 10.0
+"""How much longer they get to close their trials' resources."""
 _QUARANTINES = 4
 """Suspects that run at once, each in a process of its own."""
 _FRUITLESS_DEATHS = 8
@@ -62,6 +64,7 @@ class _Worker:
     live: dict[str, Lease] = field(default_factory=dict)
     ready: bool = False
     poked: bool = False
+    tearing_down: bool = False
     policy: Policy | None = None
     """The last that it has confirmed."""
     load: Load = field(default_factory=lambda: Load(first_capacity()))
@@ -263,6 +266,8 @@ class Coordinator:
                 task.cancel()
         if self._workers:
             _, late = await asyncio.wait(self._workers.values(), timeout=_STOP_S)
+            if busy := [task for worker, task in self._workers.items() if worker.tearing_down]:
+                await asyncio.wait(busy, timeout=_TEARDOWN_S)
             for task in late:
                 task.cancel()
             await asyncio.gather(*self._workers.values(), return_exceptions=True)
@@ -290,6 +295,9 @@ class Coordinator:
                     worker.policy = orders.policy
                     await self._notify()
                 orders = Orders(quota=await self._absorb(worker, report), stop=orders.stop)
+                worker.tearing_down = report.tearing_down
+            if worker.tearing_down:
+                await worker.link.exchange(_encode(Orders(stop=True)))
         except WorkerLost as error:
             lost = error
         finally:

@@ -2,11 +2,11 @@
 
 import io
 import os
-import shutil
 import tarfile
 import tempfile
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
+from functools import partial
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -17,6 +17,9 @@ import rollmill_envs
 import rollmill_tasks
 import rollmill_workers
 from rollmill_envs.digest import digest, tree_digest
+from rollmill_envs.disk.fixture import read_from
+from rollmill_envs.disk.scratch import remove_tree
+from rollmill_envs.disk.tree import link_target
 from rollmill_workers.job import Job
 
 
@@ -26,10 +29,11 @@ def code_version() -> str:
     return f"{version('rollmill')}+{digest([tree_digest(Path(p.__path__[0]), '.py') for p in packages])[:8]}"
 
 
-def stamp(files: Iterable[str]) -> str | None:
+def stamp(files: Iterable[str], exact: Iterable[str] = ()) -> str | None:
     """It changes when any of the files does. None when one cannot be seen."""
     try:
-        return digest([(status.st_size, status.st_mtime_ns) for status in map(os.stat, files)])
+        statuses = [*map(os.stat, files), *map(os.lstat, exact)]
+        return digest([(status.st_size, status.st_mtime_ns) for status in statuses])
     except OSError:
         return None
 
@@ -52,18 +56,36 @@ class Bundle:
     files: list[str]
     stamp: str | None
     data_home: str
+    fixtures: list[str]
+    """The databases and folders in the suites' states."""
+    exact: dict[str, str]
+    """Those and all that they hold, with where each really lies. They keep their modes and links."""
 
     @property
     def on_disk(self) -> bool:
         """This machine has the same files at the same paths, so nothing needs unpacking."""
-        return stamp(self.files) == self.stamp
+        return stamp(self.files, self.exact.values()) == self.stamp
 
     def pack(self) -> bytes:
         archive = io.BytesIO()
         with tarfile.open(fileobj=archive, mode="w", dereference=True) as tar:
             for file in self.files:
-                tar.add(file, recursive=False)
+                if file not in self.exact:
+                    tar.add(file, recursive=False)
+            for name, file in self.exact.items():
+                tar.dereference = not os.path.islink(file)  # Otherwise two names of one file would become a hard link.
+                tar.add(file, name, recursive=False, filter=partial(self._with_inner_link, name))
         return archive.getvalue()
+
+    def _with_inner_link(self, name: str, member: tarfile.TarInfo) -> tarfile.TarInfo:
+        if member.issym():
+            folder = max((path for path in self.fixtures if name.startswith(f"{path}/")), key=len)
+            member.linkname = link_target(Path(self.exact[folder]), name[len(folder) + 1 :])
+        return member
+
+    def _unpacked(self, member: tarfile.TarInfo, folder: str) -> tarfile.TarInfo:
+        safe = tarfile.data_filter(member, folder)
+        return safe.replace(mode=member.mode & 0o777) if f"/{member.name}" in self.exact else safe
 
     def unpack(self, archive: bytes, scratch: Path, job: Job) -> Job:
         """Lay the files out under `scratch` as they lie on the driver, once per machine, and point the job there."""
@@ -71,11 +93,12 @@ class Bundle:
         if not root.exists():
             staging = Path(tempfile.mkdtemp(dir=scratch))
             with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                tar.extractall(staging, filter="data")
+                tar.extractall(staging, filter=self._unpacked)
             try:
                 staging.rename(root)
             except OSError:  # another worker came first
-                shutil.rmtree(staging)
+                remove_tree(staging)
+        read_from(root, self.fixtures)
 
         def moved(value: Any) -> Any:
             if isinstance(value, list):

@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from rollmill_envs.disk.scratch import remove_leftovers
+from rollmill_envs.running.workspace import teardowns
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -95,7 +96,10 @@ class Worker:
         if orders.policy:
             self._setups.steering.follow(orders.policy)
         if orders.stop:
-            await self.close()
+            if not self._closing:
+                await self.close()
+            elif under_way := teardowns():
+                await asyncio.wait(under_way)
             return self._report()
         for lease in orders.leases:
             self._start(lease)
@@ -181,6 +185,7 @@ class Worker:
         count = len(self._rows) if self._closing else _BATCH
         rows, self._rows = self._rows[:count], self._rows[count:]
         report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
+        report.tearing_down = self._closing and bool(teardowns())
         self._errors = []
         if not self._rows:
             self._due.clear()

@@ -1,0 +1,52 @@
+"""Keeping trials' copies within the disk: a trial that may be about to make one waits until it would fit."""
+
+import asyncio
+import os
+import tempfile
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from weakref import WeakKeyDictionary
+
+from rollmill_envs.blocking.calls import queueing
+from rollmill_envs.disk.scratch import scratch
+from rollmill_envs.protocol import Activity
+
+_KEPT_FREE = 1 << 30
+_LOOK_S = 0.05
+_WORKERS = os.cpu_count() or 1
+"""So many may be counting on the same free space."""
+
+
+def free_bytes() -> int:
+    disk = os.statvfs(tempfile.gettempdir())
+    free = disk.f_bavail * disk.f_frsize - min(_KEPT_FREE, disk.f_blocks * disk.f_frsize // 10)
+    return min(free, (disk.f_favail - disk.f_files // 100) * 4096) if disk.f_files else free
+
+
+class _Room:
+    def __init__(self) -> None:
+        self.claimed = 0
+        self.queues = asyncio.Lock(), asyncio.Lock()
+
+
+_rooms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Room] = WeakKeyDictionary()
+
+
+@asynccontextmanager
+async def room_for(size: int, activity: Activity, *, has_copies: bool) -> AsyncIterator[None]:
+    """It waits only while others here will make room. A trial that `has_copies` never waits for theirs to go."""
+    loop = asyncio.get_running_loop()
+    room = _rooms.get(loop) or _rooms.setdefault(loop, _Room())
+    if size:
+        with queueing(activity):
+            async with room.queues[has_copies]:
+                await asyncio.sleep(0)  # An async tool copies on the event loop, which must turn between copies.
+                while (room.claimed + size) * _WORKERS > free_bytes() and (
+                    room.claimed or (scratch.in_use and not has_copies)
+                ):
+                    await asyncio.sleep(_LOOK_S)
+    room.claimed += size
+    try:
+        yield
+    finally:
+        room.claimed -= size
