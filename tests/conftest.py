@@ -1,4 +1,5 @@
 import os
+import tempfile
 from pathlib import Path
 
 import pytest
@@ -26,3 +27,13 @@ def benchmark_data():
         return Path(root) / name
 
     return folder
+
+
+@pytest.fixture
+def scratch_home(tmp_path_factory, monkeypatch):
+    """The temporary folder, which the test must leave without a trial's files."""
+    home = tmp_path_factory.mktemp("scratch")
+    monkeypatch.setattr(tempfile, "tempdir", str(home))
+    monkeypatch.setenv("TMPDIR", str(home))
+    yield home
+    assert not list(home.glob("rollmill-scratch-*"))

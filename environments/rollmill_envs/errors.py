@@ -13,6 +13,10 @@ class FailedSolution(InfrastructureError):
     """A tool refused a call of the task's own solution."""
 
 
+class BlockTimeout(InfrastructureError):
+    """A synchronous call was given up on. It may still be running."""
+
+
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
 

@@ -20,7 +20,7 @@ suite = Suite(
     system="You work at a shop's help desk. To refund an order, mark it 'refunded' and add a row to `refunds`.",
     state={"shop": Sqlite("shop.db", on_connect=connect)},
     tools=[sql],
-    ignore=["shop.refunds.*.at"],
+    ignore=["shop.refunds.*.note"],
     tasks=[
         Task(
             "refund",

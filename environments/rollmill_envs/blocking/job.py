@@ -7,7 +7,7 @@ from collections.abc import Callable
 from typing import Any, Protocol
 
 from rollmill_envs.blocking.watchdog import watchdog
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import BlockTimeout
 from rollmill_envs.protocol import Activity
 
 Work = Callable[[], Any]
@@ -106,7 +106,7 @@ class Job(ABC):
                 limit = self._interrupt_at_s
                 self._write_off_at_s = ran_s + max(limit, _REPEAT_S)
                 message = f"{self.name} blocked for more than {limit:g} s (run.block_timeout)."
-                self._end(None, InfrastructureError(message))
+                self._end(None, BlockTimeout(message))
             self._interrupt_at_s = ran_s + _REPEAT_S
             _raise_in(self._thread, _Interrupted)
         if self._write_off_at_s is not None and ran_s > self._write_off_at_s:

@@ -3,12 +3,12 @@
 import asyncio
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from functools import partial
+from contextlib import ExitStack
 from typing import TypeVar
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.disk.snapshot import DiskSnapshot
-from rollmill_envs.protocol import Activity, TrialContext
+from rollmill_envs.protocol import Activity
 
 T = TypeVar("T")
 
@@ -21,8 +21,11 @@ async def on_disk(work: Callable[[], T], activity: Activity) -> T:
         return await asyncio.shield(asyncio.wrap_future(_threads.submit(work)))
 
 
-async def discard(db: DiskSnapshot, trial: TrialContext, *, in_use: bool) -> None:
-    if db.is_on_disk:
-        await on_disk(partial(db.remove, in_use=in_use), trial.activity)
+async def discard(snapshots: list[DiskSnapshot], activity: Activity, *, in_use: bool) -> None:
+    removals = ExitStack()
+    for db in snapshots:
+        removals.callback(db.remove, in_use=in_use)
+    if any(db.is_on_disk for db in snapshots):
+        await on_disk(removals.close, activity)
     else:
-        db.remove()
+        removals.close()

@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from asyncio import CancelledError, gather
+from asyncio import CancelledError
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -15,7 +15,7 @@ from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.disk.room import room_for
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard
-from rollmill_envs.errors import InfrastructureError, InputError
+from rollmill_envs.errors import BlockTimeout, InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.grading.silence import refuse_if_it_cannot_fail
 from rollmill_envs.grading.unawaited import AllAwaited
@@ -103,7 +103,7 @@ class Grader:
             size = sum(fork.uncopied_bytes for fork in forks)
             async with room_for(size, evidence.trial.activity, has_copies=True):
                 return await self._verdict(state, named, evidence.trial)
-        except (CancelledError, InfrastructureError):  # It may still be running on its thread.
+        except (CancelledError, BlockTimeout):  # It may still be running on its thread.
             in_use = True
             raise
         except Exception as error:
@@ -111,7 +111,7 @@ class Grader:
                 return False, reason
             raise
         finally:
-            await gather(*(discard(fork, evidence.trial, in_use=in_use) for fork in forks))
+            await discard(forks, evidence.trial.activity, in_use=in_use)
 
     async def _verdict(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         with AllAwaited("grader", self._name):

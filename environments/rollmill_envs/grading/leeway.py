@@ -123,7 +123,7 @@ def _drop_bare_folders(start: dict[str, Any], expected: dict[str, Any], actual: 
     """A new folder that was made only for ignored files is ignored with them."""
     ignored = [path for path in paths if path not in start and path not in expected and path not in actual]
     holders = {str(folder) for path in ignored for folder in PurePosixPath(path).parents} - start.keys()
-    for side in (expected, actual):
+    for side in (expected, actual) if holders else ():
         needed = {str(folder) for path in side.keys() - holders for folder in PurePosixPath(path).parents}
         for folder in (holders - needed) & side.keys():
             if side[folder].get("type") == "folder":

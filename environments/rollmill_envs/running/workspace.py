@@ -13,7 +13,7 @@ from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.disk.room import room_for
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard, on_disk
-from rollmill_envs.errors import InfrastructureError, ToolError
+from rollmill_envs.errors import BlockTimeout, InfrastructureError, ToolError
 from rollmill_envs.protocol import Observation, TrialContext
 from rollmill_envs.state.edits import Edits, Place
 from rollmill_envs.task import Task
@@ -40,12 +40,12 @@ class Graded(ABC):
 class Workspace:
     """Attachments are entered and left by a task of their own, so that cancelling the trial cuts no teardown short."""
 
-    __slots__ = ("_calls", "_closing", "_holder", "_opened", "_trial", "db")
+    __slots__ = ("_closing", "_holder", "_in_use", "_opened", "_trial", "db")
 
     def __init__(self, db: DiskSnapshot, trial: TrialContext) -> None:
         self.db, self._trial = db, trial
-        self._calls = 0
-        """Those that have not returned. One that was given up on may still be running on its thread."""
+        self._in_use = False
+        """A call was given up on, and may still be running on its thread."""
         self._holder: asyncio.Task[None] | None = None
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
 
@@ -77,9 +77,11 @@ class Workspace:
 
     async def call(self, call: Callable[[], Awaitable[Observation]]) -> Observation:
         async with room_for(self.db.uncopied_bytes, self._trial.activity, has_copies=self._holds_any):
-            self._calls += 1
-            seen = await call()
-            self._calls -= 1
+            try:
+                seen = await call()
+            except (asyncio.CancelledError, BlockTimeout):
+                self._in_use = True
+                raise
         try:
             self.db.commit()
         except ToolError as error:
@@ -122,4 +124,4 @@ class Workspace:
                     holder.result()
         finally:
             self.db.attached.clear()
-            await discard(self.db, self._trial, in_use=self._calls > 0)
+            await discard([self.db], self._trial.activity, in_use=self._in_use)

@@ -2,6 +2,8 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import unified_diff
+from itertools import islice
 from textwrap import indent
 from typing import Any
 
@@ -9,6 +11,7 @@ import msgspec
 
 from rollmill.terminal import plain
 from rollmill_envs.grade import Change, CheckResult, Difference, Grade
+from rollmill_envs.state.edits import MORE
 from rollmill_workers.rows import user_calls_by_message
 
 Line = tuple[str, str | None]
@@ -107,14 +110,30 @@ def _where(item: Change | Difference) -> str:
 
 
 def _change(change: Change) -> str:
+    if change.key == MORE:
+        return f"{change.table}: and more"
     if change.kind == "changed":
+        if lines := _changed_lines(change.before, change.after):
+            return f"{_where(change)}:\n{lines}"
         return f"{_where(change)}: {_json(change.before)} -> {_json(change.after)}"
     return f"{_where(change)} {change.kind}: {_json(change.after if change.kind == 'added' else change.before)}"
 
 
 def _difference(difference: Difference) -> str:
+    if difference.key == MORE:
+        return f"{difference.table}: and more"
+    if lines := _changed_lines(difference.expected, difference.actual):
+        return f"{_where(difference)}: - expected, + found ({difference.kind.replace('_', ' ')})\n{lines}"
     values = f"expected {_json(difference.expected)}, found {_json(difference.actual)}"
     return f"{_where(difference)}: {values} ({difference.kind.replace('_', ' ')})"
+
+
+def _changed_lines(before: Any, after: Any) -> str:
+    """For texts of several lines, such as a file's."""
+    if not (isinstance(before, str) and isinstance(after, str) and "\n" in before.rstrip() + after.rstrip()):
+        return ""
+    lines = unified_diff(before.split("\n"), after.split("\n"), lineterm="", n=2)
+    return indent("\n".join(islice(lines, 2, None)), "  ")
 
 
 def _json(value: Any) -> str:
