@@ -17,6 +17,10 @@ class ImageError(InfrastructureError):
     """An image cannot be read, is too large, or cannot be shown where it stands."""
 
 
+class BlockTimeout(InfrastructureError):
+    """A synchronous call was given up on. It may still be running."""
+
+
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
 

@@ -127,3 +127,5 @@ class Report(Struct):
     log: list[str] = []
     images: list[JournalEntry] = []
     """Those that this worker had not sent before. They are stored before anything that names them."""
+    tearing_down: bool = False
+    """It has stopped, but is still closing trials' resources. Another order to stop returns when that is done."""

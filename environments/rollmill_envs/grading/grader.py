@@ -2,7 +2,7 @@
 
 import inspect
 import traceback
-from asyncio import CancelledError, gather
+from asyncio import CancelledError
 from collections.abc import Callable
 from copy import deepcopy
 from dataclasses import dataclass
@@ -12,9 +12,10 @@ from typing import Any
 from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
+from rollmill_envs.disk.room import room_for
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard
-from rollmill_envs.errors import InfrastructureError, InputError
+from rollmill_envs.errors import BlockTimeout, InfrastructureError, InputError
 from rollmill_envs.grading.judge import Judge
 from rollmill_envs.grading.silence import refuse_if_it_cannot_fail
 from rollmill_envs.grading.unawaited import AllAwaited
@@ -99,8 +100,10 @@ class Grader:
         forks = [value for value in (*state, *named.values()) if type(value) is DiskSnapshot]
         in_use = False
         try:
-            return await self._verdict(state, named, evidence.trial)
-        except (CancelledError, InfrastructureError):  # It may still be running on its thread.
+            size = sum(fork.uncopied_bytes for fork in forks)
+            async with room_for(size, evidence.trial.activity, has_copies=True):
+                return await self._verdict(state, named, evidence.trial)
+        except (CancelledError, BlockTimeout):  # It may still be running on its thread.
             in_use = True
             raise
         except Exception as error:
@@ -108,7 +111,7 @@ class Grader:
                 return False, reason
             raise
         finally:
-            await gather(*(discard(fork, evidence.trial, in_use=in_use) for fork in forks))
+            await discard(forks, evidence.trial.activity, in_use=in_use)
 
     async def _verdict(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         with AllAwaited("grader", self._name):
