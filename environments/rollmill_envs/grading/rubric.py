@@ -3,19 +3,23 @@
 import asyncio
 from collections.abc import Awaitable, Callable, Sequence
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
+from rollmill_envs.content import as_content
+from rollmill_envs.disk.fixture import Limit
+from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
-from rollmill_envs.grading.leeway import real_differences
+from rollmill_envs.grading.leeway import real_differences, rows_needed
 from rollmill_envs.grading.silence import meaning_of_none
 from rollmill_envs.grading.verdict import as_answer, as_grade
 from rollmill_envs.grading.words import mentions
-from rollmill_envs.protocol import Activity, Ending, Observation
+from rollmill_envs.protocol import Activity, Ending, Message, Observation
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
@@ -75,6 +79,9 @@ class Rubric:
             self._solving = None
             solved.set()
 
+    def rows_needed(self, expected: Expected | None) -> Limit:
+        return partial(rows_needed, self._task, expected[1] if expected else None)
+
     async def grade(self, evidence: Evidence, expected: Expected | None) -> Grade:
         changes = evidence.db.changes()
         grade = Grade(1.0, True, [], changes)
@@ -101,8 +108,14 @@ class Rubric:
 
     async def _held_at_start(self, index: int, evidence: Evidence) -> bool:
         if index not in self._holds_at_start:
-            opening = [{"role": "user", "content": self._task.prompt or ""}, {"role": "assistant", "content": ""}]
-            idle = replace(evidence, db=evidence.before, ending=Ending("finished", opening))
+            opening: list[Message] = [
+                {"role": "user", "content": as_content(self._task.prompt or "")},
+                {"role": "assistant", "content": ""},
+            ]
+            start = evidence.before
+            if isinstance(start, DiskSnapshot):
+                start.alters_schema = True  # It may read a table that only a solved task has.
+            idle = replace(evidence, db=start, ending=Ending("finished", opening))
             try:
                 self._holds_at_start[index], _ = await _verdict(self._checks[index][1], idle)
             except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError):
