@@ -6,6 +6,8 @@ from msgspec import Struct
 
 LARGEST_METRIC = 1e100
 """The squares of larger ones could not be added up."""
+MORE = "(more)"
+"""The key of a change or a difference that stands for the rest of its table's."""
 
 
 class CheckResult(Struct, omit_defaults=True):
@@ -27,7 +29,7 @@ class Change(Struct):
     after: Any
 
 
-class Difference(Struct):
+class Difference(Struct, omit_defaults=True):
     """One field, or one whole row when `field` is '', in which the final state is not the expected one."""
 
     table: str
@@ -36,6 +38,8 @@ class Difference(Struct):
     kind: Literal["wrong_value", "extra_effect", "missing_effect"]
     expected: Any
     actual: Any
+    file: bool = False
+    """The table is a folder, and the key a path in it."""
 
 
 class JudgeReply(Struct, omit_defaults=True):

@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from ray import cloudpickle
 
 from rollmill import InfrastructureError, InputError, Sqlite, Suite, Task, call, check
 from rollmill_envs.errors import FailedSolution
@@ -231,12 +232,15 @@ async def test_identity_follows_the_rows_and_not_the_file(shop, tmp_path):
     other = make_database(tmp_path / "other.sqlite", f"PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; {SHOP}")
     assert suite_on(other).identity() == first
     make_database(shop, "VACUUM")
+    sent = cloudpickle.loads(cloudpickle.dumps(suite))
     assert (await play(suite, steps("UPDATE orders SET data = 3")))[1].passed
     make_database(shop, "INSERT INTO log VALUES (1, zeroblob(9000))")
     with pytest.raises(InfrastructureError, match="was changed while trials"):
         await play(suite, steps("SELECT 1"))
     assert suite.identity() != first
     assert (await play(suite, steps("UPDATE orders SET data = 4")))[1].passed
+    with pytest.raises(InfrastructureError, match="was changed while trials"):
+        await play(sent, steps("SELECT 1"))
 
 
 async def test_trials_leave_no_descriptor_open(shop):

@@ -100,6 +100,12 @@ class Copy(ABC):
 
 class Fixture(ABC):
     _path: Path
+    _senders_digest: str | None = None
+
+    def __getstate__(self) -> dict[str, Any]:
+        """A worker that is sent a suite must start its trials from the data that the driver saw."""
+        known = _originals.get(self._path)
+        return vars(self) | ({"_senders_digest": known.digest} if known else {})
 
     @property
     def path(self) -> Path:
@@ -128,7 +134,10 @@ class Fixture(ABC):
     @property
     def original(self) -> Original:
         """It is read once in a process, however many tasks name it."""
-        return _originals.get(self._path) or _originals.setdefault(self._path, self._read())
+        original = _originals.get(self._path) or _originals.setdefault(self._path, self._read())
+        if self._senders_digest not in (None, original.digest):
+            raise edited_meanwhile(self.path)
+        return original
 
     @abstractmethod
     def _read(self) -> Original: ...

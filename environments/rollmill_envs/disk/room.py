@@ -12,6 +12,8 @@ from rollmill_envs.disk.scratch import scratch
 from rollmill_envs.protocol import Activity
 
 _KEPT_FREE = 1 << 30
+_BETWEEN_TURNS = 8 << 20
+"""An async tool copies on the event loop, which gets a turn after so many bytes."""
 _LOOK_S = 0.05
 _WORKERS = os.cpu_count() or 1
 """So many may be counting on the same free space."""
@@ -25,7 +27,7 @@ def free_bytes() -> int:
 
 class _Room:
     def __init__(self) -> None:
-        self.claimed = 0
+        self.claimed = self.since_turn = 0
         self.queues = asyncio.Lock(), asyncio.Lock()
 
 
@@ -40,7 +42,10 @@ async def room_for(size: int, activity: Activity, *, has_copies: bool) -> AsyncI
     if size:
         with queueing(activity):
             async with room.queues[has_copies]:
-                await asyncio.sleep(0)  # An async tool copies on the event loop, which must turn between copies.
+                room.since_turn += size
+                if room.since_turn > _BETWEEN_TURNS:
+                    room.since_turn = 0
+                    await asyncio.sleep(0)
                 while (room.claimed + size) * _WORKERS > free_bytes() and (
                     room.claimed or (scratch.in_use and not has_copies)
                 ):

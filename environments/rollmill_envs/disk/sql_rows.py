@@ -14,7 +14,7 @@ from rollmill_envs.disk.fixture import SCHEMA, Limit
 from rollmill_envs.state.edits import Content, Edits, Place
 from rollmill_envs.state.values import MISSING
 
-_LONGEST_BLOB = 64
+_LONGEST_BLOB, _LONGEST_TEXT = 64, 1 << 20
 _TOKEN = re.compile(r"""'(?:''|[^'])*'|"(?:""|[^"])*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/|\w+|\S""", re.DOTALL)
 _EXTERNAL_CONTENT = re.compile(r"""\busing\s+fts\d.*\bcontent\s*=\s*['"`\[]?\w""", re.IGNORECASE | re.DOTALL)
 _SETTINGS = ("user_version", "application_id")
@@ -180,6 +180,8 @@ def _all(conditions: list[str]) -> str:
 
 
 def _value(value: Any) -> Any:
+    if type(value) is str and len(value) > _LONGEST_TEXT:
+        return unshown(f"{hashlib.sha256(data := value.encode()).hexdigest()} text", len(data))
     if type(value) is not bytes:
         return value
     if len(value) <= _LONGEST_BLOB:

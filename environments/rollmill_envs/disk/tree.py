@@ -15,8 +15,8 @@ from rollmill_envs.disk.fixture import Original, edited_meanwhile
 from rollmill_envs.state.edits import Content, Edits
 from rollmill_envs.state.values import MISSING
 
-_TEXT_IN_ALL = 1 << 20
-"""Bytes of text that the differences of one tree show."""
+_TEXT_IN_ALL = 512 << 10
+"""Bytes of text that each side of a tree's differences shows."""
 _MOST_HOLES = 64 << 20
 _NOWHERE = "(a link that led out of the folder)"
 
@@ -30,7 +30,7 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 class _Rows:
     """Describes entries as a grade stores them."""
 
-    def __init__(self, root: Path, *, own: bool, text: int = _TEXT_IN_ALL // 2) -> None:
+    def __init__(self, root: Path, *, own: bool, text: int = _TEXT_IN_ALL) -> None:
         self._root, self._own, self.text = root, own, text
         self._linked: dict[int, Content] = {}
         """So that a file with very many names is read once."""

@@ -4,15 +4,14 @@ import json
 import re
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
-from itertools import islice
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.errors import InfrastructureError
-from rollmill_envs.grade import Change, Difference
+from rollmill_envs.grade import MORE, Change, Difference
 from rollmill_envs.state.diff import by_key, edit_changes, label, shown, split_rows
-from rollmill_envs.state.edits import MORE, MOST_STORED, Edits, Place
+from rollmill_envs.state.edits import Edits, Place, to_store
 from rollmill_envs.state.equality import Equality
 from rollmill_envs.state.parts import Fields, Items, alias, kind_of, opened
 from rollmill_envs.state.snapshot import Snapshot
@@ -105,11 +104,12 @@ def _captured_differences(task: Task, place: Place, wanted: Edits | None, done: 
     if _UNORDERED in rules or kinds == {"rowid"}:
         sides = _without_new_keys(sides)
     name = ".".join(place)
-    by_row = filter(None, (_differing((name, key), row) for key, row in _inside(sides, 1)))
-    found = [difference for rows in islice(by_row, MOST_STORED) for difference in rows]
+    found, left_out = to_store(_differing((name, key), row) for key, row in _inside(sides, 1))
     if not found and done and not done.complete:
         raise InfrastructureError(f"Too many rows of {name} were changed to compare them all.")
-    return found + [Difference(name, MORE, "", more[0].kind, None, None) for more in islice(by_row, 1)]
+    for difference in found:
+        difference.file = "path" in kinds
+    return [*found, Difference(name, MORE, "", left_out.kind, None, None)] if left_out else found
 
 
 def _same_rows(expected: dict[Any, Any], actual: dict[Any, Any]) -> bool:

@@ -1,15 +1,17 @@
 """What a trial changed outside its tables: rows of a database, or files."""
 
+from collections.abc import Iterable
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Any, Literal, TypeVar
 
-from rollmill_envs.grade import Change
+import msgspec
+
+from rollmill_envs.grade import MORE, Change, Difference
 from rollmill_envs.state.diff import edit_changes
 
-MOST_STORED = 1000
-"""Rows of one table that a grade lists."""
-MORE = "(more)"
-"""The key of an entry that stands for the rest."""
+T = TypeVar("T", Change, Difference)
+
+_MOST_ROWS, _MOST_BYTES = 1000, 2 << 20
 
 Place = tuple[str, ...]
 """A folder's name in the state, or a database's and its table's."""
@@ -47,9 +49,18 @@ def stored_changes(edits: dict[Place, Edits]) -> list[Change]:
     changes = []
     for place, edited in edits.items():
         table = ".".join(place)
-        for number, (key, sides) in enumerate(edited.rows.items()):
-            if number == MOST_STORED:
-                changes.append(Change(table, MORE, "", "changed", None, None))
-                break
-            changes += edit_changes(table, key, *sides)
+        stored, left_out = to_store(edit_changes(table, key, *sides) for key, sides in edited.rows.items())
+        changes += [*stored, Change(table, MORE, "", "changed", None, None)] if left_out else stored
     return changes
+
+
+def to_store(by_row: Iterable[list[T]]) -> tuple[list[T], T | None]:
+    """As much of one table's entries as a grade lists, and the first that it leaves out."""
+    stored: list[T] = []
+    size = 0
+    for number, entries in enumerate(filter(None, by_row)):
+        if number == _MOST_ROWS or size > _MOST_BYTES:
+            return stored, entries[0]
+        stored += entries
+        size += len(msgspec.json.encode(entries))
+    return stored, None

@@ -10,8 +10,7 @@ from typing import Any
 import msgspec
 
 from rollmill.terminal import plain
-from rollmill_envs.grade import Change, CheckResult, Difference, Grade
-from rollmill_envs.state.edits import MORE
+from rollmill_envs.grade import MORE, Change, CheckResult, Difference, Grade
 from rollmill_workers.rows import user_calls_by_message
 
 Line = tuple[str, str | None]

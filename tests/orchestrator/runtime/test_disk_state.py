@@ -104,7 +104,7 @@ def test_a_killed_run_resumes_to_the_same_rows_and_leaves_nothing(tmp_path, mode
     assert all_closed(tmp_path) and everything_in(tmp_path / "data") == before
 
     failed = next(row for row in rows(resumed) if not row["passed"])
-    assert failed["difference_fields"] == ["repo.content", "shop.totals.sum"]
+    assert failed["difference_fields"] == ["repo/notes.txt", "shop.totals.sum"]
     shown = "\n".join(text for text, _ in trial_lines(failed, []))
     assert "shop.totals[1].sum: expected 3, found " in shown and "\n    -1\n" in shown and "\n    +2\n" in shown
     assert json.loads(failed["grade"])["changes"][1]["before"] == "notes\n"

@@ -126,6 +126,7 @@ class Worker:
         await self._setups.close()
         await self._models.close()
         self._journal.close()
+        remove_leftovers()  # Again, since a killed run's workers take a moment to end.
 
     def _look_for_stalls(self) -> None:
         for trial in self._trials.values():

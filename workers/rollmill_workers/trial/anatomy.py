@@ -7,6 +7,7 @@ UNREPAIRED_TOOL_ERROR = "unrepaired_tool_error"
 UNFINISHED = "unfinished"
 NO_STATE_CHANGE = "no_state_change"
 FAILED_CHECK = "failed_check"
+_MOST_FILES = 20
 
 CUT_OFF = frozenset(
     {"max_steps", "context_overflow", "output_limit", "refusal", "bad_arguments", "tool_crash", "timeout"}
@@ -18,11 +19,12 @@ CUT_OFF = frozenset(
 def anatomy(
     grade: Grade, stop_reason: str, last_text: str, error_tools: list[str]
 ) -> tuple[str | None, list[str], list[str]]:
-    """A trial's one signature, its kinds of state difference, and each `table.field` that is wrong."""
+    """A trial's one signature, its kinds of state difference, and each `table.field` or file that is wrong."""
     if grade.passed:
         return None, [], []
     kinds: set[str] = {difference.kind for difference in grade.differences}
-    fields = {f"{d.table}.{d.field}" if d.field else d.table for d in grade.differences}
+    fields = {f"{d.table}.{d.field}" if d.field else d.table for d in grade.differences if not d.file}
+    fields.update([*dict.fromkeys(f"{d.table}/{d.key}" for d in grade.differences if d.file)][:_MOST_FILES])
     return _signature(grade, kinds, stop_reason, last_text, error_tools), sorted(kinds), sorted(fields)
 
 
