@@ -138,6 +138,7 @@ class Worker:
         await self._setups.close()
         await self._models.close()
         self._journal.close()
+        remove_leftovers()  # Again, since a killed run's workers take a moment to end.
 
     def _keep_image(self, image: Image) -> None:
         self._journal.add_image(image)
