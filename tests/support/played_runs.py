@@ -8,7 +8,9 @@ import yaml
 from rollmill.cli import fork
 from tests.support import plain_program
 from tests.support.counter import serving
+from tests.support.disk import make_database, make_folder
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
+from tests.support.pictures import picture
 
 SHOP = '''
 import json
@@ -52,6 +54,28 @@ from rollmill import Suite, Task
 
 suite = Suite("quiz", tasks=[Task("sum", "What is six times seven?", says=["42"])])
 """
+DESK = '''
+from rollmill import Folder, Image, Sqlite, Suite, Task, call
+
+
+def search(db, words: str):
+    """Look at the screen."""
+    return ["<b>The screen</b>", Image("screen.png")]
+
+
+def set_status(db, order: str, status: str) -> str:
+    """Set an order's status."""
+    db["shop"].execute("UPDATE orders SET status = ? WHERE id = ?", (status, order))
+    notes = db["repo"] / "notes.txt"
+    notes.write_text(notes.read_text().replace("line 20", f"<script>{status}()</script>"))
+    (db["repo"] / f"{status}.txt").write_text("first\\nsecond\\n")
+    return status
+
+
+task = Task("photo", ["Refund this.", Image("photo.jpg")], solution=[call("set_status", order="o1", status="refunded")])
+state = {"shop": Sqlite("shop.db"), "repo": Folder("repo")}
+suite = Suite("desk", system="Help.", state=state, tools=[search, set_status], tasks=[task])
+'''
 AGENT = """
 async def agent(trial):
     messages = list(trial.messages)
@@ -91,8 +115,13 @@ def answer(body, slips=True):
 
 
 def play(folder):
-    """`old` has two suites, `new` is a later run of three of its arms, and `forks` bisects one failure of `old`."""
+    """`old` has three suites, `new` is a later run of three of its arms, and `forks` bisects one failure of `old`."""
     shop, quiz, own = write(folder, shop=SHOP), write(folder, quiz=QUIZ), write(folder, own=AGENT)
+    make_database(
+        folder / "shop.db", "CREATE TABLE orders(id PRIMARY KEY, status); INSERT INTO orders VALUES ('o1', 'paid')"
+    )
+    make_folder(folder / "repo", {"notes.txt": "".join(f"line {n}\n" for n in range(40))})
+    make_folder(folder, {"screen.png": picture(1), "photo.jpg": picture(2, "JPEG")})
     arms = {
         "strong": {"agent.model": "strong"},
         "weak": {"agent.model": "weak"},
@@ -103,7 +132,9 @@ def play(folder):
     }
     with serving(FunctionModel(answer)) as model:
         sweep = sweep_on(model, shop, user={"model": "user"}, judge={"model": "judge"}, arms=arms, baseline="strong")
-        (folder / "sweep.yaml").write_text(yaml.safe_dump(sweep | {"suites": [shop, quiz]}, sort_keys=False))
+        (folder / "sweep.yaml").write_text(
+            yaml.safe_dump(sweep | {"suites": [shop, quiz, write(folder, desk=DESK)]}, sort_keys=False)
+        )
         old = run(folder / "sweep.yaml", folder / "old")
         lost = next(row for row in rows(old) if (row["arm"], row["task_id"]) == ("own", "refund"))
         model.answer = lambda body: answer(body, slips=False)

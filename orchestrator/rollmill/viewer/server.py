@@ -1,4 +1,4 @@
-"""The viewer's HTTP server: read-only, on loopback behind a token, and with no address that names a file."""
+"""The viewer's HTTP server: read-only, on loopback behind a token, and serving no file but runs' images."""
 
 import asyncio
 import errno
@@ -10,6 +10,7 @@ from contextlib import asynccontextmanager
 
 from aiohttp import web
 
+from rollmill.query.images import read_image
 from rollmill.reducer.html.rendering import asset
 from rollmill.url_token import new_token, path_after
 from rollmill.viewer.data.snapshot import SnapshotCache
@@ -34,7 +35,7 @@ _ASSETS = {"/viewer.css": "text/css", "/viewer.js": "text/javascript"}
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -105,6 +106,9 @@ def respond(snapshots: SnapshotCache, query: Query) -> web.Response:
         snapshot = snapshots.current()
         if query.path == "/trial.json":
             return web.json_response(text=json.dumps(trials.stored_record(snapshot, query), indent=2, default=str))
+        if query.path == "/image":
+            data, media_type = read_image(snapshot.runs[query.choice("run", list(snapshot.runs))], query.text("name"))
+            return web.Response(body=data, content_type=media_type)
         if query.path == "/trial" and not query.text("id"):
             return web.Response(status=302, headers={"Location": trials.address_of_worst(snapshot, query)})
         if query.path not in _PAGES:

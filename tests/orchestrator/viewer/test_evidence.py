@@ -5,8 +5,8 @@ from hypothesis import strategies as st
 
 from rollmill.viewer.evidence.alignment import line_up
 from rollmill.viewer.evidence.conversation import turns_of
-from rollmill.viewer.evidence.state import compare
-from rollmill_envs.grade import Change, Difference, Grade
+from rollmill.viewer.evidence.state import compare, cut_tables
+from rollmill_envs.grade import MORE, Change, Difference, Grade
 from rollmill_envs.state.diff import differences, row_changes
 from rollmill_envs.state.equality import same
 from rollmill_envs.state.values import MISSING
@@ -45,6 +45,12 @@ def test_only_the_grader_says_what_is_wrong():
         ("f", "wrong_value"),
         ("updated", "not_graded"),
     ]
+
+
+def test_what_a_grade_left_out_is_not_shown_as_unchanged():
+    one, two, more = (Change("t", key, "f" * (key != MORE), "changed", 1, 2) for key in ("1", "2", MORE))
+    grade = Grade(1, True, [], [one, more], [one, two])
+    assert ([(value.key, value.verdict) for value in compare(grade)], cut_tables(grade)) == ([("1", "match")], ["t"])
 
 
 VALUES = st.recursive(

@@ -20,6 +20,7 @@ from rollmill.store.shards import publish_shard, row_groups
 from rollmill.store.spend import REPORTED, TOTAL
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
+from rollmill_envs.digest import digest
 from tests.support.browser import CHROMIUM, launch
 from tests.support.counter import Model, serving, wait_until, write_sweep
 from tests.support.function_model import run as run_sweep
@@ -224,13 +225,48 @@ async def test_a_search_covers_every_suite_and_stays_when_the_suite_changes(on_p
     await page.goto(f"{url}/trials?suite=shop")
     await search(page, "six times seven")
     assert await page.locator(".excerpt").count() == 6
-    assert await column(page, ".suites a") == ["All suites 6", "shop 0", "quiz 6"]
+    assert await column(page, ".suites a") == ["All suites 6", "shop 0", "quiz 6", "desk 0"]
     await follow(page, page.get_by_role("link", name="shop 0").click())
     await page.get_by_text("No trial of this suite matches").wait_for()
     await page.goto(f"{url}/tasks?q=six+times")
     await follow(page, page.get_by_role("link", name="quiz").click())
     await expect(page.locator("tbody th")).to_have_text(["sum"])
     assert await page.locator("input[name=q]").input_value() == "six times"
+
+
+@pytest.mark.parametrize("arm", ["weak", "react-weak"])
+async def test_images_files_and_rows_are_shown_and_their_text_stays_text(on_played, arm):
+    page, url = on_played
+    await page.goto(f"{url}/trial?suite=desk&task=photo&arm={arm}")
+    for holder in (".turn.user", ".result"):
+        await expect(page.locator(f"{holder} img").first).to_have_js_property("naturalWidth", 64)
+    assert await page.locator(".result .text").first.inner_text() == "<b>The screen</b>"
+    rows = await column(page, "#state tr")
+    assert rows[rows.index("shop.orders › o1") + 1] == '✗ wrong value status "paid" "refunded" "cancelled"'
+    notes = rows[rows.index("repo › notes.txt") + 1]
+    assert (
+        "line 19 -<script>refunded()</script> +<script>cancelled()</script> line 21" in notes and "line 5" not in notes
+    )
+    await page.goto(f"{url}/trials?arm={arm}&q=line+5+line+6")
+    await follow(page, page.get_by_role("link", name="failed").click())
+    await expect(page.locator("mark").first).to_be_in_viewport()
+
+
+async def test_no_image_can_run_script_or_name_another_file(browser, tmp_path):
+    svg = b'<svg xmlns="http://www.w3.org/2000/svg"><script>window.ran = 1</script></svg>'
+    name = f"images/{digest(svg)}.png"
+    urls = [name, "http://127.0.0.1:1/far.png", f"data:image/svg+xml,{svg.decode()}", "images/../run.json"]
+    said = [{"role": "user", "content": [{"type": "image_url", "image_url": {"url": url}} for url in urls]}]
+    run = stored_run(tmp_path, [row("a", 0, 0, True, messages=json.dumps(said).encode())])
+    run.folder.publish(name, svg)
+    async with viewing(browser, run) as (page, url):
+        await page.goto(f"{url}/trial?task=0")
+        assert await page.locator("img").count() == 1 and "far.png" in await page.inner_text("#conversation")
+        for other in ("run.json", "images/../run.json", name.replace("png", "svg")):
+            assert (await page.request.get(f"{url}/image?name={other}")).status == 404
+        headers = (await page.request.get(f"{url}/image?name={name}")).headers
+        assert (headers["content-type"], headers["x-content-type-options"]) == ("image/png", "nosniff")
+        assert await page.evaluate("window.ran") is None
 
 
 async def test_the_commonest_fields_and_tools_equal_sql_and_their_lists(browser, tmp_path):

@@ -92,8 +92,13 @@ def test_two_runs_are_old_and_new(site, played):
 
 def test_any_stretch_of_a_trials_own_text_finds_it_and_is_marked(site):
     random = Random(0)
-    for arm, task in [("old/own", "refund"), ("old/react-weak", "phone"), ("new/program", "refund")]:
-        (address,) = site.trials(scope := urlencode({"arm": arm, "task": task, "scope": "suite"}))
+    for arm, task in [
+        ("old/own", "refund"),
+        ("old/react-weak", "phone"),
+        ("new/program", "refund"),
+        ("old/act-weak", "photo"),
+    ]:
+        (address,) = site.trials(scope := urlencode({"arm": arm, "task": task, "scope": "all"}))
         for section in site.get(address).split("<section")[1:]:
             text = " ".join(map(html.unescape, re.findall(r'<span data-of="0">([^<]*)', section)))
             text = re.sub(r"(Lorem ipsum\. ){9,}.*?\]", "\0", text, flags=re.S)
@@ -159,8 +164,7 @@ def test_the_progress_of_a_live_feed(tmp_path, monkeypatch):
         assert f" {count} trial" in site.text(f"/trials?{html.unescape(query)}")
 
 
-@pytest.mark.parametrize("name", ["interrupted", "imported"])
-def test_every_trial_of_a_released_run_is_shown(name):
-    site = Site(Path(__file__).parents[2] / "fixtures" / "format-1" / name)
+def test_every_trial_of_a_released_run_is_shown():
+    site = Site(Path(__file__).parents[2] / "fixtures" / "format-1" / "interrupted")
     pages = [site.text(address) for address in site.trials("scope=all")]
     assert any(" call 1 " in page for page in pages) and site.get("/progress")

@@ -6,6 +6,7 @@ from typing import Any
 
 import msgspec
 
+from rollmill.query.images import reference_in
 from rollmill.viewer.evidence.turns import SIDE_CALL, Call, Turn, readable
 from rollmill_envs.protocol import Message
 from rollmill_workers.agents.text_actions import RESPOND, parse_action
@@ -61,7 +62,9 @@ def _read(messages: Iterable[Message], steps: Mapping[int, Step], user_calls: di
                 said.append(block)
         if said or calls or any(thoughts) or not blocks:
             unanswered = calls or unanswered * (role != "assistant")
-            turns.append(Turn(role, _text(said), _text(thoughts), [call for _, call in calls], step))
+            turns.append(
+                Turn(role, _text(said), _text(thoughts), [call for _, call in calls], step, images=_images(said))
+            )
             turns[-1].user_calls = list(map(_user_call, user_calls.pop(position, ())))
     return turns
 
@@ -69,7 +72,7 @@ def _read(messages: Iterable[Message], steps: Mapping[int, Step], user_calls: di
 def _answer(unanswered: list[tuple[str | None, Call]], call_id: Any, content: Any, step: Step | None) -> None:
     ids = [known for known, _ in unanswered]
     _, call = unanswered.pop(ids.index(call_id) if call_id in ids else 0)
-    call.result, call.step = readable(_text(content)), step
+    call.result, call.step, call.images = readable(_text(content)), step, _images(content)
 
 
 def _call(made: Mapping[str, Any], arguments: str) -> Call:
@@ -83,9 +86,16 @@ def _user_call(made: UserCall) -> Call:
 
 def _text(content: Any) -> str:
     if isinstance(content, list):
-        parts = (part.get("text", part) if isinstance(part, dict) else part for part in content)
+        parts = (
+            part.get("text", part) if isinstance(part, dict) else part for part in content if not reference_in(part)
+        )
         return "\n".join(filter(None, map(_text, parts)))
     return "" if content is None else content if isinstance(content, str) else json.dumps(content, ensure_ascii=False)
+
+
+def _images(content: Any) -> list[str]:
+    """Only those that the run holds. Any other stays text, so nothing is fetched."""
+    return list(filter(None, map(reference_in, content))) if isinstance(content, list) else []
 
 
 def _is_text_result(turns: Sequence[Turn], at: int) -> bool:
@@ -95,7 +105,8 @@ def _is_text_result(turns: Sequence[Turn], at: int) -> bool:
 def _join_result(turns: list[Turn], at: int, name: str, arguments: str) -> None:
     """The reply at `at` wrote a call as text, so the user message after it is a tool's result."""
     result = turns.pop(at + 1)
-    turns[at].calls.append(Call(name, arguments, readable(result.text.removeprefix(RESULT_PREFIX)), result.step))
+    text = result.text.removeprefix(RESULT_PREFIX).removeprefix("\n" * bool(result.images))
+    turns[at].calls.append(Call(name, arguments, readable(text), result.step, images=result.images))
 
 
 def _without_record(turns: list[Turn]) -> list[Turn]:

@@ -1,11 +1,13 @@
 """A trial's state change beside the expected one, down to the single values that differ."""
 
 from collections.abc import Iterator, Sequence
+from difflib import unified_diff
+from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
-from rollmill_envs.grade import Change, Difference, Grade
+from rollmill_envs.grade import MORE, Change, Difference, Grade
 from rollmill_envs.state.equality import same
 from rollmill_envs.state.values import MISSING
 
@@ -30,13 +32,43 @@ class Value(NamedTuple):
     def wrong(self) -> bool:
         return self.verdict not in ("match", "not_graded")
 
+    @property
+    def has_lines(self) -> bool:
+        """It is a text of several lines, such as a file's."""
+        sides = [side for side in (self.before, self.expected, self.actual) if side is not MISSING]
+        return all(isinstance(side, str) for side in sides) and any("\n" in side.rstrip() for side in sides)
+
+    def sides_to_diff(self, compared: bool) -> list[str]:
+        """Those from which `actual` differs. Without anything to be `compared` with, only `before` counts."""
+        sides = ["expected"] * compared + ["before"] * (not compared or self.before != self.expected)
+        return [side for side in sides if getattr(self, side) != self.actual]
+
+    def changed_lines(self, side: str) -> list[tuple[str, str]]:
+        """From `before` or `expected` to `actual`: each line after its sign, and `@` where a stretch begins."""
+        texts = getattr(self, side), self.actual
+        end = "\n" * all(text is MISSING or text.endswith("\n") for text in texts)
+        old, new = (list[str]() if text is MISSING else text.removesuffix(end).split("\n") for text in texts)
+        return [(line[0], line[1:]) for line in islice(unified_diff(old, new, lineterm="", n=2), 2, None)]
+
+
+def cut_tables(grade: Grade) -> list[str]:
+    """Those in which more differs than the grade lists."""
+    return sorted({table for entries in (grade.changes, grade.expected, grade.differences) for table in _cut(entries)})
+
+
+def _cut(entries: Sequence[Change | Difference] | None) -> set[str]:
+    return {entry.table for entry in entries or () if entry.key == MORE}
+
 
 def compare(grade: Grade) -> list[Value]:
     """Rows with a difference come first. Only the grader's differences count as wrong."""
     done, wanted = _by_field(grade.changes or []), _by_field(grade.expected or [])
     differences = _differences_by_field(grade.differences)
-    values = []
+    values, listed = [], [(done, _cut(grade.changes)), (wanted, _cut(grade.expected))]
     for place in {**differences, **wanted, **done}:
+        unknown = place not in differences and any(place not in side and place[0] in cut for side, cut in listed)
+        if place[1] == MORE or unknown:
+            continue
         change, difference = done.get(place) or wanted.get(place), differences.get(place)
         before = change.before if change else MISSING
         if difference:

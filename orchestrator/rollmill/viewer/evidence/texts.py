@@ -54,12 +54,16 @@ def _verdict(grade: Grade | None) -> Iterator[Iterable[str]]:
 
 
 def _state(grade: Grade) -> Iterator[str]:
-    graded, row = grade.expected is not None or grade.differences, None
+    graded, row = grade.expected is not None or bool(grade.differences), None
     for value in compare(grade):
         if row != (row := (value.table, value.key)):
             yield from row
         sides = (value.before, value.expected, value.actual) if graded else (value.before, value.actual)
-        yield from (value.path, *(as_json(side) for side in sides if side is not MISSING))
+        yield value.path
+        if value.has_lines:
+            for side in value.sides_to_diff(graded):
+                yield from (line for sign, line in value.changed_lines(side) if sign != "@")
+        yield from (side if value.has_lines else as_json(side) for side in sides if side is not MISSING)
 
 
 def _joined(texts: Iterable[str | None]) -> str:

@@ -27,6 +27,8 @@ class Call:
     step: Step | None = None
     number: int | None = None
     """Counts the calls that the agent made in its main conversation, from 1."""
+    images: list[str] = field(default_factory=list)
+    """Those in its result, by their names in the run."""
 
     @cached_property
     def fields(self) -> dict[str, str] | None:
@@ -67,15 +69,16 @@ class Turn:
     """The name under `agent.models` of the model that wrote it."""
     request: list["Turn"] = field(default_factory=list)
     """Of a side call: the messages that the agent wrote for it."""
+    images: list[str] = field(default_factory=list)
     note: str = ""
     continues: bool = False
     """It holds a further call of the reply before it."""
 
     @cached_property
     def content(self) -> Hashable:
-        calls = tuple((call.action, call.result) for call in (*self.user_calls, *self.calls))
+        calls = tuple((call.action, call.result, *call.images) for call in (*self.user_calls, *self.calls))
         sent = tuple(turn.content for turn in self.request)
-        return self.role, self.text, self.reasoning, self.model, self.note, calls, sent
+        return self.role, self.text, self.reasoning, self.model, self.note, calls, sent, *self.images
 
     def texts(self) -> Iterator[str]:
         """In the order of the page."""

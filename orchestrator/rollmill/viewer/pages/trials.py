@@ -17,7 +17,7 @@ from rollmill.viewer.data.index import ERROR, FAILED, PASSED, mask
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.evidence.alignment import line_up
 from rollmill.viewer.evidence.conversation import turns_of
-from rollmill.viewer.evidence.state import Value, compare
+from rollmill.viewer.evidence.state import Value, compare, cut_tables
 from rollmill.viewer.evidence.texts import grade_of
 from rollmill.viewer.evidence.turns import SIDE_CALL
 from rollmill.viewer.pages.query import Query
@@ -99,6 +99,7 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "lines": line_up([turns_of(one.record) for one in shown]),
         "reference": reference,
         "state": state,
+        "cut_tables": cut_tables(own_grade) if (own_grade := shown[0].grade) else [],
         "repeats": _repeats(snapshot, arm, positions),
         "attempts": [attempt for _, rows in attempts for attempt in rows.to_pylist()],
         "arm_count": len(arms),

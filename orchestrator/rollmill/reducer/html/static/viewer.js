@@ -77,4 +77,5 @@ async function keepFresh() {
 }
 
 showMatches();
+if (document.images.length) addEventListener("load", showMatches); // They move what is below them.
 keepFresh();
