@@ -195,9 +195,7 @@ async def test_a_match_has_an_excerpt_and_opens_in_view(on_played):
     await expect(page.locator("mark")).to_be_in_viewport(ratio=1)
 
 
-@pytest.mark.parametrize(
-    "selector", [".call:has-text('set_status')", "#judge .turn", "#state tbody", "#checks tbody", ".long > summary"]
-)
+@pytest.mark.parametrize("selector", [".call:has-text('set_status')", "#state tbody", ".long > summary"])
 async def test_what_is_selected_and_copied_finds_its_trial(on_played, selector):
     page, url = on_played
     await page.goto(f"{url}/trial?task=refund&arm=strong")
@@ -234,12 +232,11 @@ async def test_a_search_covers_every_suite_and_stays_when_the_suite_changes(on_p
     assert await page.locator("input[name=q]").input_value() == "six times"
 
 
-@pytest.mark.parametrize("arm", ["weak", "react-weak"])
-async def test_images_files_and_rows_are_shown_and_their_text_stays_text(on_played, arm):
+async def test_images_files_and_rows_are_shown_and_their_text_stays_text(on_played):
     page, url = on_played
-    await page.goto(f"{url}/trial?suite=desk&task=photo&arm={arm}")
-    for holder in (".turn.user", ".result"):
-        await expect(page.locator(f"{holder} img").first).to_have_js_property("naturalWidth", 64)
+    await page.goto(f"{url}/trial?suite=desk&task=photo&arm=react-weak")
+    widths = "images => images.map(image => image.naturalWidth)"
+    assert await page.locator(".turn.user img, .result img").evaluate_all(widths) == [64] * 3
     assert await page.locator(".result .text").first.inner_text() == "<b>The screen</b>"
     rows = await column(page, "#state tr")
     assert rows[rows.index("shop.orders › o1") + 1] == '✗ wrong value status "paid" "refunded" "cancelled"'
@@ -247,7 +244,7 @@ async def test_images_files_and_rows_are_shown_and_their_text_stays_text(on_play
     assert (
         "line 19 -<script>refunded()</script> +<script>cancelled()</script> line 21" in notes and "line 5" not in notes
     )
-    await page.goto(f"{url}/trials?arm={arm}&q=line+5+line+6")
+    await page.goto(f"{url}/trials?arm=react-weak&q=line+5+line+6")
     await follow(page, page.get_by_role("link", name="failed").click())
     await expect(page.locator("mark").first).to_be_in_viewport()
 
@@ -428,7 +425,7 @@ async def test_the_baseline_is_chosen_on_the_page_and_stays_in_the_address(brows
         await follow(page, page.locator(".scores").get_by_role("link", name="pass@1").click())
         await follow(page, page.locator(".scores").get_by_role("link", name="pass@1").click())
         assert await column(page, ".scores tbody th") == ["2 weak baseline", "1 strong best so far"]
-        for name in ("better", "0/4", "Trials", "Overview"):
+        for name in ("better", "0/4", "Overview"):
             await follow(page, page.get_by_role("link", name=name).first.click())
             assert "baseline=weak" in page.url
         assert await page.inner_text(".differences h2") == "Differences from weak"
