@@ -35,6 +35,7 @@ from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Stored
 
 if TYPE_CHECKING:
@@ -203,7 +204,7 @@ class Session:
 
     def stopped(self, reason: str | None) -> str | None:
         """Store the reason, for `status` and the viewer."""
-        self.tally.progress.stop_reason = reason
+        self.tally.progress.stop_reason = reason and hide_in_error(reason)
         self.recorder.announce(self.tally.progress)
         return reason
 

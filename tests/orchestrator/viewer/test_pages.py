@@ -48,6 +48,7 @@ def test_the_grid_sorts_and_filters(site):
     assert site.tasks("sort=disagreement")[0] == site.tasks("sort=lost")[0] == site.tasks("sort=hardest")[0] == "7"
     assert site.tasks("sort=gained&arm=weak&arm=strong")[0] == "7"
     assert (site.tasks("sort=flakiness")[0], site.tasks("sort=flakiness")[-1]) == ("11", "7")
+    assert (site.tasks("sort=arm-1")[0], site.tasks("sort=arm-2")[0]) == ("11", "7")
     assert site.tasks("show=failing&arm=strong") == ["11"]
     assert site.tasks("show=unsolved&arm=weak") == ["7"]
     assert site.tasks("show=errors") == ["3"]

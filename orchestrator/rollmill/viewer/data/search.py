@@ -39,6 +39,9 @@ class Search:
         self._index, self._phrase = index, Phrase(text)
         self._where = np.full(len(index.table), UNREAD, np.int8)
         self._excerpts: dict[int, tuple[str, str, str]] = {}
+        self._listed: set[int] = set()
+        self._pending: Iterator[tuple[int, dict[str, Any]]] = iter(())
+        """What is left of a row group, so that the next page need not read it again."""
         self._deadline = 0.0
         if len(text) >= _SHORTEST_ID:
             named = index.current & mask(pc.starts_with(index.table["trial_id"], text.lower()))
@@ -50,42 +53,52 @@ class Search:
         index, self._deadline = self._index, time.monotonic() + SECONDS_A_PAGE
         wanted = trials.copy()
         wanted[index.attempts] = trials[index.owners]
-        self._read(wanted & (self._where == UNREAD), _EXCERPTS_KEPT)
+        if self._examine_pending():
+            self._read(wanted & (self._where == UNREAD))
         where = self._where.copy()
         np.maximum.at(where, index.owners, where[index.attempts])
         return Found(where * trials, int(np.count_nonzero(self._where[wanted])), int(np.count_nonzero(wanted)))
 
     def excerpts(self, positions: Array) -> dict[int, tuple[str, str, str]]:
         """For trials that were found. Those that have to be read again may take several pages."""
-        lacking = np.zeros(len(self._where), bool)
-        lacking[[at for at in positions.tolist() if at not in self._excerpts]] = True
-        lacking[self._index.attempts] = lacking[self._index.owners]
-        self._read(lacking & (self._where > ABSENT), len(lacking))
-        return {at: self._excerpts[at] for at in positions.tolist() if at in self._excerpts}
+        self._listed = set(positions.tolist())
+        if self._listed - self._excerpts.keys() and self._examine_pending():
+            lacking = np.zeros(len(self._where), bool)
+            lacking[list(self._listed - self._excerpts.keys())] = True
+            lacking[self._index.attempts] = lacking[self._index.owners]
+            self._read(lacking & (self._where > ABSENT))
+        return {at: self._excerpts[at] for at in self._listed if at in self._excerpts}
 
-    def _read(self, wanted: Array, most_excerpts: int) -> None:
-        for position, row in self._candidates(wanted):
-            if row:
-                current = self._index.current[position]
-                text, own = shown_text(row) if current else (failure_text(row), 0)
-                match = self._phrase.pattern.search(text, own) or self._phrase.pattern.search(text)
-                self._where[position] = ABSENT if not match else PRESENT if match.end() > own else IN_PROMPTS
-                if match and len(self._excerpts) < most_excerpts:
-                    self._excerpts[position if current else self._index.owner_of(position)] = excerpt(match)
-            if time.monotonic() > self._deadline:
+    def _read(self, wanted: Array) -> None:
+        for positions, rows in self._index.read(np.flatnonzero(wanted), _READ):
+            likely = self._having_clues(rows)
+            self._where[positions[~likely]] = ABSENT
+            decoded = (row for batch in rows.filter(likely).to_batches(64) for row in batch.to_pylist())
+            self._pending = zip(positions[likely].tolist(), decoded, strict=True)
+            if not self._examine_pending() or time.monotonic() > self._deadline:
                 return
 
-    def _candidates(self, wanted: Array) -> Iterator[tuple[int, dict[str, Any] | None]]:
-        """The rows whose stored bytes have the phrase's clues, and None after each row group. Others are ABSENT."""
-        for positions, rows in self._index.read(np.flatnonzero(wanted), _READ):
-            likely = np.ones(len(rows), bool)
-            columns = [rows[name].cast(pa.binary()) for name in SEARCHED if name in rows.column_names]
-            for clue in self._phrase.clues:
-                found = np.zeros(len(rows), bool)
-                for column in (column for column in columns if column.null_count < len(column)):
-                    found |= mask(pc.match_substring_regex(column, clue, ignore_case=True))
-                likely &= found
-            self._where[positions[~likely]] = ABSENT
-            batches = rows.filter(likely).to_batches(64)
-            yield from zip(positions[likely].tolist(), (row for one in batches for row in one.to_pylist()), strict=True)
-            yield -1, None
+    def _having_clues(self, rows: Any) -> Array:
+        """Most rows are ruled out by their stored bytes, which is far quicker than reading them."""
+        columns = [rows[name].cast(pa.binary()) for name in SEARCHED if name in rows.column_names]
+        likely = np.ones(len(rows), bool)
+        for clue in self._phrase.clues:
+            found = np.zeros(len(rows), bool)
+            for column in (column for column in columns if column.null_count < len(column)):
+                found |= mask(pc.match_substring_regex(column, clue, ignore_case=True))
+            likely &= found
+        return likely
+
+    def _examine_pending(self) -> bool:
+        """False if the page's time ran out."""
+        for position, row in self._pending:
+            current = self._index.current[position]
+            text, own = shown_text(row) if current else (failure_text(row), 0)
+            match = self._phrase.pattern.search(text, own) or self._phrase.pattern.search(text)
+            self._where[position] = ABSENT if not match else PRESENT if match.end() > own else IN_PROMPTS
+            trial = position if current else self._index.owner_of(position)
+            if match and (len(self._excerpts) < _EXCERPTS_KEPT or trial in self._listed):
+                self._excerpts.setdefault(trial, excerpt(match))
+            if time.monotonic() > self._deadline:
+                return False
+        return True

@@ -149,10 +149,14 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         kept &= mask(pc.is_in(ids, matched))
 
     sorts = [name for name in SORTS if len(shown) > 1 or name not in ("disagreement", "lost", "gained")]
-    sort = query.choice("sort", list(SORTS))
-    sort = sort if sort in sorts else sorts[0]
+    sort = query.choice("sort", [*SORTS, *(f"arm-{arm.number}" for arm in arms)])
+    by_arm = {f"arm-{arm.number}": at for at, arm in enumerate(shown)}
+    sort = sort if sort in sorts or sort in by_arm else sorts[0]
     order = order[kept[order]]
-    if sort != "task":
+    if sort in by_arm:
+        with np.errstate(invalid="ignore"):  # An unscored task has NaN, which comes last.
+            order = order[np.argsort(passes[order, by_arm[sort]] / scored[order, by_arm[sort]], kind="stable")]
+    elif sort != "task":
         key = {
             "disagreement": -measures.disagreement,
             "flakiness": -measures.flakiness,
@@ -187,7 +191,8 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "task_count": len(ids),
         "domains": sorted(domains.unique().drop_null().to_pylist()),
         "sort": sort,
-        "sorts": {name: SORTS[name].format(shown[first].number) for name in sorts},
+        "sorts": {name: SORTS[name].format(shown[first].number) for name in sorts}
+        | ({sort: f"Hardest for {sort.replace('-', ' ')}"} if sort in by_arm else {}),
         "first": shown[first],
         "labels": labels,
         "shows": SHOWS,
