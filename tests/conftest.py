@@ -1,4 +1,6 @@
+import gc
 import os
+import signal
 from pathlib import Path
 
 import pytest
@@ -11,8 +13,13 @@ settings.load_profile("seeded")
 
 
 def pytest_configure(config):
+    signal.signal(signal.SIGINT, signal.default_int_handler)  # a shell's background job would ignore the tests' Ctrl-C
     if (expected := os.environ.get("ROLLMILL_EXPECTED_SKIPS")) is not None:
         config.pluginmanager.register(SkipCheck(expected.splitlines()))
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks all that the tests import
 
 
 @pytest.fixture(scope="session")

@@ -173,9 +173,10 @@ def _importing_from(path: Path) -> Iterator[_Folder]:
         _folders[path] = _Folder()
         _folders[path].inherited.update(_registered_from(path))
     folder = _folders[path]
-    for other in _folders.keys() - {path}:
-        # Two suites may each have a helpers.py.
-        _unregister(name for name in _registered_from(other) if _provides(path, name))
+    # Two suites may each have a helpers.py.
+    if clashing := [name for name in _named_after_files_in(path) if _provides(path, name)]:
+        for other in _folders.keys() - {path}:
+            _unregister(_imported_from(other, clashing))
     sys.modules.update(folder.modules)
     wrote_bytecode, sys.dont_write_bytecode = sys.dont_write_bytecode, True
     sys.path.insert(0, str(path))
@@ -201,12 +202,22 @@ def _provides(folder: Path, module: str) -> bool:
 
 
 def _registered_from(folder: Path) -> list[str]:
-    """The folder's modules in `sys.modules`, apart from those that the program had imported before we came."""
+    return _imported_from(folder, _named_after_files_in(folder))
+
+
+def _named_after_files_in(folder: Path) -> list[str]:
+    """The names in `sys.modules` that could be this folder's."""
     tops = {entry.name.removesuffix(".py") for entry in folder.glob("*")} | {_package_for(folder)}
+    return [name for name in sys.modules.copy() if name.partition(".")[0] in tops]
+
+
+def _imported_from(folder: Path, names: Iterable[str]) -> list[str]:
+    """Those of these modules that are the folder's, apart from what the program had imported before we came."""
+    inherited = _folders[folder].inherited
     return [
         name
-        for name, module in sys.modules.copy().items()
-        if name.partition(".")[0] in tops and name not in _folders[folder].inherited and _lies_in(module, folder)
+        for name in names
+        if name not in inherited and (module := sys.modules.get(name)) and _lies_in(module, folder)
     ]
 
 
