@@ -90,6 +90,7 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         until(lambda: given_up(doomed))
         noticed_at = time.time()  # an older progress file may still count the dead worker, and not yet the new one
         until(lambda: late.workers() and (now := progress(out))["updated_at"] > noticed_at and now["workers"] == 3)
+        cut_at = stats_of(url)["per_second"][-1]["second"]
         with flaky.cut_off():  # too briefly for Ray to notice
             time.sleep(5)
             back_at = stats_of(url)["per_second"][-1]["second"]
@@ -102,13 +103,15 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         table = driver.communicate(timeout=600)[0]
         stats = stats_of(url)
 
-    # Requests that were sent on time into the cut link wait in TCP's buffers, and arrive together when it is back.
-    refusing = {second["second"] - back_at for second in stats["per_second"] if second["refused"]}
-    print(f"refusals came {refusing} s after the link was back")
-    assert refusing <= {0, 1, 2, 3}
+    # Requests that were sent on time into the cut link wait in TCP's buffers. Its retries back off, so they arrive
+    # up to the cut's length after its end. A window that they can reach is counted from the start of the cut.
+    settled_at = 2 * back_at - cut_at + 1
+    refusing = {second["second"] for second in stats["per_second"] if second["refused"]}
     calls = {second["second"]: second["calls"] for second in stats.pop("per_second")}
-    busiest = max(sum(calls.get(start + offset, 0) for offset in range(10)) for start in calls)
-    print((lab.project / "log").read_text(), table, list(calls.values()), stats, f"{busiest} calls in the busiest 10 s")
+    windows = [range(cut_at if cut_at < start <= settled_at else start, start + 10) for start in calls]
+    excess = max(sum(calls.get(second, 0) for second in window) - len(window) * CALLS_PER_S for window in windows)
+    print((lab.project / "log").read_text(), table, list(calls.values()), stats, f"at most {excess} calls too many")
+    assert refusing <= set(range(back_at, settled_at + 1))
     assert driver.returncode == 0
     recorded = [json.loads(line) for line in gzip.decompress(replay.read_bytes()).splitlines()]
     rows = Run(out).trials.to_table(columns=["task_id", "repeat", "reward", "steps"]).to_pylist()
@@ -117,7 +120,7 @@ async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_g
         (str(each["task_index"]), each["trial"]): (each["recorded_reward"], each["steps"]) for each in recorded
     }
     assert re.search(r"0\.420\D.*0\.273\D.*0\.220\D.*0\.200", table) and "raylet" not in table
-    assert stats["refused"] <= stats["calls"] / 100 and busiest <= 10.5 * CALLS_PER_S
+    assert stats["refused"] <= stats["calls"] / 100 and excess <= CALLS_PER_S / 2
 
 
 def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab, model):
