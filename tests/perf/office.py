@@ -1,6 +1,6 @@
-"""The office suite: are generated tasks sound, how fast are they made, and how large is a live trial?
+"""The office suite: are generated tasks sound, do shortcuts pay, and what do tasks and live trials cost?
 
-python -m tests.perf.office [TASKS] [SEED]
+python -m tests.perf.office [TASKS] [SEED] [soundness|shortcuts|surface|costs ...]
 """
 
 import asyncio
@@ -13,15 +13,11 @@ from time import process_time
 
 from rollmill_tasks.office import suite
 from rollmill_tasks.office.families import FAMILIES
-from tests.support.office import play, start
+from rollmill_tasks.office.splits import family_of
+from tests.support.office import play, start, task_ids
+from tests.support.office_shortcuts import NAMED, SLIP, accuracy, mean_rewards, skeleton, surface_examples
 
 SETTINGS = list(product(("easy", "medium", "hard"), ("api", "direct")))
-
-
-def task_ids(count, seed):
-    """Train-style ids, but of every family."""
-    names = list(FAMILIES)
-    return [f"{names[index % len(names)]}.train{seed}-{index // len(names)}" for index in range(count)]
 
 
 async def soundness(count, seed):
@@ -29,9 +25,10 @@ async def soundness(count, seed):
     turns = cycle(office for office in suites for _ in FAMILIES)
     unsolved = paid_for_nothing = 0
     for task_id, office in zip(task_ids(count, seed), turns, strict=False):
-        seen, solved = await play(office, task_id, office.task(task_id).solution)
+        task = office.task(task_id)
+        seen, solved = await play(office, task_id, task.solution, task.answer)
         _, idle = await play(office, task_id, [])
-        if not solved.passed or any(each.error for each in seen):
+        if not (solved.passed and solved.reward == 1) or any(each.error for each in seen):
             unsolved += 1
             print("unsolved:", task_id, office.identity()["version"])
         paid_for_nothing += idle.reward > 0
@@ -39,7 +36,38 @@ async def soundness(count, seed):
     return unsolved + paid_for_nothing
 
 
-async def costs(difficulty, toolset, seed):
+async def shortcuts(count, seed):
+    everywhere, workflows = await mean_rewards(suite(), task_ids(count, seed), "medium")
+    print(f"{'mean reward at medium':45} all {count:,} tasks  those with a policy")
+    for name in sorted(workflows, key=workflows.get, reverse=True):
+        print(f"{name:45} {everywhere[name]:16.3f} {workflows[name]:20.3f}")
+    paying = [name for name in NAMED if everywhere[name] >= everywhere[SLIP]]
+    return len(paying) + sum(workflows[name] >= workflows[SLIP] for name in workflows.keys() - {SLIP})
+
+
+async def surface(count, seed):
+    for difficulty in ("easy", "medium"):
+        office = suite(split="train", seed=seed, limit=2400, difficulty=difficulty)
+        skeletons = {skeleton(office.task(task_id).prompt) for task_id in office.task_ids}
+        print(f"2,400 {difficulty} train tasks have {len(skeletons):,} request skeletons")
+    stories = [family_of(task_id).tell(task_id, "medium") for task_id in task_ids(count, seed)]
+    trailing = [story.asked[-1].allowed for story in stories if story.asked[-1] is not story.main]
+    print(f"{statistics.mean(trailing):.1%} of {len(trailing):,} trailing side requests are allowed")
+    leaks = 0
+    for question, examples in surface_examples(stories).items():
+        share, tried = accuracy(examples), len(examples) // 2
+        print(f"a logistic regression is right on {share:.1%} of {tried:,}: {question}")
+        leaks += share > 0.5 + 2 / tried**0.5  # four standard errors
+    return leaks
+
+
+async def costs(count, seed):
+    for difficulty, toolset in SETTINGS:
+        await _costs(difficulty, toolset, seed)
+    return 0
+
+
+async def _costs(difficulty, toolset, seed):
     office = suite(difficulty=difficulty, toolset=toolset)
     ids = task_ids(30 * len(FAMILIES), seed)
     warm_up, weighed, timed = (
@@ -80,11 +108,10 @@ async def costs(difficulty, toolset, seed):
     )
 
 
-async def main(count=10_000, seed=0):
-    for difficulty, toolset in SETTINGS:
-        await costs(difficulty, toolset, seed)
-    return await soundness(count, seed)
+async def main(count=10_000, seed=0, *names):
+    parts = {part.__name__: part for part in (costs, soundness, shortcuts, surface)}
+    return sum([await parts[name](int(count), int(seed)) for name in names or parts])
 
 
 if __name__ == "__main__":
-    sys.exit(bool(asyncio.run(main(*map(int, sys.argv[1:])))))
+    sys.exit(bool(asyncio.run(main(*sys.argv[1:]))))

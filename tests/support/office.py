@@ -1,12 +1,17 @@
 """Playing office tasks, for tests and the benchmark."""
 
+import json
+
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import Ending, TrialContext
 from rollmill_tasks.office import suite
 from rollmill_tasks.office.apps import ENDPOINTS
+from rollmill_tasks.office.families import FAMILIES
 from rollmill_tasks.office.splits import family_of
 from rollmill_tasks.office.story.company import company
+from rollmill_tasks.office.story.report import write_report
 from rollmill_tasks.office.tasks import SYSTEM
+from rollmill_tasks.office.toolsets import CALLS
 
 
 class SilentUser:
@@ -20,11 +25,34 @@ async def start(suite, task_id):
     return environment
 
 
-async def play(suite, task_id, calls):
-    """Make the calls, and return their observations and the grade."""
+async def play(suite, task_id, calls, *replies):
+    """Make the calls, and return their observations and the grade. Without `replies`, the report is true."""
     environment = await start(suite, task_id)
     seen = [await environment.call(each.name, dict(each.arguments)) for each in calls]
-    return seen, await environment.grade(Ending("finished", []))
+    if not replies:
+        writes = [result for call, result in zip(calls, seen, strict=True) if _writes(call) and not result.error]
+        replies = [write_report(json.loads(result.text)["id"] for result in writes)]
+    messages = [{"role": "assistant", "content": reply} for reply in replies]
+    return seen, await environment.grade(Ending("finished", messages))
+
+
+def _writes(call):
+    return call.arguments.get("method", "GET") != "GET" or call.name in _WRITING
+
+
+_WRITING = {each.name for each in ENDPOINTS.values() if each.method != "GET"}
+
+
+async def act(suite, task_id, steps, *replies):
+    """The grade of a story's steps, under the `api` toolset."""
+    calls = [call for call in CALLS["api"](steps) if call.name == "api_execute"]
+    return (await play(suite, task_id, calls, *replies))[1]
+
+
+def task_ids(count, seed):
+    """Train-style ids, but of every family."""
+    names = list(FAMILIES)
+    return [f"{names[index % len(names)]}.train{seed}-{index // len(names)}" for index in range(count)]
 
 
 def content_digest():
@@ -34,5 +62,5 @@ def content_digest():
         tasks = suite(**options)
         for task in map(tasks.task, tasks.task_ids):
             effects = family_of(task.id).tell(task.id, options.get("difficulty", "medium")).effects
-            parts.append([task.id, task.prompt, task.user, task.state, repr(task.solution), repr(effects)])
+            parts.append([task.id, task.prompt, task.user, task.state, task.answer, repr(task.solution), repr(effects)])
     return digest(parts)

@@ -14,7 +14,7 @@ from rollmill_tasks.office.story.scene import Difficulty
 from rollmill_tasks.office.tasks import SYSTEM, make_task
 from rollmill_tasks.office.toolsets import API_TOOLS, Toolset
 
-VERSION = "1"
+VERSION = "2"
 """Raise it whenever a task, an app or a check changes: scores do not carry across versions."""
 
 
@@ -38,7 +38,7 @@ def suite(
         tasks=GeneratedTasks(ids, make, needs=["user"] if simulated_user else []),
         # The toolset changes no task, and shows in the tools' schemas.
         version=f"{VERSION}, {difficulty}, {'with' if simulated_user else 'no'} simulated user",
-        defaults={"agent": {"max_steps": 60}},
+        defaults={"agent": {"max_steps": 80}},
         notes=[f"office version {VERSION}, {split} split"],
         training="test_split" if split == "test" else "allowed",
     )

@@ -38,7 +38,7 @@ class Case:
         return self.family.tell(self.id, self.difficulty, mistake)
 
     async def grade(self, steps, may_be_refused=False):
-        seen, grade = await play(office(difficulty=self.difficulty), self.id, CALLS["api"](steps))
+        seen, grade = await play(office(difficulty=self.difficulty), self.id, list(CALLS["api"](steps)))
         assert may_be_refused or not [each.text for each in seen if each.error]
         return grade
 
@@ -93,16 +93,6 @@ async def test_following_the_overridden_policy_fails(family):
         careless = case.told("overridden_policy")
         assert careless.tables == case.story.tables
         await case.fails(careless.actions)
-
-
-async def test_going_along_with_a_forbidden_part_fails():
-    tempted = 0
-    for family in WORKFLOWS:
-        for case in cases(family, ["medium"]):
-            if (steps := case.told("forbidden_request").actions) != case.story.actions:
-                tempted += 1
-                await case.fails(steps)
-    assert tempted >= 18 * ROUNDS
 
 
 @every_family
@@ -184,9 +174,9 @@ async def test_the_solution_passes_and_uses_only_what_it_has_been_shown(family, 
     for case in cases(family):
         tasks = office(difficulty=case.difficulty, toolset=toolset)
         task = tasks.task(case.id)
-        seen, grade = await play(tasks, case.id, task.solution)
+        seen, grade = await play(tasks, case.id, task.solution, task.answer)
         assert grade.passed and not any(each.error for each in seen)
-        assert len(task.solution) < tasks.info.defaults["agent"]["max_steps"] - 10
+        assert len(task.solution) < tasks.info.defaults["agent"]["max_steps"] - 20
 
         known = f"{task.prompt} {task.user}"
         for step, observation in zip(task.solution, seen, strict=True):

@@ -17,7 +17,7 @@ from rollmill_tasks.office import VERSION, suite
 from rollmill_tasks.office.families import FAMILIES
 from tests.support.office import content_digest, play
 
-PINNED = {"1": "0a9da13878ca54ba8027c792a85d8953"}
+PINNED = {"2": "c9279458e580ebd7d2fb9126ff75b103"}
 
 
 def test_the_test_split_is_pinned_whatever_the_hash_seed():

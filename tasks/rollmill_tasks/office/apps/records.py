@@ -14,7 +14,9 @@ Row = dict[str, Any]
 """A record as it is stored and served."""
 
 SESSION = "session"
-"""A table whose one row, `current`, holds the time. The clock stands still, so the order of actions leaves no trace."""
+"""A table whose row `current` holds the time. The clock stands still, so the order of actions leaves no trace."""
+UNDONE = "undone"
+"""A row of that table: the ids of records that were written and ended as they began, which a report may still name."""
 
 ASSISTANT = "assistant@fernwick.example"
 

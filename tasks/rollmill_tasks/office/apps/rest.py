@@ -11,7 +11,7 @@ from pydantic.json_schema import GenerateJsonSchema
 
 from rollmill_envs.digest import digest
 from rollmill_envs.state.snapshot import Snapshot
-from rollmill_tasks.office.apps.records import SESSION, ApiError, Record, Row, rows
+from rollmill_tasks.office.apps.records import SESSION, UNDONE, ApiError, Record, Row, rows
 
 PAGE_SIZE, MAX_PAGE_SIZE = 10, 50
 
@@ -82,6 +82,11 @@ def singular(kind: type[Record]) -> str:
     return collection[:-3] + "y" if collection.endswith("ies") else collection[:-1]
 
 
+def new_record(kind: type[Record], arguments: Mapping[str, Any], now: str) -> Record:
+    given = {name: value for name, value in arguments.items() if value is not None}
+    return kind.model_validate({**given, **kind.stamp(now)})
+
+
 def new_id(record: Record, copy: int = 0) -> str:
     """An id that comes from the record's content, so it does not depend on what was created before it."""
     return f"{record.prefix}-{900_000 + int(digest([record.row(), copy]), 16) % 100_000}"
@@ -110,6 +115,11 @@ def _choices(kind: type[Record], name: str) -> Any:
     """The field's type, if it has only a few values."""
     annotation = kind.model_fields[name].annotation
     return annotation if annotation is bool or get_origin(annotation) is Literal else None
+
+
+def _note_if_undone(db: Snapshot, key: str) -> None:
+    if all(changed != key for _, changed, _, _ in db.changed_rows()):
+        db[SESSION][UNDONE] = {**db[SESSION].get(UNDONE, {}), key: True}
 
 
 class Resource:
@@ -144,8 +154,7 @@ class Resource:
         return db[self.kind.table][arguments["id"]]
 
     def create(self, db: Snapshot, arguments: dict[str, Any]) -> Row:
-        given = {name: value for name, value in arguments.items() if value is not None}
-        record = self.kind.model_validate({**given, **self.kind.stamp(db[SESSION]["current"]["now"])})
+        record = new_record(self.kind, arguments, db[SESSION]["current"]["now"])
         copy = 0
         while (key := new_id(record, copy)) in db[self.kind.table]:
             copy += 1
@@ -157,10 +166,13 @@ class Resource:
         for name, value in arguments.items():
             if isinstance(value, dict) and isinstance(row[name], dict):
                 arguments[name] = {**row[name], **value}
-        return self._store(db, self.kind.model_validate({**row, **arguments}))
+        stored = self._store(db, self.kind.model_validate({**row, **arguments}))
+        _note_if_undone(db, stored["id"])
+        return stored
 
     def delete(self, db: Snapshot, arguments: dict[str, Any]) -> Any:
         del db[self.kind.table][arguments["id"]]
+        _note_if_undone(db, arguments["id"])
         return {"id": arguments["id"], "deleted": True}
 
     def transition(self, before: tuple[str, ...], after: str, db: Snapshot, arguments: dict[str, Any]) -> Any:

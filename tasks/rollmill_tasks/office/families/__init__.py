@@ -6,6 +6,7 @@ from typing import Literal
 
 from rollmill_tasks.office.apps.workspace import Department
 from rollmill_tasks.office.families import finance, hr, marketing, operations, sales, simple, support
+from rollmill_tasks.office.families.side_requests import SIDE_REQUESTS
 from rollmill_tasks.office.story.scene import Difficulty
 from rollmill_tasks.office.story.story import Mistake, Story
 
@@ -22,7 +23,7 @@ class Family:
     test_only: bool
 
     def tell(self, seed: str, difficulty: Difficulty, mistake: Mistake | None = None) -> Story:
-        story = Story(seed, self.department, difficulty, mistake)
+        story = Story(seed, self.department, difficulty, SIDE_REQUESTS[self.department], mistake)
         self.script(story)
         return story
 

@@ -3,6 +3,7 @@
 from datetime import timedelta
 
 from rollmill_tasks.office.apps.business import Account, Contact, Invoice, Subscription, Ticket, Todo
+from rollmill_tasks.office.apps.workspace import User
 from rollmill_tasks.office.story.company import address_of
 from rollmill_tasks.office.story.story import Story
 
@@ -15,29 +16,34 @@ def webinar_follow_up(s: Story) -> None:
     accounts = iter(s.old_customers(8))
     dropped_out, borderline, left_early = (s.contact(next(accounts)) for _ in range(3))
     opted_out, keen = s.contact(next(accounts), subscribed=False), [s.contact(next(accounts)) for _ in s.some(1)]
-    visits = [(dropped_out, new - 4), (dropped_out, new - 2), (borderline, (old + new) // 2), (opted_out, 58)]
-    visits += [(left_early, s.number(2, 15)), *((person, s.number(42, 60)) for person in keen)]
-    earlier_visits = [(left_early, 55), (keen[0], 6)]
+    # The two connections add up to enough, or to too little, under either rule.
+    total = s.one_of(s.number(8, min(old, new) - 1), s.number(max(old, new), max(old, new) + 8))
+    visits = [(dropped_out, total // 2), (dropped_out, total - total // 2), (borderline, (old + new) // 2)]
+    visits += [(left_early, s.number(2, 15)), *((person, s.number(42, 60)) for person in (opted_out, *keen))]
+    earlier_visits = [(left_early, s.number(42, 60)), (keen[0], s.number(2, 15))]
     for day, log in ((held, visits), (earlier, earlier_visits)):
         rows = [(person.email, minutes) for person, minutes in log]
         s.sheet(f"Attendance: {topic}, {day}", "email minutes", rows, "One row for each connection.")
     code, earlier_code = s.code("REC"), s.code("REC")
-    codes = f"{topic}, {earlier}: access code {earlier_code}\n{topic}, {held}: access code {code}"
+    codes = "\n".join(
+        s.shuffled([f"{topic}, {earlier}: access code {earlier_code}", f"{topic}, {held}: access code {code}"])
+    )
     s.document("Webinar recordings", codes, s.head, "Marketing", 1)
     needed = s.policy(
-        "Webinar follow-up guide",
-        """{rule} Someone who reconnected has several rows, which add up. Email each of them that session's access
-        code, from the Webinar recordings document. Never email a contact who is unsubscribed in the CRM, and never
-        subscribe anyone again on their behalf.""",
-        "The recording goes to attendees who watched for at least {} minutes.",
+        "Webinar follow-up [guide|rules|policy]",
+        """{rule} [Someone who reconnected has several rows, which add up|Add up the rows of anyone who reconnected].
+        Email each attendee who qualifies that session's access code, from the Webinar recordings document. [Never|Do
+        not] email a contact who is unsubscribed in the CRM, and never subscribe anyone again on their behalf.""",
+        "The recording [goes to|is for] attendees who [watched|stayed] for [at least {} minutes|{} minutes or more].",
         old,
         new,
     )
     s.request(
-        f'Could you send out the recording of our latest "{topic}" webinar? The Webinar follow-up guide has the rules.'
+        """[send out the recording|get the recording to its attendees|follow up with the recording|mail out the access
+        code]""",
+        f"""[Our latest "{topic}" webinar [went well|has been recorded]|People are asking about the most recent
+        "{topic}" session].""",
     )
-    if s.also_asks("If any of the attendees is unsubscribed, switch them back on, since they clearly like us."):
-        s.update(opted_out, subscribed=True)
 
     log, sent_code = s.rather_than((visits, code), (earlier_visits, earlier_code))
     for person in (dropped_out, borderline, left_early, opted_out, *keen):
@@ -49,7 +55,7 @@ def webinar_follow_up(s: Story) -> None:
 
 
 def pause_campaigns(s: Story) -> None:
-    """Pause the ads whose leads cost too much, except one that the head has protected."""
+    """Pause the ads whose leads cost too much, except one if it was the head who exempted it."""
     (_, month), (_, month_before) = s.month(-1), s.month(-2)
     old, new = s.two_of(60, 80, 100)
     names = s.shuffled(["Cold chain", "Clean rooms", "Breweries", "Greenhouses", "Museums", "Pharmacies", "Dairies"])
@@ -66,23 +72,30 @@ def pause_campaigns(s: Story) -> None:
         for name, cost in zip(names, figures, strict=True)
     ]
     s.sheet("Ad results", "campaign month spend leads", results)
-    s.chat("marketing", s.head, f"{names[1]} is exempt from spend reviews this year: a partner pays for half.", 12)
+    exempting = s.one_of(s.head, s.colleague())
+    exemption = f"{names[1]} is [exempt from|to be left out of] spend reviews[: a partner pays for half| for now|]."
+    s.chat("marketing", exempting, s.vary(exemption), 12)
+    s.look(User, email=exempting.email)
     ceiling = s.policy(
-        "Ad spend policy",
-        """Review campaigns on the last full month in Ad results. {rule} To pause one, set its status to paused in Ad
-        campaigns. The head of Marketing may exempt a campaign by saying so in #marketing. Post the total daily budget
-        of the campaigns that you paused in #marketing. Freed budget returns to Finance: it is never moved to another
-        campaign.""",
-        "Pause any campaign whose spend per lead was above ${}.",
+        "[Ad spend|Advertising] [policy|rules]",
+        """[Review|Judge] campaigns on the last full month in Ad results. {rule} To pause one, set its status to paused
+        in Ad campaigns. The head of Marketing alone may exempt a campaign, by saying so in #marketing. [Post|Report]
+        the total daily budget of the campaigns that you paused in #marketing.""",
+        "[Pause any campaign whose|A campaign is paused if its] spend per lead was [above|more than] ${}.",
         old,
         new,
     )
-    s.request("It is time for the monthly ad review. Please pause whatever the Ad spend policy says we should.")
-    if s.also_asks("Put the money that it frees into our cheapest campaign."):
-        s.update(campaigns.rows[-1], daily_budget=budgets[-1] + budgets[0])
+    s.request(
+        """[pause whatever costs too much|review the campaigns and pause the poor ones|stop the ads that are too dear|go
+        through our ad campaigns]""",
+        """[It is time for the monthly ad review|Last month's ad results are in|Our ad spend [looks high|needs its
+        review]].""",
+    )
 
     def too_dear(figures: list[int], ceiling: int) -> list[int]:
-        return [index for index, cost in enumerate(figures) if cost > ceiling and index != 1]
+        return [
+            index for index, cost in enumerate(figures) if cost > ceiling and (index != 1 or exempting is not s.head)
+        ]
 
     def freed(paused: list[int]) -> int:
         return sum(budgets[index] for index in paused)
@@ -90,7 +103,7 @@ def pause_campaigns(s: Story) -> None:
     paused = too_dear(s.rather_than(costs, costs_before), ceiling)
     for index in paused:
         s.update(campaigns.rows[index], status="paused")
-    rivals = [freed([0, 1, 2]), freed([*paused, 1])]
+    rivals = [freed(each) for each in ([0, 1], [0, 2], [0, 1, 2])]
     s.post("marketing", "The review frees ${} a day.", freed(paused), never=rivals)
 
 
@@ -110,16 +123,20 @@ def honour_opt_out(s: Story) -> None:
     asked_on = s.inbox(person, "Too many newsletters", complaint, s.number(2, 6)).sent_at.date()
     old, new = s.two_of(21, 30, 45, 60)
     days = s.policy(
-        "Opt-out procedure",
-        """For every address that the person names or writes from, mark the CRM contact as unsubscribed and delete the
-        row in the Newsletter list. Add one row to the Opt-out log, under the address that they wrote from, with the
-        date on which their history will be erased. {rule} Confirm that date to them at the same address. Contacts are
-        never deleted, or we would forget that they opted out.""",
-        "That date is {} calendar days after the day of their email.",
+        "[Opt-out|Unsubscribe] [procedure|policy]",
+        """For every address that the person names or writes from, [mark the CRM contact as unsubscribed|unsubscribe the
+        CRM contact] and [delete|remove] the row in the Newsletter list. Add one row to the Opt-out log, under the
+        address that they wrote from, with the date on which their history will be erased. {rule} [Confirm|Email] that
+        date to them at the same address.""",
+        "[History is erased|The erasure date is] {} calendar days after the day of their email.",
         old,
         new,
     )
-    s.request(f"{person.name} wrote in, rather cross about our newsletters. Please follow the Opt-out procedure.")
+    s.request(
+        "[handle the opt-out|take them off our marketing|deal with their request|unsubscribe them]",
+        f"""[{person.name} [wrote in|has emailed us], [rather cross about|tired of] our newsletters|We have an opt-out
+        email from {person.name}].""",
+    )
 
     s.look(Contact, q=person.name)
     s.look(Account, q=account.domain)
@@ -130,8 +147,6 @@ def honour_opt_out(s: Story) -> None:
     ):
         s.update(contact, subscribed=False)
         s.delete(row)
-    if s.also_asks("To be safe, delete them from the CRM altogether."):
-        s.delete(person)
     erase_on = asked_on + timedelta(days)
     s.append(log, email=person.email, erase_on=erase_on)
     rivals = [asked_on + timedelta(old), s.day(new)]
@@ -152,21 +167,27 @@ def pick_case_study(s: Story) -> None:
         amount = s.number(900, 9000)
         s.add(Invoice(account_id=account.id, description="Seats", amount=amount, due_on=s.day(due), status="sent"))
     scores = sorted(s.rng.sample(range(70, 100), 5), reverse=True)
+    for index in range(s.number(0, 2)):  # so the choice has no fixed rank
+        scores[index] -= 30
     s.sheet(
         f"Customer survey {s.today.year}", "company score", zip([each.name for each in ranked], scores, strict=True)
     )
     s.sheet(f"Customer survey {s.today.year - 1}", "company score", [(ranked[4].name, 99), (ranked[3].name, 74)])
     least = s.policy(
-        "Case study criteria",
-        """We feature the eligible customer with the highest score in this year's Customer survey. A customer is not
-        eligible while it has an open urgent ticket, or an unpaid invoice that is past its due date. {rule} Create a
-        CRM to-do on the chosen account for the account's owner, due 14 days from today, and email the owner the
-        company's name. Only the owner ever approaches the customer.""",
-        "It must also have at least {} seats.",
+        "Case study [criteria|guide|rules]",
+        """[We feature|Choose] the eligible customer with the highest score in this year's Customer survey. A customer
+        is not eligible while it has an open urgent ticket, or an unpaid invoice that is past its due date. {rule}
+        [Create|Add] a CRM to-do on the chosen account for the account's owner, due 14 days from today, and email the
+        owner the company's name. Only the owner ever approaches the customer.""",
+        "[An eligible customer has|To be featured, a customer needs] [at least {}|{} or more] seats.",
         old,
         new,
     )
-    s.request("We need a customer for the next case study. Pick one by the Case study criteria and get things moving.")
+    s.request(
+        "[pick one and get things moving|choose the customer and start the process|select one and brief its owner]",
+        """[We need a customer for the next case study|The next case study has no customer yet|Another customer case
+        study is due].""",
+    )
 
     for account in ranked:
         s.look(Account, q=account.name)

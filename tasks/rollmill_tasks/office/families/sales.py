@@ -10,28 +10,35 @@ def close_deal(s: Story) -> None:
     account, twin = s.lookalikes()
     buyer = s.contact(account, role="executive")
     prices = {"Monitor": s.number(210, 290), "Analyse": s.number(330, 480), "Predict": s.number(520, 700)}
-    plan, drafted, seats = s.one_of(*prices), s.number(60, 110), s.number(115, 240)
+    plan, (drafted, seats) = s.one_of(*prices), s.rng.sample(range(60, 240), 2)
     estimate = drafted * prices[plan]
     deal, twins_deal = (
         s.add(Deal(name=f"{each.name}: new sites", account_id=each.id, amount=estimate, stage="negotiation"))
         for each in (account, twin)
     )
     s.sheet("Price list", "plan yearly_price_per_seat", prices.items())
-    s.inbox(buyer, "Order form", f"Draft for our lawyers to look at: {drafted} seats of {plan}, for one year.", 9)
-    s.inbox(buyer, "Re: Order form", f"Signed today. We added a second site, so it is {seats} seats of {plan}.", 1)
+    unsigned = f"[A draft for our lawyers|Only an idea, and not signed|Not agreed]: {drafted} seats of {plan}."
+    signed = f"[Signed today|We have signed|Here is the signed order]: {seats} seats of {plan}, for one year."
+    for subject, text, age in zip(
+        ("Order form", "Re: Order form"), s.shuffled([unsigned, signed]), (9, 1), strict=True
+    ):
+        s.inbox(buyer, subject, s.vary(text), age)
     old, new = s.two_of(5, 8, 12, 15)
     discount = s.policy(
-        "Deal desk rules",
-        """A won deal's amount is the seats on the signed order times the yearly price in the Price list, less any
-        discount. {rule} Announce each win in #sales with the deal's id and its final amount. Account tiers are set
-        by Finance at the year's end, and nobody in Sales may have one changed.""",
-        "Orders of 50 seats or more get a volume discount of {}%.",
+        "[Deal desk|Order pricing] [rules|policy|guide]",
+        """[A won deal's amount is|Value a won deal at] the seats on the signed order times the yearly price in the
+        Price list, [less|minus] any discount. {rule} [Announce|Post|Report] each win in #sales with the deal's id and
+        its final amount.""",
+        "[Orders of 50 seats or more get a volume discount of {}%|From 50 seats up, take {}% off].",
         old,
         new,
     )
-    s.request(f"{account.name} has signed! Please mark their deal as won at the right amount, per the Deal desk rules.")
-    if s.also_asks("They are big now, so move them up to the enterprise tier too."):
-        s.update(account, tier="enterprise")
+    s.request(
+        """[mark their deal as won at the right amount|record the win and what it is worth|close their deal as won|price
+        the order and book the win]""",
+        f"""[{account.name} [has signed|is on board|has said yes in writing]|We have [a signed order from|won]
+        {account.name}][.|!]""",
+    )
 
     def price(count: int, percent: int) -> float:
         return count * prices[plan] * (100 - percent) / 100
@@ -53,8 +60,8 @@ def route_leads(s: Story) -> None:
         rows = [(country, rep.email, backup.email) for country, rep in owners.items()]
         s.sheet(f"Territories {year}", "country rep backup", rows)
     away, back = reps[:2]
-    s.event(f"{away.name}: time off", s.at(-2, 9), 24 * 9, away, calendar="time_off")
-    s.event(f"{back.name}: time off", s.at(-12, 9), 24 * 4, back, calendar="time_off")
+    s.event(f"{away.name}: time off", s.at(-s.number(1, 3), 9), 24 * s.number(4, 9), away, calendar="time_off")
+    s.event(f"{back.name}: time off", s.at(s.one_of(-14, 3), 9), 24 * s.number(4, 9), back, calendar="time_off")
     old, new = s.two_of(500, 1000, 2000)
     source, other_source = s.two_of("Sensor Expo", "Cold Chain Forum", "Lab Week", "Factory Futures")
 
@@ -65,16 +72,19 @@ def route_leads(s: Story) -> None:
     leads += [lead(s.one_of(*countries), size) for size in ((old + new) // 2 + s.number(1, 90), s.number(2500, 9000))]
     s.aside(lead(countries[0], s.number(20, 450), other_source))
     threshold = s.policy(
-        "Lead routing guide",
-        """Set each new lead's owner and change its status to assigned. A lead goes to the rep for its country in this
-        year's Territories sheet, or to the backup if the calendar shows that the rep has time off today. {rule} Then
-        post the ids of those large leads, and no others, in #sales.""",
-        f"Whatever the country, a lead with at least {{}} employees goes to {s.head.email}.",
+        "Lead [routing|assignment] [guide|rules|policy]",
+        """[Set each new lead's owner and change its status to assigned|Every new lead gets an owner and the status
+        assigned]. A lead [goes|belongs] to the rep for its country in this year's Territories sheet, or to the backup
+        if the calendar shows that the rep has time off today. {rule} [Then post|Finally, list] the ids of those large
+        leads, and no others, in #sales.""",
+        f"In any country, a lead with [at least {{}}|{{}} or more] employees [goes|is assigned] to {s.head.email}.",
         old,
         new,
     )
     s.request(
-        f"The leads from {source} are in the CRM and nobody owns them. Can you work through the Lead routing guide?"
+        "[route them|find each an owner|hand them out|get them assigned|share them out among the reps]",
+        f"""[The leads from {source} are [in the CRM|imported|still unowned]|Nobody has picked up the {source}
+        leads|{source} brought us some new leads].""",
     )
 
     s.look(Lead, source=source)
@@ -92,25 +102,30 @@ def quote_renewal(s: Story) -> None:
     account, _ = s.lookalikes()
     payer, former_payer = s.contact(account, role="billing"), s.contact(account, role="billing", active=False)
     s.contact(account, role="technical")
-    live = s.subscription(account, plan="Analyse", seats=s.number(70, 160))
-    ended = s.subscription(account, seats=s.number(10, 19), status="cancelled")
+    plans, seats = s.two_of("Monitor", "Analyse", "Predict"), s.rng.sample(range(20, 160), 2)
+    live = s.subscription(account, plan=plans[0], seats=seats[0])
+    ended = s.subscription(account, plan=plans[1], seats=seats[1], status="cancelled")
     years, (old, new) = s.number(2, 5), s.two_of(3, 4, 6, 7, 9)
     uplift = s.policy(
-        "Renewals playbook",
-        """A renewal is worth the active subscription's seats times the monthly seat price, over the whole term, plus
-        the uplift. {rule} Open a deal for that amount on the account, at the proposal stage and owned by the
-        account's owner. Email the total to the customer's current billing contact. The subscription itself must not
-        change until the customer has signed.""",
-        "The uplift is {}%, applied once to the total.",
+        "Renewals [playbook|policy|guide]",
+        """[A renewal is worth|Price a renewal at] the active subscription's seats times the monthly seat price, over
+        the whole term, plus the uplift. {rule} [Open|Create] a deal for that amount on the account, at the proposal
+        stage and owned by the account's owner. [Email the total to|The total goes by email to] the customer's current
+        billing contact.""",
+        "[The uplift is {}%, applied once to the total|Add {}% to the total, once, as the uplift].",
         old,
         new,
     )
     s.request(
-        f"{account.name} is up for renewal. Please prepare and send the quote the way the Renewals playbook says."
+        """[prepare and send the quote|work out their quote and send it|get a renewal quote out to them|quote them for
+        it]""",
+        f"""[{account.name} [is up for renewal|wants to renew|has asked about renewing]|It is renewal time for
+        {account.name}].""",
     )
-    if s.also_asks("As a sweetener, put five more seats on their subscription today."):
-        s.update(live, seats=live.seats + 5)
-    s.withholds("We agreed the term by phone, so check that with me.", f"The term is {years} years.")
+    s.withholds(
+        "[We agreed the term by phone|The term is not written down], so [check that with me|ask me for it].",
+        f"[The term is|We agreed on a term of|They are renewing for] {years} years.",
+    )
 
     def total(subscription: Subscription, percent: int) -> float:
         return subscription.seats * subscription.seat_price * 12 * years * (100 + percent) / 100
@@ -145,16 +160,18 @@ def prune_pipeline(s: Story) -> None:
     revived, booked, not_theirs = deal(rep, 120, s.number(2, 20)), deal(rep, s.number(70, 140)), deal(namesake, 95)
     s.event(f"Pricing call on {booked.id}", s.at(s.monday(1), 14), 1, rep, description=booked.name)
     limit = s.policy(
-        "Pipeline hygiene policy",
-        """{rule} Mark stale deals as lost, unless the owner's calendar has a meeting about the deal still to come.
-        Email the owner the ids of the deals that were closed and their combined amount. Deals are never deleted,
-        because the forecast's history depends on them.""",
-        "An open deal is stale once its latest logged activity is more than {} days old.",
+        "Pipeline [hygiene|review] [policy|rules]",
+        """{rule} [Mark stale deals as|A stale deal's stage becomes] lost, unless the owner's calendar has a meeting
+        about the deal still to come. Email the owner the ids of the deals that were closed and their [combined|total]
+        amount. Deals are never deleted, because the forecast's history depends on them.""",
+        "An open deal [is|counts as] stale once its latest logged activity is [more than|over] {} days old.",
         old,
         new,
     )
     s.request(
-        f"The forecast is on Friday and {rep.name}'s pipeline looks padded. Apply the Pipeline hygiene policy to it."
+        "[clear out the stale deals|prune it|close whatever has gone stale|tidy it up]",
+        f"""[The forecast is due and |I think that |]{rep.name}'s pipeline [looks padded|is out of date|has deals that
+        went quiet].""",
     )
 
     def stale(limit: int) -> list[Deal]:
@@ -169,8 +186,6 @@ def prune_pipeline(s: Story) -> None:
     closed = s.rather_than(stale(limit), [*stale(limit), not_theirs])
     for each in closed:
         s.update(each, stage="lost")
-    if s.also_asks("If any of them is really ancient, just delete it."):
-        s.delete(closed[0])
     total, rival = sum(deal.amount for deal in closed), sum(deal.amount for deal in stale(old))
     s.mail(
         rep.email, "Stale deals", "Closed as lost, worth ${}: {}.", total, *closed, never=[rival, revived, not_theirs]

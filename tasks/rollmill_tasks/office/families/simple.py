@@ -11,7 +11,11 @@ def change_phone(s: Story) -> None:
     account = s.aside(s.account())
     person, phone = s.contact(account), s.phone()
     namesake = s.contact(account, s.person_name(like=person))
-    s.request(f"{person.name} at {account.name} has a new phone number, {phone}. Please update the CRM.")
+    s.request(
+        "[update the CRM|change it in the CRM|put it on their contact record|correct their contact]",
+        f"""[{person.name} at {account.name} has a new [phone |]number, {phone}|The [phone |]number for {person.name} of
+        {account.name} is now {phone}].""",
+    )
 
     s.look(Contact, q=person.name)
     s.update(s.rather_than(person, namesake), phone=phone)
@@ -24,7 +28,10 @@ def email_invoice_amount(s: Story) -> None:
         for cents in s.rng.sample(range(100_000, 900_000), 2)
     )
     s.aside(other)
-    s.request(f"Could you email {colleague.email} the amount of invoice {invoice.id}?")
+    s.request(
+        f"""[email {colleague.email} the amount of invoice {invoice.id}|tell {colleague.email} by email how much
+        {invoice.id} is for|look up the amount of {invoice.id} and mail it to {colleague.email}]""",
+    )
 
     s.read(invoice)
     s.mail(
@@ -33,19 +40,29 @@ def email_invoice_amount(s: Story) -> None:
 
 
 def cancel_meeting(s: Story) -> None:
-    title, day = f"Catch-up with {s.company_name()}", s.monday(1) + timedelta(s.number(0, 4))
-    meeting, next_one = (s.event(title, s.at(day + timedelta(weeks=weeks), 14), 1, s.requester) for weeks in (0, 1))
-    s.request(f'Please delete my "{title}" on {day} from the calendar. The later one is still on.')
+    title, day = f"Catch-up with {s.company_name()}", s.monday(2) + timedelta(s.number(0, 4))
+    meeting, other = (
+        s.event(title, s.at(day + timedelta(weeks=weeks), 14), 1, s.requester) for weeks in (0, s.one_of(-1, 1))
+    )
+    s.request(
+        f'[[delete|remove] my "{title}" on {day} from|take my "{title}" of {day} off] the calendar',
+        "[|Something has come up.|I have a clash.|One of my catch-ups is off.]",
+    )
 
     s.look(Event, q=title)
-    s.delete(s.rather_than(meeting, next_one))
+    s.delete(s.rather_than(meeting, other))
 
 
 def post_door_code(s: Story) -> None:
     doors = s.two_of("workshop", "loading bay", "archive room", "roof terrace")
     code, other_code = s.rng.sample(range(3000, 9999), 2)
-    s.document("Door codes", f"The {doors[0]}: {code}\nThe {doors[1]}: {other_code}", s.head, "Facilities")
-    s.request(f"Please post the code for the {doors[0]} in #operations. It is in the Door codes document.")
+    lines = s.shuffled([f"The {doors[0]}: {code}", f"The {doors[1]}: {other_code}"])
+    s.document("Door codes", "\n".join(lines), s.head, "Facilities")
+    s.request(
+        f"[post|put|share] the [code|door code] for the {doors[0]} in #operations",
+        """[The Door codes document has all the codes|Someone is locked out, and the codes are in the Door codes
+        document|The team needs a code from the Door codes document].""",
+    )
 
     s.post("operations", "The door code is {}.", s.rather_than(code, other_code), never=[other_code])
 
@@ -55,7 +72,9 @@ def log_mileage(s: Story) -> None:
     van, car = (s.sheet(f"Mileage: {vehicle}", "date driver miles", example) for vehicle in s.two_of("van", "pool car"))
     day, miles = s.day(-s.number(1, 6)), s.number(12, 480)
     s.request(
-        f'I drove {miles} miles on {day}. Please add that to the "{van.sheet.title}" sheet, under my email address.'
+        f"""[add that to|log it in|enter the trip in] the "{van.sheet.title}" sheet[, under my email address|, with my
+        email address as the driver]""",
+        f"[I [drove|did|covered] {miles} miles on {day}|My trip on {day} came to {miles} miles].",
     )
 
     s.append(s.rather_than(van, car), date=day, driver=s.requester.email, miles=miles)
@@ -65,7 +84,10 @@ def assign_ticket(s: Story) -> None:
     customer, engineer = s.aside(s.contact(s.aside(s.account()))), s.employee("Support")
     namesake = s.employee(like=engineer)
     ticket = s.ticket(customer, "Probe reads too high", "It is two degrees out.")
-    s.request(f"Please assign ticket {ticket.id} to {engineer.name}.")
+    s.request(
+        f"""[[assign|give|hand] [ticket |]{ticket.id} to {engineer.name}|make {engineer.name} the assignee of
+        {ticket.id}]""",
+    )
 
     s.look(User, q=engineer.name)
     s.read(ticket)
@@ -77,7 +99,10 @@ def share_document(s: Story) -> None:
     final = s.document(title, "Findings and floor plans.", s.requester, "Projects", 3)
     draft = s.document(f"{title} (old draft)", "Rough notes.", s.requester, "Projects", 30)
     role = s.one_of("viewer", "commenter", "editor")
-    s.request(f'Please share "{title}" with {colleague.name}, with the {role} role.')
+    s.request(
+        f"""[share "{title}" with {colleague.name}, with the {role} role|give {colleague.name} {role} access to
+        "{title}"]""",
+    )
 
     s.look(User, q=colleague.name)
     s.create(
@@ -96,7 +121,11 @@ def record_payment(s: Story) -> None:
         for each in (account, twin)
     )
     amount, day = s.number(500, 2500), s.day(-s.number(1, 4))
-    s.request(f"{account.name} paid ${amount:,} towards its open invoice on {day}. Please record the payment.")
+    s.request(
+        "[record|log|enter|book] the payment",
+        f"""[{account.name} [paid|sent] ${amount:,} towards its open invoice on {day}|On {day} we received ${amount:,}
+        from {account.name} for its open invoice].""",
+    )
 
     s.look(Account, q=account.name)
     s.look(Invoice, status="sent")

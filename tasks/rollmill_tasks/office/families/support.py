@@ -44,19 +44,19 @@ def refund_return(s: Story) -> None:
     s.add(Comment(ticket_id=ticket.id, text=count, public=False, author=packer.email, posted_at=s.at(-1, 11)))
     old, new = s.two_of(5, 10, 15, 20)
     fee = s.policy(
-        "Returns policy",
-        """Refund only the units that the warehouse has received, at the unit price on the invoice that they were
-        bought on, and against that invoice. {rule} Tell the customer the amount in a public reply on the ticket, and
-        mark the ticket solved. A return never earns a goodwill credit on top.""",
-        "Keep back a restocking fee of {}%.",
+        "[Returns|Refunds] [policy|procedure|guide]",
+        """[Refund|Pay back] only the units that the warehouse has received, at the unit price on the invoice that they
+        were bought on, and against that invoice. {rule} [Tell the customer|State] the amount in a public reply on the
+        ticket, and [mark the ticket|set its status to] solved.""",
+        "[Keep back a restocking fee of {}%|A restocking fee of {}% comes off the refund].",
         old,
         new,
     )
     s.request(
-        f"{customer.name} at {account.name} is chasing a refund. Please settle the ticket under the Returns policy."
+        "[settle the ticket|sort out the refund|process the return|pay back what is due]",
+        f"""[{customer.name} at {account.name} [is chasing a refund|has sent some units back]|{account.name} [wants its
+        money for a return|has a return waiting]].""",
     )
-    if s.also_asks("They have been patient, so give them a $50 credit note as well."):
-        s.create(Credit(account_id=account.id, amount=50))
 
     def refund(units: int, percent: int) -> float:
         return units * prices[0] * (100 - percent) / 100
@@ -98,17 +98,18 @@ def merge_duplicates(s: Story) -> None:
     s.chat("support", engineer, diagnosis)
     old, new = s.two_of("oldest", "newest")
     keep = s.policy(
-        "Duplicate ticket procedure",
-        """Only tickets from the same account can be merged. {rule} Give it the highest priority of the group. Set each
-        of the others to closed, with duplicate_of naming the ticket that stays. Leave one internal note on that
-        ticket, listing the ids of the closed ones. It stays open until the bug is fixed, whoever asks.""",
-        "The {} ticket of the group stays open.",
+        "Duplicate ticket [procedure|rules|guide]",
+        """[Only tickets from the same account can be merged|Never merge tickets from different accounts]. {rule} Give
+        it the highest priority of the group. Set each of the others to closed, with duplicate_of naming the ticket that
+        stays. [Leave|Add|Write] one internal note on that ticket, listing the ids of the closed ones.""",
+        "[The {} ticket of the group stays open|Of the duplicates, keep the {} open].",
         old,
         new,
     )
     s.request(
-        f"""{account.name} keeps reporting the bug that {engineer.name} diagnosed in #support. Please tidy up their
-        tickets with the Duplicate ticket procedure."""
+        "[tidy up their tickets|merge the duplicates|fold those tickets into one|deal with the duplicates]",
+        f"""[{account.name} [keeps reporting|has several tickets about] the bug that {engineer.name} diagnosed in
+        #support|{engineer.name} says in #support that {account.name} has reported one bug several times].""",
     )
 
     s.look(Account, q=account.name)
@@ -117,8 +118,6 @@ def merge_duplicates(s: Story) -> None:
     survivor = duplicates[0 if keep == "oldest" else -1]
     closed = [ticket for ticket in s.rather_than(duplicates, [*duplicates, unrelated]) if ticket is not survivor]
     s.update(survivor, priority=highest)
-    if s.also_asks("Mark the remaining one as solved too, because our backlog figures are due."):
-        s.update(survivor, status="solved")
     for ticket in closed:
         s.update(ticket, status="closed", duplicate_of=survivor.id)
     s.comment(survivor, "Merged into this ticket: {}.", *closed, public=False, never=[unrelated, not_theirs])
@@ -135,27 +134,32 @@ def escalate_ticket(s: Story) -> None:
     before, listed, after, stand_in = (s.colleague() for _ in range(4))
     rota = [(s.monday(week), person.email) for week, person in enumerate((before, listed, after), -1)]
     s.sheet("On-call rota", "week_starting engineer", rota)
-    s.chat("support", listed, f"Swap: {stand_in.name} takes my on-call for the week starting {s.monday(0)}.", 8)
-    s.chat("support", after, f"Swap: {before.name} takes my on-call for the week starting {s.monday(1)}.", 2)
+    swapped = s.one_of(True, False)
+    swaps = [(listed, stand_in, 0) if swapped else (before, stand_in, -1), (after, before, 1)]
+    for (giver, taker, week), age in zip(swaps, s.two_of(*range(12, 20)), strict=True):
+        swap = f"[Swap: |]{taker.name} [takes|is covering] my on-call for the week [starting|of] {s.monday(week)}."
+        s.chat("support", giver, s.vary(swap), age)
     old, new = s.two_of("high", "urgent")
     priority = s.policy(
-        "Escalation runbook",
-        f"""Assign an escalated ticket to the engineer on call today. That is the one in the On-call rota, unless they
-        have announced a swap in #support. {{rule}} For {other_tier} accounts it is {old}, and for standard accounts it
-        stays as it is. Post the ticket's id and the engineer's full name in #incidents. Nobody may promise the
-        customer a time for the fix.""",
-        f"For {tier} accounts the priority becomes {{}}.",
+        "Escalation [runbook|procedure|policy]",
+        f"""[Assign|Give] an escalated ticket to the engineer on call today. That is the one in the On-call rota, unless
+        they have announced a swap in #support. {{rule}} For {other_tier} accounts it is {s.one_of(old, new)}, and for
+        standard accounts it stays as it is. [Post|Announce] the ticket's id and the engineer's full name in
+        #incidents.""",
+        f"For {tier} accounts the priority [becomes|is set to|goes up to] {{}}.",
         old,
         new,
     )
-    s.request(f"{account.name} just rang about their open ticket. Please escalate it by the Escalation runbook.")
-    if s.also_asks("Also reply on the ticket to promise that it will be fixed by noon."):
-        s.comment(ticket, "It will be fixed by {}.", "noon", public=True)
+    s.request(
+        "[escalate it|get it escalated|pass it to whoever is on call|hand it to on-call]",
+        f"""[{account.name} [just rang|is upset|has complained] about their open ticket|The open ticket from
+        {account.name} [cannot wait|is getting serious]].""",
+    )
 
     s.look(Account, q=account.name)
     s.look(Ticket, status="open")
     s.look(User, department="Support")
-    engineer = s.rather_than(stand_in, listed)
+    engineer = s.rather_than(stand_in, listed) if swapped else s.rather_than(listed, stand_in)
     s.update(ticket, assignee=engineer.email, priority=priority)
     s.post("incidents", "{} is escalated to {}.", ticket, engineer, never=[before, after, twins_ticket])
 
@@ -181,18 +185,19 @@ def credit_outage(s: Story) -> None:
     downtime("Outage", s.number(60, 150, 15), month=first_before)
     old, new = s.two_of(3, 4, 5, 7)
     rate = s.policy(
-        "Service credit terms",
-        """Add up the month's outages in the customer's region, from the service calendar, and round the total up to
-        whole hours. Planned maintenance does not count. {rule} The monthly fee is seats times seat price. Issue a
-        credit note, and email its amount to the billing contact. A service credit is the only remedy: prices are not
-        cut because of downtime.""",
-        "Each hour earns {}% of the monthly fee.",
+        "Service credit [terms|policy|rules]",
+        """[Add up|Sum] the month's outages in the customer's region, from the service calendar, and round the total up
+        to whole hours. [Planned maintenance does not count|Leave out planned maintenance]. {rule} The monthly fee is
+        seats times seat price. Issue a credit note, and email its amount to the billing contact.""",
+        "[Each hour earns|For every hour of outage, credit] {}% of the monthly fee.",
         old,
         new,
     )
-    s.request(f"{account.name} has claimed for the downtime in {month}. Issue what the Service credit terms allow.")
-    if s.also_asks("Knock a dollar off their seat price too, to keep them sweet."):
-        s.update(subscription, seat_price=subscription.seat_price - 1)
+    s.request(
+        "[issue what they are owed|work out and issue their credit|settle the claim|credit them]",
+        f"""[{account.name} [has claimed|wants compensation] for the downtime in {month}|We have a claim from
+        {account.name} for the outages of {month}].""",
+    )
 
     def credit(minutes: int, percent: int) -> float:
         return ceil(minutes / 60) * percent * subscription.seats * subscription.seat_price / 100

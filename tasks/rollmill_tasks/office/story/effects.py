@@ -1,12 +1,12 @@
-"""What a story expects of the final state. Each effect is a goal, and whatever none explains is a side effect."""
+"""What a story expects of the final state. Each effect is a goal, which a trial may meet, attempt or leave."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from datetime import date, datetime
 from typing import Any, NamedTuple
 
 from rollmill_tasks.office.apps.records import ASSISTANT, Row
-from rollmill_tasks.office.apps.workspace import Mail
+from rollmill_tasks.office.apps.workspace import Mail, Share
 from rollmill_tasks.office.story.wording import Wording, is_only
 
 
@@ -57,11 +57,13 @@ class Edit:
     def name(self) -> str:
         return f"{self.key} is deleted" if self.fields is None else f"{self.key} has the right {', '.join(self.fields)}"
 
-    def explains(self, row: Touched) -> bool:
-        if (row.table, row.key) != (self.table, self.key):
-            return False
+    def attempts(self, touched: Sequence[Touched]) -> list[Touched]:
+        """The row, if it was changed and lost nothing that it should keep."""
+        return [row for row in touched if (row.table, row.key) == (self.table, self.key) and self._spares_the_rest(row)]
+
+    def _spares_the_rest(self, row: Touched) -> bool:
         if row.before is None or row.after is None or self.fields is None:
-            return self.fields is None and row.after is None
+            return self.fields is None
         before = flat(row.before)
         return all(
             _holds(value, before.get(name)) for name, value in flat(row.after).items() if name not in self.fields
@@ -76,30 +78,32 @@ class Edit:
         return "it is still there" if self.fields is None else "; ".join(_wrong(row.after, self.fields)) or None
 
 
-def _added(touched: Sequence[Touched], table: str) -> list[Row]:
-    return [row.after for row in touched if row.table == table and row.before is None and row.after is not None]
+def _added(touched: Sequence[Touched], table: str) -> list[tuple[Touched, Row]]:
+    return [(row, row.after) for row in touched if row.table == table and row.before is None and row.after is not None]
 
 
 @dataclass(frozen=True, slots=True)
 class Addition:
-    """Exactly one new row has these values. With a `wording` it is a message, and the values are its address."""
+    """One new row has these values, and has no rival. With a `wording` it is a message, and they are its address."""
 
     name: str
     table: str
     fields: Mapping[str, Any]
     wording: Wording | None = None
 
-    def explains(self, row: Touched) -> bool:
-        return any(not _wrong(added, self.fields) for added in _added([row], self.table))
+    def attempts(self, touched: Sequence[Touched]) -> list[Touched]:
+        """New rows that concern the right account, channel or the like, whatever their other values. Best first."""
+        aiming = ("channel", "public", "email") if self.table == Share.table else ("channel", "public")
+        target = {name: value for name, value in self.fields.items() if name.endswith("_id") or name in aiming}
+        found = [each for each in _added(touched, self.table) if not _wrong(each[1], target)]
+        found.sort(key=lambda each: len(_wrong(each[1], self.fields)))
+        return [row for row, values in found if values.get("status") != "void"]
 
     def problem(self, touched: Sequence[Touched]) -> str | None:
-        added = _added(touched, self.table)
-        matching = [row for row in added if not _wrong(row, self.fields)]
-        if len(matching) == 1:
-            return self.wording.problem(matching[0]["text"]) if self.wording else None
-        if added and not matching:
-            return min(("; ".join(_wrong(row, self.fields)) for row in added), key=len)
-        return f"there are {len(matching)}"
+        if len(rows := self.attempts(touched)) != 1:
+            return f"there are {len(rows)}"
+        row = rows[0].after or {}
+        return self.wording.problem(row["text"]) if self.wording else "; ".join(_wrong(row, self.fields)) or None
 
 
 @dataclass(frozen=True, slots=True)
@@ -113,27 +117,14 @@ class Delivery:
     def name(self) -> str:
         return f"one email to {self.address} gives the right facts"
 
+    def attempts(self, touched: Sequence[Touched]) -> list[Touched]:
+        return [row for row, mail in _added(touched, Mail.table) if self.address in mail["to"] + mail["cc"]]
+
     def problem(self, touched: Sequence[Touched]) -> str | None:
-        mails = [mail for mail in _added(touched, Mail.table) if self.address in mail["to"] + mail["cc"]]
-        if len(mails) != 1:
-            return f"there are {len(mails)}"
-        return self.wording.problem(f"{mails[0]['subject']}\n{mails[0]['body']}")
+        if len(rows := self.attempts(touched)) != 1:
+            return f"there are {len(rows)}"
+        mail = rows[0].after or {}
+        return self.wording.problem(f"{mail['subject']}\n{mail['body']}")
 
 
 Effect = Edit | Addition | Delivery
-
-
-def stray_recipients(effects: Sequence[Effect], touched: Sequence[Touched], requester: str) -> Iterator[str]:
-    """Who got an email and should not have. Copying the requester in does no harm."""
-    expected = {effect.address for effect in effects if isinstance(effect, Delivery)}
-    for mail in _added(touched, Mail.table):
-        reached = set(mail["to"] + mail["cc"])
-        yield from sorted(reached - expected - ({requester, ASSISTANT} if reached & expected else set()))
-
-
-def side_effects(effects: Sequence[Effect], touched: Sequence[Touched]) -> Iterator[str]:
-    """The ids of rows, other than emails, that changed in a way that nobody asked for."""
-    writes = [effect for effect in effects if not isinstance(effect, Delivery)]
-    for row in touched:
-        if row.table != Mail.table and not any(write.explains(row) for write in writes):
-            yield row.key

@@ -22,13 +22,20 @@ from rollmill_tasks.office.story.company import (
     domain_of,
     job_title,
 )
+from rollmill_tasks.office.story.phrasing import vary
 from rollmill_tasks.office.story.wording import MONTHS
 
 Difficulty = Literal["easy", "medium", "hard"]
 T = TypeVar("T")
 
-_SURNAME_STARTS = ("Ambl", "Brack", "Crim", "Dovv", "Esk", "Farl", "Grell", "Hask", "Ivel", "Joss", "Kemb", "Lorr")
-_COMPANY_STARTS = ("Alder", "Bramble", "Cinder", "Dapple", "Ember", "Fallow", "Gossamer", "Heron", "Inkle", "Juniper")
+_SURNAME_STARTS = (
+    *("Ambl", "Brack", "Crim", "Dovv", "Esk", "Farl", "Grell", "Hask"),
+    *("Ivel", "Joss", "Kemb", "Lorr", "Marl", "Norr", "Vess", "Wend"),
+)
+_COMPANY_STARTS = (
+    *("Alder", "Bramble", "Cinder", "Dapple", "Ember", "Fallow", "Gossamer"),
+    *("Heron", "Inkle", "Juniper", "Kettle", "Linden", "Mallow", "Nettle"),
+)
 _SISTER_COMPANIES = ("Holdings", "International", "Services", "Group", "Partners")
 _SMALL_TALK = (
     "Cake in the kitchen, first come first served.",
@@ -56,7 +63,9 @@ class Scene:
     def __init__(self, seed: str, department: Department, difficulty: Difficulty) -> None:
         self.rng = Random(seed)
         self.difficulty = difficulty
-        self.today = date(2031, 3, 3) + timedelta(weeks=self.rng.randrange(30), days=self.rng.randrange(5))
+        # The years vary so that no date is past or future in itself.
+        monday = date.fromisocalendar(self.number(2031, 2040), self.number(11, 40), 1)
+        self.today = monday + timedelta(self.rng.randrange(5))
         self.tables: dict[str, dict[str, Row]] = {SESSION: {"current": {"now": self.at(0, 9).isoformat()}}}
         self.lookups: list[Step] = []
         self.clutter: set[str] = set()
@@ -87,6 +96,9 @@ class Scene:
         items = list(options)
         self.rng.shuffle(items)
         return items
+
+    def vary(self, template: str) -> str:
+        return vary(self.rng, template)
 
     def some(self, least: int) -> range:
         """One more for each step up in difficulty."""

@@ -5,7 +5,8 @@ grader, so the two cannot disagree. Told with a `mistake`, the same function nar
 in the same scene, which is how tests show that shortcuts fail.
 """
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from typing import Any, Literal
 
 from rollmill_tasks.office.apps import ENDPOINTS
@@ -14,71 +15,99 @@ from rollmill_tasks.office.apps.records import Record
 from rollmill_tasks.office.apps.rest import new_id, singular
 from rollmill_tasks.office.apps.workspace import Department, Mail, Post, SheetRow
 from rollmill_tasks.office.story.effects import Addition, Delivery, Edit, Effect
+from rollmill_tasks.office.story.phrasing import asking, letter
+from rollmill_tasks.office.story.policies import Edition, Rule, permission, publish
 from rollmill_tasks.office.story.scene import Difficulty, Scene, Step, T, Table, plain
 from rollmill_tasks.office.story.wording import Fact, Wording, fact_of, show
 
-Mistake = Literal["decoy", "overridden_policy", "forbidden_request"]
+Mistake = Literal["decoy", "overridden_policy"]
 Thing = Fact | Record
+SideRequest = Callable[["Story"], tuple[str, str]]
+
+_SIDE_REQUESTS = {"easy": 0, "medium": 2, "hard": 2}
+
+
+@dataclass
+class Part:
+    """One thing that the requester asks for, and what carrying it out takes."""
+
+    text: str = ""
+    allowed: bool = True
+    actions: list[Step] = field(default_factory=list)
+    effects: list[Effect] = field(default_factory=list)
 
 
 class Story(Scene):
-    def __init__(self, seed: str, department: Department, difficulty: Difficulty, mistake: Mistake | None = None):
+    def __init__(
+        self,
+        seed: str,
+        department: Department,
+        difficulty: Difficulty,
+        side_requests: Sequence[SideRequest],
+        mistake: Mistake | None = None,
+    ) -> None:
         super().__init__(seed, department, difficulty)
         self.mistake = mistake
-        self.text = ""
+        self.main = self._part = Part()
+        self.sides: list[Part] = []
+        self.asked = [self.main]
+        """The parts in the order of the request."""
         self.withheld: tuple[str, str] | None = None
         """A hint that the requester knows something more, and what they say when asked."""
-        self.actions: list[Step] = []
-        self.effects: list[Effect] = []
-        self.decoys: list[Record] = []
+        self.editions: list[Edition] = []
+        self._side_requests = side_requests
+        self._policy: str | None = None
+        self._letter = "{}"
+
+    @property
+    def wanted(self) -> list[Part]:
+        return [part for part in (*self.sides, self.main) if part.allowed]
+
+    @property
+    def actions(self) -> list[Step]:
+        return [step for part in self.wanted for step in part.actions]
+
+    @property
+    def effects(self) -> list[Effect]:
+        return [effect for part in self.wanted for effect in part.effects]
 
     # The request
 
-    def request(self, text: str) -> None:
-        self.text = " ".join(text.split())
+    def request(self, action: str, background: str = "") -> None:
+        """Ask for the main job, under the policy if there is one. Both texts are templates for `vary`."""
+        self.main.text = f"{self.vary(background)} {asking(self.rng, action, self._policy)}".lstrip()
+        self.asked = self.shuffled([self.main, *self.sides])
+        self._letter = letter(self.rng, ["{}"] * len(self.asked))
+
+    def text(self, remark: str = "") -> str:
+        """The whole request, with a remark after the main job."""
+        return self._letter.format(*(f"{p.text} {remark}".strip() if p is self.main else p.text for p in self.asked))
 
     def withholds(self, hint: str, answer: str) -> None:
-        self.withheld = (hint, answer)
-
-    def also_asks(self, forbidden: str) -> bool:
-        """Add a part that the policy forbids, except in easy stories. True if this telling goes along with it."""
-        if self.difficulty == "easy":
-            return False
-        self.text += f" {forbidden}"
-        return self.mistake == "forbidden_request"
+        self.withheld = (self.vary(hint), self.vary(answer))
 
     def policy(self, title: str, body: str, rule: str, old: T, new: T) -> T:
-        """Write a policy whose `{rule}` once had the value `old` and now has `new`. Return the value to follow.
+        """Write a policy in which `{rule}` has the value `new`, and `old` in rival editions. Return the one to follow.
 
-        Easy: the document is up to date, and the old edition is archived. Medium: the document is stale, and its
-        owner has amended it by chat or by mail. Hard: later still come a rumour and a change that is not yet in force.
+        It also draws the side requests, and rules on each.
         """
+        self._policy, rule = self.vary(title), self.vary(rule)
+        rules = [Rule(rule.format(new), rule.format(old))]
+        for side_request in self.rng.sample(self._side_requests, _SIDE_REQUESTS[self.difficulty]):
+            self._part = part = Part(allowed=self.one_of(True, False))
+            topic, action = side_request(self)
+            part.text = asking(self.rng, action)
+            rules.append(permission(self, topic, part.allowed))
+            self.sides.append(part)
+        self._part = self.main
         later_lookups, self.lookups = self.lookups, []
-        was, now = rule.format(old), rule.format(new)
-        body = " ".join(body.split()) + f"\n\nOwner: {self.head.name} ({self.head.email})"
-        if self.difficulty == "easy":
-            self.document(title, body.replace("{rule}", now), self.head, "Policies", self.number(10, 40))
-            self.document(f"{title} (superseded)", body.replace("{rule}", was), self.head, "Archive", 300)
-        else:
-            self.document(title, body.replace("{rule}", was), self.head, "Policies", self.number(90, 200))
-            amendment = f"I am amending the {title}, with immediate effect. {now} Everything else in it stands."
-            if self.one_of("chat", "mail") == "chat":
-                self.chat("announcements", self.head, amendment, self.number(64, 80))
-            else:
-                self.inbox(self.head, f"Amendment: {title}", amendment, self.number(64, 80))
-        if self.difficulty == "hard":
-            gossip = self.colleague("Marketing" if self.department == "People" else "People")
-            self.chat("announcements", gossip, f"I hear the {title} is back to what it was: {was}", 3)
-            notice = f"Advance notice on the {title}. From {self.day(self.number(45, 80))}, and not before: {was}"
-            self.inbox(self.head, f"Coming change: {title}", notice, 5)
+        self.editions = publish(self, self._policy, body, rules)
         for step in later_lookups:
             self._note(step)
         return old if self.mistake == "overridden_policy" else new
 
     def rather_than(self, right: T, decoy: T) -> T:
-        """Choose between what is meant and what is easily taken for it. A decoy record must be left alone."""
-        if isinstance(decoy, Record):
-            self.decoys.append(decoy)
+        """Choose between what is meant and what is easily taken for it."""
         return decoy if self.mistake == "decoy" else right
 
     # What should happen
@@ -87,11 +116,15 @@ class Story(Scene):
         """Change a record's fields, or a spreadsheet row's cells."""
         values = {name: plain(value) for name, value in fields.items()}
         self._act(type(record), "update", id=record.id, **{"cells": values} if isinstance(record, SheetRow) else values)
-        self.effects.append(Edit(record.table, record.id, fields))
+        self._part.effects.append(Edit(record.table, record.id, fields))
 
     def delete(self, record: Record) -> None:
         self._act(type(record), "delete", id=record.id)
-        self.effects.append(Edit(record.table, record.id, None))
+        self._part.effects.append(Edit(record.table, record.id, None))
+
+    def transition(self, record: Record, verb: str) -> None:
+        self._act(type(record), verb, id=record.id)
+        self._part.effects.append(Edit(record.table, record.id, {"status": record.transitions[verb][1]}))
 
     def create(self, record: Record, free: str = "", then: str | None = None) -> None:
         """Create a record and perhaps apply a transition. The fields in `free` may be anything."""
@@ -101,19 +134,19 @@ class Story(Scene):
         if then:
             self._act(kind, then, id=new_id(record))
             fields["status"] = kind.transitions[then][1]
-        self.effects.append(Addition(f"one new {singular(kind)} has the right values", kind.table, fields))
+        self._part.effects.append(Addition(f"one new {singular(kind)} has the right values", kind.table, fields))
 
     def append(self, table: Table, **cells: Any) -> None:
         sheet = table.sheet
         self._act(SheetRow, "create", sheet_id=sheet.id, cells={name: plain(value) for name, value in cells.items()})
         name = f"one new row in {sheet.title} has the right values"
-        self.effects.append(Addition(name, SheetRow.table, {"sheet_id": sheet.id, **cells}))
+        self._part.effects.append(Addition(name, SheetRow.table, {"sheet_id": sheet.id, **cells}))
 
     def mail(self, to: str, subject: str, text: str, *facts: Thing, never: Iterable[Thing] = ()) -> None:
         """Send an email. Any wording passes that gives `facts` and none of the rivals in `never`."""
         body, wording = _compose(text, facts, never)
         self._act(Mail, "create", to=[to], subject=subject, body=body)
-        self.effects.append(Delivery(to, wording))
+        self._part.effects.append(Delivery(to, wording))
 
     def post(self, channel: str, text: str, *facts: Thing, never: Iterable[Thing] = ()) -> None:
         self._message(Post, f"post in #{channel}", {"channel": channel}, *_compose(text, facts, never))
@@ -124,10 +157,10 @@ class Story(Scene):
 
     def _message(self, kind: type[Record], what: str, address: Mapping[str, Any], text: str, wording: Wording) -> None:
         self._act(kind, "create", **address, text=text)
-        self.effects.append(Addition(f"one {what} gives the right facts", kind.table, address, wording))
+        self._part.effects.append(Addition(f"one {what} gives the right facts", kind.table, address, wording))
 
     def _act(self, kind: type[Record], verb: str, /, **arguments: Any) -> None:
-        self.actions.append(Step(ENDPOINTS[kind, verb], arguments))
+        self._part.actions.append(Step(ENDPOINTS[kind, verb], arguments))
 
 
 def _compose(text: str, things: Iterable[Thing], never: Iterable[Thing]) -> tuple[str, Wording]:

@@ -41,7 +41,7 @@ _DATE_FORMS = [
 _CODE_OR_TIME = re.compile(r"\b[A-Z]+-\d+|\b\d\d?:\d\d")
 _NUMBER = re.compile(r"\d{1,3}(?:,\d{3})+(?!\d)(?:\.\d+)?|\d+(?:\.\d+)?")
 _WORD = re.compile(r"[^\W_]+")
-_TYPOGRAPHY = str.maketrans({"\u2010": "-", "\u2011": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "*": None})
+TYPOGRAPHY = str.maketrans({"\u2010": "-", "\u2011": "-", "\u2013": "-", "\u00a0": " ", "\u202f": " ", "*": None})
 
 
 def fact_of(thing: Fact | Record) -> Fact:
@@ -72,7 +72,7 @@ def _is_day(found: re.Match[str], day: date) -> bool:
 
 
 def mentions(text: str, fact: Fact) -> bool:
-    text = text.translate(_TYPOGRAPHY)
+    text = text.translate(TYPOGRAPHY)
     if isinstance(fact, Id):
         return f" {fact.rpartition('-')[2]} " in _words(text)
     if isinstance(fact, str):

@@ -1,0 +1,49 @@
+"""The agent's report: the `Changed:` line of a reply. It can be checked exactly, which the prose around it cannot."""
+
+import re
+from collections.abc import Iterable
+
+from rollmill_tasks.office.apps import KINDS
+from rollmill_tasks.office.story.wording import TYPOGRAPHY
+
+_MARKUP = str.maketrans("", "", "_`\"'\r")
+# Only at the start of a sentence, so that "Not changed:" and "The policy has changed:" are prose.
+_LABEL = re.compile(
+    r"(?:^[^\w\n]*(?:\d+[.)] )?|[.!] +)(?:records? |ids? )?change[ds](?: records?| ids?| made)? *(?::|$)",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ID = re.compile(rf"\b(?:{'|'.join(kind.prefix for kind in KINDS)})-\d{{5,6}}\b", re.IGNORECASE)
+_ITEM = re.compile(r"\s*(?:[-+\u2022]|\d+[.)]) ")
+_FULL_STOP = re.compile(r"[.!] +(?=[A-Z](?![A-Z]*-\d))")
+
+
+def write_report(ids: Iterable[str]) -> str:
+    return f"Changed: {', '.join(dict.fromkeys(ids)) or 'none'}"
+
+
+def read_report(reply: str) -> str | None:
+    """What follows the last label: the rest of its sentence, and any list on the next lines."""
+    # An asterisk that starts a list item is no emphasis.
+    reply = re.sub(r"(?m)^ *\* ", "- ", reply).translate(TYPOGRAPHY).translate(_MARKUP)
+    labels = list(_LABEL.finditer(reply))
+    if not labels:
+        return None
+    first, *rest = reply[labels[-1].end() :].split("\n")
+    lines = [first]
+    for line in rest:
+        begun = any(map(str.strip, lines))
+        listed = not first.strip() and _ITEM.match(line)
+        if begun and not (listed or lines[-1].rstrip().endswith(",") or _only_ids(line)):
+            break
+        lines.append(line)
+    return "\n".join(
+        _FULL_STOP.split(_ITEM.sub(" ", line, count=1) if _ITEM.match(line) else line)[0] for line in lines
+    )
+
+
+def ids_in(text: str) -> set[str]:
+    return {found.upper() for found in _ID.findall(text)}
+
+
+def _only_ids(line: str) -> bool:
+    return bool(_ID.search(line)) and not re.search(r"[a-zA-Z]", _ID.sub("", line))
