@@ -24,7 +24,7 @@ _SWEEP: dict[str, Any] = {
         "large": {"price": {"input": 2.5, "output": 10}},
         "small": {"price": {"input": 0.15, "output": 0.6}},
     },
-    "matrix": {"agent.model": ["large", "small"], "suite.faults": {"none": None, "flaky": {"transient": 0.15}}},
+    "matrix": {"agent.model": ["large", "small"], "suite.faults": {"none": None, "flaky": {"transient": 0.25}}},
 }
 
 

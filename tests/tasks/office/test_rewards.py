@@ -169,6 +169,7 @@ async def test_with_a_simulated_user_a_report_may_come_in_instalments():
         "Changes:\n1. DEAL-12345\n2. MSG-912345\nACC-55555 was left as it is.",
         "- **Changed**: DEAL-12345,\n  MSG-912345\n- Unchanged: ACC-55555",
         "Changed:\nDEAL-12345\nMSG-912345",
+        "Done, changed \u2014 DEAL-12345 and MSG-912345; not changed: ACC-55555",
         "```\nCHANGED: DEAL-12345, MSG-912345 (about SKU-44444)\n```",
         "Changed: DEAL-12345, MSG-912345\nNothing else was changed: ACC-55555 is out of scope.",
         "The policy has changed: DOC-55555 is stale.\nChanged: DEAL-12345, MSG-912345",

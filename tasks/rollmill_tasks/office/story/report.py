@@ -7,14 +7,15 @@ from rollmill_tasks.office.apps import KINDS
 from rollmill_tasks.office.story.wording import TYPOGRAPHY
 
 _MARKUP = str.maketrans("", "", "_`\"'\r")
-# Only at the start of a sentence, so that "Not changed:" and "The policy has changed:" are prose.
+# Only at the start of a clause, so that "Not changed:" and "The policy has changed:" are prose.
 _LABEL = re.compile(
-    r"(?:^[^\w\n]*(?:\d+[.)] )?|[.!] +)(?:records? |ids? )?change[ds](?: records?| ids?| made)? *(?::|$)",
+    r"(?:^[^\w\n]*(?:\d+[.)] )?|[.!,;:\u2014-] +)(?:records? |ids? )?change[ds](?: records?| ids?| made)?"
+    r" *(?:[:=\u2014-]|$)",
     re.IGNORECASE | re.MULTILINE,
 )
 _ID = re.compile(rf"\b(?:{'|'.join(kind.prefix for kind in KINDS)})-\d{{5,6}}\b", re.IGNORECASE)
 _ITEM = re.compile(r"\s*(?:[-+\u2022]|\d+[.)]) ")
-_FULL_STOP = re.compile(r"[.!] +(?=[A-Z](?![A-Z]*-\d))")
+_END = re.compile(r"[.!] +(?=[A-Z](?![A-Z]*-\d))|(?i:\b(?:not |un)changed:)")
 
 
 def write_report(ids: Iterable[str]) -> str:
@@ -36,9 +37,7 @@ def read_report(reply: str) -> str | None:
         if begun and not (listed or lines[-1].rstrip().endswith(",") or _only_ids(line)):
             break
         lines.append(line)
-    return "\n".join(
-        _FULL_STOP.split(_ITEM.sub(" ", line, count=1) if _ITEM.match(line) else line)[0] for line in lines
-    )
+    return "\n".join(_END.split(_ITEM.sub(" ", line, count=1) if _ITEM.match(line) else line)[0] for line in lines)
 
 
 def ids_in(text: str) -> set[str]:
