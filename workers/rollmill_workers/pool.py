@@ -3,6 +3,7 @@
 import asyncio
 import math
 import time
+from copy import copy
 from weakref import WeakValueDictionary
 
 from rollmill_envs.protocol import Prompt
@@ -29,12 +30,18 @@ class Model:
         self._first = first
         self._calls = calls
         self._replicas = replicas
-        self._urls = spec.endpoint.replicas
+        self.urls = spec.endpoint.replicas
         self._max_output = client.max_output_tokens
         self._estimator = UsageEstimator(spec, self._max_output)
 
     def chat(self, prompt: Prompt) -> Chat:
         return self.client.chat(prompt)
+
+    def at(self, urls: tuple[str, ...]) -> "Model":
+        """The same model and quota, on other replicas."""
+        moved = copy(self)
+        moved.urls, moved._replicas = urls, Replicas(len(urls))
+        return moved
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
         """The model's next turn. Raises CallError, with FAIL_ATTEMPT or STOP_RUN, once there is no hope of one."""
@@ -56,13 +63,13 @@ class Model:
                     caller.delayed_s += time.monotonic() - now
             caller.waiting = ON_THE_WIRE
             if caller.replica < 0:
-                caller.replica = replicas.choose(call.sent_at) if len(self._urls) > 1 else 0
+                caller.replica = replicas.choose(call.sent_at) if len(self.urls) > 1 else 0
             replica = caller.replica
             replicas.in_flight[replica] += 1
             lowered = call.reserved.max_output
             max_output = lowered or (self._max_output if call.reserved.usd else None)  # a reservation rests on it
             try:
-                turn = await self.client.send(chat, caller, self._urls[replica], calls.read_headers, max_output)
+                turn = await self.client.send(chat, caller, self.urls[replica], calls.read_headers, max_output)
             except CallError as error:
                 retries = retries or Retries(self.spec.endpoint.max_attempts)
                 delay = self._failed(call, caller, error, retries, began_at)

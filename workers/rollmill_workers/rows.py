@@ -103,6 +103,8 @@ class Row(Attempt, kw_only=True, gc=False):
     dropped_defaults: list[str] | None = None
     """`role: setting` for each default that a model does not accept."""
     metrics: dict[str, float] | None = None
+    training_reward: float | None = None
+    """Feeds only: what `score` made of the trial."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):

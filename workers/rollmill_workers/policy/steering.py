@@ -27,12 +27,12 @@ class _Overtaken(Exception):
 
 class Steering:
     def __init__(self) -> None:
-        self._policy = Policy()
+        self.policy = Policy()
         self._going = asyncio.Event()
         self._going.set()
 
     def follow(self, policy: Policy) -> None:
-        self._policy = policy
+        self.policy = policy
         if policy.paused:
             self._going.clear()
         else:
@@ -49,13 +49,13 @@ class Steering:
 
     async def attempt(self, send: Callable[[Policy], Awaitable[Turn]]) -> Turn:
         """A turn belongs to the policy under which it was sent."""
-        policy = self._policy
+        policy = self.policy
         if policy.paused:
             raise _Overtaken
         try:
             turn = await send(policy)
         except CallError:
-            if self._policy is policy:
+            if self.policy is policy:
                 raise
             raise _Overtaken from None
         if turn.policy_version is None:
@@ -78,19 +78,27 @@ class SteeredModel:
         return self._client.chat(prompt)
 
     async def reply(self, chat: Chat, caller: Caller) -> Turn:
-        return await self._steering.take_turn(caller, lambda: self._model.reply(chat, caller))
+        return await self._steering.take_turn(caller, lambda: self._model_for(caller).reply(chat, caller))
+
+    def _model_for(self, caller: Caller) -> Model:
+        if self._is_policy and (urls := self._steering.policy.replicas):
+            if urls != self._model.urls:
+                self._model = self._model.at(urls)
+            if caller.replica >= len(urls):
+                caller.replica = -1
+        return self._model
 
     async def send(
         self, chat: Chat, caller: Caller, base_url: str, on_headers: OnHeaders | None, max_output: int | None
     ) -> Turn:
         def send_under(policy: Policy) -> Awaitable[Turn]:
-            client, url = self._client, base_url
+            client = self._client
             if self._is_policy and policy.model:
                 if self._renamed.model_name != policy.model:
                     self._renamed = client.for_model(policy.model)
                 client = self._renamed
-            if self._is_policy and policy.replicas:
-                url = policy.replicas[caller.repeat % len(policy.replicas)]
-            return client.send(chat, caller, url, on_headers, max_output)
+            if self._is_policy and policy.replicas and base_url not in policy.replicas:
+                raise _Overtaken
+            return client.send(chat, caller, base_url, on_headers, max_output)
 
         return await self._steering.attempt(send_under)
