@@ -4,14 +4,14 @@ import random
 import re
 
 import torch
+from suite import COLOURS, ROOMS
 from tokenizers import Regex, Tokenizer, decoders, models, pre_tokenizers
 from transformers import LlamaConfig, LlamaForCausalLM, PreTrainedTokenizerFast
 
-COLOURS = ("red", "green", "blue", "yellow")
 SPECIAL = ("<pad>", "<end>", "<unknown>", "<user>", "<assistant>", "<tool>")
 PIECES = (
     *('<tool_call>{"name": "', 'look", "arguments": {', 'press", "arguments": {"colour": "', '"', "}}</tool_call>"),
-    *("match the lamp", "ok", "locked", "done", *COLOURS),
+    *("match the lamp in the ", "ok", "locked", "done", *COLOURS, *ROOMS),
 )
 TEMPLATE = (
     "{% for m in messages %}<{{ m.role }}>{{ m.content or '' }}"
@@ -60,7 +60,7 @@ def make_model(tokenizer, seed):
 
 
 def _random_conversation(chance):
-    messages = [{"role": "user", "content": "match the lamp"}]
+    messages = [{"role": "user", "content": f"match the lamp in the {chance.choice(ROOMS)}"}]
     for name in chance.choices(["look", "press"], k=chance.randint(1, 3)):
         arguments = {"colour": chance.choice(COLOURS)} if name == "press" else {}
         messages.append({"role": "assistant", "tool_calls": [{"function": {"name": name, "arguments": arguments}}]})

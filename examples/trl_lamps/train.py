@@ -12,12 +12,13 @@ from statistics import fmean
 import torch
 from datasets import Dataset
 from tiny_model import make_model, make_tokenizer
-from transformers import PrinterCallback
+from transformers import PrinterCallback, TrainerCallback
 from trl import GRPOConfig, GRPOTrainer
 
 from rollmill.feed.trainers.trl import Rollouts
 
 GROUP_SIZE = 16
+GROUPS_IN_A_STEP = 4
 STEPS_IN_A_POINT = 20
 
 
@@ -40,11 +41,25 @@ class CheckedTrainer(GRPOTrainer):
         return super()._compute_loss(model, inputs)
 
 
+class HeldOut(TrainerCallback):
+    """The greedy policy's pass rate on the test tasks, at the start and every so many steps."""
+
+    def __init__(self, rollouts, trainer):
+        self._rollouts, self._trainer, self.curve = rollouts, trainer, []
+
+    def on_step_end(self, args, state, control, **_):
+        if state.global_step % STEPS_IN_A_POINT == 0:
+            (arm,) = self._rollouts.evaluate(self._trainer, "lamps-test").arms
+            self.curve.append(arm.pass_rate)
+
+    on_train_begin = on_step_end
+
+
 def train(seed, steps, out):
     torch.set_num_threads(1)
     tokenizer = make_tokenizer()
     sweep = {
-        "suites": [{"use": str(Path(__file__).with_name("suite.py"))}],
+        "suites": [{"use": Path(__file__).with_name("suite.py"), "split": split} for split in ("train", "test")],
         "agent": {"max_steps": 4, "max_tokens": 8},
         "seed": seed,
     }
@@ -54,7 +69,7 @@ def train(seed, steps, out):
             seed=seed,
             max_steps=steps,
             num_generations=GROUP_SIZE,
-            per_device_train_batch_size=GROUP_SIZE * len(rollouts.prompts()),
+            per_device_train_batch_size=GROUP_SIZE * GROUPS_IN_A_STEP,
             learning_rate=1e-3,
             lr_scheduler_type="constant",
             use_cpu=True,
@@ -74,12 +89,13 @@ def train(seed, steps, out):
             reward_funcs=rollouts.reward,
         )
         trainer.remove_callback(PrinterCallback)
+        trainer.add_callback(held_out := HeldOut(rollouts, trainer))
         trainer.train()
     rewards = [entry["reward"] for entry in trainer.state.log_history if "reward" in entry]
     return {
         "seed": seed,
-        "first_step": rewards[0],
-        "curve": [round(fmean(rewards[at : at + STEPS_IN_A_POINT]), 2) for at in range(0, steps, STEPS_IN_A_POINT)],
+        "held_out": held_out.curve,
+        "training": [round(fmean(rewards[at : at + STEPS_IN_A_POINT]), 2) for at in range(0, steps, STEPS_IN_A_POINT)],
         "largest_logprob_gap": trainer.largest_gap,
         "tokens_checked": trainer.tokens_checked,
         "cpu_seconds": round(time.process_time()),

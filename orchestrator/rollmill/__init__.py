@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from rollmill.feed.errors import NoSignalError as NoSignalError
     from rollmill.feed.groups import Group as Group
     from rollmill.feed.groups import read_sequences as read_sequences
+    from rollmill.feed.samplers import SignalSampler as SignalSampler
     from rollmill.feed.token_policy import Sample as Sample
     from rollmill.feed.token_policy import TokenPolicy as TokenPolicy
     from rollmill.feed.token_policy import TokenRequest as TokenRequest
@@ -50,6 +51,7 @@ _EXPORTS = {
     "rollmill.feed.api": ["Feed"],
     "rollmill.feed.errors": ["FeedError", "NoSignalError"],
     "rollmill.feed.groups": ["Group", "read_sequences"],
+    "rollmill.feed.samplers": ["SignalSampler"],
     "rollmill.feed.token_policy": ["Sample", "TokenPolicy", "TokenRequest"],
     "rollmill.results": ["Run"],
     "rollmill.sweep.spec": ["Sweep"],

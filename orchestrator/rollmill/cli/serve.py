@@ -23,6 +23,10 @@ def command(
     max_staleness: Annotated[int, typer.Option(min=0, metavar="N", help="Versions that a group may be behind.")] = 4,
     batch_size: Annotated[int | None, typer.Option(min=1, metavar="N", help="Groups for each version.")] = None,
     keep_flat: Annotated[bool, typer.Option("--keep-flat", help="Deliver groups with equal rewards too.")] = False,
+    score: Annotated[str | None, typer.Option(metavar="FILE[:NAME]", help="Gives a group's training rewards.")] = None,
+    sampler: Annotated[
+        str | None, typer.Option(metavar="FILE[:NAME]", help="Chooses the tasks; `signal` favours those with one.")
+    ] = None,
     ack_timeout: Annotated[
         float, typer.Option(min=0.01, max=1e6, metavar="SECONDS", help="Until an unacknowledged group comes again.")
     ] = 600,
@@ -43,6 +47,8 @@ def command(
     log_to_stderr()
     loaded = load_sweep(sweep, parse_assignments(assignments or []) | ({"simulate": True} if simulate else {}))
     feed = None
+    if out is None and (score or sampler):
+        raise InputError("--score and --sampler are for the feed: add --out RUN.")
     if out is not None:
         feed = Feed(
             loaded,
@@ -51,6 +57,8 @@ def command(
             max_staleness=max_staleness,
             batch_size=batch_size,
             drop_flat=not keep_flat,
+            score=_load(score, "score") if score else None,
+            sampler=_sampler(sampler) if sampler else None,
             state=_read_state(state) if state else None,
             allow_test_split=allow_test_split,
             address=address,
@@ -63,6 +71,26 @@ def command(
         stats = feed.stats
         dropped = "".join(f", {count:,} dropped as {reason}" for reason, count in stats.dropped.most_common())
         print(f"{stats.delivered:,} groups delivered{dropped}. Trials are in {plain(feed.out)}.", file=sys.stderr)
+
+
+def _sampler(reference: str) -> Any:
+    from rollmill.feed.samplers import SignalSampler
+    from rollmill_tasks.user_code import blamed_on
+
+    sampler = SignalSampler if reference == "signal" else _load(reference, "sampler")
+    with blamed_on("--sampler"):
+        return sampler() if isinstance(sampler, type) else sampler
+
+
+def _load(reference: str, option: str) -> Any:
+    """A file's or a module's object, whose name is the option's unless it follows a colon."""
+    from rollmill_tasks.user_code import import_located, locate
+
+    place, colon, name = reference.rpartition(":")
+    place, name = (place, name) if colon and name.isidentifier() else (reference, option)
+    if (found := getattr(import_located(*locate(place, Path.cwd())), name, None)) is None:
+        raise InputError(f"--{option}: {place} is not a Python file or module that defines `{name}`.")
+    return found
 
 
 def _read_state(path: Path) -> Any:

@@ -29,7 +29,7 @@ class RunComparison(Report):
         self._runs = label_runs([old.run, new.run])
         self._old, self._new = self._runs
         for run in self._runs.values():
-            if run.manifest.kind not in ("sweep", "regrade", "import"):
+            if run.manifest.kind not in ("sweep", "evaluation", "regrade", "import"):
                 raise InputError(f"{run.location} was made by `{run.manifest.kind}`; only sweeps can be compared")
         self._earlier: dict[Tally, Tally] = {}
         super().__init__([old, new])

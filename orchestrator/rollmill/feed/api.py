@@ -4,6 +4,7 @@ import asyncio
 import os
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
+from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self, TypeVar
@@ -11,23 +12,28 @@ from typing import Any, Self, TypeVar
 import msgspec
 import structlog
 
+from rollmill.feed.blocking import BlockingFeed
 from rollmill.feed.engine import planning
 from rollmill.feed.engine.core import Engine, open_engine
-from rollmill.feed.engine.records import MAX_GROUP_SIZE, Options, Position, Stats
+from rollmill.feed.engine.mix import Mix
+from rollmill.feed.engine.records import MAX_GROUP_SIZE, Options, Position
+from rollmill.feed.engine.scheduler import Controls
+from rollmill.feed.engine.scoring import Score, Scorer
+from rollmill.feed.engine.stats import Stats
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.engine.thread import Host
 from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import Group, make_group
+from rollmill.feed.samplers import Sampler, check_sampler
 from rollmill.feed.token_policy import Asker, LocalPolicy, TokenPolicy
+from rollmill.reducer.report import Report
 from rollmill.runtime.display import log_to_stderr
 from rollmill.runtime.runner import default_out
 from rollmill.simulator import serve
-from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import SweepSource, load_sweep
-from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_tasks.origin import Origin
-from rollmill_workers.settings import Endpoint
+from rollmill_workers.policy.steering import Steering
 
 T = TypeVar("T")
 
@@ -46,9 +52,11 @@ class Feed:
         patience: Groups in a row without a signal, after which iterating raises `NoSignalError`.
             Default: two passes over the tasks, but from 100 to 1,000.
         retries: Further tries for a trial that ends in an error. Each replays what the policy had done.
+        score: From a group to its trials' training rewards. It is called before flat groups are dropped.
+        sampler: Chooses the stream's tasks, as `SignalSampler` does. Default: each once in a pass, in a seeded order.
         policy: A token-in, token-out function in this process, to sample in place of the agent's endpoint.
         state: What `state_dict` gave when the trainer's checkpoint was saved.
-        allow_test_split: Train on a benchmark's test tasks.
+        allow_test_split: Train on a benchmark's test tasks. Beside other suites, they also need a `weight`.
         address: A Ray cluster to join. Default: the one that this process is on, or else a private one.
         simulate: Sample the simulated model.
         overrides: Values by dotted key, such as `{"run.concurrency": 512}`.
@@ -67,6 +75,8 @@ class Feed:
         drop_flat: bool = True,
         patience: int | None = None,
         retries: int = 3,
+        score: Score | None = None,
+        sampler: Sampler | None = None,
         policy: TokenPolicy | None = None,
         state: Mapping[str, Any] | None = None,
         allow_test_split: bool = False,
@@ -81,10 +91,18 @@ class Feed:
             self._state = None if state is None else msgspec.convert(dict(state), Position)
         except (TypeError, ValueError) as error:
             raise InputError(f"state: should be what `state_dict()` gave ({error}).") from None
+        if not (score is None or callable(score)):
+            raise InputError(f"score: should be a function of a group, not {score!r:.200}.")
+        if sampler is not None:
+            check_sampler(sampler)
         loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
         self._sweep = planning.training_sweep(planning.for_local_agent(loaded) if policy else loaded)
-        self._policy, self._address = policy, address
-        self.plan = self._make_plan()
+        self._policy, self._address, self._score, self._sampler = policy, address, score, sampler
+        self.plan = planning.training_plan(self._sweep)
+        self._mix = Mix(self._sweep, self.plan, allow_test_split)
+        self._local: LocalPolicy | None = None
+        self._own_pause: ContextVar[int | None] = ContextVar("pause", default=None)
+        """The number of the last pause that the caller, or the task that started it, asked for."""
         self.out = f"{default_out(self.plan)}-feed" if out is None else os.fspath(out)
         self._host: Host[Engine] | None = None
         self._closed_engine: Engine | None = None
@@ -102,7 +120,7 @@ class Feed:
         with self._stopping() as host:
             await asyncio.wrap_future(host.close())
 
-    def __enter__(self) -> "BlockingFeed":
+    def __enter__(self) -> BlockingFeed:
         host = self._start(None)
         try:
             host.opened.result()
@@ -159,8 +177,46 @@ class Feed:
             raise InputError(f"rollout takes a list of task ids, as in [{task_ids[:200]!r}].")
         if type(size) is not int or not 1 <= size <= MAX_GROUP_SIZE:
             raise InputError(f"n: should be a whole number from 1 to {MAX_GROUP_SIZE:,}, not {size!r}.")
+        self._refuse_in_own_pause("rollout")
         groups = await self._await(self._engine.rollout(list(task_ids), size, asker))
         return [make_group(group.id, group.oldest_version, group.rows) for group in groups]
+
+    async def evaluate(
+        self, suites: Any, repeats: int = 1, temperature: float | None = 0, *, context: Any = None
+    ) -> Report:
+        """A report on the current policy. Its trials are a run in `OUT/evaluations`, and never enter the stream.
+
+        Args:
+            suites: Names of the sweep's suites, or further entries as in a sweep's `suites`.
+            temperature: None keeps that of training.
+            context: Is handed to a `TokenPolicy`.
+
+        Raises:
+            FeedError: The evaluation stopped early or scored nothing, or the weights changed under it.
+        """
+        return await self._evaluate(suites, repeats, temperature, Asker(asyncio.get_running_loop(), context))
+
+    async def _evaluate(self, suites: Any, repeats: int, temperature: float | None, asker: Asker) -> Report:
+        async def work() -> Report:
+            async with self._engine.evaluation() as evaluation, AsyncExitStack() as stack:
+                sweep = planning.evaluation_sweep(self._sweep, self.plan, suites, repeats, temperature)
+                plan = await asyncio.to_thread(planning.evaluation_plan, sweep, temperature)
+                if sweep.simulate:
+                    url = await stack.enter_async_context(serve(plan.job.cells))
+                    plan = await asyncio.to_thread(planning.evaluation_plan, sweep, temperature, url)
+                if self._local:
+                    local = self._local.with_sampling(plan.job.cells[0].agent.sampling)
+                    local.steering, local.asker_of = Steering(), lambda _: asker
+                    local.steering.follow(evaluation.policy)
+                    plan = replace(plan, job=planning.with_local_agent(sweep, plan.job, local))
+                return await evaluation.run(plan, self._address, self._options.retries)
+
+        self._refuse_in_own_pause("evaluate")
+        return await self._await(work())
+
+    async def set_mix(self, weights: Mapping[str, float]) -> None:
+        """Change the named suites' weights. Once this returns, no group of a suite with weight 0 is handed out."""
+        await self._await(self._engine.set_mix(weights))
 
     async def set_policy(
         self, version: int | None = None, *, model: str | None = None, base_url: str | Sequence[str] | None = None
@@ -183,15 +239,18 @@ class Feed:
                 raise InputError(f"model: should be a model's name at the endpoint, not {model!r}.")
             changes["model"] = model
         if base_url is not None:
-            changes["replicas"] = self._replicas(base_url)
+            changes["replicas"] = planning.replicas_of(self.plan, base_url)
         await self._await(self._engine.steer(**changes))
 
     async def pause(self) -> None:
         """Once this returns, no request is sent to the policy until `resume`.
 
-        Those in flight go on. One that the server then aborts is sent again after the pause.
+        Evaluations are finished first. Other requests in flight go on, and one that is then aborted is sent again.
         """
-        await self._await(self._engine.steer(paused=True))
+        self._own_pause.set(await self._pause())
+
+    async def _pause(self) -> int:
+        return await self._await(self._engine.pause())
 
     async def resume(self) -> None:
         await self._await(self._engine.steer(paused=False))
@@ -205,9 +264,9 @@ class Feed:
             await self.resume()
 
     def state_dict(self) -> dict[str, Any]:
-        """The position and the policy's version as a little JSON data, for `Feed(state=...)`."""
+        """The position, the policy, the mix and the sampler's state as JSON data, for `Feed(state=...)`."""
         engine = self._closed_engine
-        position = engine.scheduler.position() if engine else self._open_host.call(self._engine.scheduler.position)
+        position = engine.position() if engine else self._open_host.call(self._engine.position)
         return msgspec.structs.asdict(position)
 
     @property
@@ -221,11 +280,8 @@ class Feed:
         return self._options.group_size
 
     def task_ids(self) -> Iterator[str]:
-        """What `rollout` takes: ids, written as `suite/id` where the sweep has several suites."""
-        return Tasks(self.plan).names()
-
-    def _make_plan(self, simulated_url: str | None = None) -> Plan:
-        return planning.training_plan(self._sweep, self._options.allow_test_split, simulated_url)
+        """The tasks that are not held out, written as `suite/id` where the sweep has several suites."""
+        return Tasks(self.plan).names((self._engine.scheduler.mix if self._host else self._mix).trained)
 
     def _start(self, caller_loop: asyncio.AbstractEventLoop | None) -> Host[Engine]:
         if self._host or self._closed_engine:
@@ -247,15 +303,19 @@ class Feed:
         async with AsyncExitStack() as stack:
             plan, local = self.plan, None
             if self._sweep.simulate:
-                plan = self._make_plan(await stack.enter_async_context(serve(plan.job.cells)))
+                plan = planning.training_plan(self._sweep, await stack.enter_async_context(serve(plan.job.cells)))
             if self._policy:
-                local = LocalPolicy(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
+                local = self._local = LocalPolicy(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
                 plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, local))
             else:
                 await planning.require_token_ids(plan)
-            for notice in plan.notices:
+            for notice in (*plan.notices, *self._mix.notices()):
                 structlog.get_logger().info(notice)
-            engine = await stack.enter_async_context(open_engine(plan, self.out, self._options, self._state))
+            scorer = None if self._score is None else Scorer(self._score, caller_loop)
+            controls = Controls(self._options, self._mix, self._sampler, scorer)
+            engine = await stack.enter_async_context(open_engine(plan, self.out, controls, self._state))
+            if local and (engine.policy.model or engine.policy.replicas):
+                raise InputError("the saved policy is a model at an endpoint, and this feed's is in this process.")
             if local:
                 local.steering, local.asker_of = engine.local_steering, engine.scheduler.context_of
             await stack.enter_async_context(engine.running(self._address))
@@ -276,8 +336,17 @@ class Feed:
 
     async def _next(self, *, acknowledge: bool) -> Group:
         while (group := self._poll(acknowledge=acknowledge)) is None:
-            await self._await(self._engine.wait_for_group())
+            await self._wait_for_group()
         return group
+
+    async def _wait_for_group(self) -> None:
+        self._refuse_in_own_pause("no group is ready, and asking for one")
+        await self._await(self._engine.wait_for_group())
+
+    def _refuse_in_own_pause(self, what: str) -> None:
+        """Another task's pause is waited out."""
+        if self._engine.policy.paused and self._own_pause.get() == self._engine.pauses:
+            raise FeedError(f"{what} would wait for ever, since the feed is paused: do it after the pause.")
 
     def _poll(self, *, acknowledge: bool) -> Group | None:
         if self._options.drop_flat and self.group_size == 1:
@@ -285,67 +354,3 @@ class Feed:
         scheduler = self._engine.scheduler
         group = self._open_host.call(scheduler.deliver if acknowledge else scheduler.lend)
         return None if group is None else make_group(group.id, group.oldest_version, group.rows)
-
-    def _replicas(self, base_url: str | Sequence[str]) -> tuple[str, ...]:
-        origin = Origin("set_policy")
-        endpoint = origin.validate(Endpoint, {"base_url": base_url})
-        check_endpoint(endpoint, (), origin)
-        if endpoint.simulated != self.plan.job.cells[0].agent.endpoint.simulated:
-            raise InputError("base_url: a run cannot mix the simulated model with a real one. Open another feed.")
-        return endpoint.replicas
-
-
-class BlockingFeed:
-    """What `with Feed(...)` gives: the same feed, with calls that block."""
-
-    def __init__(self, feed: Feed) -> None:
-        self._feed = feed
-        self.out, self.state_dict, self.task_ids = feed.out, feed.state_dict, feed.task_ids
-        self.acknowledge, self.give_back = feed.acknowledge, feed.give_back
-
-    def __iter__(self) -> Self:
-        return self
-
-    def __next__(self) -> Group:
-        return self._next(acknowledge=True)
-
-    def borrow(self) -> Group:
-        return self._next(acknowledge=False)
-
-    def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
-        return self._block(self._feed._rollout(task_ids, n, Asker(None, context)))
-
-    def set_policy(
-        self, version: int | None = None, *, model: str | None = None, base_url: str | Sequence[str] | None = None
-    ) -> None:
-        self._block(self._feed.set_policy(version, model=model, base_url=base_url))
-
-    def pause(self) -> None:
-        self._block(self._feed.pause())
-
-    def resume(self) -> None:
-        self._block(self._feed.resume())
-
-    @contextmanager
-    def paused(self) -> Iterator[None]:
-        self.pause()
-        try:
-            yield
-        finally:
-            self.resume()
-
-    @property
-    def stats(self) -> Stats:
-        return self._feed.stats
-
-    def _next(self, *, acknowledge: bool) -> Group:
-        while (group := self._feed._poll(acknowledge=acknowledge)) is None:
-            self._block(self._feed._engine.wait_for_group())
-        return group
-
-    def _block(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._feed._open_host.submit(work)
-        try:
-            return future.result()
-        finally:
-            future.cancel()  # after Ctrl-C

@@ -9,6 +9,7 @@ import re
 import time
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -105,6 +106,11 @@ class LocalPolicy:
         self._policy, self._sampling, self._stream = policy, sampling, Asker(home)
         self._thread = ThreadPoolExecutor(1, "rollmill-policy")
 
+    def with_sampling(self, sampling: Sampling) -> "LocalPolicy":
+        other = copy(self)  # with the same thread
+        other._sampling = sampling
+        return other
+
     def chat(self, prompt: Prompt) -> Chat:
         return _TokenChat(prompt)
 
@@ -140,9 +146,8 @@ class LocalPolicy:
         if budget is not None:
             limit = min(limit, caller.first_prompt + budget - len(ids))
         session = f"{caller.seed:x}-{caller.repeat}"
-        return TokenRequest(
-            ids, limit, sampling.temperature or 1, sampling.top_p or 1, request_seed(caller), session, context
-        )
+        temperature = 1 if sampling.temperature is None else sampling.temperature
+        return TokenRequest(ids, limit, temperature, sampling.top_p or 1, request_seed(caller), session, context)
 
     def _since_sample(self, chat: _TokenChat) -> str | None:
         """What the template writes after the last sample's end token. None if the whole must be rendered."""

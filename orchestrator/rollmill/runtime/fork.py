@@ -53,7 +53,7 @@ def find_parent(run: StoredRun, id_start: str, step: int | None) -> Parent:
     from rollmill.query.tables import find_trial, open_tables
 
     manifest = run.manifest
-    if manifest.kind in ("feed", "import"):
+    if manifest.kind in ("feed", "evaluation", "import"):
         raise InputError(f"{run.location} was made by `{manifest.kind}`; only the trials of sweeps can be forked")
     with open_tables(run) as tables:
         trial_id = find_trial(tables, id_start)

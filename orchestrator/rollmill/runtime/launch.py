@@ -35,7 +35,7 @@ from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
-from rollmill_workers.messages import Stored
+from rollmill_workers.messages import Policy, Stored
 
 if TYPE_CHECKING:
     from rollmill.runtime.stop_early import StopEarly
@@ -87,6 +87,8 @@ class Session:
         self.tally = Tally(plan.manifest, self.done)
         self.coordinator: Coordinator | None = None
         """There is one from when the cluster is up."""
+        self.policy: Policy | None = None
+        """For a feed's evaluation: the one that all trials sample."""
 
     def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
         from rollmill.query.status import rows_usd
@@ -216,6 +218,8 @@ class Session:
                 await self._check.run(fleet)
                 self._store_plan()
             self.coordinator = Coordinator(job, source, self._records, self.recorder, self.tally, fleet)
+            if self.policy:
+                await self.coordinator.set_policy(self.policy)
             looks = self._stopping and asyncio.create_task(self._take_looks(self._stopping, self.coordinator))
             try:
                 await self.coordinator.run()
@@ -247,9 +251,11 @@ async def execute(
     stop: asyncio.Event | None = None,
     make_source: Callable[[Plan, Mapping[int, Done]], Source] = Schedule,
     checking: Checking | None = None,
+    policy: Policy | None = None,
 ) -> Outcome:
     """Run whatever of the plan is missing from `out`. Setting `stop`, or cancelling, saves what there is."""
     async with open_session(plan, out, checking or Checking()) as session:
+        session.policy = policy
         source = make_source(session.plan, session.done)
         schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
         if plan.stops_early:

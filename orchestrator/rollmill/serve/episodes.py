@@ -10,7 +10,7 @@ from itertools import count
 
 from rollmill.cluster.link import LocalFleet
 from rollmill.feed.engine.planning import with_local_agent
-from rollmill.feed.engine.tasks import Tasks
+from rollmill.feed.engine.tasks import Cycle, Tasks
 from rollmill.runtime.coordinator import Coordinator, NoRecorder
 from rollmill.runtime.schedule import lease_for, take_first
 from rollmill.runtime.tally import Tally
@@ -47,7 +47,7 @@ class Episodes:
     open_ended = True
 
     def __init__(self, sweep: Sweep, plan: Plan) -> None:
-        self.plan, self.tasks = plan, Tasks(plan)
+        self.plan, self.tasks, self._cycle = plan, Tasks(plan), Cycle(plan)
         self._live: dict[int, RemoteTrial] = {}
         self._queue: deque[Lease] = deque()
         self._numbers, self._positions = count(), count()
@@ -91,7 +91,7 @@ class Episodes:
     async def open(self, task: str | None, seed: int | None) -> AsyncIterator[RemoteTrial]:
         """Without a task, the seed chooses one; without either, tasks come in the sweep's seeded order."""
         if task is None:
-            cell, task_id = self.tasks.at(next(self._positions) if seed is None else seed)
+            cell, task_id = self._cycle.at(next(self._positions) if seed is None else seed)
         else:
             cell, task_id = self.tasks.find(task)
         if len(self._live) >= self.plan.job.run.concurrency:

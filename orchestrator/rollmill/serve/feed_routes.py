@@ -16,6 +16,7 @@ from rollmill.feed.groups import Group
 from rollmill.serve.access import refusal
 from rollmill.sweep.keys import same_host
 from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
 from rollmill_envs.references import referenced
 
 B = TypeVar("B", bound="_Body")
@@ -46,10 +47,22 @@ class _Rollout(_Body):
     n: int | None = None
 
 
+class _Mix(_Body):
+    weights: dict[str, float]
+
+
+class _Evaluate(_Body):
+    suites: list[str]
+    repeats: Annotated[int, Meta(ge=1, le=10_000)] = 1
+    temperature: float | None = 0
+
+
 class FeedRoutes:
     def __init__(self, feed: Feed, ack_timeout: float) -> None:
         self._feed, self._ack_timeout = feed, ack_timeout
         self._loans: dict[int, asyncio.TimerHandle] = {}
+        self._held_error: Exception | None = None
+        """It came after some groups of a request, and is the answer to the next."""
 
     def routes(self) -> list[web.RouteDef]:
         return [
@@ -57,6 +70,8 @@ class FeedRoutes:
             web.post("/feed/ack", _handler(_Ack, self._ack)),
             web.post("/feed/release", _handler(_Body, self._release)),
             web.post("/feed/rollout", _handler(_Rollout, self._rollout)),
+            web.post("/feed/evaluate", _handler(_Evaluate, self._evaluate)),
+            web.post("/feed/mix", _handler(_Mix, lambda body: self._feed.set_mix(body.weights))),
             web.post("/feed/policy", _handler(_Policy, self._policy)),
             web.post("/feed/pause", _handler(_Body, lambda _: self._feed.pause())),
             web.post("/feed/resume", _handler(_Body, lambda _: self._feed.resume())),
@@ -69,6 +84,9 @@ class FeedRoutes:
             timer.cancel()
 
     async def _next(self, body: _Next) -> Any:
+        if held := self._held_error:
+            self._held_error = None
+            raise held
         groups: list[Group] = []
         try:
             with suppress(TimeoutError):
@@ -76,8 +94,9 @@ class FeedRoutes:
                     while len(groups) < body.count:
                         groups.append(await self._feed.borrow())
         except BaseException as error:
-            # A client that hung up gets nothing. The end of the feed can wait for the next request.
-            if not (groups and isinstance(error, FeedError | NoSignalError)):
+            if groups and isinstance(error, FeedError | NoSignalError):
+                self._held_error = error
+            else:  # A client that hung up gets nothing.
                 for group in groups:
                     self._feed.give_back(group.group_id)
                 raise
@@ -106,7 +125,19 @@ class FeedRoutes:
     async def _rollout(self, body: _Rollout) -> Any:
         if len(body.task_ids) * (body.n or self._feed.group_size) > _MAX_ROLLOUT_TRIALS:
             raise InputError(f"a request may ask for {_MAX_ROLLOUT_TRIALS:,} trials at most: send several.")
+        self._refuse_if_paused()
         return {"groups": await self._feed.rollout(body.task_ids, body.n)}
+
+    async def _evaluate(self, body: _Evaluate) -> Any:
+        for suite in body.suites:  # Any other entry would let a client choose what code the server runs.
+            check_choice("suite", suite, self._feed.stats.mix)
+        self._refuse_if_paused()
+        return (await self._feed.evaluate(body.suites, body.repeats, body.temperature)).to_dict()
+
+    def _refuse_if_paused(self) -> None:
+        """The client may be the one that paused, and would then wait for ever."""
+        if self._feed.stats.paused:
+            raise FeedError("the feed is paused: send this again after /feed/resume.")
 
     async def _policy(self, body: _Policy) -> None:
         agents = [cell.agent for cell in self._feed.plan.job.cells]

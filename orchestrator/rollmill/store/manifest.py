@@ -100,7 +100,7 @@ class Manifest(Struct, kw_only=True):
     name: str
     id: str = ""
     """Drawn when the run is first started. It stays when the run grows or moves."""
-    kind: Literal["sweep", "feed", "regrade", "fork", "import"] = "sweep"
+    kind: Literal["sweep", "feed", "evaluation", "regrade", "fork", "import"] = "sweep"
     cells: list[CellRecord]
     dropped_cells: list[CellRecord] = []
     """Arms that the sweep no longer has. Their rows stay, and count again if they come back."""
@@ -122,7 +122,7 @@ class Manifest(Struct, kw_only=True):
     @property
     def paid_for_every_reply(self) -> bool:
         """Other runs' rows also count replies that they took over."""
-        return self.kind in ("sweep", "feed") and not self.reused_from
+        return self.kind in ("sweep", "feed", "evaluation") and not self.reused_from
 
 
 class _Versioned(Struct):

@@ -74,6 +74,8 @@ class Plan:
     """The files of the user's agents."""
     first_hashes: tuple[FirstHashes | None, ...] = ()
     """For each cell of a run that has accepted a change, what its trial ids rest on."""
+    entries: tuple[int, ...] = ()
+    """For each cell, its place in the sweep's `suites`."""
 
     @property
     def size(self) -> int:

@@ -84,7 +84,8 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
     )
     selections = tuple(arm.suite.selection for arm in arms)
     sources = with_imports(file for arm in arms for file in arm.strategy.sources)
-    return Plan(job, selections, sweep.repeats, sweep.seed, manifest, tuple(builder.notices), tuple(sorted(sources)))
+    notices, entries = tuple(builder.notices), tuple(arm.entry for arm in arms)
+    return Plan(job, selections, sweep.repeats, sweep.seed, manifest, notices, tuple(sorted(sources)), entries=entries)
 
 
 def keys_for(sweep: Sweep, cells: Iterable[Cell]) -> dict[str, str]:

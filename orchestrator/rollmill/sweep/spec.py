@@ -9,6 +9,7 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    NonNegativeFloat,
     PositiveFloat,
     PositiveInt,
     PrivateAttr,
@@ -45,6 +46,8 @@ class SuiteEntry(Settings):
     """Ids or globs."""
     limit: PositiveInt | None = None
     faults: Faults | None = None
+    weight: NonNegativeFloat | None = None
+    """Feeds only: its share of the stream. 0 holds it out."""
 
     @property
     def options(self) -> dict[str, Any]:

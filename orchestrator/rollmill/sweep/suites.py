@@ -111,6 +111,10 @@ class SuiteLoader:
         for name in entry.options.keys() - known:
             hint = suggest(name, known | ENTRY_KEYS)
             raise origin.error(("suites", index, name), f"is not an option of this suite.{hint}")
+        if "weight" in known and entry.weight is not None:
+            raise origin.error(
+                ("suites", index, "weight"), "is the suite's share of a feed. Rename the suite's option."
+            )
         use, suffixes = _target(entry.use)
         slots = [name for name in _SUFFIX_OPTIONS if name in known]
         if len(suffixes) > len(slots):

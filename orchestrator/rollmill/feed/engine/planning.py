@@ -1,17 +1,22 @@
 """A sweep as a plan for training, and the check that its server can supply one."""
 
 import asyncio
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import msgspec
 
-from rollmill.feed.permission import require_trainable
+from rollmill.runtime.runner import MAX_TRIALS
+from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.planner import make_plan
+from rollmill.sweep.shorthand import suite_entries
 from rollmill.sweep.spec import ModelEntry, Sweep
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Prompt
+from rollmill_tasks.origin import Origin
 from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.renewal import client_type
@@ -39,12 +44,11 @@ def training_sweep(sweep: Sweep) -> Sweep:
     return sweep.model_copy(update={"agent": agent})
 
 
-def training_plan(sweep: Sweep, allow_test_split: bool, simulated_url: str | None = None) -> Plan:
+def training_plan(sweep: Sweep, simulated_url: str | None = None) -> Plan:
     plan = make_plan(sweep, simulated_url)
-    for cell, record in zip(plan.job.cells, plan.manifest.cells, strict=True):
-        require_trainable(cell.suite, record.training, allow_test_split, "allow_test_split=True (--allow-test-split)")
-        sampling = cell.agent.sampling
-        if not sampling.extra_body.get("temperature", sampling.temperature):
+    _require_roles(sweep, plan)
+    for cell in plan.job.cells:
+        if not _temperature(cell.agent):
             message = "must be above 0 for training, or a group's trials would all be the same. Unset, it is 1."
             raise sweep.origin.error(("agent", "temperature"), message)
     if len(models := sorted({cell.agent.alias for cell in plan.job.cells})) > 1:
@@ -53,6 +57,58 @@ def training_plan(sweep: Sweep, allow_test_split: bool, simulated_url: str | Non
     # An interrupted trial begins again: replaying it would only bring back an old policy's turns.
     manifest = msgspec.structs.replace(plan.manifest, kind="feed")
     return replace(plan, job=replace(plan.job, capture_tokens=True, journaled=False), manifest=manifest)
+
+
+def evaluation_sweep(sweep: Sweep, plan: Plan, suites: Any, repeats: int, temperature: float | None) -> Sweep:
+    """The feed's arms on other suites. A name of one of its own stands for that entry."""
+    data = sweep.as_data()
+    own = {cell.suite: data["suites"][at] for cell, at in zip(plan.job.cells, plan.entries, strict=True)}
+    named = suite_entries(suites)
+    entries = [
+        own.get(one["use"], one) if one.keys() == {"use"} and isinstance(one["use"], str) else one for one in named
+    ]
+    data |= {"suites": entries, "repeats": repeats, "stop_early": False}
+    return load_sweep(data, {} if temperature is None else {"agent.temperature": temperature})
+
+
+def evaluation_plan(sweep: Sweep, temperature: float | None, simulated_url: str | None = None) -> Plan:
+    """Its calls are made as a feed's are, so they follow the policy's name and URLs, and rows have its version."""
+    plan = make_plan(sweep, simulated_url)
+    _require_roles(sweep, plan)
+    if plan.size > MAX_TRIALS:
+        raise InputError(f"the evaluation has {plan.size:,} trials. Set `limit` on its suites.")
+    for cell in plan.job.cells:
+        if temperature is not None and _temperature(cell.agent) != temperature:
+            raise InputError(
+                f"arm {cell.arm} has a temperature of its own. To evaluate at that, pass temperature=None."
+            )
+    manifest = msgspec.structs.replace(plan.manifest, kind="evaluation")
+    return replace(plan, job=replace(plan.job, capture_tokens=True), manifest=manifest)
+
+
+def _temperature(spec: ModelSpec) -> Any:
+    return spec.sampling.extra_body.get("temperature", spec.sampling.temperature)
+
+
+def _require_roles(sweep: Sweep, plan: Plan) -> None:
+    for cell in plan.job.cells:
+        for role, model in (("user", cell.user), ("judge", cell.judge)):
+            if model and "model" not in model.chosen and not sweep.simulate:
+                message = (
+                    f"is required: {cell.suite} needs a {role}, and the model in training would learn to go easy on "
+                    f"itself. Name one that stays the same, as in `{role}: {{model: gpt-5.4}}`."
+                )
+                raise sweep.origin.error((role, "model"), message)
+
+
+def replicas_of(plan: Plan, base_url: str | Sequence[str]) -> tuple[str, ...]:
+    """The policy's new URLs, checked as a sweep's are."""
+    origin = Origin("set_policy")
+    endpoint = origin.validate(Endpoint, {"base_url": base_url})
+    check_endpoint(endpoint, (), origin)
+    if endpoint.simulated != plan.job.cells[0].agent.endpoint.simulated:
+        raise InputError("base_url: a run cannot mix the simulated model with a real one. Open another feed.")
+    return endpoint.replicas
 
 
 def for_local_agent(sweep: Sweep) -> Sweep:

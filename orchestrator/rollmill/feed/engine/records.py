@@ -1,12 +1,12 @@
-"""A feed's options, its counts, and what it keeps of a group."""
+"""A feed's options, its checkpoint, and what it keeps of a group."""
 
-from collections import Counter
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Annotated, Any
 
 from msgspec import Meta, Struct
 from pydantic import Field, NonNegativeInt, PositiveInt
 
+from rollmill.feed.errors import FeedError
 from rollmill_workers.rows import Row
 from rollmill_workers.settings import Settings
 
@@ -29,7 +29,7 @@ class Options(Settings):
 
 
 class Position(Struct):
-    """Where a feed is in its order of tasks."""
+    """A checkpoint. Format 1 has only the first five fields."""
 
     order_id: str
     version: Count = 0
@@ -37,6 +37,19 @@ class Position(Struct):
     pending: list[Count] = []
     """Positions before `next` whose groups were neither delivered nor dropped."""
     next_group_id: Count = 0
+    pending_tasks: list[Annotated[list[str], Meta(min_length=3, max_length=3)]] | None = None
+    """The suite, arm and task of each of `pending`."""
+    drawn: dict[str, Count] = {}
+    """How far each cycle of tasks has come."""
+    credit: dict[str, float] = {}
+    """By how many visits each suite is behind its share."""
+    mix: dict[str, float] = {}
+    """What `set_mix` was given."""
+    model: str | None = None
+    base_url: list[str] = []
+    sampler: str | None = None
+    """Its class's name."""
+    sampler_state: Any = None
 
 
 class Finished(Struct, array_like=True):
@@ -59,29 +72,4 @@ class Request:
     groups: list[Finished | None]
     left: int
     context: Any = None
-    failure: str | None = None
-
-
-@dataclass
-class Stats:
-    """Counts since the feed was opened."""
-
-    delivered: int = 0
-    dropped: Counter[str] = field(default_factory=Counter)
-    """Groups, by the reason that their rows have in the `dropped` column."""
-    retried_trials: int = 0
-    scored_trials: int = 0
-    forked_trials: int = 0
-    """Those whose history was rewritten, so that they have several sequences."""
-    untrainable_turns: Counter[str] = field(default_factory=Counter)
-    ready: int = 0
-    """Groups that wait for the trainer now."""
-    unacknowledged: int = 0
-    live_trials: int = 0
-    policy_version: int = 0
-
-    @property
-    def drop_rate(self) -> float:
-        """Of the groups that have finished."""
-        kept = self.delivered + self.ready + self.unacknowledged
-        return self.dropped.total() / ((kept + self.dropped.total()) or 1)
+    failure: FeedError | None = None

@@ -1,31 +1,39 @@
 """The feed as the coordinator's source of trials: it starts groups, gathers them and settles their fate. No I/O."""
 
 from collections import Counter, deque
-from collections.abc import Callable, Iterable, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import Any
+from functools import partial
+from typing import Any, NamedTuple
 
 from msgspec import structs
 
+from rollmill.feed.engine.health import Health
+from rollmill.feed.engine.mix import Mix
+from rollmill.feed.engine.order import Order
 from rollmill.feed.engine.pace import Pace
 from rollmill.feed.engine.ready import ReadyGroups
-from rollmill.feed.engine.records import Finished, Options, Position, Request, Stats
-from rollmill.feed.engine.tasks import Tasks
-from rollmill.feed.errors import FeedError, NoSignalError
+from rollmill.feed.engine.records import Finished, Options, Position, Request
+from rollmill.feed.engine.scoring import Scorer
+from rollmill.feed.engine.stats import Stats
+from rollmill.feed.engine.tasks import Cycle, Tasks
+from rollmill.feed.errors import FeedError
+from rollmill.feed.groups import is_flat, reward_of
+from rollmill.feed.samplers import Sampler
 from rollmill.runtime.schedule import lease_for, take_first
 from rollmill.sweep.plan import Plan
 from rollmill_workers.messages import Lease, Stored
-from rollmill_workers.policy.tokens import read_verdicts
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.events import split_record
 
-_FLAT = 1e-6
-_PATIENCE = (100, 1000)
-"""The default is two epochs, within these bounds."""
-_BROKEN_GROUPS = 16
-_RECENT_GROUPS = 200
-_FEW_LOST, _SHARE_LOST = 3, 0.1
-"""Errors that follow from what the policy did choose which groups are left. Past both, rewards would mislead."""
+
+class Controls(NamedTuple):
+    """What the trainer shapes the stream with."""
+
+    options: Options
+    mix: Mix
+    sampler: Sampler | None
+    scorer: Scorer | None
 
 
 @dataclass(eq=False)
@@ -53,24 +61,22 @@ class GroupScheduler:
 
     open_ended = True
 
-    def __init__(self, plan: Plan, options: Options, position: Position, changed: Callable[[], None]) -> None:
+    def __init__(self, plan: Plan, controls: Controls, position: Position, changed: Callable[[], None]) -> None:
+        options, mix, sampler, self._scorer = controls
         self._plan, self._options, self._changed = plan, options, changed
-        self.tasks = Tasks(plan)
+        self._tasks = Tasks(plan)
+        self._health = Health(options.patience, Cycle(plan, mix.trained).size)
+        self._order = Order(plan, mix, sampler, position, self._fail)
         self._pace = Pace(options.max_staleness, options.batch_size, position.version)
         self._ready = ReadyGroups()
-        self._next, self._next_id, self._redo = position.next, position.next_group_id, deque(position.pending)
+        self._next_id = position.next_group_id
         self._queue: deque[Lease] = deque()
         self._visits: dict[int, _Visit] = {}
         """By the `repeat` of each trial that is queued or live."""
+        self._scoring: set[_Visit] = set()
         self._requested: deque[tuple[Request, int, int, str]] = deque()
         self._streaming = self._paused = False
-        self._patience = options.patience or min(max(2 * self.tasks.size, _PATIENCE[0]), _PATIENCE[1])
-        self._fruitless: Counter[str] = Counter()
-        """Groups dropped since the last that had a signal."""
-        self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
-        self._last_error = ""
         self._newest_scored = -1
-        self._since_restart, self._excused_before = _RECENT_GROUPS, 0
         self._stats = Stats()
         self._settled: list[Row] = []
 
@@ -92,7 +98,7 @@ class GroupScheduler:
             if result.restarts and lease.repeat in visit.own_failures:
                 visit.doom = visit.doom or "error"  # a second draw, which it got for what it did
         else:
-            self._last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
+            self._health.last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
             visit.failures[lease.repeat] += 1
             if not self._is_outage(visit, lease.repeat, result):
                 visit.own_failures.add(lease.repeat)
@@ -123,19 +129,15 @@ class GroupScheduler:
 
     def lend(self) -> Finished | None:
         """The next group, if there is one. It stays the feed's until it is acknowledged."""
-        if self._biased:
-            lost, recent = sum(self._lost), len(self._lost)
-            self._lost.clear()
-            raise FeedError(
-                f"{lost} of the last {recent} groups were lost or restarted after errors that may follow from what the "
-                f"policy did, so the feed is no fair sample. The last error: {self._last_error}"
-            )
+        if self._health.unsound:
+            raise self._health.complaint()
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
         self._pace.asked(served=group is not None)
         self._admit()
-        if group is None and self.can_answer:
-            raise self._give_up()
+        if group is None and self._exhausted:
+            self._streaming = False
+            raise self._health.give_up(self._stats.untrainable_turns)
         return group
 
     def deliver(self) -> Finished | None:
@@ -146,13 +148,17 @@ class GroupScheduler:
     @property
     def can_answer(self) -> bool:
         """Whether `lend` would give a group or raise."""
-        return bool(len(self._ready)) or self._biased or (self._hopeless and not self._open_positions())
+        return bool(len(self._ready)) or self._health.unsound or self._exhausted
+
+    @property
+    def _exhausted(self) -> bool:
+        return self._health.hopeless and all(visit.request for visit in self._under_way())
 
     def acknowledge(self, group_id: int) -> bool:
         lent = self._ready.lent.pop(group_id, None)
         groups = [lent] if lent else self._ready.remove_ready(lambda group: group.id == group_id)
         for group in groups:
-            self._settle(group.rows, None)
+            self._settle(group, None)
         return bool(groups)
 
     def take_back(self, group_id: int) -> None:
@@ -166,7 +172,9 @@ class GroupScheduler:
         return group_id in self._ready.lent
 
     def request(self, names: Sequence[str], size: int, context: Any) -> Request:
-        tasks = [self.tasks.find(name) for name in names]
+        tasks = [self._tasks.find(name) for name in names]
+        for cell in {cell for cell, _ in tasks}:
+            self.mix.check_rollout(cell)
         request = Request(size, [None] * len(tasks), len(tasks), context)
         self._requested.extend((request, slot, *task) for slot, task in enumerate(tasks))
         self._admit()
@@ -175,10 +183,10 @@ class GroupScheduler:
     def end_request(self, request: Request) -> None:
         """Its groups count as delivered only if all of them are there."""
         if request.left:
-            request.failure = request.failure or "it was cancelled"
+            request.failure = request.failure or FeedError("the rollout was cancelled")
             self._requested = deque(entry for entry in self._requested if entry[0] is not request)
         for group in filter(None, request.groups):
-            self._settle(group.rows, "abandoned" if request.left else None)
+            self._settle(group, "abandoned" if request.left else None)
 
     def context_of(self, repeat: int) -> Any:
         request = self._visits[repeat].request
@@ -186,37 +194,39 @@ class GroupScheduler:
 
     def steer(self, version: int, paused: bool) -> None:
         if version < self._pace.version:  # The trainer went back to a checkpoint.
-            for visit in self._visits.values():
+            for visit in self._under_way():
                 visit.doom = visit.doom if visit.request else "rewound"
         self._pace.advance(version)
         self._paused = paused
-        for group in self._ready.remove_ready(lambda group: self._objection(group) is not None):
-            self._settle(group.rows, self._objection(group))
-        self._admit(news=True)
+        self._drop_unfit()
+
+    @property
+    def mix(self) -> Mix:
+        return self._order.mix
+
+    def set_mix(self, weights: Mapping[str, float]) -> None:
+        self._order.follow(self.mix.changed(weights))
+        self._drop_unfit()
 
     def stats(self) -> Stats:
         stats = self._stats
         stats.ready, stats.live_trials, stats.policy_version = len(self._ready), len(self._visits), self._pace.version
-        stats.unacknowledged = len(self._ready.lent)
+        stats.unacknowledged, stats.paused = len(self._ready.lent), self._paused
+        stats.mix = {suite: self.mix.shares.get(suite, 0.0) for suite in self.mix.suites}
         return stats
 
     # The store's side
 
     def restore(self, groups: Iterable[Finished]) -> None:
         """Take in the groups that an earlier process did not deliver."""
-        pending = set(self._redo)
         for group in groups:
-            if group.position in pending and group.newest_version <= self._pace.version:
-                pending.remove(group.position)
+            if group.newest_version <= self._pace.version and self._order.adopt(group):
                 self._offer(group)
             else:
-                self._settle(group.rows, "rewound")
-        self._redo = deque(sorted(pending))
+                self._store(group.rows, "rewound")
 
     def position(self) -> Position:
-        waiting = {group.position for group in self._ready if group.position is not None}
-        pending = sorted({*self._redo, *self._open_positions(), *waiting})
-        return Position(self.tasks.order_id, self._pace.version, self._next, pending, self._next_id)
+        return structs.replace(self._order.position(), version=self._pace.version, next_group_id=self._next_id)
 
     def undelivered(self) -> list[Finished]:
         return list(self._ready)
@@ -228,9 +238,11 @@ class GroupScheduler:
 
     def close(self) -> None:
         """What there is of unfinished groups is stored; their positions stay pending."""
-        for visit in dict.fromkeys(self._visits.values()):
+        if self._scorer:
+            self._scorer.close()
+        for visit in self._under_way():
             if visit.rows:
-                self._settle(visit.rows, "unfinished")
+                self._store(visit.rows, "unfinished")
 
     def _admit(self, *, news: bool = False) -> None:
         while not self._paused:
@@ -239,10 +251,8 @@ class GroupScheduler:
                     break
                 request, slot, cell, task_id = self._requested.popleft()
                 visit = _Visit(self._next_id, self._pace.version, request.size, request=request, slot=slot)
-            elif self._stream_has_room():
-                position = self._redo.popleft() if self._redo else self._next
-                self._next = max(self._next, position + 1)
-                cell, task_id = self.tasks.at(position)
+            elif self._stream_has_room() and (taken := self._order.take()):
+                position, cell, task_id = taken
                 visit = _Visit(self._next_id, self._pace.version, self._options.group_size, position)
                 self._pace.opened(visit.version)
             else:
@@ -261,72 +271,91 @@ class GroupScheduler:
 
     def _stream_has_room(self) -> bool:
         size, ready = self._options.group_size, len(self._ready)
-        if not (self._streaming and self._fits(size)) or self._hopeless:
+        if not (self._streaming and self._fits(size)) or self._health.hopeless or self._health.failure:
             return False
         most = self._options.max_ready or max(self._plan.job.run.concurrency // size, self._pace.batch_size or 1)
-        return ready < most and self._pace.has_room(ready)
+        return ready + len(self._scoring) < most and self._pace.has_room(ready)
 
     def _finish(self, visit: _Visit) -> None:
         rows = sorted(visit.rows, key=lambda row: row.repeat)
-        trainable = sum(map(self._count_turns, rows))
+        if not sum(map(self._stats.count_turns, rows)) and not visit.request:
+            visit.doom = visit.doom or "untrainable"
         versions = (row.policy_version for row in rows if row.policy_version is not None)
         group = Finished(visit.id, visit.position, min(versions, default=visit.version), self._pace.version, rows)
+        if self._scorer and not visit.doom:
+            self._scoring.add(visit)
+            self._scorer.start(group, partial(self._scored, visit, group))
+        else:
+            self._decide(visit, group)
+
+    def _scored(self, visit: _Visit, group: Finished, failure: FeedError | None) -> None:
+        self._scoring.remove(visit)
+        if failure:
+            visit.doom, self._health.last_error = "error", str(failure)
+            if visit.request:
+                visit.request.failure = visit.request.failure or failure
+            else:
+                self._fail(failure)
+        self._decide(visit, group)
+        self._admit(news=True)
+
+    def _decide(self, visit: _Visit, group: Finished) -> None:
+        rows, health = group.rows, self._health
+        self._stats.count_rewards(rows, group.oldest_version)
         if request := visit.request:
             if visit.doom and not request.failure:
-                request.failure = f"a trial failed {self._options.retries + 1} times; {self._last_error}"
+                cause = f"a trial failed {self._options.retries + 1} times; {health.last_error}"
+                request.failure = FeedError(f"the rollout is incomplete: {cause}")
             if request.failure:
-                self._settle(rows, visit.doom or "abandoned")
+                self._settle(group, visit.doom or "abandoned")
             else:
                 request.groups[visit.slot] = group
                 request.left -= 1
             return
-        reason = visit.doom or (self._flatness(rows) if trainable else "untrainable")
-        self._lost.append(self._was_drawn_again(visit) or (reason == "error" and bool(visit.own_failures)))
+        if not visit.doom:
+            self._order.observe(group)
+        reason = visit.doom or self._flatness(rows)
+        drawn_again = health.blames_restart(visit.id, self._next_id, restarted=any(row.restarts for row in rows))
+        health.note(reason, lost=drawn_again or (reason == "error" and bool(visit.own_failures)))
         self._pace.closed(visit.version, useful=reason is None)
         if reason is None:
-            self._fruitless.clear()
             self._offer(group)
         else:
-            self._fruitless[reason] += reason != "rewound"
-            self._settle(rows, reason)
+            self._settle(group, reason)
 
-    def _was_drawn_again(self, visit: _Visit) -> bool:
-        """Restarts are excused for one interruption, as a lost worker. If they go on, episodes may be causing them."""
-        self._since_restart += 1
-        if not any(row.restarts for row in visit.rows):
-            return False
-        if self._since_restart > _RECENT_GROUPS:
-            self._excused_before = self._next_id
-        self._since_restart = 0
-        return visit.id >= self._excused_before
-
-    def _count_turns(self, row: Row) -> int:
-        """Return how many are trainable."""
-        verdicts = read_verdicts(row.tokens) if row.tokens else []
-        problems = [turn.problem for turn in verdicts if turn.problem]
-        self._stats.scored_trials += 1
-        self._stats.forked_trials += any(turn.forks for turn in verdicts)
-        self._stats.untrainable_turns.update(problems)
-        return len(verdicts) - len(problems)
+    def _fail(self, failure: FeedError) -> None:
+        self._health.failure = self._health.failure or failure
+        self._changed()
 
     def _flatness(self, rows: list[Row]) -> str | None:
-        rewards = [row.reward for row in rows]
-        if not self._options.drop_flat or max(rewards) - min(rewards) > _FLAT:
+        if not (self._options.drop_flat and is_flat([reward_of(row) for row in rows])):
             return None
-        return "all_pass" if all(row.passed for row in rows) else "flat" if rewards[0] else "all_fail"
+        return "all_pass" if all(row.passed for row in rows) else "flat" if any(r.reward for r in rows) else "all_fail"
 
     def _objection(self, group: Finished) -> str | None:
         if group.newest_version > self._pace.version:
             return "rewound"
+        if group.position is not None and not self._order.is_trained(group.position):
+            return "held_out"
         return "stale" if self._pace.is_stale(group.oldest_version) else None
 
     def _offer(self, group: Finished) -> None:
         if reason := self._objection(group):
-            self._settle(group.rows, reason)
+            self._settle(group, reason)
         else:
             self._ready.add(group)
 
-    def _settle(self, rows: list[Row], dropped: str | None) -> None:
+    def _drop_unfit(self) -> None:
+        for group in self._ready.remove_ready(lambda group: self._objection(group) is not None):
+            self._settle(group, self._objection(group))
+        self._admit(news=True)
+
+    def _settle(self, group: Finished, dropped: str | None) -> None:
+        if group.position is not None:
+            self._order.close(group.position)
+        self._store(group.rows, dropped)
+
+    def _store(self, rows: list[Row], dropped: str | None) -> None:
         for row in rows:
             row.dropped = dropped
         self._settled += rows
@@ -335,35 +364,5 @@ class GroupScheduler:
         else:
             self._stats.delivered += 1
 
-    def _open_positions(self) -> set[int]:
-        return {visit.position for visit in self._visits.values() if visit.position is not None}
-
-    @property
-    def _biased(self) -> bool:
-        return (lost := self._lost.count(True)) >= _FEW_LOST and lost > _SHARE_LOST * len(self._lost)
-
-    @property
-    def _hopeless(self) -> bool:
-        return self._fruitless.total() >= self._patience or self._only_broken >= _BROKEN_GROUPS
-
-    @property
-    def _only_broken(self) -> int:
-        broken = self._fruitless["error"] + self._fruitless["untrainable"]
-        return broken if broken == self._fruitless.total() else 0
-
-    def _give_up(self) -> Exception:
-        """Asking again starts afresh, so a trainer can first change what was wrong."""
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in self._fruitless.most_common() if count)
-        summary = f"{self._fruitless.total():,} groups in a row gave no signal ({counts})."
-        reason = self._fruitless.most_common(1)[0][0]
-        self._fruitless.clear()
-        self._streaming = False
-        if reason == "error":
-            return FeedError(f"{summary} The last error: {self._last_error}")
-        if reason == "untrainable":
-            problems = "; ".join(self._stats.untrainable_turns) or "every prompt overflowed the context"
-            return FeedError(f"{summary} No turn could be trained on: {problems}.")
-        advice = "The policy has mastered these tasks: add harder ones"
-        if reason != "all_pass":
-            advice = "Add easier tasks, give partial credit, or raise group_size"
-        return NoSignalError(f"{summary} {advice}; or raise `patience`, or pass drop_flat=False.")
+    def _under_way(self) -> list[_Visit]:
+        return [*dict.fromkeys(self._visits.values()), *self._scoring]

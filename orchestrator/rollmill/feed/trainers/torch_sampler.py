@@ -92,6 +92,8 @@ def sampling(model: Any, tokenizer: Any) -> Iterator[TorchSampler]:
 
 
 def _draw(logits: Any, request: TokenRequest, generator: Any) -> tuple[int, float]:
+    if not request.temperature:
+        return int(logits.argmax()), 0.0
     scores = (logits.float() / request.temperature).log_softmax(0)
     if request.top_p < 1:
         chances, order = scores.exp().sort(descending=True)

@@ -2,10 +2,12 @@
 
 import os
 from collections.abc import Sequence
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, Self
 
 from rollmill.feed.token_policy import Sample, TokenPolicy, TokenRequest
 from rollmill.feed.trainers.common import ForkRule, as_groups, check_rule, feed_for_process, only_split
+from rollmill.reducer.report import Report
 from rollmill.sweep.load import SweepSource
 
 
@@ -63,14 +65,8 @@ class Rollouts:
 
     def __call__(self, prompts: Sequence[str], trainer: Any) -> dict[str, list[Any]]:
         """One row for each prompt: the trainer has already repeated them."""
-        self.feed.set_policy(trainer.state.global_step)
-        if self._tokenizer is None:
-            groups = self.feed.rollout(*as_groups(prompts))
-        else:
-            from rollmill.feed.trainers.torch_sampler import sampling
-
-            with sampling(trainer.accelerator.unwrap_model(trainer.model), self._tokenizer) as sampler:
-                groups = self.feed.rollout(*as_groups(prompts), context=sampler)
+        with self._sampling(trainer) as sampler:
+            groups = self.feed.rollout(*as_groups(prompts), context=sampler)
         trials = [trial for group in groups for trial in group.trials]
         rows = [only_split(trial, self._on_fork) for trial in trials]
         return {
@@ -81,6 +77,19 @@ class Rollouts:
             "rollmill_reward": [trial.reward for trial in trials],
             "rollmill_trial_id": [trial.trial_id for trial in trials],
         }
+
+    def evaluate(self, trainer: Any, suites: Any, repeats: int = 1, temperature: float | None = 0) -> Report:
+        """`Feed.evaluate`, on the trainer's weights as they are now."""
+        with self._sampling(trainer) as sampler:
+            return self.feed.evaluate(suites, repeats, temperature, context=sampler)
+
+    def _sampling(self, trainer: Any) -> AbstractContextManager[Any]:
+        self.feed.set_policy(trainer.state.global_step)
+        if self._tokenizer is None:
+            return nullcontext()
+        from rollmill.feed.trainers.torch_sampler import sampling
+
+        return sampling(trainer.accelerator.unwrap_model(trainer.model), self._tokenizer)
 
 
 async def _generate(request: TokenRequest) -> Sample:

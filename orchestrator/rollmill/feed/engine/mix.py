@@ -1,0 +1,81 @@
+"""Which suites are trained on, and in what shares."""
+
+import math
+from collections.abc import Mapping
+from numbers import Real
+from typing import Any
+
+from rollmill.feed.permission import require_trainable
+from rollmill.sweep.plan import Plan, Selection
+from rollmill.sweep.spec import Sweep
+from rollmill_envs.errors import InputError
+from rollmill_envs.hints import check_choice
+
+_FLAG = "allow_test_split=True (--allow-test-split)"
+
+
+class Mix:
+    """`changes` are what `set_mix` has made to the sweep's weights."""
+
+    def __init__(
+        self, sweep: Sweep, plan: Plan, allow_test_split: bool, changes: Mapping[str, float] | None = None
+    ) -> None:
+        self._sweep, self._plan, self._allow_test_split = sweep, plan, allow_test_split
+        self.changes = dict(changes or {})
+        records = plan.manifest.cells
+        self.suites = {cell.suite: sweep.suites[at].weight for cell, at in zip(records, plan.entries, strict=True)}
+        """All of the sweep's, with the weights that it gives."""
+        given = self.suites | self.changes
+        trainable = {cell.suite for cell in records if cell.training == "allowed"}
+        # Beside tasks that are meant for training, test tasks are there for evaluation unless they have a weight.
+        only_tests = not (trainable or any(self.suites.values()))
+        self.cells: dict[str, list[int]] = {}
+        """Those in the stream, by suite."""
+        for at, cell in enumerate(records):
+            weight = given[cell.suite]
+            if weight != 0 and (cell.training == "allowed" or only_tests or (weight and cell.suite not in trainable)):
+                require_trainable(cell.suite, cell.training, allow_test_split, _FLAG)
+                self.cells.setdefault(cell.suite, []).append(at)
+        if not self.cells:
+            raise InputError("every suite is held out, which leaves nothing to train on. Give one a weight above 0.")
+        self.trained = sorted(at for cells in self.cells.values() for at in cells)
+        self.weighted = any(given[suite] for suite in self.cells)
+        weights = {
+            suite: given[suite] or 1 if self.weighted else sum(records[at].tasks for at in cells)
+            for suite, cells in self.cells.items()
+        }
+        most = max(weights.values())
+        total = sum(weight / most for weight in weights.values())
+        self.shares = {suite: weight / most / total for suite, weight in weights.items()}
+
+    def changed(self, weights: Any) -> "Mix":
+        if not isinstance(weights, Mapping):
+            raise InputError(f"set_mix takes weights by suite, as in {{{next(iter(self.suites))!r}: 2}}.")
+        for suite, weight in weights.items():
+            check_choice("suite", str(suite), self.suites)
+            if isinstance(weight, bool) or not isinstance(weight, Real) or not 0 <= float(weight) < math.inf:
+                raise InputError(f"the weight of {suite}: should be a number from 0 up, not {weight!r:.200}.")
+        changes = self.changes | {str(suite): float(weight) for suite, weight in weights.items()}
+        return Mix(self._sweep, self._plan, self._allow_test_split, changes)
+
+    def check_rollout(self, cell: int) -> None:
+        """Trainers train on what they ask for, too."""
+        record = self._plan.manifest.cells[cell]
+        require_trainable(record.suite, record.training, self._allow_test_split, _FLAG)
+
+    def trained_among(self, other: Selection) -> int:
+        """How many of these tasks the stream has too, under whatever suite's name."""
+        own = {self._plan.selections[at] for at in self.trained}
+        alike = [selection for selection in own if selection.suite_hash == other.suite_hash]
+        return sum(
+            any(one.has(task_id) and one.identity(task_id) == other.identity(task_id) for one in alike)
+            for task_id in other.task_ids
+        )
+
+    def notices(self) -> list[str]:
+        held = {cell.suite for at, cell in enumerate(self._plan.manifest.cells) if at not in self.trained}
+        return [
+            f"The test tasks of {suite} are held out of the stream, for `evaluate`."
+            for suite, weight in self.suites.items()
+            if suite in held and weight != 0
+        ]

@@ -1,0 +1,77 @@
+"""A feed's counts."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+
+from rollmill.feed.groups import reward_of
+from rollmill_workers.policy.tokens import read_verdicts
+from rollmill_workers.rows import Row
+
+_VERSIONS = 32
+
+
+@dataclass
+class Rewards:
+    """Over scored trials, whether their groups were delivered or dropped. A mean is None before the first."""
+
+    scored_trials: int = 0
+    mean_reward: float | None = None
+    """The graders'."""
+    pass_rate: float | None = None
+    mean_training_reward: float | None = None
+
+    def add(self, row: Row) -> None:
+        self.scored_trials += 1
+        self.mean_reward = self._with(self.mean_reward, row.reward)
+        self.pass_rate = self._with(self.pass_rate, row.passed)
+        self.mean_training_reward = self._with(self.mean_training_reward, reward_of(row))
+
+    def _with(self, mean: float | None, value: float) -> float:
+        return float(value) if mean is None else mean + (value / self.scored_trials - mean / self.scored_trials)
+
+
+@dataclass
+class Stats(Rewards):
+    """Counts since the feed was opened. Evaluations are not in them."""
+
+    by_suite: dict[str, Rewards] = field(default_factory=dict)
+    by_version: dict[int, Rewards] = field(default_factory=dict)
+    """For the latest versions. A trial counts for its group's."""
+    delivered: int = 0
+    dropped: Counter[str] = field(default_factory=Counter)
+    """Groups, by the reason that their rows have in the `dropped` column."""
+    retried_trials: int = 0
+    forked_trials: int = 0
+    """Those whose history was rewritten, so that they have several sequences."""
+    untrainable_turns: Counter[str] = field(default_factory=Counter)
+    ready: int = 0
+    """Groups that wait for the trainer now."""
+    unacknowledged: int = 0
+    live_trials: int = 0
+    policy_version: int = 0
+    paused: bool = False
+    mix: dict[str, float] = field(default_factory=dict)
+    """Each suite's share of the visits to come."""
+
+    @property
+    def drop_rate(self) -> float:
+        """Of the groups that have finished."""
+        kept = self.delivered + self.ready + self.unacknowledged
+        return self.dropped.total() / ((kept + self.dropped.total()) or 1)
+
+    def count_rewards(self, rows: list[Row], version: int) -> None:
+        if rows:
+            parts = self.by_suite.setdefault(rows[0].suite, Rewards()), self.by_version.setdefault(version, Rewards())
+            for part in (self, *parts):
+                for row in rows:
+                    part.add(row)
+            if len(self.by_version) > _VERSIONS:
+                del self.by_version[next(iter(self.by_version))]
+
+    def count_turns(self, row: Row) -> int:
+        """Return how many are trainable."""
+        verdicts = read_verdicts(row.tokens) if row.tokens else []
+        problems = [turn.problem for turn in verdicts if turn.problem]
+        self.forked_trials += any(turn.forks for turn in verdicts)
+        self.untrainable_turns.update(problems)
+        return len(verdicts) - len(problems)
