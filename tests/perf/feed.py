@@ -1,7 +1,8 @@
-"""The feed against whole batches, and its memory over many groups.
+"""The feed against whole batches, its memory over many groups, and what its sampler gains.
 
 python -m tests.perf.feed stragglers [--seconds 60]
 python -m tests.perf.feed memory [--groups 100000]
+python -m tests.perf.feed sampler [--seeds 3]
 """
 
 import argparse
@@ -10,14 +11,14 @@ import math
 import random
 import tempfile
 import time
-from itertools import cycle, islice
+from itertools import cycle, islice, product
 from statistics import fmean
 
 import psutil
 
 import rollmill
 from tests.support.counter import serving
-from tests.support.token_server import TokenServer, sweep_for
+from tests.support.token_server import TokenServer, sweep_for, task_of
 
 GROUP_SIZE = BATCH = 8
 TRAIN_S = 0.5
@@ -105,15 +106,42 @@ def memory(groups):
         print(f"{rollmill.open(out).trials.count_rows():,} rows")
 
 
+def useful_share(server, tasks, seed, sampler):
+    """Of the first 1,000 groups or so, in groups of four, with 16 groups under way."""
+    sweep = sweep_for(server, tasks=tasks, concurrency=64, seed=seed)
+    with tempfile.TemporaryDirectory() as out, rollmill.Feed(sweep, out=out, group_size=4, sampler=sampler) as feed:
+        while (stats := feed.stats).scored_trials < 4000:
+            next(feed)
+    return 1 - stats.drop_rate
+
+
+def compare_samplers(server, seeds):
+    """On 23% of the tasks a trial passes half the time, so 20% of all groups have a signal. The rest never vary."""
+
+    def choose(body):
+        task = int(task_of(body)[1:])
+        return body["seed"] >> 7 & 1 if task % 100 < 23 else task % 2
+
+    server.choose, server.keep_requests = choose, False
+    print(" tasks  seed  in order  SignalSampler  ratio")
+    for tasks, seed in product([100, 10_000], range(seeds)):
+        plain, steered = (useful_share(server, tasks, seed, one) for one in (None, rollmill.SignalSampler()))
+        print(f"{tasks:6,} {seed:5} {plain:9.1%} {steered:14.1%} {steered / plain:6.2f}", flush=True)
+
+
 if __name__ == "__main__":
     parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
-    parser.add_argument("what", choices=["stragglers", "memory"])
+    parser.add_argument("what", choices=["stragglers", "memory", "sampler"])
+    parser.add_argument("--seeds", type=int, default=3)
     parser.add_argument("--seconds", type=float, default=60)
     parser.add_argument("--sigma", type=float, default=1)
     parser.add_argument("--groups", type=int, default=100_000)
     arguments = parser.parse_args()
     if arguments.what == "memory":
         memory(arguments.groups)
+    elif arguments.what == "sampler":
+        with serving(TokenServer()) as served:
+            compare_samplers(served, arguments.seeds)
     else:
         with serving(LongTail(arguments.sigma)) as served:
             asyncio.run(compare(served, arguments.seconds, [2, 4]))

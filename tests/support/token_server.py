@@ -31,6 +31,11 @@ def sweep_for(server, *, tasks=6, concurrency=16, training="allowed", endpoint=N
     } | rest
 
 
+def suites_of(**entries):
+    """Entries of `suites` by name, each with its further keys."""
+    return [{"use": __file__, "name": name, **entry} for name, entry in entries.items()]
+
+
 def ids_of(message):
     said = message.get("content") or message["tool_calls"][0]["function"]["arguments"]
     return [*said.encode(), END]

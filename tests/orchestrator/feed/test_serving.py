@@ -8,6 +8,7 @@ import pytest
 
 import rollmill
 from rollmill import Feed, InputError, Suite, Task, call
+from rollmill.cli.serve import _load, _sampler
 from rollmill.feed.engine.planning import for_local_agent
 from rollmill.serve.episodes import Episodes
 from rollmill.serve.server import serve
@@ -16,7 +17,7 @@ from rollmill.sweep.planner import make_plan
 from rollmill_tasks.loader import SuiteRef, load_suite
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
 from tests.support.counter import start
-from tests.support.token_server import pick, sweep_for
+from tests.support.token_server import pick, suites_of, sweep_for
 
 TOKEN = "0123456789abcdef"
 SECRET = 271828
@@ -223,3 +224,24 @@ def test_the_real_openenv_client_plays_tau_bench_through_the_command(tmp_path, b
         process.send_signal(signal.SIGINT)
         process.communicate(timeout=60)
     assert process.returncode == 0
+
+
+async def test_a_served_feed_is_mixed_scored_sampled_and_evaluated(server, tmp_path):
+    (tmp_path / "shaping.py").write_text("def score(group):\n    return [5, -5]\n")
+    sweep = sweep_for(server, concurrency=2, suites=suites_of(a={}, b={"size": 2, "weight": 0}))
+    controls = {"score": _load(str(tmp_path / "shaping.py"), "score"), "sampler": _sampler("signal")}
+    async with client(sweep, Feed(sweep, out=tmp_path / "run", group_size=2, **controls)) as session:
+        (arm,) = (await post(session, "evaluate", suites=["b"], repeats=2))["arms"]
+        assert (arm["suite"], arm["scored"]) == ("b", 4)
+        assert "there is no" in (await post(session, "evaluate", 400, suites=[str(tmp_path / "shaping.py")]))["error"]
+        assert "there is no" in (await post(session, "mix", 400, weights={"c": 1}))["error"]
+        await post(session, "mix", weights={"a": 0, "b": 1})
+        (group,) = (await post(session, "next"))["groups"]
+        assert (group["suite"], [trial["reward"] for trial in group["trials"]]) == ("b", [5, -5])
+        state, stats = [await (await session.get(f"feed/{name}")).json() for name in ("state", "stats")]
+        assert (state["mix"], state["sampler"]) == ({"a": 0, "b": 1}, "SignalSampler")
+        assert stats["by_suite"]["b"]["mean_training_reward"] == pytest.approx(0)
+        await post(session, "pause")
+        assert "paused" in (await post(session, "rollout", 409, task_ids=["a/t0"]))["error"]
+    with pytest.raises(InputError, match="defines `other`"):
+        _load(f"{tmp_path}/shaping.py:other", "score")

@@ -180,4 +180,5 @@ def test_trl_trains_and_recomputes_the_sampled_logprobs(tmp_path):
     command = [sys.executable, EXAMPLE, "--steps", "3", "--out", tmp_path / "run"]
     done = subprocess.run(command, stdout=subprocess.PIPE, check=True, env=os.environ | {"HF_HUB_OFFLINE": "1"})
     result = json.loads(done.stdout.splitlines()[-1])
+    assert len(result["held_out"]) == 1
     assert result["tokens_checked"] > 1000 and result["largest_logprob_gap"] < 1e-4
