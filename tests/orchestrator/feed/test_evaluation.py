@@ -40,7 +40,7 @@ async def test_an_evaluation_samples_the_current_policy_and_stays_out_of_the_str
         assert {(body["model"], body["temperature"]) for body in updated.requests} == {("lora-7", 0)}
         assert updated.tasks_started == dict.fromkeys(["t10", "t11", "t12", "t13"], 2)  # a retry replays
         assert feed.stats.scored_trials == 0
-        (group,) = await feed.rollout(["train/t0"])
+        await feed.rollout(["train/t0"])
     (arm,) = report.arms
     assert (arm.suite, arm.scored, arm.errors, arm.pass_rate) == ("test", 8, 0, 0.75)
     assert "policy version 7 (lora-7)" in str(report) and "Not held out" not in str(report)
@@ -50,6 +50,16 @@ async def test_an_evaluation_samples_the_current_policy_and_stays_out_of_the_str
         sum(own["cost_usd"].to_pylist()) + sum(stored["cost_usd"].to_pylist())
     )
     assert read_spend(open_folder(tmp_path)).total_usd < 1
+
+
+def test_evaluations_cannot_spend_past_the_feeds_budget(server, tmp_path):
+    models = {"m": {"price": {"input": 1000, "output": 1000}}}
+    sweep = sweep_for(server, models=models, agent={"model": "m", "max_tokens": 20, "max_steps": 2})
+    feed = Feed(sweep, out=tmp_path, overrides={"run.budget_usd": 3})
+    with feed as opened, pytest.raises(FeedError, match=r"evaluation is incomplete.*budget"):
+        opened.evaluate("picking", 100)
+    billed = sum((3 + 9, 15 + 6)[turn_of(body)] for body in server.requests) / 1000
+    assert 0 < billed <= read_spend(open_folder(tmp_path)).total_usd + 1e-9 <= 3
 
 
 async def test_a_pause_waits_for_an_evaluation_and_an_update_without_one_voids_it(server, tmp_path):

@@ -14,7 +14,7 @@ import pytest
 
 import rollmill
 from rollmill import Feed, FeedError, InputError, SignalSampler, Suite, Task, check
-from rollmill.feed.engine.order import Order
+from rollmill.feed.engine.order import Order, fits
 from rollmill.feed.engine.records import Position
 from tests.support.counter import wait_until
 from tests.support.token_server import pick, suites_of, sweep_for, task_of
@@ -106,6 +106,15 @@ def test_an_order_goes_on_from_any_checkpoint_and_each_suite_finishes_its_passes
         seen += visits(order, 1)
         assert visits(order_of(suites, saved=saved), 1) == seen[-1:]
     assert len(set(seen[:9])) == 9 and Counter(suite for suite, _ in seen) == {"a": 4, "b": 10}
+
+
+def test_a_checkpoints_open_visits_outlast_a_new_held_out_suite_and_a_renamed_model():
+    order = order_of({"a": {}})
+    (_, _, task_id), saved = order.take(), order.position()
+    feed = Feed(sweep_for(NOWHERE, suites=suites_of(test=TEST, a={}), agent={"model": "step-100"}))
+    assert fits(saved, feed.plan, feed._mix)
+    later = Order(feed.plan, feed._mix, None, saved, fail)
+    assert visits(later, 6) == [("a", task_id), *visits(order, 5)]
 
 
 def test_a_sampler_cannot_choose_held_out_tasks():
@@ -217,7 +226,7 @@ def test_a_score_that_fails_is_loud_and_a_slow_one_holds_up_no_trial(server, tmp
             return fail(answers[call]) if isinstance(answers[call], Exception) else answers[call]
         if call == len(answers):
             return [math.nan, 0]
-        release.wait()
+        return release.wait()
 
     try:
         with Feed(sweep_for(server, concurrency=2), out=tmp_path, group_size=2, max_ready=1, score=score) as feed:

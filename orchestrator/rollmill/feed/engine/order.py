@@ -45,7 +45,9 @@ class Order:
             self._open = {position: cycle.at(position) for position in saved.pending}
         for position, (suite, arm, task_id) in zip(saved.pending, saved.pending_tasks or (), strict=False):
             for at, cell in enumerate(plan.job.cells):
-                if (cell.suite, cell.arm) == (suite, arm) and plan.selections[at].has(task_id):
+                # An arm is often named after its model, which may now be the checkpoint.
+                fitting = cell.suite == suite and (cell.arm == arm or position not in self._open)
+                if fitting and plan.selections[at].has(task_id):
                     self._open[position] = at, task_id
         self._redo = deque(sorted(self._open))
         self._warned = False

@@ -15,19 +15,21 @@ class Rewards:
     """Over scored trials, whether their groups were delivered or dropped. A mean is None before the first."""
 
     scored_trials: int = 0
-    mean_reward: float | None = None
+    passes: int = 0
+    total_reward: float = 0.0
     """The graders'."""
+    total_training_reward: float = 0.0
     pass_rate: float | None = None
+    mean_reward: float | None = None
     mean_training_reward: float | None = None
 
-    def add(self, row: Row) -> None:
-        self.scored_trials += 1
-        self.mean_reward = self._with(self.mean_reward, row.reward)
-        self.pass_rate = self._with(self.pass_rate, row.passed)
-        self.mean_training_reward = self._with(self.mean_training_reward, reward_of(row))
-
-    def _with(self, mean: float | None, value: float) -> float:
-        return float(value) if mean is None else mean + (value / self.scored_trials - mean / self.scored_trials)
+    def add(self, rows: list[Row]) -> None:
+        self.scored_trials += len(rows)
+        self.passes += sum(row.passed for row in rows)
+        self.total_reward += sum(row.reward for row in rows)
+        self.total_training_reward += sum(map(reward_of, rows))
+        self.pass_rate, self.mean_reward = self.passes / self.scored_trials, self.total_reward / self.scored_trials
+        self.mean_training_reward = self.total_training_reward / self.scored_trials
 
 
 @dataclass
@@ -63,8 +65,7 @@ class Stats(Rewards):
         if rows:
             parts = self.by_suite.setdefault(rows[0].suite, Rewards()), self.by_version.setdefault(version, Rewards())
             for part in (self, *parts):
-                for row in rows:
-                    part.add(row)
+                part.add(rows)
             if len(self.by_version) > _VERSIONS:
                 del self.by_version[next(iter(self.by_version))]
 

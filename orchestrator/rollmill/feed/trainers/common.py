@@ -65,6 +65,8 @@ def feed_for_process(
     sweep: SweepSource, out: str | os.PathLike[str], number: int | None, options: Mapping[str, Any]
 ) -> Feed:
     """Each of several processes needs a directory of its own, and a seed: or they would all draw the same samples."""
+    if options.get("sampler") is not None:
+        raise InputError("sampler: this trainer chooses its own tasks, from its dataset.")
     if number is None:
         return Feed(sweep, out=out, **options)
     loaded = load_sweep(sweep, options.get("overrides"))
