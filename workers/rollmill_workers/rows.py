@@ -94,6 +94,8 @@ class Row(Attempt, kw_only=True, gc=False):
     """Feeds only: the trials of one visit to a task share it."""
     dropped: str | None = None
     """Feeds only: why the trial's group was not delivered."""
+    training_reward: float | None = None
+    """Feeds only: what `score` made of the trial."""
     tokens: bytes | None = None
     """Feeds only: token ids and logprobs."""
     tool_exceptions: list[str] | None = None
@@ -103,8 +105,6 @@ class Row(Attempt, kw_only=True, gc=False):
     dropped_defaults: list[str] | None = None
     """`role: setting` for each default that a model does not accept."""
     metrics: dict[str, float] | None = None
-    training_reward: float | None = None
-    """Feeds only: what `score` made of the trial."""
 
 
 class ErrorRow(Attempt, kw_only=True, gc=False):
