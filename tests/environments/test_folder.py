@@ -239,10 +239,10 @@ async def test_a_thousand_interleaved_trials_see_only_their_own_writes(tmp_path)
     assert everything_in(tmp_path) == before
 
 
-async def test_trials_take_turns_on_a_full_disk(repo, scratch_home, monkeypatch):
+async def test_trials_take_turns_on_a_full_disk(repo, monkeypatch):
     monkeypatch.setattr(room, "free_bytes", lambda: 0)
     monkeypatch.setattr(room, "_LOOK_S", 0.001)
-    code = "result = len(os.listdir(repo.parents[2]))"
+    code = "result = len(list(repo.parents[2].glob('*/*/repo')))"
     suite = suite_on(repo, [code], checks=[lambda db: db["repo"].is_dir()])
     plays = await asyncio.gather(*(play(suite, steps(code, code)) for _ in range(5)))
     assert all(grade.passed and [one.text for one in seen] == ["1", "1"] for seen, grade in plays)

@@ -164,8 +164,12 @@ async def test_sql_reaches_no_other_file(shop, tmp_path):
 
 async def test_an_endless_query_is_an_error_of_its_own_trial(shop):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+
+    async def connect(db):  # Under no time limit.
+        db["shop"]
+
     with pytest.raises(InfrastructureError, match="block_timeout"):
-        await play(suite_on(shop), steps(endless), block_timeout=0.05)
+        await play(suite_on(shop, tools=[connect, sql]), [call("connect"), *steps(endless)], block_timeout=0.05)
     assert (await play(suite_on(shop), steps("SELECT 1")))[1].passed
 
 

@@ -8,7 +8,7 @@ from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.blocking.calls import queueing
-from rollmill_envs.disk.scratch import scratch
+from rollmill_envs.disk.snapshot import folders_in_use
 from rollmill_envs.protocol import Activity
 
 _KEPT_FREE = 1 << 30
@@ -47,7 +47,7 @@ async def room_for(size: int, activity: Activity, *, has_copies: bool) -> AsyncI
                     room.since_turn = 0
                     await asyncio.sleep(0)
                 while (room.claimed + size) * _WORKERS > free_bytes() and (
-                    room.claimed or (scratch.in_use and not has_copies)
+                    room.claimed or (folders_in_use and not has_copies)
                 ):
                     await asyncio.sleep(_LOOK_S)
     room.claimed += size

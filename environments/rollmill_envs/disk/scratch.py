@@ -25,10 +25,6 @@ class _Scratch:
         """The process's folder, and the descriptor that locks it."""
         self._tidied = False
 
-    @property
-    def in_use(self) -> bool:
-        return bool(self._folders)
-
     def make(self) -> Path:
         """An empty folder that only this user can reach. Give it to `remove` afterwards."""
         if not self._tidied:

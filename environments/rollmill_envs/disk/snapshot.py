@@ -21,6 +21,9 @@ from rollmill_envs.state.values import MISSING
 _NO_SUCH_FILE = (errno.ENOENT, errno.EISDIR, errno.ENOTDIR, errno.ELOOP, errno.EACCES)
 _NOT_IN_SCHEMA = ("no such table", "no such column")
 
+folders_in_use: set[Path] = set()
+"""Of all snapshots in this process."""
+
 
 class DiskSnapshot(Snapshot):
     """Its copies are made on first use, and stay until `remove`. A fork copies those, at its own first use."""
@@ -78,6 +81,7 @@ class DiskSnapshot(Snapshot):
     def _copy(self, name: str, source: Copy | Fixture) -> Copy:
         try:
             self._folder = self._folder or scratch.make()
+            folders_in_use.add(self._folder)
             folder = self._folder / str(len(self._copies))
             folder.mkdir()
             return source.copy(folder)
@@ -149,7 +153,10 @@ class DiskSnapshot(Snapshot):
                 copy.close(in_use=in_use)
         finally:
             if folder:
-                scratch.remove(folder)
+                try:
+                    scratch.remove(folder)
+                finally:
+                    folders_in_use.discard(folder)
 
     def changes(self) -> list[Change]:
         return Snapshot.changes(self) + stored_changes(self.captured)

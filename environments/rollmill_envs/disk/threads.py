@@ -16,9 +16,22 @@ _threads = ThreadPoolExecutor(4, "rollmill-disk")
 
 
 async def on_disk(work: Callable[[], T], activity: Activity) -> T:
-    """The work is done even if the caller is cancelled. Its time counts against no timeout."""
+    """Its time counts against no timeout."""
     with queueing(activity):
-        return await asyncio.shield(asyncio.wrap_future(_threads.submit(work)))
+        return await to_the_end(asyncio.wrap_future(_threads.submit(work)))
+
+
+async def to_the_end(work: asyncio.Future[T]) -> T:
+    """Wait for it, and only then pass on a cancellation."""
+    cancelled = None
+    while not work.done():
+        try:
+            await asyncio.wait([work])
+        except asyncio.CancelledError as error:
+            cancelled = error
+    if cancelled:
+        raise cancelled from (None if work.cancelled() else work.exception())
+    return work.result()
 
 
 async def discard(snapshots: list[DiskSnapshot], activity: Activity, *, in_use: bool) -> None:

@@ -2,7 +2,7 @@
 
 import asyncio
 from abc import ABC, abstractmethod
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from rollmill_envs.blocking.calls import escaped
 from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.disk.room import room_for
 from rollmill_envs.disk.snapshot import DiskSnapshot
-from rollmill_envs.disk.threads import discard, on_disk
+from rollmill_envs.disk.threads import discard, on_disk, to_the_end
 from rollmill_envs.errors import BlockTimeout, InfrastructureError, ToolError
 from rollmill_envs.protocol import Observation, TrialContext
 from rollmill_envs.state.edits import Edits, Place
@@ -21,12 +21,12 @@ from rollmill_envs.task import Task
 Attachment = Callable[[Task, TrialContext], AbstractAsyncContextManager[Any]]
 """It is entered before the first tool call, and left after grading. A task's solution enters one of its own."""
 
-_teardowns: set[asyncio.Task[None]] = set()
+_open: dict["Workspace", asyncio.Task[Any] | None] = {}
 
 
-def teardowns() -> list[asyncio.Task[None]]:
-    """Those under way on this event loop, which a worker should see through before it ends."""
-    return [task for task in _teardowns.copy() if task.get_loop() is asyncio.get_running_loop()]
+def yet_to_close(trials: Iterable[asyncio.Task[Any]]) -> set[asyncio.Task[Any]]:
+    """Those whose teardown has not ended. A worker should wait for them before it ends."""
+    return {task for task in trials if not task.done()} & {task for task in _open.copy().values() if task}
 
 
 class Graded(ABC):
@@ -50,6 +50,7 @@ class Workspace:
         self._opened, self._closing = asyncio.Event(), asyncio.Event()
 
     async def open(self, task: Task, attachments: Mapping[str, Attachment]) -> None:
+        _open[self] = asyncio.current_task()
         if attachments:
             self._holder = asyncio.create_task(self._hold(task, attachments))
             self._holder.add_done_callback(lambda _: self._opened.set())
@@ -70,13 +71,8 @@ class Workspace:
         except SystemExit as error:
             raise escaped("The suite's resources", error) from error
 
-    @property
-    def _holds_any(self) -> bool:
-        """An attachment may have a scratch folder too."""
-        return self.db.is_on_disk or any(isinstance(value, Graded) for value in self.db.attached.values())
-
     async def call(self, call: Callable[[], Awaitable[Observation]]) -> Observation:
-        async with room_for(self.db.uncopied_bytes, self._trial.activity, has_copies=self._holds_any):
+        async with room_for(self.db.uncopied_bytes, self._trial.activity, has_copies=self.db.is_on_disk):
             try:
                 seen = await call()
             except (asyncio.CancelledError, BlockTimeout):
@@ -97,18 +93,10 @@ class Workspace:
             await on_disk(partial(self.db.capture, limit), self._trial.activity)
 
     async def close(self) -> None:
-        """It sees the teardown through, and only then passes on a cancellation."""
-        closing, cancelled = asyncio.create_task(self._close()), None
-        _teardowns.add(closing)
-        closing.add_done_callback(_teardowns.discard)
-        while not closing.done():
-            try:
-                await asyncio.wait([closing])
-            except asyncio.CancelledError as error:
-                cancelled = error
-        if cancelled:
-            raise cancelled from (None if closing.cancelled() else closing.exception())
-        closing.result()
+        try:
+            await to_the_end(asyncio.create_task(self._close()))
+        finally:
+            _open.pop(self, None)
 
     async def _close(self) -> None:
         try:

@@ -16,7 +16,8 @@ def private_copy(value: Any) -> Any:
     except Exception as error:
         raise InfrastructureError(
             f"Each trial needs its own copy of a {type(value).__name__}, which cannot be copied: {error}. "
-            "Keep connections, locks and iterators out of the state and of a task's metadata."
+            "Keep connections, locks and iterators out of the state and of a task's metadata. "
+            "Use Sqlite(path) or Suite(resources=) instead."
         ) from error
 
 

@@ -116,15 +116,16 @@ def test_a_killed_run_resumes_to_the_same_rows_and_leaves_nothing(tmp_path, mode
 
 async def test_a_run_that_is_stopped_waits_for_slow_teardowns(tmp_path, model, monkeypatch):
     monkeypatch.setattr(worker, "_CLOSE_S", 0.01)
-    monkeypatch.setattr(coordinator, "_TEARDOWN_S", 80)
+    for limit in ("_STOP_S", "_TEARDOWN_S"):
+        monkeypatch.setattr(coordinator, limit, 80)
     sweep = load_sweep(write(tmp_path, model))
     episodes = Episodes(sweep, make_plan(sweep))
-    waited = worker.Worker.exchange
+    exchanged = worker.Worker.exchange
 
     async def exchange(self, message):
         if self._closing:
             (tmp_path / "hold").unlink()
-        return await waited(self, message)
+        return await exchanged(self, message)
 
     monkeypatch.setattr(worker.Worker, "exchange", exchange)
     async with episodes.running(), episodes.open("t0", 0) as trial:

@@ -8,11 +8,12 @@ from collections.abc import Callable
 from contextvars import copy_context
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
 from rollmill_envs.disk.scratch import remove_leftovers
-from rollmill_envs.running.workspace import teardowns
+from rollmill_envs.running.workspace import yet_to_close
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -98,7 +99,7 @@ class Worker:
         if orders.stop:
             if not self._closing:
                 await self.close()
-            elif under_way := teardowns():
+            elif under_way := self._tearing_down():
                 await asyncio.wait(under_way)
             return self._report()
         for lease in orders.leases:
@@ -127,6 +128,9 @@ class Worker:
         await self._models.close()
         self._journal.close()
         remove_leftovers()  # Again, since a killed run's workers take a moment to end.
+
+    def _tearing_down(self) -> set[asyncio.Task[Any]]:
+        return yet_to_close(trial.task for trial in self._trials.values())
 
     def _look_for_stalls(self) -> None:
         for trial in self._trials.values():
@@ -186,7 +190,7 @@ class Worker:
         count = len(self._rows) if self._closing else _BATCH
         rows, self._rows = self._rows[:count], self._rows[count:]
         report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
-        report.tearing_down = self._closing and bool(teardowns())
+        report.tearing_down = self._closing and bool(self._tearing_down())
         self._errors = []
         if not self._rows:
             self._due.clear()
