@@ -7,6 +7,7 @@ from contextlib import closing, suppress
 
 import psutil
 import pytest
+from ray import cloudpickle
 
 from rollmill import InfrastructureError, InputError, Sqlite, Suite, Task, call, check
 from rollmill_envs.errors import FailedSolution
@@ -163,8 +164,12 @@ async def test_sql_reaches_no_other_file(shop, tmp_path):
 
 async def test_an_endless_query_is_an_error_of_its_own_trial(shop):
     endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+
+    async def connect(db):  # Under no time limit.
+        db["shop"]
+
     with pytest.raises(InfrastructureError, match="block_timeout"):
-        await play(suite_on(shop), steps(endless), block_timeout=0.05)
+        await play(suite_on(shop, tools=[connect, sql]), [call("connect"), *steps(endless)], block_timeout=0.05)
     assert (await play(suite_on(shop), steps("SELECT 1")))[1].passed
 
 
@@ -231,12 +236,15 @@ async def test_identity_follows_the_rows_and_not_the_file(shop, tmp_path):
     other = make_database(tmp_path / "other.sqlite", f"PRAGMA page_size = 1024; PRAGMA journal_mode = WAL; {SHOP}")
     assert suite_on(other).identity() == first
     make_database(shop, "VACUUM")
+    sent = cloudpickle.loads(cloudpickle.dumps(suite))
     assert (await play(suite, steps("UPDATE orders SET data = 3")))[1].passed
     make_database(shop, "INSERT INTO log VALUES (1, zeroblob(9000))")
     with pytest.raises(InfrastructureError, match="was changed while trials"):
         await play(suite, steps("SELECT 1"))
     assert suite.identity() != first
     assert (await play(suite, steps("UPDATE orders SET data = 4")))[1].passed
+    with pytest.raises(InfrastructureError, match="was changed while trials"):
+        await play(sent, steps("SELECT 1"))
 
 
 async def test_trials_leave_no_descriptor_open(shop):
