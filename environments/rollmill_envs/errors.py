@@ -13,6 +13,14 @@ class FailedSolution(InfrastructureError):
     """A tool refused a call of the task's own solution."""
 
 
+class ImageError(InfrastructureError):
+    """An image cannot be read, is too large, or cannot be shown where it stands."""
+
+
+class BlockTimeout(InfrastructureError):
+    """A synchronous call was given up on. It may still be running."""
+
+
 class ToolError(Exception):
     """Raise this in a tool to show the model an error text exactly as written."""
 

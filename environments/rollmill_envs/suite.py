@@ -1,6 +1,7 @@
 """A suite made of tables, plain functions and tasks."""
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import AbstractAsyncContextManager
 from dataclasses import replace
 from functools import cached_property, lru_cache, partial
 from typing import Any
@@ -13,14 +14,18 @@ from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.checks import Check
 from rollmill_envs.digest import digest
+from rollmill_envs.disk.fixture import Fixture, notice_edits
+from rollmill_envs.disk.snapshot import DiskState, check_fixtures, fixtures_in
 from rollmill_envs.errors import InputError
 from rollmill_envs.fingerprint import fingerprint, without_folders
 from rollmill_envs.grading.rubric import Rubric
 from rollmill_envs.hints import did_you_mean, refuse_duplicates
 from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskInfo, Training, TrialContext
-from rollmill_envs.running.environment import PreparedTask, TableEnvironment, owner_of
+from rollmill_envs.running.environment import PreparedTask, TableEnvironment, environment, owner_of
 from rollmill_envs.running.failures import validation_problems
+from rollmill_envs.running.resources import Resources
 from rollmill_envs.running.toolbox import Toolbox
+from rollmill_envs.running.workspace import Attachment
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import BaseState
 from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
@@ -38,8 +43,9 @@ class Suite(BaseSuite):
     """Tasks that share a system text, a starting state and tools.
 
     Args:
-        state: Tables (dicts of rows by key), and any other values. It is copied, so later edits have no effect.
+        state: Tables (dicts of rows by key), `Sqlite` databases, `Folder`s and any other values.
         tools: Functions that take the trial's state and then the model's arguments, or `Tool` objects.
+        resources: Takes the task and gives an async context manager. What that yields is the trial's `db.resources`.
         grade: The grade function of tasks that have none of their own.
         unordered: Added to each task's `unordered`.
         ignore: Added to each task's `ignore`.
@@ -58,6 +64,7 @@ class Suite(BaseSuite):
         system: str = "",
         state: Mapping[str, Any] | None = None,
         tools: Iterable[ToolLike] = (),
+        resources: Callable[[Task], AbstractAsyncContextManager[Any]] | None = None,
         grade: Callable[..., Any] | None = None,
         unordered: Sequence[StatePath] = (),
         ignore: Sequence[StatePath] = (),
@@ -72,12 +79,18 @@ class Suite(BaseSuite):
             raise InputError(f'Suite {name}: state must be a dict of tables, such as {{"orders": {{"o1": {{...}}}}}}.')
         self._system = system
         self._state = BaseState(state or {})
+        check_fixtures(self._state.tables)
         self._given_tools = as_tuple(tools)
         self._parallel_tools = parallel_tools
         self._scope = Scope.current()
+        self._resources = resources
+        self._attachments: dict[str, Attachment] = {}
+        if resources is not None:
+            self._attachments["resources"] = Resources(resources, self._scope)
         self._grade = grade
         self._unordered, self._ignore = as_tuple(unordered), as_tuple(ignore)
         self._version = version
+        self._edits_seen = 0
         self._generated = tasks if isinstance(tasks, GeneratedTasks) else None
         self._tasks = {} if isinstance(tasks, GeneratedTasks) else _by_id(name, as_tuple(tasks))
         self._ids = self._generated.ids if self._generated else tuple(self._tasks)
@@ -128,15 +141,19 @@ class Suite(BaseSuite):
         return replace(task.info, solution=steps)
 
     def open(self, task_id: str, trial: TrialContext) -> TableEnvironment:
-        return TableEnvironment(self._prepared(task_id), trial)
+        return environment(self._prepared(task_id), trial)
 
     async def open_async(self, task_id: str, trial: TrialContext) -> TableEnvironment:
         if self._generated and task_id not in self._live:
             prepared = await run_blocking("GeneratedTasks.make", partial(self._prepared, task_id), self._scope, trial)
-            return TableEnvironment(prepared, trial)
+            return environment(prepared, trial)
         return self.open(task_id, trial)
 
     def identity(self) -> Mapping[str, str]:
+        if (edits := notice_edits()) != self._edits_seen:  # What the solutions do may have changed with a fixture.
+            self._edits_seen = edits
+            for cache in ("_prepared", "_live"):
+                vars(self).pop(cache, None)
         identity = {
             "system": digest(self._system),
             "state": fingerprint(self._state.tables),
@@ -179,9 +196,16 @@ class Suite(BaseSuite):
         ]
         yield from (tool.run if isinstance(tool, Tool) else tool for tool in tools if not isinstance(tool, str))
         yield from (item.test if isinstance(item, Check) else item for task in tasks for item in task.checks)
+        yield from (function for fixture in self.fixtures(self._tasks) for function in fixture.functions)
         yield from filter(
-            None, [self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)]
+            None,
+            [self._resources, self._grade, self._generated and self._generated.make, *(task.grade for task in tasks)],
         )
+
+    def fixtures(self, task_ids: Iterable[str]) -> Iterator[Fixture]:
+        """The databases and folders of the suite and of these tasks."""
+        for state in (self._state.tables, *(self.task(task_id).state for task_id in task_ids)):
+            yield from fixtures_in(state).values()
 
     def _tool(self, tool: str | ToolLike) -> Tool:
         if not isinstance(tool, str):
@@ -203,7 +227,10 @@ class Suite(BaseSuite):
                 task = self._tasks[task_id]
             toolbox, rubric, user_toolbox = self._equip(task)
             start = self._state.patched(task.state) if task.state else self._state
-            prepared = self._live[task_id] = PreparedTask(task, start, toolbox, rubric, user_toolbox)
+            if self._attachments or fixtures_in(start.tables):
+                start = DiskState.of(start)
+            prepared = PreparedTask(task, start, toolbox, rubric, user_toolbox, self._attachments)
+            self._live[task_id] = prepared
         return prepared
 
     def _toolboxes(self, task: Task) -> tuple[Toolbox, Toolbox | None]:
@@ -217,6 +244,7 @@ class Suite(BaseSuite):
             task = replace(task, unordered=unordered, ignore=ignore, grade=task.grade or self._grade)
         try:
             task.validate()
+            check_fixtures(task.state or {}, self._state.tables)
             toolbox, user_toolbox = self._toolboxes(task)
             for step in task.solution or ():
                 _check_step(step, toolbox, user_toolbox)

@@ -2,13 +2,16 @@
 
 import json
 from collections.abc import Iterator, Mapping, Sequence
+from difflib import unified_diff
+from itertools import islice
 from textwrap import indent
 from typing import Any
 
 import msgspec
 
+from rollmill.query.images import reference_in
 from rollmill.terminal import plain
-from rollmill_envs.grade import Change, CheckResult, Difference, Grade
+from rollmill_envs.grade import MORE, Change, CheckResult, Difference, Grade
 from rollmill_workers.rows import user_calls_by_message
 
 Line = tuple[str, str | None]
@@ -59,9 +62,17 @@ def _message(message: Mapping[str, Any]) -> Iterator[Line]:
     if reasoning := message.get("reasoning_content") or message.get("reasoning"):
         yield from _body(f"(reasoning) {reasoning}")
     if content := message.get("content"):
-        yield from _body(content if isinstance(content, str) else _json(content))
+        for part in content if isinstance(content, list) else [content]:
+            yield from _body(_part(part))
     for call in message.get("tool_calls") or ():
         yield from _body(f"-> {call['function']['name']}({call['function']['arguments']})")
+
+
+def _part(part: Any) -> str:
+    match part:
+        case str(text) | {"type": "text", "text": str(text)}:
+            return text
+    return f"(image) {name}" if (name := reference_in(part)) else _json(part)
 
 
 def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
@@ -107,14 +118,30 @@ def _where(item: Change | Difference) -> str:
 
 
 def _change(change: Change) -> str:
+    if change.key == MORE:
+        return f"{change.table}: and more"
     if change.kind == "changed":
+        if lines := _changed_lines(change.before, change.after):
+            return f"{_where(change)}:\n{lines}"
         return f"{_where(change)}: {_json(change.before)} -> {_json(change.after)}"
     return f"{_where(change)} {change.kind}: {_json(change.after if change.kind == 'added' else change.before)}"
 
 
 def _difference(difference: Difference) -> str:
+    if difference.key == MORE:
+        return f"{difference.table}: and more"
+    if lines := _changed_lines(difference.expected, difference.actual):
+        return f"{_where(difference)}: - expected, + found ({difference.kind.replace('_', ' ')})\n{lines}"
     values = f"expected {_json(difference.expected)}, found {_json(difference.actual)}"
     return f"{_where(difference)}: {values} ({difference.kind.replace('_', ' ')})"
+
+
+def _changed_lines(before: Any, after: Any) -> str:
+    """For texts of several lines, such as a file's."""
+    if not (isinstance(before, str) and isinstance(after, str) and "\n" in before.rstrip() + after.rstrip()):
+        return ""
+    lines = unified_diff(before.split("\n"), after.split("\n"), lineterm="", n=2)
+    return indent("\n".join(islice(lines, 2, None)), "  ")
 
 
 def _json(value: Any) -> str:

@@ -31,10 +31,13 @@ from rollmill_workers.job import Job
 from rollmill_workers.messages import JournalEntry, Lease, Load, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
+from rollmill_workers.trial.journal import split_images
 
 _LEASE_BATCH = 2000
 _STOP_S = 4.0
 """How long workers get to hand in their last replies."""
+_TEARDOWN_S = 10.0
+"""How much longer they get to close their trials' resources."""
 _QUARANTINES = 4
 """Suspects that run at once, each in a process of its own."""
 _FRUITLESS_DEATHS = 8
@@ -62,6 +65,7 @@ class _Worker:
     live: dict[str, Lease] = field(default_factory=dict)
     ready: bool = False
     poked: bool = False
+    tearing_down: bool = False
     policy: Policy | None = None
     """The last that it has confirmed."""
     load: Load = field(default_factory=lambda: Load(first_capacity()))
@@ -76,7 +80,9 @@ class NoRecorder:
     def __init__(self) -> None:
         self.ledger = Ledger()
 
-    async def add(self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry]) -> None:
+    async def add(
+        self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: object = ()
+    ) -> None:
         pass
 
     def log(self, lines: list[str]) -> None:
@@ -263,6 +269,8 @@ class Coordinator:
                 task.cancel()
         if self._workers:
             _, late = await asyncio.wait(self._workers.values(), timeout=_STOP_S)
+            if busy := [task for worker, task in self._workers.items() if worker.tearing_down]:
+                await asyncio.wait(busy, timeout=_TEARDOWN_S)
             for task in late:
                 task.cancel()
             await asyncio.gather(*self._workers.values(), return_exceptions=True)
@@ -290,6 +298,9 @@ class Coordinator:
                     worker.policy = orders.policy
                     await self._notify()
                 orders = Orders(quota=await self._absorb(worker, report), stop=orders.stop)
+                worker.tearing_down = report.tearing_down
+            if worker.tearing_down:
+                await worker.link.exchange(_encode(Orders(stop=True)))
         except WorkerLost as error:
             lost = error
         finally:
@@ -334,9 +345,9 @@ class Coordinator:
         worker.load = report.load or worker.load
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
-        if report.rows or report.errors or report.entries:
+        if report.rows or report.errors or report.entries or report.images:
             self._fruitless_deaths = 0
-            await recorder.add(rows, errors, report.entries)
+            await recorder.add(rows, errors, report.entries, report.images)
         if report.log:
             recorder.log(report.log)
             self._pass_on_warnings(report.log)
@@ -366,7 +377,8 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        await self._recorder.add([], [], [entry for entry in worker.link.recent() if entry.trial_id in worker.live])
+        recent, images = split_images(worker.link.recent())
+        await self._recorder.add([], [], [entry for entry in recent if entry.trial_id in worker.live], images)
         records = await self._recorder.replies_of(worker.live)
         await self._recorder.add([], [], blame_grading(records, suspects))
         self._backlog.add_records(records)

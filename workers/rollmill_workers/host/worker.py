@@ -8,9 +8,13 @@ from collections.abc import Callable
 from contextvars import copy_context
 from itertools import islice
 from pathlib import Path
+from typing import Any
 
 import msgspec
 
+from rollmill_envs.disk.scratch import remove_leftovers
+from rollmill_envs.images import Image
+from rollmill_envs.running.workspace import yet_to_close
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -34,6 +38,8 @@ POLL_S = 0.5
 _OLDEST = 10
 _BATCH = 512
 """The most rows in one report. Larger ones only cost memory, here and in the driver."""
+_IMAGE_BYTES = 16 << 20
+"""So many do not wait for a report to be due."""
 _CLOSE_S = 2.0
 
 _decode = msgspec.msgpack.Decoder(Orders).decode
@@ -65,10 +71,19 @@ class Worker:
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
-        pacing = Pacing(lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH)
+        pacing = Pacing(
+            lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH or self._journal.image_bytes >= 2 * _IMAGE_BYTES
+        )
         admission = Admission(self._capacity.admission.enter, pacing.go_on)
         self._setups = Setups(
-            job, self._models, markers or CrashMarkers(), journal, admission, self._secrets, self._quota.tools.turn
+            job,
+            self._models,
+            markers or CrashMarkers(),
+            journal,
+            admission,
+            self._secrets,
+            self._quota.tools.turn,
+            self._keep_image,
         )
         self.log = LogBuffer()
         self._closing = False
@@ -80,6 +95,7 @@ class Worker:
         self._gathering: asyncio.TimerHandle | None = None
         self._on_done = self._collect  # one bound method for all trials
         self._look_for_stalls()
+        remove_leftovers()
 
     def wake(self) -> None:
         """End the wait of the exchange under way, or of the next."""
@@ -93,7 +109,10 @@ class Worker:
         if orders.policy:
             self._setups.steering.follow(orders.policy)
         if orders.stop:
-            await self.close()
+            if not self._closing:
+                await self.close()
+            elif under_way := self._tearing_down():
+                await asyncio.wait(under_way)
             return self._report()
         for lease in orders.leases:
             self._start(lease)
@@ -120,6 +139,15 @@ class Worker:
         await self._setups.close()
         await self._models.close()
         self._journal.close()
+        remove_leftovers()  # Again, since a killed run's workers take a moment to end.
+
+    def _tearing_down(self) -> set[asyncio.Task[Any]]:
+        return yet_to_close(trial.task for trial in self._trials.values())
+
+    def _keep_image(self, image: Image) -> None:
+        self._journal.add_image(image)
+        if self._journal.image_bytes >= _IMAGE_BYTES:
+            self.wake()
 
     def _look_for_stalls(self) -> None:
         for trial in self._trials.values():
@@ -179,10 +207,11 @@ class Worker:
         count = len(self._rows) if self._closing else _BATCH
         rows, self._rows = self._rows[:count], self._rows[count:]
         report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
+        report.tearing_down = self._closing and bool(self._tearing_down())
         self._errors = []
         if not self._rows:
             self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return pack_without_secrets(report)
+        return pack_without_secrets(report, images=self._journal.take_images())

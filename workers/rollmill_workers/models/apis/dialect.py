@@ -111,6 +111,11 @@ class Dialect(ABC):
     @abstractmethod
     def reply(self) -> Reply[Any]: ...
 
+    @property
+    def before_result_images(self) -> bytes:
+        """What stands between tool results and the user message that shows their images."""
+        return b',{"role":"assistant","content":"OK"}' if self.profile.no_user_after_tool else b""
+
     def closing(self, chat: Chat) -> bytes:
         return b"]}"
 
