@@ -1,7 +1,7 @@
 """What a database and a folder cost, and a sweep that holds many of them at once.
 
 python -m tests.perf.state                  CPU time of a trial's parts, at 1 MB and at 100 MB
-python -m tests.perf.state --live 20000     a sweep whose trials each have both, and wait for one another
+python -m tests.perf.state --live 5000      a sweep whose trials each have both, and wait for one another
 """
 
 import argparse
@@ -105,7 +105,10 @@ class GatedModel(Model):
 
 
 def live(folder, count, workers):
-    """Each trial waits after its first call, until all have made theirs or no more come."""
+    """Each trial waits after its first call, until all have made theirs or no more come.
+
+    The model holds a connection for each, so `count` must be under `ulimit -n`.
+    """
     make_folder(folder / "data/repo", {"notes": ""})
     make_database(
         folder / "data/shop.db", "CREATE TABLE totals (id PRIMARY KEY, sum); INSERT INTO totals VALUES (1, 0)"
