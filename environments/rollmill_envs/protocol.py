@@ -8,11 +8,13 @@ from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any, Literal, Protocol, TypeVar
+from typing import TYPE_CHECKING, Any, Literal, Protocol, TypeVar
 
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.grade import Grade
-from rollmill_envs.images import Content
+
+if TYPE_CHECKING:
+    from rollmill_envs.images import Content
 
 Message = dict[str, Any]
 """A message in OpenAI chat form."""
@@ -58,7 +60,7 @@ class Prompt:
 class Observation:
     """A tool's result or the user's words."""
 
-    text: Content | None
+    text: "Content | None"
     """Text, an image, or a list of both. None only from `respond`, when the episode ends with nothing more said."""
     error: bool = False
     """The tool refused or failed through the model's doing."""
