@@ -67,6 +67,8 @@ class Index:
         """One position for each trial: its result or, without one, its latest error."""
         self.attempts, self.owners = self._earlier_attempts()
         """The positions of the other errors, and those of their trials."""
+        del parts
+        pa.default_memory_pool().release_unused()
 
     def _earlier_attempts(self) -> tuple[Array, Array]:
         attempts, owners, ids = [np.empty(0, np.intp)], [np.empty(0, np.intp)], self.table["trial_id"]
