@@ -250,6 +250,7 @@ class Feed:
                 plan = self._make_plan(await stack.enter_async_context(serve(plan.job.cells)))
             if self._policy:
                 local = LocalPolicy(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
+                await local.check(plan)
                 plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, local))
             else:
                 await planning.require_token_ids(plan)

@@ -27,6 +27,8 @@ class TurnInfo(Struct):
     output_tokens: int
     untrainable: str | None
     """Why its tokens are masked out."""
+    versions: list[tuple[int | None, int]]
+    """Its tokens in order, as pairs of a policy version and a count. There are several if it went on after an abort."""
 
 
 class Trial(Struct):
@@ -77,9 +79,14 @@ def _trial(row: Row, baseline: float) -> Trial:
         stop_reason=row.stop_reason or "",
         policy_version=row.policy_version,
         sequences=_merge(records),
-        turns=[TurnInfo(turn.policy_version, turn.finish, len(turn.output_ids), turn.problem) for turn in records],
+        turns=list(map(_turn, records)),
         messages=msgspec.json.decode(row.messages),
     )
+
+
+def _turn(turn: TurnRecord) -> TurnInfo:
+    versions = list(turn.spans or [(turn.policy_version, len(turn.output_ids))])
+    return TurnInfo(turn.policy_version, turn.finish, len(turn.output_ids), turn.problem, versions)
 
 
 def _merge(records: Iterable[TurnRecord]) -> list[TokenSequence]:

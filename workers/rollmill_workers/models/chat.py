@@ -1,5 +1,6 @@
 """A conversation, kept as the bytes that will be sent."""
 
+from array import array
 from typing import TYPE_CHECKING, Protocol
 
 from msgspec.structs import replace
@@ -33,6 +34,9 @@ class Chat:
         if turn.written is not None:
             turn = replace(turn, text=turn.written)
         self._append(self._dialect.turn(turn, self, len(self.pieces)))
+
+    def sampled(self, turn: Turn, ids: "array[int] | None") -> None:
+        """In a feed: the ids of this chat's prompt and of `turn`, its reply, which the next prompt may extend."""
 
     def _append(self, piece: bytes) -> None:
         self.pieces.append(piece)

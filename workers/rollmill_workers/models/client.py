@@ -13,7 +13,6 @@ from rollmill_envs.secret_filter import add_secret
 from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.apis.anthropic import Anthropic
 from rollmill_workers.models.apis.dialect import Dialect
-from rollmill_workers.models.apis.llama_tokens import LlamaTokens
 from rollmill_workers.models.apis.ollama import Ollama
 from rollmill_workers.models.apis.openai_chat import OpenAIChat
 from rollmill_workers.models.apis.openai_responses import OpenAIResponses
@@ -24,6 +23,10 @@ from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.providers import server_of
 from rollmill_workers.models.reasoning import Parts, separate, split
+from rollmill_workers.models.tokens.chat_route import ChatTokens
+from rollmill_workers.models.tokens.history import Interrupted
+from rollmill_workers.models.tokens.llama_cpp import LlamaTokens
+from rollmill_workers.models.tokens.server import Server, TokenChat
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
@@ -48,7 +51,7 @@ class Client:
         self._simulated = spec.endpoint.simulated
         self._dialect = _dialect_of(spec)(spec if self._simulated else _expanded(spec), capture_tokens)
         self._use_key((key or "").strip())
-        self._token_in: dict[Route, LlamaTokens] = {}
+        self._token_in: dict[Route, LlamaTokens | ChatTokens] = {}
         self._starts_in_reasoning = False
         """The latest whole reply showed that the model's template opens its reasoning."""
         self.first_call = FirstCall()
@@ -80,7 +83,7 @@ class Client:
         return type(self)(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
 
     def chat(self, prompt: Prompt) -> Chat:
-        return Chat(self._dialect, self._dialect.opening(prompt))
+        return (TokenChat if self._dialect.capture_tokens else Chat)(self._dialect, self._dialect.opening(prompt))
 
     async def send(
         self,
@@ -106,9 +109,8 @@ class Client:
             if self._refusal:
                 raise self._stop(caller)
             try:
-                if route in self._token_in:
-                    turn = await self._token_in[route].turn(chat, caller, request, limit or dialect.max_output_tokens)
-                    self._price(turn, None)
+                if self._token_in:
+                    turn = await self._in_tokens(chat, caller, request, limit, route, on_headers, header)
                 else:
                     reply, queued_s = await self._http.post(
                         route,
@@ -143,11 +145,47 @@ class Client:
                 if dialect.refused:
                     self._refusal = self._refusal or str(failure)
                     continue
+            except Interrupted:
+                raise
             except CallError as error:
                 failure = self._publishable(error, route)
             raise failure  # Out here it is not chained to the original, whose text may hold the key.
         turn.dropped = dialect.dropped
         turn.latency_s = time.monotonic() - started - turn.queued_s
+        return turn
+
+    async def _in_tokens(
+        self,
+        chat: Chat,
+        caller: Caller,
+        request: list[bytes],
+        limit: int | None,
+        route: Route,
+        on_headers: OnHeaders | None,
+        header: bytes,
+    ) -> Turn:
+        assert isinstance(chat, TokenChat)
+        token_in = self._token_in[route]
+
+        async def post(body: list[bytes]) -> tuple[Turn, bool]:
+            extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
+            reply, queued_s = await self._http.post(
+                route, body, self._reply, on_headers, extra_header=extra, streamed=streamed
+            )
+            turn, aborted = reply.turn(caller.calls), getattr(reply, "aborted", False)
+            turn.queued_s = queued_s
+            if not aborted:
+                _refuse_if_hollow(turn, caller)
+            return turn, aborted
+
+        if isinstance(token_in, LlamaTokens):
+            turn = await token_in.turn(chat, caller, request, limit or self._dialect.max_output_tokens)
+        else:
+            turn = await token_in.turn(chat, caller, request, limit, post)
+            if not (turn.tokens and turn.tokens.spans):
+                self._separate(turn)
+            chat.opening.tools.restore(turn)
+        self._price(turn, None)
         return turn
 
     def _reply(self) -> Reply[Any]:
@@ -167,8 +205,9 @@ class Client:
         except ValueError:
             raise CallError(f"endpoint {self._spec.endpoint_name}: base_url is not a URL", Remedy.STOP_RUN) from None
         route = self._routes[base_url] = self._http.route(url)
-        if self._dialect.capture_tokens and self._dialect.server == "llama.cpp":
-            self._token_in[route] = LlamaTokens(self._dialect, self._http, route)
+        if self._dialect.capture_tokens:
+            server = Server(self._dialect, self._http, route)
+            self._token_in[route] = LlamaTokens(server) if self._dialect.server == "llama.cpp" else ChatTokens(server)
         return route
 
     def _separate(self, turn: Turn) -> None:

@@ -1,5 +1,6 @@
 """One model reply, whichever API it came from, and the ways in which a call can fail."""
 
+from collections.abc import Sequence
 from enum import Enum
 from typing import Any, Literal
 
@@ -40,6 +41,8 @@ class Tokens(Struct, array_like=True):
     prompt_ids: list[int]
     output_ids: list[int]
     logprobs: list[float | None]
+    spans: Sequence[tuple[int | None, int]] = ()
+    """Of a turn that went on after an abort: for each request, its policy version and how many ids it sampled."""
 
 
 class Turn(Struct, array_like=True, gc=False):

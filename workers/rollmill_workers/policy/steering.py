@@ -9,8 +9,10 @@ from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
 from rollmill_workers.models.chat import Chat, ChatModel
+from rollmill_workers.models.tokens.history import Interrupted
 from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Turn
 from rollmill_workers.models.wire.http import OnHeaders
+from rollmill_workers.policy.tokens import note_versions
 from rollmill_workers.pool import Model
 
 
@@ -54,12 +56,16 @@ class Steering:
             raise _Overtaken
         try:
             turn = await send(policy)
+        except Interrupted as interrupted:  # It has made progress, so it costs no attempt.
+            interrupted.sent_under(policy.version)
+            raise _Overtaken from None
         except CallError:
             if self._policy is policy:
                 raise
             raise _Overtaken from None
         if turn.policy_version is None:
             turn.policy_version = policy.version
+        note_versions(turn)
         return turn
 
 

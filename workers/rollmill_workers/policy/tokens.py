@@ -2,7 +2,7 @@
 
 import math
 from array import array
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 import msgspec
 
@@ -32,25 +32,34 @@ class TurnRecord(TurnVerdict, array_like=True, gc=False):
     output_ids: list[int]
     logprobs: list[float]
     """Empty when there is a problem."""
+    spans: Sequence[tuple[int | None, int]] = ()
+    """As in `Tokens`."""
 
 
 read_verdicts = msgspec.msgpack.Decoder(list[TurnVerdict]).decode
+_read_record = msgspec.msgpack.Decoder(TurnRecord).decode
 read_records = msgspec.msgpack.Decoder(list[TurnRecord]).decode
 
 
 class TokenLog:
     """Writes each turn as a change to the one before. Live trials are many, so ids are held packed."""
 
-    __slots__ = ("_held",)
+    __slots__ = ("_held", "latest")
 
-    def __init__(self, earlier: Iterable[bytes] = ()) -> None:
+    def __init__(self) -> None:
         self._held = array("I")
-        for record in read_records(join_records(earlier)):
-            self._held[record.shared :] = array("I", record.new_ids + record.output_ids)
+        self.latest: array[int] | None = None
+        """The latest turn's prompt and output, if they are known."""
+
+    def replay(self, encoded: bytes | None) -> None:
+        """Take a turn that was recorded earlier."""
+        self.latest = None
+        if encoded and ((record := _read_record(encoded)).new_ids or record.output_ids or record.forks):
+            self.latest = self._held = self._held[: record.shared] + array("I", record.new_ids + record.output_ids)
 
     def add(self, turn: Turn) -> bytes | None:
         """Return the turn's encoded record."""
-        version = turn.policy_version
+        version, self.latest = turn.policy_version, None
         if turn.finish == "overflow":
             return None  # nothing was sampled
         held, tokens = self._held, turn.tokens
@@ -63,8 +72,16 @@ class TokenLog:
             logprobs = [] if problem else [logprob for logprob in tokens.logprobs if logprob is not None]
             new_ids, forks = tokens.prompt_ids[shared:], shared < len(held)
             record = TurnRecord(problem, forks, version, turn.finish, shared, new_ids, tokens.output_ids, logprobs)
-            self._held = whole
+            record.spans = tokens.spans
+            self.latest = self._held = whole
         return _encode(record)
+
+
+def note_versions(turn: Turn) -> None:
+    """A turn comes with the version of its last request. It belongs to the oldest of all."""
+    if (tokens := turn.tokens) and tokens.spans:
+        tokens.spans = [(turn.policy_version if version is None else version, count) for version, count in tokens.spans]
+        turn.policy_version = min((version for version, _ in tokens.spans if version is not None), default=None)
 
 
 def join_records(records: Iterable[bytes]) -> bytes:

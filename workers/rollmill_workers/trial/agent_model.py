@@ -12,7 +12,7 @@ from xxhash import xxh3_64_intdigest
 
 from rollmill_envs.protocol import Environment, Message
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import CallError, Finish, Remedy, Turn, Usage, assistant_message
+from rollmill_workers.models.turn import CallError, Finish, Remedy, Usage, assistant_message
 from rollmill_workers.models.wire.codec import encode
 from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
@@ -212,8 +212,13 @@ class AgentModel(Role):
             del turn.calls[1:]
         if stored:
             call.tokens = stored.tokens
-        elif episode.setup.keeps_tokens and self._name == AGENT:
-            call.tokens = self._token_record(turn)
+        if episode.setup.keeps_tokens and self._name == AGENT:
+            self._tokens = log = self._tokens or TokenLog()
+            if stored:
+                log.replay(stored.tokens)
+            else:
+                call.tokens = log.add(turn)
+            conversation.chat.sampled(turn, log.latest)
         if not stored:
             turn.truncated = looks_truncated(conversation.chat, turn, episode.turn_at(conversation.call))
         turn.tokens = None
@@ -240,12 +245,6 @@ class AgentModel(Role):
             for digest in call.request.added:
                 record.known.setdefault(digest, NONE)
         call.concurrent, call.restarts = record.concurrent, record.restarts
-
-    def _token_record(self, turn: Turn) -> bytes | None:
-        if self._tokens is None:
-            calls = (event for event in self._episode.record.events if type(event) is ModelCall)
-            self._tokens = TokenLog(call.tokens for call in calls if call.tokens)
-        return self._tokens.add(turn)
 
 
 def _packed(messages: Sequence[Message]) -> bytes | memoryview:

@@ -9,7 +9,8 @@ from typing import Any
 
 from rollmill.feed.api import Feed
 from rollmill.feed.errors import FeedError
-from rollmill.feed.token_policy import Sample, TokenPolicy, TokenRequest, end_text
+from rollmill.feed.template import end_text
+from rollmill.feed.token_policy import Sample, TokenPolicy, TokenRequest
 from rollmill.feed.trainers.common import ForkRule, check_rule, feed_for_process, only_split, task_id_in
 from rollmill.sweep.load import SweepSource
 

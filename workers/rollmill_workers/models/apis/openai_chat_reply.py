@@ -96,6 +96,7 @@ class ChatReply(Reply[_Chunk]):
         "_text",
         "_thinking",
         "_tokens",
+        "aborted",
     )
 
     decoder = msgspec.json.Decoder(_Chunk)
@@ -111,7 +112,7 @@ class ChatReply(Reply[_Chunk]):
         self._calls: list[_Call] = []
         self._indexed: dict[int | None, _Call] = {}
         self._native: dict[str, Any] = {}
-        self._refused = self._counted = False
+        self._refused = self._counted = self.aborted = False
         self._tokens = Tokens([], [], []) if capture_tokens else None
 
     @property
@@ -248,6 +249,8 @@ class ChatReply(Reply[_Chunk]):
             # It is the model's own mistake, so it is answered like any call with broken arguments and not drawn again.
             if self.finish is None:
                 self._calls.append(_Call("", unparsed[0], [str(choice.finish_reason)]))
+        elif reason == "abort" and self._tokens is not None:
+            self.aborted = True  # Its tokens may be of use, and SGLang's are still to come.
         elif ABORTED.search(reason):
             raise aborted(f"finish reason {reason}")
         if self.finish in (None, "stop"):

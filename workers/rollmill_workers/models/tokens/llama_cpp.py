@@ -5,23 +5,21 @@ The server renders and tokenises the prompt, samples through its token-in route,
 
 import json
 import re
-from typing import Any, TypeVar
+from collections.abc import Sequence
+from typing import Any
 
 import msgspec
 from msgspec import Struct
 
-from rollmill_workers.models.apis.dialect import Dialect, as_turn, request_seed
+from rollmill_envs.protocol import Message
+from rollmill_workers.models.apis.dialect import as_turn, request_seed
 from rollmill_workers.models.apis.openai_chat_reply import real_logprob
-from rollmill_workers.models.apis.reply import malformed, name_calls, parse_object
+from rollmill_workers.models.apis.reply import name_calls
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.reasoning import left_open, separate, split
+from rollmill_workers.models.tokens.server import Server, TokenChat
 from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
-from rollmill_workers.models.wire.codec import encode, mend
-from rollmill_workers.models.wire.http import Http
-from rollmill_workers.models.wire.route import Route
-
-T = TypeVar("T")
 
 _PROBE = "rollmill_probe"
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
@@ -79,32 +77,26 @@ class _Parsed(Struct):
     choices: list[_Choice]
 
 
-class _Document:
-    """Receives one JSON object."""
-
-    whole = done = False
-    body = b""
-
-    def feed(self, events: list[bytes]) -> bool:
-        return False
-
-    def feed_document(self, body: bytes) -> None:
-        self.body = body
-
-
 class LlamaTokens:
     """Takes a model's turns on one replica."""
 
-    def __init__(self, dialect: Dialect, http: Http, chat_route: Route) -> None:
-        self._dialect = dialect
-        self._http = http
-        self._chat_route = chat_route
+    def __init__(self, server: Server) -> None:
+        self._dialect, self._ask = server.dialect, server.ask
         self._call_format: tuple[str, ...] | None = None
 
-    async def turn(self, chat: Chat, caller: Caller, request: list[bytes], limit: int) -> Turn:
+    async def turn(self, chat: TokenChat, caller: Caller, request: list[bytes], limit: int) -> Turn:
         """`request` is what the chat route would have been sent."""
+
+        async def render(turn: Turn, messages: Sequence[Message], prompting: bool) -> list[int]:
+            body = chat.rewritten(request, turn, messages) | {"add_generation_prompt": prompting}
+            return await self._tokenize(await self._ask("/apply-template", body, _Rendered))
+
         rendered = await self._ask("/apply-template", request, _Rendered)
-        prompt = (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
+        try:
+            extended = await chat.extended(render)
+        except RejectionError:  # of a stand-in, which says nothing about the conversation
+            extended = None
+        prompt = extended or await self._tokenize(rendered)
         sampling = self._dialect.spec.sampling
         # Its own defaults truncate the distribution, after which the logprobs would not be the sampler's.
         settings: dict[str, Any] = {"top_k": 0, "min_p": 0, "top_p": sampling.top_p or 1}
@@ -137,6 +129,9 @@ class LlamaTokens:
         separate(turn, parts)
         turn.tokens = Tokens(prompt, sampled.tokens, await self._logprobs(prompt, sampled, pieces))
         return turn
+
+    async def _tokenize(self, rendered: _Rendered) -> list[int]:
+        return (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
 
     async def _read_calls(self, request: list[bytes], text: str, end_token: int) -> Turn | None:
         """Have the server parse `text` in its model's format: as the start of a reply that it must end at once."""
@@ -212,18 +207,6 @@ class LlamaTokens:
         written = renderings[1].removeprefix(opening).removesuffix(ending).lstrip()
         match = re.fullmatch(rf'({_TAG.pattern})(.*){_PROBE}(.*)\{{"k": ?"v"\}}(.*)', written, re.DOTALL)
         return (match[1] + match[2], match[3], match[4]) if match else ()
-
-    async def _ask(self, path: str | None, body: list[bytes] | dict[str, Any], shape: type[T]) -> T:
-        route = self._chat_route
-        if path is not None:
-            root = route.url.path.removesuffix(self._dialect.path).removesuffix("/v1")
-            route = self._http.route(route.url.with_path(root + path, keep_query=True))
-        pieces = body if isinstance(body, list) else [encode({"model": self._dialect.spec.name, **body})]
-        document, _ = await self._http.post(route, pieces, _Document, streamed=False)
-        try:
-            return msgspec.convert(mend(parse_object(document.body)), shape)
-        except msgspec.ValidationError as error:
-            raise malformed(str(error)) from None
 
 
 def _literal(text: str) -> str:

@@ -1,0 +1,155 @@
+"""Reading a sample in its model family's format. The parser is the first that reads back what the template writes."""
+
+import asyncio
+import re
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from types import SimpleNamespace
+from typing import Any, NamedTuple
+
+from rollmill_envs.protocol import Message
+from rollmill_workers.models.apis.dialect import as_turn
+from rollmill_workers.models.reasoning import left_open, separate, split
+from rollmill_workers.models.tokens.history import shared_length
+from rollmill_workers.models.turn import Turn, call_as_dict
+from rollmill_workers.models.wire.codec import encode, parse_arguments
+
+Schemas = Sequence[Mapping[str, Any]]
+
+_TAGGED = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+_HARMONY_CALL = re.compile(
+    r"(?:<\|channel\|>\w+)? ?(to=functions\.[^\s<]+)(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*(?=<\|message\|>)"
+)
+"""gpt-oss names a tool before or after the channel. Its template, and so its response template, know only one way."""
+_SPEECH, _RESULT = "It is 3, or so.", "Probe result 7."
+_ARGUMENTS = {"text": 'It\'s "é",\nor so', "code": "007", "count": 3, "sure": False, "items": [{"key": "a"}]}
+_TYPES = {"text": "string", "code": "string", "count": "integer", "sure": "boolean", "items": "array"}
+_PARAMETERS: dict[str, Any] = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
+_PARAMETERS["items"]["items"] = {"type": "object", "properties": {"key": {"type": "string"}}}
+_FUNCTION = {"name": "probe_tool", "description": "Probe.", "parameters": {"type": "object", "properties": _PARAMETERS}}
+_TOOLS = [{"type": "function", "function": _FUNCTION}]
+
+
+class Written(NamedTuple):
+    """A sample, with its special tokens spelled out."""
+
+    text: str
+    end: str
+    """The token that ended it, which `text` is without."""
+    prompt: str
+    """At least its generation prompt."""
+    tools: Schemas
+    ids: list[int] | None = None
+
+
+Parser = Callable[[Written], Awaitable[Message]]
+
+
+class UnreadableError(Exception):
+    """Says why calls in this template's format cannot be used."""
+
+
+async def read(parse: Parser, written: Written, *, cut: bool) -> Turn:
+    """The sample's speech, reasoning and calls. A call in reasoning, or in a sample that was cut off, is none."""
+    parts = split(written.text, left_open(written.prompt), cut=cut)
+    message = await parse(written)
+    turn = _as_turn(message)
+    if parts.may_hold(turn.calls) or (parts.thoughts and not turn.calls):
+        spoken = _as_turn(await parse(written._replace(text=parts.blank(written.text), ids=None)))
+        turn = turn if len(spoken.calls) == len(turn.calls) else spoken
+    if (own := split(turn.text, cut=cut)).thoughts:
+        parts = parts._replace(speech=own.speech) if parts.thoughts else own
+    else:  # The parser may have taken out the reasoning, or only its markers.
+        whole = all(thought.strip() in turn.text for thought in parts.thoughts) and turn.text.strip() != parts.speech
+        parts = parts._replace(speech=parts.blank(turn.text).strip() if whole and parts.thoughts else turn.text)
+    if not parts.thoughts:
+        turn.reasoning = message.get("reasoning_content") or message.get("thinking") or None
+    separate(turn, parts)
+    turn.calls = [] if cut else turn.calls
+    return turn
+
+
+async def find_parser(
+    render: Callable[[list[Message], Schemas, bool], Awaitable[str]], tokenizer: Any = None, given: Parser | None = None
+) -> Parser:
+    """`render` takes messages, tools and whether to add the generation prompt.
+
+    Raises:
+        UnreadableError: The template loses a call or its result, or no parser gets the call back.
+    """
+    asked: Message = {"role": "user", "content": "Go."}
+    call = call_as_dict("c00000000", "probe_tool", encode(_ARGUMENTS).decode())
+    calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
+    result = {"role": "tool", "tool_call_id": "c00000000", "name": "probe_tool", "content": _RESULT}
+    prompt = await render([asked], _TOOLS, True)
+    called = _reply_in(await render([asked, calling], _TOOLS, False), prompt)
+    if "probe_tool" not in called.text or _RESULT not in await render([asked, calling, result], _TOOLS, True):
+        raise UnreadableError("the chat template leaves out tool calls or their results")
+    said = _reply_in(await render([asked, {"role": "assistant", "content": _SPEECH}], _TOOLS, False), prompt)
+    ending = said.text.partition(_SPEECH)[2]
+    samples = [one._replace(text=one.text.removesuffix(ending), end=ending) if one.text.endswith(ending) else one
+               for one in (called, said)]  # fmt: skip
+
+    parsers = iter([given]) if given else _parsers(tokenizer, ending)
+    while parse := await asyncio.to_thread(next, parsers, None):  # importing TRL takes seconds
+        call_turn, speech_turn = [await read(parse, sample, cut=False) for sample in samples]
+        calls = [(made.name, parse_arguments(made.arguments)) for made in call_turn.calls]
+        if calls == [("probe_tool", _ARGUMENTS)] and (
+            given or (speech_turn.text.strip(), speech_turn.calls) == (_SPEECH, [])
+        ):
+            return parse
+    tried = "`parse` does not read" if given else "no parser reads"
+    raise UnreadableError(f"{tried} back this call, as the chat template writes it: {called.text!r}")
+
+
+async def parse_tagged(written: Written) -> Message:
+    """JSON in `<tool_call>` tags, which needs no library. A call that is not well formed stays text, as in vLLM."""
+    calls = [parse_arguments(body) for body in _TAGGED.findall(written.text)]
+    if not calls or not all(call and isinstance(call.get("name"), str) for call in calls):
+        return {"content": written.text}
+    return {"content": _TAGGED.sub("", written.text).strip(), "tool_calls": [{"function": call} for call in calls]}
+
+
+def _parsers(tokenizer: Any, ending: str) -> Iterator[Parser]:
+    if own := getattr(tokenizer, "response_template", None):
+        yield _library_parser(own, ending)
+    yield parse_tagged
+    try:
+        from trl import chat_template_utils as known
+    except ImportError:
+        raise UnreadableError(
+            "calls are not JSON in <tool_call> tags, and other formats need TRL's response templates "
+            '(pip install "rollmill[trl]")'
+        ) from None
+    with suppress(ValueError):
+        recognised = known.add_response_schema(SimpleNamespace(chat_template=getattr(tokenizer, "chat_template", "")))
+        yield _library_parser(getattr(recognised, "response_template", {}), ending)
+    for template in vars(known).values():  # A fine-tuned model often has its family's format under another template.
+        if isinstance(template, dict) and "fields" in template:
+            yield _library_parser(template, ending)
+
+
+def _library_parser(template: Mapping[str, Any], ending: str) -> Parser:
+    from transformers.utils.chat_parsing import parse_response
+
+    async def parse(written: Written) -> Message:
+        text = _HARMONY_CALL.sub(r" \1<|channel|>commentary json", written.text)
+        for end in dict.fromkeys((written.end, ending)):  # A model may have more end tokens than its template.
+            with suppress(ValueError, TypeError, KeyError, RecursionError):
+                message = parse_response(text + end, template, prefix=written.prompt, tools=list(written.tools))
+                if all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ())):
+                    return {**message, "content": (message.get("content") or "").removesuffix(end)}
+        return {"content": written.text}
+
+    return parse
+
+
+def _reply_in(conversation: str, prompt: str) -> Written:
+    """A generation prompt may begin the reply otherwise than the history does, as with an open `<think>`."""
+    shared = prompt[: shared_length(prompt, conversation)]
+    shared = shared if shared == prompt else re.sub(r"<[^<>]*\Z", "", shared)
+    return Written(conversation[len(shared) :].rstrip(), "", shared, _TOOLS)
+
+
+def _as_turn(message: Message) -> Turn:
+    return as_turn({**message, "tool_calls": [{"id": "", **call} for call in message.get("tool_calls") or ()]})
