@@ -77,9 +77,10 @@ class Model:
 
 
 @contextmanager
-def serving(model):
+def serving(model, *other_paths):
     loop, app = asyncio.new_event_loop(), web.Application()
-    app.router.add_post("/v1/chat/completions", model.complete)
+    for path in ("/v1/chat/completions", *other_paths):
+        app.router.add_post(path, model.complete)
     runner = web.AppRunner(app, access_log=None, handler_cancellation=True, shutdown_timeout=0.1)
     loop.run_until_complete(runner.setup())
     loop.run_until_complete(web.TCPSite(runner, "127.0.0.1", 0, backlog=4096).start())

@@ -12,6 +12,7 @@ class Template:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._arguments_as_text = False
+        self._added = frozenset(getattr(tokenizer, "added_tokens_decoder", ()))
 
     def render(self, messages: Sequence[Message], tools: Schemas, prompting: bool) -> str:
         text: str = self._tokenizer.apply_chat_template(
@@ -39,6 +40,11 @@ class Template:
     def decode(self, ids: list[int]) -> str:
         text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
         return text
+
+    def closing(self, ids: Sequence[int]) -> str:
+        """The text of the last id if that is a marker, special or not, since an engine may be told to stop at any."""
+        added = ids and ids[-1] in self._added
+        return self.decode([ids[-1]]) if added else end_text(self._tokenizer, ids)
 
     def first_token(self, text: str) -> str:
         return self.decode(self.encode(text)[:1])

@@ -65,8 +65,9 @@ class TokenPolicy:
     tokenizer: Any
     """A Hugging Face tokenizer, or anything with its `apply_chat_template`, `encode` and `decode`."""
     _: KW_ONLY
-    parse: Callable[[list[int]], Message | Awaitable[Message]] | None = None
-    """From sampled ids to an assistant message. Default: the parser that reads back what the template writes."""
+    parse: Callable[..., Message | Awaitable[Message]] | None = None
+    """From sampled ids, and `tools` if it has that parameter, to an assistant message.
+    Default: the parser that reads back what the template writes."""
     max_response_tokens: int | None = None
     """The most tokens after the first prompt, tool results included."""
     template_options: Mapping[str, Any] = field(default_factory=dict)
@@ -108,6 +109,7 @@ class LocalPolicy:
         self._template = Template(policy.tokenizer, policy.template_options)
         self._thread = ThreadPoolExecutor(1, "rollmill-policy")
         self._parse: Parser = self._parse_as_given if policy.parse else parse_tagged
+        self._parse_takes_tools = bool(policy.parse and "tools" in inspect.signature(policy.parse).parameters)
         self._refusal: str | None = None
         """Why no request can have tools."""
 
@@ -157,7 +159,7 @@ class LocalPolicy:
             earlier = chat.system + chat.messages[: history.position]
             return template.render([*earlier, assistant_message(turn), *messages], tools, prompting)
 
-        end = end_text(self._policy.tokenizer, history.ids)
+        end = template.closing(history.ids)
         if end and (rest := await history.after_sample(render, end, template.first_token)) is not None:
             return [*history.ids, *template.encode(rest)]
         return template.encode(template.render(chat.system + chat.messages, tools, True))
@@ -183,8 +185,9 @@ class LocalPolicy:
         logprobs = [] if sample.logprobs is None else sample.logprobs
         span = Span(list(map(int, sample.token_ids)), list(map(float, logprobs)), sample.policy_version)
         if sample.finish == "abort":
-            whole = 0 < len(span.ids) == len(span.logprobs)
-            raise history.interrupt(prompt, span) if whole else aborted("the policy said abort")
+            # A special token may be the one that ends a turn, and nothing can follow that.
+            usable = 0 < len(span.ids) == len(span.logprobs) and not end_text(self._policy.tokenizer, span.ids)
+            raise history.interrupt(prompt, span) if usable else aborted("the policy said abort")
         if sample.finish == "overflow":
             if not sampled:
                 return Turn("", [], "overflow", Usage(), cost_usd=0.0)
@@ -201,7 +204,7 @@ class LocalPolicy:
     async def _parse_as_given(self, written: Written) -> Message:
         assert self._policy.parse
         ids = self._template.encode(written.text + written.end) if written.ids is None else written.ids
-        message = self._policy.parse(ids)
+        message = self._policy.parse(ids, **({"tools": list(written.tools)} if self._parse_takes_tools else {}))
         return await message if isinstance(message, Awaitable) else message
 
     async def _generate(self, request: TokenRequest, home: Loop) -> Sample:

@@ -9,6 +9,7 @@ from typing import Any, Literal, NamedTuple, get_args
 from rollmill.feed.api import Feed
 from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import TokenSequence, Trial
+from rollmill.feed.token_policy import TokenRequest
 from rollmill.sweep.load import SweepSource, load_sweep
 from rollmill_envs.errors import InputError
 
@@ -22,6 +23,49 @@ class Split(NamedTuple):
     response_ids: list[int]
     mask: list[int]
     logprobs: list[float]
+
+
+class Routing:
+    """The experts that an engine chose. A reply has them for its prompt too, so a sequence needs its last reply's."""
+
+    def __init__(self) -> None:
+        self._by_ids: dict[tuple[str, int], Any] = {}
+        self._latest: dict[str, tuple[int, int]] = {}
+
+    def add(self, request: TokenRequest, output_ids: Sequence[int], experts: Any) -> None:
+        if experts is None:
+            return
+        length, key = self._latest.get(request.session, (0, 0))
+        if hash(tuple(request.prompt_ids[:length])) == key:
+            self._by_ids.pop((request.session, key), None)
+        ids = (*request.prompt_ids, *output_ids)
+        self._latest[request.session] = len(ids), hash(ids)
+        self._by_ids[request.session, hash(ids)] = experts
+
+    def of(self, split: Split) -> Any:
+        key = hash((*split.prompt_ids, *split.response_ids))
+        found = (self._by_ids.get((session, key)) for session in self._latest)
+        return next((experts for experts in found if experts is not None), None)
+
+
+def setting(config: Any, name: str, default: Any = None) -> Any:
+    """The value at a dotted name in a trainer's configuration, whether that is made of mappings or of objects."""
+    for part in name.split("."):
+        config = config.get(part) if isinstance(config, Mapping) else getattr(config, part, None)
+    return default if config is None else config
+
+
+def refuse_changes(config: Any, section: str, fixed: Mapping[str, tuple[Any, str]]) -> None:
+    """`fixed` has, for each setting that cannot be honoured, its default and the reason."""
+    for name, (default, reason) in fixed.items():
+        if (value := setting(config, name, default)) != default:
+            raise InputError(f"{section}.{name}={value!r} cannot be honoured, as {reason}. Leave it at {default!r}.")
+
+
+def with_step_limit(options: Mapping[str, Any], steps: int | None) -> dict[str, Any]:
+    """Options for `Feed`, with the trainer's limit on the policy's turns."""
+    limit = {"agent.max_steps": steps} if steps else {}
+    return {**options, "overrides": {**(options.get("overrides") or {}), **limit}}
 
 
 def splits(trial: Trial) -> list[Split]:
