@@ -18,14 +18,20 @@ def get_weather(db, city: str) -> str:
 
 
 @pytest.mark.timeout(1800)
-async def test_delivered_ids_are_the_servers_own(tmp_path):
-    sampled = []
+async def test_delivered_tokens_are_the_servers_own_through_a_pause_and_an_abort(tmp_path):
+    sampled, aborted = [], []
 
     async def forward(request):
         body = await request.json()
         async with aiohttp.ClientSession() as session, session.post(URL + request.path, json=body) as response:
             answer = await response.json()
         if body.get("return_tokens") and body["n_predict"] == 60:
+            if len(aborted) < 2 and len(sampled) > len(aborted):  # It has no abort but a broken connection.
+                aborted.append(answer)
+                async with feed.paused():
+                    request.transport.abort()
+                    await feed.set_policy(len(aborted))
+                return web.Response()
             sampled.append((body["prompt"], answer["tokens"], answer["content"], answer["completion_probabilities"]))
         return web.json_response(answer, status=response.status)
 
@@ -62,3 +68,12 @@ async def test_delivered_ids_are_the_servers_own(tmp_path):
     assert sorted(trained) == sorted(expected)
     assert any("🦜" in text and len(entries) < len(output) for _, output, text, entries in sampled)
     assert any(len(trial.turns) == 2 for trial in groups[1].trials)
+    assert len(aborted) == 2 and not feed.stats.retried_trials
+    sequences = [sequence for group in groups for trial in group.trials for sequence in trial.sequences]
+    assert len(sequences) == len(groups)
+    for prompt, output, _, entries in sampled:
+        (own,) = (one for one in sequences if one.token_ids[: len(prompt + output)] == prompt + output)
+        delivered = zip(output, own.logprobs[len(prompt) :], strict=False)
+        # A character's tokens share one entry, so the entries are some of the delivered tokens, in order.
+        assert all((entry["id"], entry["logprob"]) in delivered for entry in entries)
+    print(f"{len(trained)} tokens")
