@@ -6,6 +6,7 @@ import time
 from array import array
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
 from typing import Any, Literal, NamedTuple
 
@@ -127,6 +128,11 @@ class LocalPolicy:
             if await _offers_tools(plan):
                 raise InputError(self._refusal) from None
 
+    def with_sampling(self, sampling: Sampling) -> "LocalPolicy":
+        other = copy(self)  # with the same thread
+        other._sampling = sampling
+        return other
+
     def chat(self, prompt: Prompt) -> Chat:
         return _TokenChat(prompt)
 
@@ -172,7 +178,7 @@ class LocalPolicy:
         request = TokenRequest(
             prompt + sampled,
             limit - len(sampled),
-            sampling.temperature or 1,
+            1 if sampling.temperature is None else sampling.temperature,
             sampling.top_p or 1,
             seed_after(request_seed(caller), len(sampled)),
             f"{caller.seed:x}-{caller.repeat}",

@@ -145,7 +145,8 @@ class Generator:
             "rollout_expert_indices": list(map(batch.routing.of, rows)) if self._routes else None,
             "trajectory_ids": trajectories and [trajectories[index] for index in owners],
             "is_last_step": lasts if self._step_wise else None,
-            **dict.fromkeys(("trajectory_generation_times", "env_metrics", "pixel_values", "image_grid_thw")),
+            "env_metrics": [trials[index].metrics if last else {} for index, last in zip(owners, lasts, strict=True)],
+            **dict.fromkeys(("trajectory_generation_times", "pixel_values", "image_grid_thw")),
         }
 
     async def _sample(self, request: TokenRequest) -> Sample:

@@ -53,8 +53,7 @@ class ChatTokens:
             request = [request[0], members(self._token_fields(prompt)), *request[1:]]
         turn, was_aborted = await post(request)
         if was_aborted:
-            goes_on = self._continues and not chat.has_media and turn.tokens and turn.tokens.prompt_ids
-            raise self._abort(chat, turn.tokens.prompt_ids if goes_on and turn.tokens else [], turn)
+            raise self._abort(chat, turn.tokens.prompt_ids if self._continues and turn.tokens else [], turn)
         return turn
 
     async def _prompt(self, chat: TokenChat, request: list[bytes]) -> list[int] | None:

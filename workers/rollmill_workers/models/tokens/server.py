@@ -21,17 +21,13 @@ T = TypeVar("T")
 
 
 class TokenChat(Chat):
-    __slots__ = ("has_media", "history")
+    __slots__ = ("history",)
 
     def __init__(self, dialect: Dialect, opening: Opening) -> None:
         super().__init__(dialect, opening)
         self.history = History()
-        self.has_media = False
-        """Then ids are not the whole prompt."""
 
     def add(self, message: Message) -> None:
-        content = message.get("content")
-        self.has_media |= isinstance(content, list) and any(part.get("type") != "text" for part in content)
         self.history.add(len(self.pieces), message)
         super().add(message)
 
@@ -46,7 +42,7 @@ class TokenChat(Chat):
 
     async def extended(self, render: Callable[..., Awaitable[list[int]]]) -> list[int] | None:
         """The last prompt and sample, and what was said since. After a stop string there is no end token to go by."""
-        if self.has_media or "stop" in self._dialect.spec.sampling.extra_body:
+        if "stop" in self._dialect.spec.sampling.extra_body:
             return None
         return await self.history.extended(render)
 
