@@ -1,6 +1,9 @@
 """A task with a tool, reasoning and a simulated user, and a policy that solves it in any chat template's format."""
 
+import json
 import re
+from importlib.util import find_spec
+from pathlib import Path
 
 from rollmill import Sample, Suite, Task, Tool, call
 from rollmill_workers.models.tokens.history import shared_length
@@ -31,10 +34,6 @@ def paint(db, colour: str, coats: int) -> str:
     return RESULT
 
 
-def paint_schema():
-    return Tool.from_function(paint).schema
-
-
 def painting():
     task = Task("wall", "Paint it.", user="You want blue.", solution=[call("paint", **ARGUMENTS)], says=["done"])
     return Suite("painting", state={"walls": {}}, tools=[paint], tasks=[task], system="Be brief.")
@@ -60,11 +59,39 @@ def conversation(turns):
     return messages
 
 
-class Perfect:
-    """Writes each turn as the template does. `render` takes messages and whether to add the generation prompt."""
+def trl_templates():
+    return Path(find_spec("trl").origin).with_name("chat_templates")
 
-    def __init__(self, tokenizer, render):
-        self._tokenizer, self._render = tokenizer, render
+
+def trl_tokenizer(name):
+    """Byte-level, with the template's markers as special tokens."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    template, alphabet = (trl_templates() / f"{name}.jinja").read_text(), sorted(pre_tokenizers.ByteLevel.alphabet())
+    inner = Tokenizer(models.BPE({letter: number for number, letter in enumerate(alphabet)}, []))
+    inner.pre_tokenizer, inner.decoder = pre_tokenizers.ByteLevel(add_prefix_space=False), decoders.ByteLevel()
+    inner.add_special_tokens(sorted(set(MARKER.findall(template))))
+    return PreTrainedTokenizerFast(tokenizer_object=inner, bos_token="<s>", eos_token="</s>", chat_template=template)
+
+
+def renderer(tokenizer):
+    def render(messages, prompting):
+        options = {"tools": [Tool.from_function(paint).schema], "tokenize": False, "add_generation_prompt": prompting}
+        try:
+            return tokenizer.apply_chat_template(messages, **options)
+        except TypeError:  # it takes arguments as text
+            as_text = json.dumps(messages).replace(json.dumps(ARGUMENTS), json.dumps(json.dumps(ARGUMENTS)))
+            return tokenizer.apply_chat_template(json.loads(as_text), **options)
+
+    return render
+
+
+class Perfect:
+    """Writes each turn as the template does."""
+
+    def __init__(self, tokenizer):
+        self._tokenizer, self._render = tokenizer, renderer(tokenizer)
         self.prompts = []
 
     def __call__(self, request):

@@ -28,6 +28,11 @@ from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
 
 _PROMPT_END = 32
+_OTHER_FORMAT = (
+    "Give the tokenizer a chat template with tools and a `response_template`, or pass `parse=`. "
+    "`agent.strategy: react` needs neither."
+)
+_WITHOUT_PARSE = "Without `parse` (in verl, `multi_turn.format`), the feed looks for a parser that fits."
 _MAX_ABORTS = 8
 
 Loop = asyncio.AbstractEventLoop | None
@@ -121,10 +126,8 @@ class LocalPolicy:
             if not given or self._template.spells(STAND_IN):  # A toy vocabulary may hold only its own task's words.
                 self._parse = await find_parser(self._template.probe, self._policy.tokenizer, given)
         except UnreadableError as error:
-            self._refusal = (
-                f"cannot train this policy on tasks with tools: {error}. Give the tokenizer a chat template with "
-                "tools and a `response_template`, or pass `parse=`. `agent.strategy: react` needs neither."
-            )
+            remedy = _WITHOUT_PARSE if given else _OTHER_FORMAT
+            self._refusal = f"cannot train this policy on tasks with tools: {error}. {remedy}"
             if await _offers_tools(plan):
                 raise InputError(self._refusal) from None
 
@@ -162,8 +165,8 @@ class LocalPolicy:
         history, template, tools = chat.history, self._template, chat.prompt.tools
 
         async def render(turn: Turn, messages: Sequence[Message], prompting: bool) -> str:
-            earlier = chat.system + chat.messages[: history.position]
-            return template.render([*earlier, assistant_message(turn), *messages], tools, prompting)
+            earlier = map(_blanked, chat.messages[: history.position])
+            return template.render([*chat.system, *earlier, assistant_message(turn), *messages], tools, prompting)
 
         end = template.closing(history.ids)
         if end and (rest := await history.after_sample(render, end, template.first_token)) is not None:
@@ -227,6 +230,13 @@ class LocalPolicy:
 
         # The trainer's clients and locks belong to its own loop.
         return await (asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(), home)) if home else result)
+
+
+def _blanked(message: Message) -> Message:
+    """Some templates raise on what a model may write, and only the form of its earlier turns matters to the next."""
+    if message["role"] != "assistant":
+        return message
+    return {**message, "content": "" if message.get("tool_calls") else ".", "reasoning": None}
 
 
 async def _offers_tools(plan: Plan) -> bool:

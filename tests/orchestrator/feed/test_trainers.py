@@ -1,10 +1,12 @@
 """The adapters' logic runs everywhere. Checks against a trainer's own code need that trainer installed."""
 
+import asyncio
 import json
 import os
 import subprocess
 import sys
 import typing
+from contextlib import ExitStack
 from pathlib import Path
 from types import SimpleNamespace
 
@@ -14,6 +16,9 @@ import typing_extensions
 from rollmill import FeedError, InputError
 from rollmill.feed.trainers import skyrl, trl, verl
 from rollmill.feed.trainers.common import feed_for_process
+from tests.support import families
+from tests.support.counter import serving
+from tests.support.function_model import FunctionModel
 from tests.support.token_policy import Forgetful, Tokenizer, sample, sweep
 from tests.support.token_server import sweep_for, task_of, turn_of
 
@@ -30,14 +35,27 @@ class VerlServer:
         ids, logprobs, *_ = sample(prompt_ids, sampling_params["seed"], sampling_params["max_tokens"])
         stop = "aborted" if len(self.calls) == 1 else "completed"
         extra = {"global_steps": len(self.calls)}
-        return self._output(token_ids=ids, log_probs=logprobs, stop_reason=stop, extra_fields=extra)
+        experts = [[[token]] for token in [*prompt_ids, *ids[:-1]]]
+        return self._output(
+            token_ids=ids, log_probs=logprobs, stop_reason=stop, extra_fields=extra, routed_experts=experts
+        )
 
 
 class SkyEngine:
+    weight_version = 5
+
+    def __init__(self):
+        self.batches, self.finished = [], []
+
     async def generate(self, batch, model):
-        settings = batch["sampling_params"]
-        ids, logprobs, finish, _ = sample(batch["prompt_token_ids"][0], settings["seed"], settings["max_tokens"])
-        return {"response_ids": [ids], "response_logprobs": [logprobs], "stop_reasons": [finish]}
+        self.batches.append(batch)
+        settings, (prompt,) = batch["sampling_params"], batch["prompt_token_ids"]
+        ids, logprobs, finish, _ = sample(prompt, settings["seed"], settings["max_tokens"])
+        output = {"response_ids": [ids], "response_logprobs": [logprobs], "stop_reasons": [finish]}
+        return output | {"rollout_expert_indices": [[[[token]] for token in prompt + ids[:-1]]]}
+
+    async def finish_session(self, session):
+        self.finished.append(session)
 
 
 def sky_input(task_ids, trajectory=lambda *parts: parts):
@@ -103,11 +121,47 @@ async def test_verl_gets_a_trajectory_with_its_versions(tmp_path):
     assert (output["extra_fields"]["min_global_steps"], output["extra_fields"]["max_global_steps"]) == (2, 3)
     assert len({session for session, _ in server.calls[:3]}) == 1
     assert server.calls[0][1]["temperature"] == 0.7
+    assert output["routed_experts"] == [[[token]] for token in output["prompt_ids"] + output["response_ids"][:-1]]
+    assert output["num_turns"] == 4
 
 
-async def sky_output(tmp_path, step_wise, batch):
+async def verl_outputs(tmp_path, chosen, **config):
+    lengths = {"prompt_length": 60, "response_length": 200}
+    source = verl.Trajectories(chosen, VerlServer(), Tokenizer(), out=tmp_path, rollout_config=config, **lengths)
+    try:
+        return await source.outputs({"logprobs": False}, {"task_id": "t1"}, several=True)
+    finally:
+        source.feed.__exit__()
+
+
+async def test_verls_v1_trainer_gets_every_sequence_with_its_own_experts(tmp_path):
+    outputs = await verl_outputs(tmp_path, {"suites": [{"use": Forgetful()}]})
+    assert len(outputs) == 2 and outputs[0]["reward_score"] == outputs[1]["reward_score"]
+    for output in outputs:
+        assert output["routed_experts"] == [[[token]] for token in output["prompt_ids"] + output["response_ids"][:-1]]
+        assert output["response_logprobs"] is None
+
+
+@pytest.mark.parametrize("config", [{"multi_turn": {"max_assistant_turns": 1}}, {"max_model_len": 100}])
+async def test_verls_limits_end_an_episode(tmp_path, config):
+    (output,) = await verl_outputs(tmp_path, sweep(), **config)
+    assert 0 not in output["response_mask"]
+
+
+async def test_settings_that_cannot_be_honoured_are_refused(tmp_path):
+    with pytest.raises(InputError, match=r"rollout\.multi_turn\.max_tool_response_length=9 "):
+        await verl_outputs(tmp_path, sweep(), multi_turn={"max_tool_response_length": 9})
+    for config in ({"batched": True}, {"chat_template": {"name_or_path": "x"}}, {"sampling_params": {"stop": ["."]}}):
+        with pytest.raises(InputError, match=rf"generator\.{next(iter(config))}"):
+            await sky_output(tmp_path, False, {}, **config)
+
+
+async def sky_output(tmp_path, step_wise, batch, engine=None, **config):
     chosen = {"suites": [{"use": Forgetful()}]} if step_wise else sweep()
-    generator = skyrl.Generator(chosen, SkyEngine(), Tokenizer(), out=tmp_path, step_wise=step_wise)
+    config = SimpleNamespace(step_wise_trajectories=step_wise, **config)
+    generator = skyrl.Generator(
+        chosen, engine or SkyEngine(), Tokenizer(), out=tmp_path, generator_cfg=config, model="a"
+    )
     try:
         return await generator.generate(batch)
     finally:
@@ -128,15 +182,38 @@ async def test_skyrl_gets_rows_in_order(tmp_path, step_wise):
     assert output["rewards"][rows - 1 :: rows] == chose_one
 
 
+@pytest.mark.parametrize("rule", [None, "zero_reward_on_non_stop", "apply_overlong_filtering"])
+async def test_skyrls_rules_for_an_episode_that_passes_max_input_length(tmp_path, rule):
+    engine, routed = SkyEngine(), {"inference_engine": {"enable_return_routed_experts": True}}
+    config = {"max_input_length": 100, **routed, **({rule: True} if rule else {})}
+    output = await sky_output(tmp_path, False, sky_input(["t0"] * 8), engine, **config)
+    assert output["stop_reasons"] == ["length"] * 8 and len(engine.batches) == 8
+    assert any(output["rewards"]) == (rule != "zero_reward_on_non_stop")
+    assert any(map(any, output["loss_masks"])) == (rule != "apply_overlong_filtering")
+    assert {batch["cache_salt"] for batch in engine.batches} == {"a@5"}
+    assert sorted(engine.finished) == sorted(batch["session_ids"][0] for batch in engine.batches)
+    rows = zip(output["prompt_token_ids"], output["response_ids"], strict=True)
+    assert output["rollout_expert_indices"] == [[[[token]] for token in prompt + rest[:-1]] for prompt, rest in rows]
+
+
 @pytest.mark.parametrize("step_wise", [False, True])
 async def test_skyrls_own_type_and_validator_accept_the_output(tmp_path, step_wise, monkeypatch):
     monkeypatch.setattr(typing, "TypedDict", typing_extensions.TypedDict)  # or skyrl does not import on Python 3.11
     utils = pytest.importorskip("skyrl.train.utils.trainer_utils", reason="needs skyrl")
     from pydantic import ConfigDict, TypeAdapter
+    from skyrl.train.config import GeneratorConfig
     from skyrl.train.generators.base import GeneratorOutput, TrajectoryID
+    from skyrl.train.generators.utils import concatenate_generator_outputs
 
     output = await sky_output(tmp_path, step_wise, sky_input(["t3", "t3", "t0", "t0"], TrajectoryID))
     utils.validate_generator_output(4, output, step_wise=step_wise)
+    joined = concatenate_generator_outputs([output, output], step_wise=False)["rollout_metrics"]
+    assert joined == pytest.approx(output["rollout_metrics"])
+    defaults = skyrl.Generator(sweep(), SkyEngine(), Tokenizer(), out=tmp_path / "own", generator_cfg=GeneratorConfig())
+    try:
+        utils.validate_generator_output(1, await defaults.generate(sky_input(["t0"]) | {"sampling_params": None}))
+    finally:
+        defaults.close()
     fields = typing.get_type_hints(GeneratorOutput)
     assert output.keys() == fields.keys()
     for name, kind in fields.items():
@@ -173,6 +250,39 @@ async def test_verl_builds_the_loop_and_its_own_type_accepts_the_output(tmp_path
         assert tensors["responses"].shape == tensors["response_mask"].shape == tensors["rm_scores"].shape
     (await verl_loop._opened.popitem()[1]).feed.__exit__()
     assert len(list((tmp_path / "run").iterdir())) == 1
+
+
+@pytest.mark.parametrize(("name", "template"), [("qwen3_coder", "qwen3_6"), ("glm", "glm4moe")])
+async def test_verls_own_parsers_read_a_perfect_policy(tmp_path, name, template):
+    pytest.importorskip("verl.experimental.agent_loop.agent_loop", reason="needs verl")
+    pytest.importorskip("trl", reason="needs trl")
+    from rollmill.feed.trainers import verl_loop
+
+    tokenizer = families.trl_tokenizer(template)
+    policy = families.Perfect(tokenizer)
+
+    async def generate(request_id, *, prompt_ids, sampling_params):
+        ids, logprobs, *_ = policy(SimpleNamespace(prompt_ids=prompt_ids))
+        end = next((at + 1 for at, token in enumerate(ids) if token in sampling_params.get("stop_token_ids", ())), None)
+        return SimpleNamespace(token_ids=ids[:end], log_probs=logprobs[:end], stop_reason="completed", extra_fields={})
+
+    loop = object.__new__(verl_loop.AgentLoop)
+    loop.server_manager, loop.tokenizer, loop.apply_chat_template_kwargs = (
+        SimpleNamespace(generate=generate),
+        tokenizer,
+        {},
+    )
+    loop.rollout_config = SimpleNamespace(
+        name="vllm", prompt_length=9000, response_length=9000, multi_turn={"format": name}
+    )
+    with ExitStack() as stack:
+        user = await asyncio.to_thread(stack.enter_context, serving(FunctionModel(families.user)))
+        loop._sweep, loop._out, loop._options = families.sweep(user), tmp_path, {}
+        source = await asyncio.to_thread(loop._open)
+        try:
+            assert (await source.run({}, {"task_id": "wall"}))["reward_score"] == 1
+        finally:
+            source.feed.__exit__()
 
 
 def test_trl_trains_and_recomputes_the_sampled_logprobs(tmp_path):

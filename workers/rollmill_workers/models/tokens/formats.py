@@ -52,9 +52,9 @@ class UnreadableError(Exception):
 async def read(parse: Parser, written: Written, *, cut: bool) -> Turn:
     """The sample's speech, reasoning and calls. A call in reasoning, or in a sample that was cut off, is none."""
     parts = split(written.text, left_open(written.prompt), cut=cut)
-    message = await parse(written)
+    message = {"content": written.text} if cut else await parse(written)
     turn = _as_turn(message)
-    if parts.may_hold(turn.calls) or (parts.thoughts and not turn.calls):
+    if parts.may_hold(turn.calls) or (parts.thoughts and not (turn.calls or cut)):
         spoken = _as_turn(await parse(written._replace(text=parts.blank(written.text), ids=None)))
         turn = turn if len(spoken.calls) == len(turn.calls) else spoken
     if (own := split(turn.text, cut=cut)).thoughts:
@@ -65,7 +65,6 @@ async def read(parse: Parser, written: Written, *, cut: bool) -> Turn:
     if not parts.thoughts:
         turn.reasoning = message.get("reasoning_content") or message.get("thinking") or None
     separate(turn, parts)
-    turn.calls = [] if cut else turn.calls
     return turn
 
 
@@ -92,7 +91,10 @@ async def find_parser(
 
     parsers = iter([given]) if given else _parsers(tokenizer, ending)
     while parse := await asyncio.to_thread(next, parsers, None):  # importing TRL takes seconds
-        call_turn, speech_turn = [await read(parse, sample, cut=False) for sample in samples]
+        try:
+            call_turn, speech_turn = [await read(parse, sample, cut=False) for sample in samples]
+        except Exception as error:
+            raise UnreadableError(f"the parser fails on {called.text!r} ({error!r})") from error
         calls = [(made.name, parse_arguments(made.arguments)) for made in call_turn.calls]
         if calls == [("probe_tool", _ARGUMENTS)] and (
             given or (speech_turn.text.strip(), speech_turn.calls) == (_SPEECH, [])
