@@ -64,6 +64,16 @@ def test_only_the_new_messages_follow_a_sample(user, tmp_path, family):
     assert [tokenizer.decode(sequence.token_ids) for sequence in trial.sequences] == [CONVERSATIONS[family]]
 
 
+def test_a_turn_that_ends_with_the_wrong_token_does_not_fork(user, tmp_path):
+    tokenizer = Opening()
+    policy = families.Perfect(tokenizer)
+    text = policy.text
+    policy.text = lambda number: text(number) + "<end>"
+    trial = play(families.sweep(user), tmp_path, policy=TokenPolicy(policy, tokenizer, parse=tokenizer.parse))
+    (sequence,) = trial.sequences
+    assert tokenizer.decode(sequence.token_ids).replace("<end>", "") == CONVERSATIONS[Opening].removesuffix("<user>")
+
+
 class Deaf(Tagged):
     def message(self, message, recent, last):
         return "" if message["role"] == "tool" else super().message(message, recent, last)

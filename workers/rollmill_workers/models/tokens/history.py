@@ -63,7 +63,7 @@ class History:
             self.added = []
 
     async def after_sample(self, render: Render, end: str, first_token: Callable[[str], str]) -> str | None:
-        """What the template writes after `end`, the token that ended the sample. None if it does not write that token.
+        """What the template writes after `end`, the token that ended the sample. None if that cannot be told.
 
         Templates rewrite old turns, so the sample cannot be looked for. Two renderings that differ in the turn's last
         value and in the next message have between those differences just what closes the one and opens the other.
@@ -77,12 +77,15 @@ class History:
         between = text[start : start + shared_length(text[start:], other[start:])]
         if end in between:
             return text[start + between.index(end) + len(end) :]
-        # gpt-oss ends the last turn with one token, and writes another there once the turn is history.
+        # The sample ended otherwise: gpt-oss's always do, and a model may slip. Its end stands for the template's.
         last = await render(turn, [], False)
-        closing, ends, _ = last[shared_length(last, await render(other_turn, [], False)) + 1 :].partition(end)
-        if ends and len(between) > len(closing) and between.startswith(closing):
-            return text[start + len(closing) :].removeprefix(first_token(between[len(closing) :]))
-        return None
+        at = shared_length(last, await render(other_turn, [], False)) + 1
+        if at > len(last) or not between:
+            return None
+        closing, rest = last[at:], text[start:]
+        while closing and (token := first_token(closing)) and closing.startswith(token) and rest.startswith(token):
+            closing, rest = closing[len(token) :], rest[len(token) :]
+        return rest.removeprefix(first_token(rest[: len(between)])) if closing and rest else rest
 
     async def extended(self, render: Callable[..., Awaitable[list[int]]]) -> list[int] | None:
         """The next prompt, by a `Render` that gives ids. Each stands as one character, so that the search is shared."""
