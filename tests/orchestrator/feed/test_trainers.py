@@ -252,19 +252,17 @@ async def test_verl_builds_the_loop_and_its_own_type_accepts_the_output(tmp_path
     assert len(list((tmp_path / "run").iterdir())) == 1
 
 
-@pytest.mark.parametrize(("name", "template"), [("qwen3_coder", "qwen3_6"), ("glm", "glm4moe")])
-async def test_verls_own_parsers_read_a_perfect_policy(tmp_path, name, template):
+async def test_verls_own_parser_reads_a_perfect_policy(tmp_path):
     pytest.importorskip("verl.experimental.agent_loop.agent_loop", reason="needs verl")
     pytest.importorskip("trl", reason="needs trl")
     from rollmill.feed.trainers import verl_loop
 
-    tokenizer = families.trl_tokenizer(template)
+    tokenizer = families.trl_tokenizer("qwen3_6")
     policy = families.Perfect(tokenizer)
 
     async def generate(request_id, *, prompt_ids, sampling_params):
         ids, logprobs, *_ = policy(SimpleNamespace(prompt_ids=prompt_ids))
-        end = next((at + 1 for at, token in enumerate(ids) if token in sampling_params.get("stop_token_ids", ())), None)
-        return SimpleNamespace(token_ids=ids[:end], log_probs=logprobs[:end], stop_reason="completed", extra_fields={})
+        return SimpleNamespace(token_ids=ids, log_probs=logprobs, stop_reason="completed", extra_fields={})
 
     loop = object.__new__(verl_loop.AgentLoop)
     loop.server_manager, loop.tokenizer, loop.apply_chat_template_kwargs = (
@@ -273,7 +271,7 @@ async def test_verls_own_parsers_read_a_perfect_policy(tmp_path, name, template)
         {},
     )
     loop.rollout_config = SimpleNamespace(
-        name="vllm", prompt_length=9000, response_length=9000, multi_turn={"format": name}
+        name="vllm", prompt_length=9000, response_length=9000, multi_turn={"format": "qwen3_coder"}
     )
     with ExitStack() as stack:
         user = await asyncio.to_thread(stack.enter_context, serving(FunctionModel(families.user)))

@@ -4,6 +4,7 @@ import asyncio
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
+from importlib.metadata import PackageNotFoundError, version
 from types import SimpleNamespace
 from typing import Any, NamedTuple
 
@@ -22,7 +23,7 @@ _HARMONY_CALL = re.compile(
 )
 """gpt-oss names a tool before or after the channel. Its template, and so its response template, know only one way."""
 _SPEECH, _RESULT = "It is 3, or so.", "Probe result 7."
-_ARGUMENTS = {"text": 'It\'s "é",\nor so', "code": "007", "count": 3, "sure": False, "items": [{"key": "a"}]}
+_ARGUMENTS = {"text": 'It\'s "é",\nor so', "code": "75001", "count": 3, "sure": False, "items": [{"key": "a"}]}
 _TYPES = {"text": "string", "code": "string", "count": "integer", "sure": "boolean", "items": "array"}
 _PARAMETERS: dict[str, Any] = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
 _PARAMETERS["items"]["items"] = {"type": "object", "properties": {"key": {"type": "string"}}}
@@ -113,22 +114,30 @@ async def parse_tagged(written: Written) -> Message:
 
 
 def _parsers(tokenizer: Any, ending: str) -> Iterator[Parser]:
-    if own := getattr(tokenizer, "response_template", None):
+    if (own := getattr(tokenizer, "response_template", None)) and _has_library():
         yield _library_parser(own, ending)
     yield parse_tagged
+    needs = "calls are not JSON in <tool_call> tags, and other formats need"
+    if not _has_library():
+        raise UnreadableError(f'{needs} transformers 5.15 or later and TRL\'s response templates ("rollmill[trl]")')
     try:
         from trl import chat_template_utils as known
-    except ImportError:
-        raise UnreadableError(
-            "calls are not JSON in <tool_call> tags, and other formats need TRL's response templates "
-            '(pip install "rollmill[trl]")'
-        ) from None
+    except (ImportError, RuntimeError) as error:  # TRL wraps the failures of its own imports
+        raise UnreadableError(f'{needs} TRL\'s response templates (pip install "rollmill[trl]"; {error})') from None
     with suppress(ValueError):
         recognised = known.add_response_schema(SimpleNamespace(chat_template=getattr(tokenizer, "chat_template", "")))
-        yield _library_parser(getattr(recognised, "response_template", {}), ending)
+        yield _library_parser(recognised.response_template, ending)
     for template in vars(known).values():  # A fine-tuned model often has its family's format under another template.
         if isinstance(template, dict) and "fields" in template:
             yield _library_parser(template, ending)
+
+
+def _has_library() -> bool:
+    """Earlier versions guess an argument's type, or take reasoning for speech."""
+    try:
+        return tuple(map(int, version("transformers").split(".")[:2])) >= (5, 15)
+    except PackageNotFoundError:
+        return False
 
 
 def _library_parser(template: Mapping[str, Any], ending: str) -> Parser:
@@ -137,7 +146,7 @@ def _library_parser(template: Mapping[str, Any], ending: str) -> Parser:
     async def parse(written: Written) -> Message:
         text = _HARMONY_CALL.sub(r" \1<|channel|>commentary json", written.text)
         for end in dict.fromkeys((written.end, ending)):  # A model may have more end tokens than its template.
-            with suppress(ValueError, TypeError, KeyError, RecursionError):
+            with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 message = parse_response(text + end, template, prefix=written.prompt, tools=list(written.tools))
                 if all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ())):
                     return {**message, "content": (message.get("content") or "").removesuffix(end)}
