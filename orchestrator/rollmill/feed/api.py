@@ -306,6 +306,7 @@ class Feed:
                 plan = planning.training_plan(self._sweep, await stack.enter_async_context(serve(plan.job.cells)))
             if self._policy:
                 local = self._local = LocalPolicy(self._policy, plan.job.cells[0].agent.sampling, caller_loop)
+                await local.check(plan)
                 plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, local))
             else:
                 await planning.require_token_ids(plan)
