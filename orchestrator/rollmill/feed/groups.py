@@ -35,6 +35,8 @@ class TurnInfo(Struct):
     """Its output is `sequences[sequence].token_ids[start:end]`. None if that sequence had nothing to train on."""
     start: int
     end: int
+    versions: list[tuple[int | None, int]]
+    """Its tokens in order, as pairs of a policy version and a count: several if it went on after an abort."""
 
 
 class Trial(Struct):
@@ -142,7 +144,8 @@ def _merge(records: Iterable[TurnRecord]) -> tuple[list[TokenSequence], list[Tur
 
 def _turn(turn: TurnRecord, sequence: int | None, start: int) -> TurnInfo:
     size = len(turn.output_ids)
-    return TurnInfo(turn.policy_version, turn.finish, size, turn.problem, sequence, start, start + size)
+    versions = list(turn.spans or [(turn.policy_version, size)])
+    return TurnInfo(turn.policy_version, turn.finish, size, turn.problem, sequence, start, start + size, versions)
 
 
 def _extend(sequence: TokenSequence, ids: list[int], logprobs: list[float] | None = None) -> None:
