@@ -1,0 +1,1 @@
+"""A shell for each trial, apart from the host."""

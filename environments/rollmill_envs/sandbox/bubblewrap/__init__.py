@@ -1,0 +1,1 @@
+"""The built-in backend: Linux namespaces through bubblewrap, and an overlay in memory."""

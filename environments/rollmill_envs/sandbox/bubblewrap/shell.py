@@ -1,0 +1,204 @@
+"""A sandbox's first process: a shell that starts one command at a time, and whose end is the end of them all.
+
+Nothing in the sandbox can signal it, and starting a command costs only its fork.
+"""
+
+import asyncio
+import re
+import shlex
+import time
+from collections.abc import Mapping
+from contextlib import suppress
+from functools import partial
+from itertools import count
+
+from rollmill_envs.sandbox.backend import CommandResult, Limit, SandboxError
+from rollmill_envs.sandbox.bubblewrap import view
+from rollmill_envs.sandbox.bubblewrap.helpers import CHANNEL, Helper, program
+from rollmill_envs.sandbox.bubblewrap.layers import IO
+from rollmill_envs.sandbox.bubblewrap.pipe import Pipe
+from rollmill_envs.sandbox.bubblewrap.processes import Process, Processes, kills_for_memory
+from rollmill_envs.sandbox.bubblewrap.space import Space
+from rollmill_envs.sandbox.settings import Sandbox
+from rollmill_envs.sandbox.usage import held
+
+_LOOK_S, _IDLE_LOOK_S = 0.2, 10.0
+_START_S = 120
+_KILLED, _TIMED_OUT = 137, 124
+_SHELL_BYTES = 1 << 19
+_MOST_HELD_PIPES = 16
+_KILL_ROUNDS = 5
+_STATUS = re.compile(r"<(\d+)>\n\Z")
+
+_numbers = count()
+
+
+class Shell:
+    def __init__(self, sandbox: Sandbox, space: Space, helper: Helper, processes: Processes) -> None:
+        self._sandbox, self._space, self._helper, self._processes = sandbox, space, helper, processes
+        self._loop = asyncio.get_running_loop()
+        self._timer: asyncio.TimerHandle | None = None
+        self._looked_at = time.monotonic()
+        self._left_s: float | None = None
+        """Of the time of the command under way."""
+        self._limit: Limit | None = None
+        self._background: set[str] = set()
+        self._held_pipes: list[Pipe] = []
+        self._kills, self._rounds = kills_for_memory(), 0
+        self._running = asyncio.Lock()
+        self._closed = False
+        self.is_killed = False
+        self.waited_s = 0.0
+
+    @classmethod
+    async def start(cls, sandbox: Sandbox, space: Space, *, grading: bool, mounts: Mapping[str, str]) -> "Shell":
+        options, processes = view.options(sandbox, grading=grading, mounts=mounts), None
+        with space.entering(as_owner=True) as enter:
+            helper = Helper([*enter, program("bwrap"), "--info-fd", CHANNEL, *options, "/bin/sh", "-s"])
+            try:
+                async with asyncio.timeout(_START_S):
+                    pid = await helper.child()
+                    with suppress(FileNotFoundError, ConnectionError):  # It has failed, and says why.
+                        processes = Processes(pid)
+                        await helper.send(b"umask 022; echo '<0>'\n")
+                    await helper.until(b"<0>\n")
+                assert processes
+                processes.limit(sandbox)
+                return cls(sandbox, space, helper, processes)
+            except BaseException as error:
+                if processes:
+                    processes.kill()
+                    processes.close()
+                await helper.end()
+                if isinstance(error, EOFError | TimeoutError):
+                    raise SandboxError(f"The sandbox's shell could not start: {str(error) or 'no answer'}") from None
+                raise
+
+    @property
+    def is_idle(self) -> bool:
+        return self.is_killed or not (self._background or self._running.locked())
+
+    async def run(self, script: str, variables: Mapping[str, str], timeout: float, stdin: bytes) -> CommandResult:
+        """`script` is the line that becomes the command."""
+        name, folder, pipes = next(_numbers), self._space.folder / "io", []
+        exported = shlex.join(f"{key}={value}" for key, value in {**view.variables(self._sandbox), **variables}.items())
+        source = f"{IO}/{name}.0" if stdin else "/dev/null"
+        line = f"(cd {shlex.quote(self._sandbox.workdir)} || exit 1; unset OLDPWD; export {exported}; {script})"
+        line += f' <{source} >{IO}/{name}.1 2>{IO}/{name}.2; echo "<$?>"\n'
+        async with self._running:
+            try:
+                if stdin:
+                    (folder / f"{name}.0").write_bytes(stdin)
+                    (folder / f"{name}.0").chmod(0o444)
+                for stream in (1, 2):
+                    on_flood = partial(self._stop_command, "output")
+                    pipes.append(Pipe(folder / f"{name}.{stream}", self._sandbox.output_kb << 10, on_flood))
+                status = await self._status(line.encode(errors="replace"), timeout)
+                stdout, stderr = (pipe.finish() for pipe in pipes)
+            except BaseException:
+                self._kill()  # The command may be under way, and its status would pass for the next one's.
+                raise
+            finally:
+                self._left_s = None
+                self._hold(pipes)
+                for stream in range(3):
+                    (folder / f"{name}.{stream}").unlink(missing_ok=True)
+        limit, self._limit = self._limit, None
+        self._look()
+        status = _TIMED_OUT if limit == "time" else _KILLED if limit else status
+        return CommandResult(stdout, stderr, status, limit, any(pipe.is_cut for pipe in pipes))
+
+    async def _status(self, line: bytes, timeout: float) -> int:
+        self._left_s, self._limit, self._rounds, self._looked_at = timeout, None, 0, time.monotonic()
+        self._look_in(min(_LOOK_S, timeout))
+        try:
+            await self._helper.send(line)
+            while not (found := _STATUS.search(await self._helper.until(b">\n"))):
+                pass
+        except (EOFError, ConnectionError):
+            status = await self._helper.wait()
+            if not self.is_killed:
+                if not 0 <= status < 128:
+                    raise SandboxError("The sandbox was killed from outside, perhaps for want of memory.") from None
+                self._limit = "processes"  # A shell that cannot fork exits.
+            self.is_killed = True
+            return _KILLED
+        if int(found[1]) and not self._limit and (kills := kills_for_memory()) > self._kills:
+            self._kills = kills
+            raise SandboxError("A command failed while the machine was ending processes for want of memory.")
+        return int(found[1])
+
+    def _hold(self, pipes: list[Pipe]) -> None:
+        self._held_pipes = [pipe for pipe in (*self._held_pipes, *pipes) if pipe.is_open]
+        while len(self._held_pipes) > _MOST_HELD_PIPES:
+            self._held_pipes.pop(0).close()
+
+    def _look_in(self, seconds: float) -> None:
+        if self._timer:
+            self._timer.cancel()
+        self._timer = self._loop.call_later(max(seconds, 0.01), self._look)
+
+    def _look(self) -> None:
+        """Enforce the limits that the kernel cannot, and note the memory."""
+        if self.is_killed:
+            return
+        self._look_in(_LOOK_S)  # also if this look fails
+        processes = self._processes.all()
+        for pipe in self._held_pipes:
+            pipe.drain()
+        self._space.measure()
+        held[self] = _SHELL_BYTES + self._processes.private_bytes(processes.keys() - {"1"})
+        most = self._sandbox.memory_mb << 20
+        if sum(one.resident for one in processes.values()) > most and self._processes.exact_bytes(processes) > most:
+            self._limit = "memory"
+            self._kill()
+        elif self._left_s is not None:
+            self._look_at_command(processes, self._left_s)
+        elif sum(one.threads for one in processes.values() if one.is_alive) >= self._sandbox.processes:
+            self._kill()  # or no command could start again
+        else:
+            self._background = {pid for pid, one in processes.items() if one.is_alive and pid != "1"}
+            if not self._background:
+                self._look_in(_IDLE_LOOK_S)
+
+    def _look_at_command(self, processes: dict[str, Process], left_s: float) -> None:
+        now = time.monotonic()
+        # A worker that was held up has not been reading the command's output.
+        passed_s, self._looked_at = min(now - self._looked_at, 5 * _LOOK_S), now
+        waited_s = self._processes.waited_s(processes, passed_s)
+        self.waited_s += waited_s
+        self._left_s = left_s = left_s - passed_s + waited_s
+        if self._limit or left_s <= 0:
+            self._stop_command(self._limit or "time")
+        elif left_s < _LOOK_S:
+            self._look_in(left_s)
+
+    def _stop_command(self, limit: Limit) -> None:
+        """What earlier commands left in the background goes on, unless this one's processes keep coming."""
+        if self._left_s is None or self.is_killed:
+            return
+        self._rounds += 1
+        if not self._background or self._rounds > _KILL_ROUNDS:
+            self._kill()
+        elif not self._processes.kill_newer(self._background) and not self._limit:
+            return  # It has just ended.
+        self._limit = self._limit or limit
+
+    def _kill(self) -> None:
+        if not self.is_killed:
+            self.is_killed = True
+            self._processes.kill()
+
+    async def stop(self) -> None:
+        self._kill()
+        if self._timer:
+            self._timer.cancel()
+        async with self._running:
+            await self._helper.wait()  # Bubblewrap ends after the shell, and that after all the others.
+            if not self._closed:
+                self._closed = True
+                held.pop(self, None)
+                self._helper.channel.close()
+                self._processes.close()
+                for pipe in self._held_pipes:
+                    pipe.close()

@@ -1,0 +1,126 @@
+"""`db.sandbox`: one trial's sandbox, which starts on first use, and the copies of it that graders get."""
+
+import asyncio
+from collections.abc import AsyncIterator, Awaitable, Callable
+from concurrent.futures import ThreadPoolExecutor
+from contextlib import asynccontextmanager
+from functools import cache, partial
+
+from rollmill_envs.digest import digest
+from rollmill_envs.errors import InputError, ToolError
+from rollmill_envs.sandbox.backend import Backend, CommandResult, Instance, SandboxError, Saved
+from rollmill_envs.sandbox.settings import Sandbox, check_timeout
+from rollmill_envs.state.edits import Edits, Place
+
+TABLE = "sandbox"
+"""What a grade lists its changed files under."""
+_UNTOUCHED = Saved("", b"")
+
+
+class TrialSandbox:
+    def __init__(self, settings: Sandbox, start: Callable[[], Awaitable[Instance]] | None = None) -> None:
+        self.settings = settings
+        self.statuses: list[int] = []
+        """Of its commands so far."""
+        self._start = start or partial(settings.backend.start, settings)
+        self._instance: Instance | None = None
+        self._turn = asyncio.Lock()
+        self._ended = self._closed = False
+        self._others: list[TrialSandbox] = []
+
+    async def run(self, command: str, timeout: float | None = None, *, stdin: str | bytes = b"") -> CommandResult:
+        """Run a shell command, after any that is under way. One that fails or is stopped raises nothing."""
+        if not isinstance(command, str):
+            raise SandboxError(f"db.sandbox.run takes one string, as you would type it in a shell, not {command!r}.")
+        if "\0" in command:
+            raise ToolError("Error: a command cannot hold a NUL character.")
+        check_timeout(timeout := self.settings.timeout if timeout is None else timeout)
+        data = stdin.encode(errors="replace") if isinstance(stdin, str) else stdin
+        async with self.using() as instance:
+            if self._ended:
+                raise SandboxError("The sandbox was used after its episode had ended.")
+            result = await instance.run(command, timeout, data)
+        self.statuses.append(result.returncode)
+        return result
+
+    @asynccontextmanager
+    async def using(self) -> AsyncIterator[Instance]:
+        async with self._turn:
+            if self._closed:
+                raise SandboxError("The sandbox was used after its trial had ended.")
+            try:
+                self._instance = self._instance or await self._start()
+                yield self._instance
+            except OSError as error:  # Otherwise the model would be told, as if its tool had refused.
+                raise SandboxError(f"The sandbox failed: {error}") from error
+
+    async def end(self) -> None:
+        """Stop every process, for good."""
+        self._ended = True
+        if self._instance or self._turn.locked():
+            async with self.using() as instance:
+                await instance.stop()
+
+    async def finish(self) -> dict[Place, Edits]:
+        await self.end()
+        if not self._instance:
+            return {}
+        async with self.using() as instance:
+            return {(TABLE,): await instance.changes()}
+
+    async def save(self, *, if_small: bool = False) -> Saved | None:
+        """Its digest also covers what the sandbox started from."""
+        saved: Saved | None = _UNTOUCHED
+        if self._instance:
+            async with self.using() as instance:
+                saved = await instance.save(if_small=if_small)
+        files = self.settings.files
+        return saved and Saved(digest([files and files.digest, self.settings.root_digest, saved.digest]), saved.data)
+
+    async def restore(self, data: bytes) -> None:
+        """Become what `save` gave."""
+        async with self._turn:
+            old, self._instance = self._instance, None
+            self._start = partial(self.settings.backend.start, self.settings, data or None)
+            if old:
+                await old.close()
+        if data:
+            async with self.using():
+                pass
+
+    def for_grader(self) -> "TrialSandbox":
+        """It has the final files, and no other grader sees what it writes."""
+        return self._keep(TrialSandbox(self.settings, self._copy))
+
+    def untouched(self) -> "TrialSandbox":
+        return self._keep(TrialSandbox(self.settings))
+
+    def _keep(self, other: "TrialSandbox") -> "TrialSandbox":
+        self._others.append(other)
+        return other
+
+    async def _copy(self) -> Instance:
+        async with self.using() as instance:
+            return await instance.copy()
+
+    async def close(self) -> None:
+        self._closed = True
+        try:
+            await asyncio.gather(*(other.close() for other in self._others))
+        finally:
+            if self._instance:  # First, since that ends a command that some task of a tool's is still waiting for.
+                await self._instance.stop()
+            async with self._turn:
+                instance, self._instance = self._instance, None
+                if instance:
+                    await instance.close()
+
+
+@cache
+def check_machine(backend: Backend) -> None:
+    """Refuse a machine that cannot have this kind of sandbox."""
+    try:
+        with ThreadPoolExecutor(1) as thread:  # This one may have a running loop.
+            thread.submit(lambda: asyncio.run(backend.check())).result()
+    except (SandboxError, OSError) as error:
+        raise InputError(f"The suite needs a sandbox, which this machine cannot start. {error}") from error
