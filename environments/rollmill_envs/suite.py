@@ -24,8 +24,11 @@ from rollmill_envs.protocol import BaseSuite, Call, HelperRole, SuiteInfo, TaskI
 from rollmill_envs.running.environment import PreparedTask, TableEnvironment, environment, owner_of
 from rollmill_envs.running.failures import validation_problems
 from rollmill_envs.running.resources import Resources
+from rollmill_envs.running.sandboxed import attach_sandbox
 from rollmill_envs.running.toolbox import Toolbox
 from rollmill_envs.running.workspace import Attachment
+from rollmill_envs.sandbox.bash import bash
+from rollmill_envs.sandbox.settings import Sandbox
 from rollmill_envs.state.diff import as_data
 from rollmill_envs.state.snapshot import BaseState
 from rollmill_envs.task import GeneratedTasks, StatePath, Task, as_tuple
@@ -46,6 +49,7 @@ class Suite(BaseSuite):
         state: Tables (dicts of rows by key), `Sqlite` databases, `Folder`s and any other values.
         tools: Functions that take the trial's state and then the model's arguments, or `Tool` objects.
         resources: Takes the task and gives an async context manager. What that yields is the trial's `db.resources`.
+        sandbox: Gives each trial a shell of its own, as `db.sandbox`.
         grade: The grade function of tasks that have none of their own.
         unordered: Added to each task's `unordered`.
         ignore: Added to each task's `ignore`.
@@ -65,6 +69,7 @@ class Suite(BaseSuite):
         state: Mapping[str, Any] | None = None,
         tools: Iterable[ToolLike] = (),
         resources: Callable[[Task], AbstractAsyncContextManager[Any]] | None = None,
+        sandbox: Sandbox | None = None,
         grade: Callable[..., Any] | None = None,
         unordered: Sequence[StatePath] = (),
         ignore: Sequence[StatePath] = (),
@@ -83,7 +88,7 @@ class Suite(BaseSuite):
         self._given_tools = as_tuple(tools)
         self._parallel_tools = parallel_tools
         self._scope = Scope.current()
-        self._resources = resources
+        self._resources, self._sandbox = resources, _checked_sandbox(sandbox)
         self._attachments: dict[str, Attachment] = {}
         if resources is not None:
             self._attachments["resources"] = Resources(resources, self._scope)
@@ -160,6 +165,7 @@ class Suite(BaseSuite):
             "tool_schemas": digest([as_data(tool.identity) for tool in self._tools.values()]),
             "grader": fingerprint([None, self._unordered, self._ignore]),
         }
+        identity |= _sandbox_identity(self._sandbox)
         return identity | ({"version": self._version} if self._version else {})
 
     def task_identity(self, task_id: str) -> Mapping[str, str]:
@@ -185,7 +191,9 @@ class Suite(BaseSuite):
                 *(task.unordered, task.ignore, task.says, task.answer, without_folders(task.metadata)),
             ],
         }
-        return {name: fingerprint(part) for name, part in parts.items() if part is not None}
+        return {name: fingerprint(part) for name, part in parts.items() if part is not None} | _sandbox_identity(
+            task.sandbox
+        )
 
     def functions(self) -> Iterator[Callable[..., Any]]:
         """The tools, graders and generator that the suite was given."""
@@ -204,8 +212,16 @@ class Suite(BaseSuite):
 
     def fixtures(self, task_ids: Iterable[str]) -> Iterator[Fixture]:
         """The databases and folders of the suite and of these tasks."""
-        for state in (self._state.tables, *(self.task(task_id).state for task_id in task_ids)):
+        tasks = list(map(self.task, task_ids))
+        for state in (self._state.tables, *(task.state for task in tasks)):
             yield from fixtures_in(state).values()
+        for sandbox in filter(None, [self._sandbox, *(task.sandbox for task in tasks)]):
+            yield from sandbox.folders
+
+    @property
+    def sandboxes(self) -> set[Sandbox]:
+        """Apart from those that generated tasks have of their own."""
+        return set(filter(None, [self._sandbox, *(task.sandbox for task in self._tasks.values())]))
 
     def _tool(self, tool: str | ToolLike) -> Tool:
         if not isinstance(tool, str):
@@ -227,9 +243,12 @@ class Suite(BaseSuite):
                 task = self._tasks[task_id]
             toolbox, rubric, user_toolbox = self._equip(task)
             start = self._state.patched(task.state) if task.state else self._state
-            if self._attachments or fixtures_in(start.tables):
+            attachments = self._attachments
+            if sandbox := task.sandbox or self._sandbox:
+                attachments = attachments | {"sandbox": partial(attach_sandbox, sandbox)}
+            if attachments or fixtures_in(start.tables):
                 start = DiskState.of(start)
-            prepared = PreparedTask(task, start, toolbox, rubric, user_toolbox, self._attachments)
+            prepared = PreparedTask(task, start, toolbox, rubric, user_toolbox, attachments)
             self._live[task_id] = prepared
         return prepared
 
@@ -246,6 +265,9 @@ class Suite(BaseSuite):
             task.validate()
             check_fixtures(task.state or {}, self._state.tables)
             toolbox, user_toolbox = self._toolboxes(task)
+            offered = [*toolbox.tools.values(), *(user_toolbox.tools.values() if user_toolbox else ())]
+            if not (_checked_sandbox(task.sandbox) or self._sandbox) and any(tool.run is bash for tool in offered):
+                raise InputError("rollmill.bash runs only in a sandbox. Give the suite `sandbox=Sandbox(...)`.")
             for step in task.solution or ():
                 _check_step(step, toolbox, user_toolbox)
             rubric = Rubric(task, self._scope)
@@ -277,6 +299,17 @@ def portable_identity(suite: BaseSuite, declared: Mapping[str, str]) -> dict[str
         first = (suite.task(suite.task_ids[at]) for at in range(min(_COMPARED_GENERATED, len(suite.task_ids))))
         identity["generated tasks"] = digest(list(map(suite.parts, first)))
     return identity
+
+
+def _checked_sandbox(sandbox: Sandbox | None) -> Sandbox | None:
+    if not isinstance(sandbox, Sandbox | None):
+        raise InputError(f"sandbox must be a Sandbox(...), not {sandbox!r}.")
+    return sandbox
+
+
+def _sandbox_identity(sandbox: Sandbox | None) -> dict[str, str]:
+    identity = {"sandbox": fingerprint(sandbox.identity)} if sandbox else {}
+    return identity | ({"hidden files": sandbox.hidden.original.digest} if sandbox and sandbox.hidden else {})
 
 
 def _by_id(suite: str, tasks: Sequence[Task]) -> dict[str, Task]:

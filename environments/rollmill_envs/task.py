@@ -9,6 +9,7 @@ from typing import Any
 from rollmill_envs.checks import Check
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Call, HelperRole, TaskInfo
+from rollmill_envs.sandbox.settings import Sandbox
 from rollmill_envs.state.copying import private_copy
 from rollmill_envs.tools import Tool
 
@@ -44,6 +45,8 @@ class Task:
     """Replaces the suite's system text."""
     tools: Sequence[str | Tool | Callable[..., Any]] | None = None
     """Replaces the suite's tools: some of them by name, or the task's own."""
+    sandbox: Sandbox | None = None
+    """Replaces the suite's sandbox."""
     user: str | None = None
     """Instructions for a simulated user, who answers the agent until the matter is settled."""
     user_tools: Sequence[str | Tool | Callable[..., Any]] = ()

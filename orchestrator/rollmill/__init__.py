@@ -40,6 +40,8 @@ if TYPE_CHECKING:
     from rollmill_envs.protocol import TaskInfo as TaskInfo
     from rollmill_envs.protocol import TrialContext as TrialContext
     from rollmill_envs.protocol import call as call
+    from rollmill_envs.sandbox.bash import bash as bash
+    from rollmill_envs.sandbox.settings import Sandbox as Sandbox
     from rollmill_envs.suite import Suite as Suite
     from rollmill_envs.task import GeneratedTasks as GeneratedTasks
     from rollmill_envs.task import Task as Task
@@ -72,6 +74,8 @@ _EXPORTS = {
         "TrialContext",
         "call",
     ],
+    "rollmill_envs.sandbox.bash": ["bash"],
+    "rollmill_envs.sandbox.settings": ["Sandbox"],
     "rollmill_envs.suite": ["Suite"],
     "rollmill_envs.task": ["GeneratedTasks", "Task"],
     "rollmill_envs.tools": ["Tool"],

@@ -28,6 +28,8 @@ class Stored(Struct, array_like=True, gc=False):
     paced: bool = False
     """The agent's time limits may have changed, so each reply takes nearly as long as it did."""
     metrics: dict[str, float] | None = None
+    changed: bool = False
+    """A check suspects a change, so a command's stored output does not stand for its new one."""
 
 
 class Policy(Struct):

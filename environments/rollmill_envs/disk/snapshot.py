@@ -64,6 +64,10 @@ class DiskSnapshot(Snapshot):
     def resources(self) -> Any:
         return self._attachment("resources")
 
+    @property
+    def sandbox(self) -> Any:
+        return self._attachment("sandbox")
+
     def __getitem__(self, name: Any) -> Any:
         fixture = self._base.get(name)
         if not isinstance(fixture, Fixture):

@@ -48,7 +48,10 @@ class Evidence:
 
     @property
     def before(self) -> Snapshot:
-        return self.start.fork(self.trial.seed)
+        before = self.start.fork(self.trial.seed)
+        if type(before) is type(self.db) is DiskSnapshot and "sandbox" in self.db.attached:
+            before.attached["sandbox"] = self.db.sandbox.untouched()
+        return before
 
     @property
     def judge(self) -> Judge:
@@ -98,6 +101,9 @@ class Grader:
         if type(evidence.db) is not DiskSnapshot:
             return await self._verdict(state, named, evidence.trial)
         forks = [value for value in (*state, *named.values()) if type(value) is DiskSnapshot]
+        sandboxed = [fork for fork in forks if "sandbox" in fork.attached]
+        for fork in sandboxed:
+            fork.attached = fork.attached | {"sandbox": fork.sandbox.for_grader()}
         in_use = False
         try:
             size = sum(fork.uncopied_bytes for fork in forks)
@@ -111,7 +117,10 @@ class Grader:
                 return False, reason
             raise
         finally:
-            await gather(*(discard(fork, evidence.trial, in_use=in_use) for fork in forks))
+            await gather(
+                *(fork.sandbox.close() for fork in sandboxed),
+                *(discard(fork, evidence.trial, in_use=in_use) for fork in forks),
+            )
 
     async def _verdict(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         with AllAwaited("grader", self._name):

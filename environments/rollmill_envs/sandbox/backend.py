@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.state.edits import Edits
@@ -38,15 +38,17 @@ class Saved:
 
     digest: str
     """The same for the same files, whatever their times."""
-    data: bytes | None
-    """None if it is too large to keep. It must not be compressed, or keys could not be filtered out of it."""
+    data: list[Any] | None
+    """None if it is too large to keep. Lists, numbers and plain text, from which keys can be filtered."""
 
 
 class Program(ABC):
     """An agent's program, which runs beside the sandbox's commands."""
 
-    waited_s = 0.0
-    """For how long it has been ready to run while the machine ran others."""
+    @property
+    def waited_s(self) -> float:
+        """For how long it has been ready to run while the machine ran others."""
+        return 0.0
 
     @abstractmethod
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> CommandResult: ...
@@ -97,7 +99,7 @@ class Backend(ABC):
         """Raise SandboxError, with the reason, unless this machine can have such sandboxes."""
 
     @abstractmethod
-    async def start(self, sandbox: "Sandbox", saved: bytes | None = None) -> Instance:
+    async def start(self, sandbox: "Sandbox", saved: list[Any] | None = None) -> Instance:
         """A new one, as the settings describe it, or as an instance was when it gave this `Saved.data`."""
 
     def shows(self, sandbox: "Sandbox", path: Path) -> bool:

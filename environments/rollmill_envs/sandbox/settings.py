@@ -77,7 +77,9 @@ class Sandbox:
                 raise InputError(f"Sandbox: {name} must be a whole number of at least {least}, not {value!r}.")
         for name, value in self.env.items():
             if not (isinstance(name, str) and VARIABLE.fullmatch(name) and isinstance(value, str)) or "\0" in value:
-                raise InputError(f"Sandbox: env takes variables' names and texts, which {name!r} and its value are not.")
+                raise InputError(
+                    f"Sandbox: env takes variables' names and texts, which {name!r} and its value are not."
+                )
         of_the_host = not self.root and PurePosixPath(self.workdir).is_relative_to("/usr")
         if not re.match("/[^/]", self.workdir) or _TAKEN.fullmatch(self.workdir) or of_the_host:
             raise InputError(f"Sandbox: workdir must be a folder of its own, such as /app, not {self.workdir!r}.")
@@ -86,9 +88,13 @@ class Sandbox:
                 f"Sandbox: there is no {self.root}. `root` is an unpacked image or its tar file, as from "
                 "`docker export`. No image is pulled by name."
             )
-        for seen in filter(None, [self.files and self.files.path, self.root]):
-            if self.hidden and self.hidden.path.resolve().is_relative_to(seen.resolve()):
-                raise InputError(f"Sandbox: hidden lies in {seen}, so the agent would see it. Move it out.")
+        if self.hidden and self.copies(self.hidden.path):
+            raise InputError("Sandbox: hidden lies in `files` or `root`, so the agent would see it. Move it out.")
+
+    def copies(self, path: Path) -> bool:
+        """Whether this path of the host lies in `files` or `root`."""
+        given = [self.files.path if self.files else None, self.root]
+        return any(place and path.resolve().is_relative_to(place.resolve()) for place in given)
 
     @property
     def backend(self) -> "Backend":
@@ -102,13 +108,14 @@ class Sandbox:
 
     @property
     def root_digest(self) -> str | None:
-        return self.root and _digest(self.root, version_of(self.root.stat()))
+        return _digest(self.root, version_of(self.root.stat())) if self.root else None
 
     @property
     def identity(self) -> list[Any]:
         """All about it that an agent can notice."""
         limits = [self.timeout, self.memory_mb, self.disk_mb, self.processes, self.output_kb]
-        return [self.files and self.files.digest, self.root_digest, self.network, self.workdir, self.env, limits]
+        files = self.files and self.files.original.digest
+        return [files, self.root_digest, self.network, self.workdir, self.env, limits]
 
 
 def check_timeout(seconds: object) -> None:

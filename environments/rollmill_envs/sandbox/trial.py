@@ -5,6 +5,8 @@ from collections.abc import AsyncIterator, Awaitable, Callable
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
 from functools import cache, partial
+from typing import Any
+from weakref import WeakSet
 
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError, ToolError
@@ -14,17 +16,17 @@ from rollmill_envs.state.edits import Edits, Place
 
 TABLE = "sandbox"
 """What a grade lists its changed files under."""
-_UNTOUCHED = Saved("", b"")
+_UNTOUCHED = Saved("", [])
 
 
 class TrialSandbox:
     def __init__(self, settings: Sandbox, start: Callable[[], Awaitable[Instance]] | None = None) -> None:
         self.settings = settings
         self.statuses: list[int] = []
-        """Of its commands so far."""
+        """Of the commands that the record does not have yet."""
         self._start = start or partial(settings.backend.start, settings)
         self._instance: Instance | None = None
-        self._turn = asyncio.Lock()
+        self._loop, self._turn = asyncio.get_running_loop(), asyncio.Lock()
         self._ended = self._closed = False
         self._others: list[TrialSandbox] = []
 
@@ -32,6 +34,8 @@ class TrialSandbox:
         """Run a shell command, after any that is under way. One that fails or is stopped raises nothing."""
         if not isinstance(command, str):
             raise SandboxError(f"db.sandbox.run takes one string, as you would type it in a shell, not {command!r}.")
+        if asyncio.get_running_loop() is not self._loop:
+            raise SandboxError("Make the function that uses db.sandbox an `async def`, and await the command there.")
         if "\0" in command:
             raise ToolError("Error: a command cannot hold a NUL character.")
         check_timeout(timeout := self.settings.timeout if timeout is None else timeout)
@@ -69,15 +73,18 @@ class TrialSandbox:
             return {(TABLE,): await instance.changes()}
 
     async def save(self, *, if_small: bool = False) -> Saved | None:
-        """Its digest also covers what the sandbox started from."""
-        saved: Saved | None = _UNTOUCHED
-        if self._instance:
-            async with self.using() as instance:
-                saved = await instance.save(if_small=if_small)
-        files = self.settings.files
-        return saved and Saved(digest([files and files.digest, self.settings.root_digest, saved.digest]), saved.data)
+        if not self._instance:
+            return _UNTOUCHED
+        async with self.using() as instance:
+            return await instance.save(if_small=if_small)
 
-    async def restore(self, data: bytes) -> None:
+    @property
+    def origin(self) -> str:
+        """A digest of the files that it started from."""
+        files = self.settings.files
+        return digest([files and files.original.digest, self.settings.root_digest, self.settings.workdir])
+
+    async def restore(self, data: list[Any]) -> None:
         """Become what `save` gave."""
         async with self._turn:
             old, self._instance = self._instance, None
@@ -114,6 +121,21 @@ class TrialSandbox:
                 instance, self._instance = self._instance, None
                 if instance:
                     await instance.close()
+
+
+_started: WeakSet[Sandbox] = WeakSet()
+
+
+async def check_start(settings: Sandbox) -> None:
+    """Try a root once in each process, so that a faulty one costs no model call."""
+    if settings.root and settings not in _started:
+        probe = TrialSandbox(settings)
+        try:
+            if (result := await probe.run(":")).returncode:
+                raise SandboxError(f"The shell of {settings.root} does not work: {result.stderr[:500]}")
+        finally:
+            await probe.close()
+        _started.add(settings)
 
 
 @cache

@@ -95,7 +95,7 @@ class ReplayCheck(Replays):
         # A resume grades these without their agent, so only here can it show that they are no longer that agent's.
         ungraded = () if checking.grading_only or plan.is_feed else ungraded_trials(plan, records, done)
         self._ungraded = deque(
-            structs.replace(lease, stored=self._paced(lease.cell, structs.replace(stored, mode="check")))
+            structs.replace(lease, stored=self._paced(lease.cell, lease.task_id, structs.replace(stored, mode="check")))
             for lease, stored in ungraded
             if plan.selections[lease.cell].suite.info.replayable
             and self._is_chosen((lease.cell, lease.task_id, lease.repeat), None)
@@ -139,9 +139,11 @@ class ReplayCheck(Replays):
                 None
             )
         stored = super().stored(key, row)
-        return stored and self._paced(key[0], stored)
+        return stored and self._paced(key[0], key[1], stored)
 
-    def _paced(self, position: int, stored: Stored) -> Stored:
+    def _paced(self, position: int, task_id: str, stored: Stored) -> Stored:
+        change = self._changes[position]
+        stored.changed = change.agent_settings or bool({*change.parts(task_id)} - {"hidden files"})
         timed = self._timed or stored.stop_reason == "timeout"
         stored.paced = stored.mode == "check" and timed and self._changes[position].of_agent
         return stored

@@ -15,6 +15,7 @@ from rollmill_envs.digest import digest
 from rollmill_envs.errors import FailedSolution
 from rollmill_envs.grading.rubric import FINAL_STATE
 from rollmill_envs.protocol import Call
+from rollmill_envs.sandbox.backend import SandboxError
 from rollmill_envs.suite import Suite, graders_want
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.messages import Lease, Script
@@ -47,6 +48,9 @@ class _Sample:
 
     def refusal(self, *, under_way: bool) -> str | None:
         """A run that has scores goes on despite a failing solution, since that makes none of them too high."""
+        ends = self.results["idle"].values()
+        if failed := [end.error for end in ends if isinstance(end, ErrorRow) and _names(end, SandboxError)]:
+            return f"{self.name}: its sandbox cannot start. {failed[0].partition(': ')[2]} No model was called."
         if all(map(self._solution_is_vacuous, self.task_ids)):
             return (
                 f"{self.name}: the solution changes nothing in the state in any sampled task "
@@ -93,7 +97,7 @@ class _Sample:
         """An outage or a grader's bug says nothing about the solution, and nor does a stand-in judge's verdict."""
         for task_id in self.task_ids:
             end = self.results["solution"].get(task_id)
-            if isinstance(end, ErrorRow) and FailedSolution.__name__ in end.error.partition(":")[0]:
+            if isinstance(end, ErrorRow) and _names(end, FailedSolution):
                 yield task_id, end.error.partition(": ")[2]
             elif isinstance(end, Row) and not (end.passed or end.traceback) and end.judge_input_tokens == 0:
                 failed = [name for name, passed in _checks(end).items() if not passed]
@@ -171,6 +175,10 @@ def _samples(plan: Plan) -> Iterator[_Sample]:
         ids = selection.task_ids
         places = sorted({len(ids) * part // SAMPLE for part in range(SAMPLE)})
         yield _Sample(plan.job.cells[positions[0]].suite, selection, positions, [ids[place] for place in places])
+
+
+def _names(row: ErrorRow, kind: type[Exception]) -> bool:
+    return kind.__name__ in row.error.partition(":")[0]
 
 
 def _checks(row: Row) -> dict[str, bool]:

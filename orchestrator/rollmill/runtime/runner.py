@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollmill.runtime.changes import ChangedSweep
@@ -27,6 +28,7 @@ from rollmill.sweep.planner import keys_for, make_plan
 from rollmill.sweep.spec import Sweep
 from rollmill.terminal import as_argument, plain
 from rollmill_envs.errors import InputError
+from rollmill_envs.suite import Suite
 
 if TYPE_CHECKING:
     from rollmill.query.tables import Tables
@@ -146,6 +148,7 @@ def prepare(
         sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades, forks=forks
     )
     folder = open_folder(launch.location)
+    _refuse_if_sandboxes_see(plan, launch.location)
     if reuses and reuses.folder.address == folder.address:
         raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
     if forks and forks.run.folder.address == folder.address:
@@ -162,6 +165,14 @@ def prepare(
             plan, reuses = replace(plan, notices=(*plan.notices, notice)), None
     launch = replace(launch, reuses=reuses)
     return replace(launch, plan=_derived(plan, launch, stored))
+
+
+def _refuse_if_sandboxes_see(plan: Plan, location: str) -> None:
+    suites = {selection.suite for selection in plan.selections} if "://" not in location else ()
+    for sandbox in (sandbox for suite in suites if isinstance(suite, Suite) for sandbox in suite.sandboxes):
+        path = Path(location).expanduser().resolve()
+        if sandbox.backend.shows(sandbox, path) or sandbox.copies(path):
+            raise InputError(f"agents could read {location} from their sandboxes: choose another --out")
 
 
 def _refuse_if_origin_is_needed(launch: Launch) -> None:

@@ -26,7 +26,7 @@ from rollmill_workers.agents.loading import (
 )
 from rollmill_workers.job import AgentRef
 
-PROGRAM_SETTINGS = ("env", "timeout")
+PROGRAM_SETTINGS = ("env", "timeout", "mounts")
 _SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _SETTINGS = (".yaml", ".yml", ".toml", ".md")
 """Other files that a command names may be ones that it writes."""
@@ -86,6 +86,9 @@ class AgentLoader:
         if entry.strategy != AgentEntry().strategy:
             problem = "and agent.strategy both say what the agent is. To compare them, give each an item of `arms`."
             raise self._sweep.origin.error(_place(choices, "agent.command"), problem)
+        for path in entry.mounts:
+            if not (place := self._sweep.directory / path.replace("{dir}", ".")).exists():
+                raise self._sweep.origin.error(_place(choices, "agent.mounts"), f"there is no {place}.")
         if entry.command not in self._loaded:
             with self._sweep.origin.blame(_place(choices, "agent.command")):
                 sources = _program_files(entry.command, self._sweep.directory)
@@ -117,6 +120,7 @@ class AgentLoader:
         """The agent with its options, and what of that is part of the arm's meaning."""
         if entry.command:
             meaning = {"command": list(entry.command), "env": entry.env, "timeout": entry.timeout}
+            meaning["mounts"] = list(entry.mounts)
             given = meaning | {"command": escape(meaning["command"]), "folder": escape(str(self._sweep.directory))}
             return AgentRef(PROGRAM, options=given), {name: value for name, value in meaning.items() if value}
         options = {name: value for name, value in entry.options.items() if name in strategy.options}

@@ -94,6 +94,8 @@ class AgentEntry(RoleEntry, AgentSettings):
     """Further variables for the program."""
     timeout: PositiveFloat | None = None
     """The program's seconds, without those that it waits for quota or a pause."""
+    mounts: tuple[str, ...] = ()
+    """Further files and folders that the program sees in a sandbox, read-only."""
 
     @field_validator("command", mode="before")
     @classmethod

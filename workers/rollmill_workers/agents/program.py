@@ -10,10 +10,15 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from weakref import WeakKeyDictionary
 
+from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.running.failures import OUTAGE_TYPES
+from rollmill_envs.running.sandboxed import sandbox_of
+from rollmill_envs.sandbox.backend import CommandResult
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.agents.final_reply import final_reply
+from rollmill_workers.agents.mounts import needed_paths
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
+from rollmill_workers.agents.sandboxed import SandboxedProcesses
 from rollmill_workers.gateway.clock import LOOK_S
 from rollmill_workers.gateway.session import Session
 from rollmill_workers.models.apis.dialect import text_of
@@ -38,6 +43,8 @@ _OUTAGE = re.compile(
 )
 """What a program that crashed says on stderr, where a function would have raised it."""
 _MISSING = re.compile(rf"{_RAISED}(ModuleNotFoundError|ImportError)\b|Cannot find (module|package)", re.MULTILINE)
+_OF_A_LIMIT = re.compile(r"MemoryError|TimeoutExpired|Cannot allocate memory|No space left|Too many open files")
+_NOT_MOUNTED = re.compile(r"No such file|Permission denied|Read-only file system|[Cc]an(no|')t open")
 _UNCHAINED_TRACEBACK = re.compile(
     r"(?<!exception:\n\n)(?<!occurred:\n\n)^(  \+ Exception Group )?Traceback \(most", re.MULTILINE
 )
@@ -52,15 +59,22 @@ _starting: WeakKeyDictionary[asyncio.AbstractEventLoop, asyncio.Semaphore] = Wea
 
 
 async def agent(
-    trial: Trial, command: list[str], env: dict[str, str], folder: str, timeout: float | None = None
+    trial: Trial,
+    command: list[str],
+    env: dict[str, str],
+    folder: str,
+    timeout: float | None = None,
+    mounts: list[str] | None = None,
 ) -> str | None:
     try:
-        return await _run(trial, command, env, folder, timeout)
+        return await _run(trial, command, env, folder, timeout, mounts or [])
     except Exception as error:  # none of this code is the agent's
         raise AgentFailed(f"The agent's program could not be run: {error!r}") from error
 
 
-async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: str, timeout: float | None) -> str | None:
+async def _run(
+    trial: Trial, command: list[str], env: dict[str, str], folder: str, timeout: float | None, mounts: list[str]
+) -> str | None:
     session = trial.gateway
     assert isinstance(session, Session)
     offered = _offered(trial, session)
@@ -69,10 +83,19 @@ async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: st
     def filled(text: str) -> str:
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
 
-    inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-    variables = inherited | _QUIET | offered | {name: filled(value) for name, value in env.items()}
+    words, variables = list(map(filled, command)), _QUIET | offered | {name: filled(text) for name, text in env.items()}
+    processes: Processes | SandboxedProcesses
     async with _turn_to_start(session):
-        processes = Processes(list(map(filled, command)), variables)
+        if sandbox := sandbox_of(session.episode.env):
+            named = [word for word in (*command, *env.values()) if word.startswith(("{dir}/", "{python}"))]
+            named += command[:1] * (os.path.isabs(command[0]) and not sandbox.settings.root)
+            paths = needed_paths(map(filled, named), (os.path.join(folder, filled(path)) for path in mounts))
+            with queueing(session.episode.watch):
+                processes = await SandboxedProcesses.start(sandbox, session, words, variables, paths)
+                session.clock.look()
+        else:
+            inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
+            processes = Processes(words, inherited | variables)
         session.stop_program = lambda: _stop(processes, session)
         limit = _Limit(session, processes, timeout)
         while limit.has_time() and session.clock.own_s < _STARTING_S and not session.heard_from.is_set():
@@ -83,7 +106,11 @@ async def _run(trial: Trial, command: list[str], env: dict[str, str], folder: st
             session.episode.agent_ended(End("timeout"))
             return None
     await processes.stop()
-    return None if session.closed else _ending(processes, session, command[0])
+    if session.closed:
+        return None
+    if isinstance(processes, SandboxedProcesses):
+        return _ending_in_sandbox(processes.result, session)
+    return _ending(processes, session, command[0])
 
 
 def _offered(trial: Trial, session: Session) -> dict[str, str]:
@@ -118,7 +145,7 @@ async def _turn_to_start(session: Session) -> AsyncIterator[None]:
 
 
 class _Limit:
-    def __init__(self, session: Session, processes: Processes, seconds: float | None) -> None:
+    def __init__(self, session: Session, processes: Processes | SandboxedProcesses, seconds: float | None) -> None:
         self._clock, self._processes, self._seconds = session.clock, processes, seconds or math.inf
         replay = session.episode.replay
         if replay and replay.mode == "check" and not replay.stored.paced:
@@ -137,7 +164,7 @@ class _Limit:
         return self._seconds - self._clock.models_s - max(0.0, self._clock.own_s - self._starved_s)
 
 
-async def _stop(processes: Processes, session: Session) -> str:
+async def _stop(processes: Processes | SandboxedProcesses, session: Session) -> str:
     await processes.stop()
     streams = {"stdout": processes.stdout, "stderr": processes.stderr}
     parts = (f"{name}{' (its end)' * one.cut}:\n{one.text}" for name, one in streams.items() if one.text.strip())
@@ -151,9 +178,33 @@ def _names_an_outage(stderr: str) -> bool:
     return bool(_MISSING.search(stderr, last) or _OUTAGE.search(stderr, min(last, near_end)))
 
 
+def _complaint(stderr: str, session: Session) -> str:
+    return hide_in_error(stderr).replace(session.api_key, "[token]")[-_SHOWN_CHARS:].rstrip()
+
+
+def _ending_in_sandbox(result: CommandResult, session: Session) -> str | None:
+    """There a model's commands can use up a limit or kill the program, and that must be scored."""
+    status, episode = result.returncode, session.episode
+    if not status:
+        return final_reply(result.stdout.replace(session.api_key, "[token]"), episode.record)
+    how = f"was stopped at its sandbox's limit on {result.limit}" if result.limit else f"exited with status {status}"
+    complaint = f"{_complaint(result.stderr, session)}\nThe program {how}.".lstrip()
+    if session.heard_from.is_set():
+        is_an_error = not result.limit and _names_an_outage(_OF_A_LIMIT.sub("", result.stderr))
+    else:
+        lacks = result.limit or status in _NOT_STARTED or _NOT_MOUNTED.search(result.stderr)
+        is_an_error = bool(lacks) or _names_an_outage(result.stderr)
+    if is_an_error:
+        hint = "In a sandbox it has only the files that its command and `agent.mounts` name"
+        episode.abort(AgentFailed(f"The agent's program failed, not by its own doing. {hint}.\n{complaint}"))
+    else:
+        episode.agent_ended(End(AGENT_ERROR, NONE, complaint))
+    return None
+
+
 def _ending(processes: Processes, session: Session, program: str) -> str | None:
     outcome, episode = processes.outcome, session.episode
-    complaint = hide_in_error(processes.stderr.text).replace(session.api_key, "[token]")[-_SHOWN_CHARS:].rstrip()
+    complaint = _complaint(processes.stderr.text, session)
     if isinstance(outcome, str):
         episode.abort(AgentFailed(f"The agent's command, {program}, could not start: {outcome}"))
     elif outcome in _KILLED:

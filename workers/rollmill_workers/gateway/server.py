@@ -44,7 +44,8 @@ class Gateway:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
-        self._origin = f"http://127.0.0.1:{self._listener.getsockname()[1]}"
+        self.port: int = self._listener.getsockname()[1]
+        self._server = web.Server(self._handle, access_log=None)
         self._mcp: McpServer | None = None
         if find_spec("mcp"):  # now, since the import takes a good part of some clients' time limit
             from rollmill_workers.gateway import mcp_server
@@ -55,8 +56,13 @@ class Gateway:
 
     def open(self, trial: Trial, episode: Episode) -> Session:
         trial_id = episode.lease.trial_id
-        session = self._sessions[trial_id] = Session(trial, episode, self._origin, lambda: self._sessions.pop(trial_id))
+        session = self._sessions[trial_id] = Session(trial, episode, self, lambda: self._sessions.pop(trial_id))
         return session
+
+    async def serve_also(self, listener: socket.socket) -> asyncio.Server:
+        """For a sandbox, whose loopback is its own."""
+        loop = asyncio.get_running_loop()
+        return await loop.create_task(loop.create_server(self._server, sock=listener), context=Context())
 
     async def close(self) -> None:
         self._serving.cancel()
@@ -64,7 +70,7 @@ class Gateway:
         self._listener.close()
 
     async def _serve(self) -> None:
-        runner = web.ServerRunner(web.Server(self._handle, access_log=None), shutdown_timeout=0.1)
+        runner = web.ServerRunner(self._server, shutdown_timeout=0.1)
         await runner.setup()
         try:
             async with self._mcp.running() if self._mcp else asyncio.TaskGroup():

@@ -2,12 +2,13 @@
 
 import asyncio
 import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from aiohttp import web
@@ -38,6 +39,12 @@ _SPEAK_SCHEMA = {
 _TOO_LONG = "prompt is too long: it exceeds this model's maximum context length."
 """In the words for which clients of either provider look."""
 _KEPT_REPLIES = 16
+
+
+class Server(Protocol):
+    port: int
+
+    async def serve_also(self, listener: socket.socket) -> asyncio.Server: ...
 
 
 def over() -> Refusal:
@@ -119,9 +126,10 @@ class _Model(AgentModel):
 class Session:
     """Its `base_url`, `api_key`, `mcp_url` and `model` are what `trial.gateway` offers."""
 
-    def __init__(self, trial: Trial, episode: Episode, origin: str, on_close: Callable[[], object]) -> None:
+    def __init__(self, trial: Trial, episode: Episode, gateway: Server, on_close: Callable[[], object]) -> None:
         self.api_key = f"rollmill-{secrets.token_hex(16)}"
-        self.root_url = f"{origin}/{episode.lease.trial_id}"
+        self.gateway = gateway
+        self.root_url = f"http://127.0.0.1:{gateway.port}/{episode.lease.trial_id}"
         self.base_url, self.mcp_url = f"{self.root_url}/v1", f"{self.root_url}/{self.api_key}/mcp"
         self.model = episode.setup.samplers[AGENT].name
         self.episode, self._trial, self._on_close = episode, trial, on_close

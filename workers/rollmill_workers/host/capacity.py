@@ -17,6 +17,7 @@ from typing import NamedTuple
 
 import psutil
 
+from rollmill_envs.sandbox.usage import sandboxes_bytes
 from rollmill_workers.agents.processes import programs_bytes
 from rollmill_workers.models.wire.connections import Connections
 
@@ -138,7 +139,8 @@ class Capacity:
         self.busy = max((cpu_s - self._cpu_s) / (now - self._measured_at), min(1, self._loop_lag_s / _SATURATED_LAG_S))
         self._measured_at, self._cpu_s = now, cpu_s
 
-        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes + programs_bytes()
+        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
+        held += programs_bytes() + sandboxes_bytes()
         self._peak_bytes = max(self._peak_bytes, held)
         spare = (memory.available - _RESERVE * memory.total) / self._neighbours
         use = held, self._peak_bytes, min(spare, spare / 2)  # half for each limit, but a deficit in full

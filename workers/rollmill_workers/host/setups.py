@@ -12,7 +12,9 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import BaseSuite, changed_parts
 from rollmill_envs.references import escape
-from rollmill_envs.suite import portable_identity
+from rollmill_envs.sandbox.backend import Backend
+from rollmill_envs.sandbox.trial import check_machine
+from rollmill_envs.suite import Suite, portable_identity
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.agents.loading import agent_function, load_agent
 from rollmill_workers.crash_markers import CrashMarkers
@@ -60,6 +62,7 @@ class Setups:
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
         self._gateway: Gateway | None = None
+        self._backends: set[Backend] = set()
         self._verified: set[object] = set()
         for cell in job.cells:  # in the driver's order, and before any tool can be in the way
             load_suite(cell.source)
@@ -85,6 +88,9 @@ class Setups:
             if changed := changed_parts(cell.expected.identity, portable_identity(suite, suite.identity())):
                 raise InputError(f"the {', '.join(changed)} of {cell.suite} differ on a worker. {_SAME_EVERYWHERE}")
             self._verified.add(suite)
+        for backend in {sandbox.backend for sandbox in suite.sandboxes} if isinstance(suite, Suite) else ():
+            check_machine(backend)
+            self._backends.add(backend)
         return Setup(
             suite=suite,
             agent=load_agent(cell.strategy),
@@ -112,6 +118,8 @@ class Setups:
     async def close(self) -> None:
         if self._gateway:
             await self._gateway.close()
+        for backend in self._backends:
+            backend.tidy()
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:
         def meaning(spec: ModelSpec) -> int:

@@ -12,9 +12,11 @@ from typing import Any, NoReturn
 
 from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation
+from rollmill_envs.running.sandboxed import sandbox_of
 from rollmill_workers.messages import Lease
 from rollmill_workers.models.turn import CallError, Turn
 from rollmill_workers.models.wire.codec import parse_arguments
+from rollmill_workers.trial.commands import note_commands, note_files
 from rollmill_workers.trial.crashes import AgentFailed, outcome_of
 from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall, Opening, digest_of
 from rollmill_workers.trial.faults import FAULTS, draw_fault
@@ -116,6 +118,8 @@ class Episode:
             await self._wakeup
         self.raise_if_failed()
         assert self.end
+        if sandbox := sandbox_of(self.env):
+            await note_files(sandbox, self.end, self.replay)
         if not (self.replay and await self._add_stored(self.end, self.transcript().messages)):
             self.add(self.end)
             if not self.replay or self.replay.live:
@@ -204,6 +208,8 @@ class Episode:
                 result = FAULTS[action.fault]
             else:
                 action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
+            if sandbox := sandbox_of(self.env):
+                result = await note_commands(self.env, sandbox, action, result, self.replay)
             if admission and (turn := admission.go_on()):
                 self.watch.pause()
                 await turn

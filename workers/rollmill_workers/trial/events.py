@@ -62,6 +62,26 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
     """Feeds only: an encoded `TurnRecord`."""
 
 
+class Commands(Struct, array_like=True, gc=False):
+    """A tool ran commands in the sandbox."""
+
+    text: str
+    """Its result, which running them again may not give."""
+    elsewhere: str
+    """A digest of what it changed outside the sandbox."""
+    effects: str | None
+    """A digest of their statuses and of the sandbox's files. None if there were too many, or a process stayed."""
+
+
+class Files(Struct, array_like=True):
+    """What an episode left in its sandbox."""
+
+    origin: str
+    digest: str | None
+    data: list[Any] | None
+    """None if it is too much to keep."""
+
+
 class Action(Struct, array_like=True, gc=False, tag=2):
     """The agent called a tool or spoke to the user. The result's text is in the row's `messages`."""
 
@@ -82,6 +102,7 @@ class Action(Struct, array_like=True, gc=False, tag=2):
     concurrent: bool = False
     exception: str | None = None
     """The type of what the tool raised unexpectedly."""
+    commands: Commands | None = None
 
 
 class End(Struct, array_like=True, gc=False, tag=3):
@@ -97,6 +118,7 @@ class End(Struct, array_like=True, gc=False, tag=3):
     """What the agent was about to say of that reply, unless it was making one of its calls."""
     output: str | None = None
     """What the agent's program printed."""
+    files: Files | None = None
 
 
 Event = Opening | ModelCall | Action | End

@@ -18,6 +18,7 @@ from rollmill_workers.trial.events import (
     Action,
     End,
     Event,
+    Files,
     ModelCall,
     Opening,
     digest_of,
@@ -25,7 +26,7 @@ from rollmill_workers.trial.events import (
     unpack,
 )
 from rollmill_workers.trial.record import Record
-from rollmill_workers.trial.replay import Outwaited, Replay, contrast
+from rollmill_workers.trial.replay import Checked, Outwaited, Replay, contrast
 from rollmill_workers.trial.setup import Setup
 
 PATIENCE_S = 10.0
@@ -58,6 +59,13 @@ class RecordReplay(Replay):
         self._without_agent = self._end is not None and self.mode in ("resume", "regrade", "check grading")
         if self.mode == "check" and not stored.paced and self._end and self._end.stop_reason == "timeout":
             self._without_agent = True  # the same program would not be stopped at the same point again
+        self._files = self._end.files if self._end else None
+        may_differ = self.mode == "reuse" or (self.mode == "check" and stored.changed)
+        self._takes_stored_output = self._without_agent or not may_differ
+        if self._files and self._takes_stored_output:
+            # Without the files on record, only a program itself can make its part of them again.
+            by_a_program = any(call.request and call.request.models_s is not None for call in calls)
+            self._without_agent = self._files.data is not None or not by_a_program
         self._abandoned: dict[int, ModelCall] = {}
         """By key, calls that the agent has given up on before their turn."""
         self._over = self._redrawn = False
@@ -133,6 +141,8 @@ class RecordReplay(Replay):
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
         if self.live:
             return None
+        if self.mode.startswith("check") and self._takes_stored_output and self._files and self._files.data is None:
+            self._stop(Checked())  # Its commands may well come out otherwise, with nothing changed.
         if type(event) is End:
             self._over = True
             self.advanced()
@@ -148,7 +158,23 @@ class RecordReplay(Replay):
         stored = self._events[position]
         if not self.live and (detail := self._contrast(stored, event, shown)):
             self._differ(_subject(event), detail, shown)
+        if type(stored) is End and type(event) is End:
+            stored.files = event.files
         return None if self.live else stored
+
+    def shown_before(self, action: Action) -> str | None:
+        if self.live or not self._takes_stored_output or self._done >= len(self._actions):
+            return None
+        stored = self._events[self._actions[self._done]]
+        assert type(stored) is Action and action.commands
+        old, new = stored.commands, action.commands
+        if not (old and _same_deed(stored, action) and old.elsewhere == new.elsewhere):
+            return None
+        will_be_restored = self._files and self._files.data is not None
+        return old.text if will_be_restored or (old.effects and old.effects == new.effects) else None
+
+    def final_files(self, origin: str) -> Files | None:
+        return self._files if self._takes_stored_output and self._files and self._files.origin == origin else None
 
     def advanced(self) -> None:
         if self.live:
@@ -195,6 +221,8 @@ class RecordReplay(Replay):
                 return f"it had error={stored.error}, stop={stored.stop} and now error={event.error}, stop={event.stop}"
         elif type(stored) is End and type(event) is End and stored.stop_reason != event.stop_reason:
             return f"it was {stored.stop_reason} and is now {event.stop_reason}"
+        elif type(stored) is End and type(event) is End and self._takes_stored_output:
+            return _contrast_files(stored.files, event.files)
         return None
 
     def _contrast_request(self, role: str, messages: Sequence[Message], system: Sequence[str]) -> str:
@@ -298,6 +326,16 @@ class RecordReplay(Replay):
         for turn, (count, _, _) in self._waiting.items():
             if not turn.done() and (self.live or count <= len(self._record.events)):
                 turn.set_result(None)
+
+
+def _contrast_files(old: Files | None, new: Files | None) -> str | None:
+    if old is new:
+        return None
+    if not (old and new and old.origin == new.origin):
+        return "the sandbox starts from other files"
+    if old.digest is None or old.digest != new.digest:
+        return "the sandbox's files were too large to keep, and have not come out the same"
+    return None
 
 
 def _seconds(event: Event) -> float:

@@ -11,6 +11,7 @@ from rollmill_workers.trial.events import (
     Action,
     End,
     Event,
+    Files,
     ModelCall,
     Opening,
     digest_of,
@@ -83,6 +84,14 @@ class Replay(ABC):
     @abstractmethod
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
         """Wait for the event's turn and return the stored one, or None if it is new. `shown`: what it produced."""
+
+    def shown_before(self, action: Action) -> str | None:
+        """The stored result of an action that ran commands, if it may stand for the new one."""
+        return None
+
+    def final_files(self, origin: str) -> Files | None:
+        """What the stored episode left in its sandbox, if that is what must be graded."""
+        return None
 
     def advanced(self) -> None:  # noqa: B027
         """An event has joined the record."""

@@ -10,7 +10,7 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
-from typing import TypeVar
+from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.sandbox.backend import Backend, CommandResult, Instance, Program, SandboxError, Saved
@@ -71,7 +71,7 @@ class Bubblewrap(Backend):
         finally:
             remove_unused()
 
-    async def start(self, sandbox: Sandbox, saved: bytes | None = None) -> "_Instance":
+    async def start(self, sandbox: Sandbox, saved: list[Any] | None = None) -> "_Instance":
         return await _start(sandbox, partial(upper.restore, saved) if saved else None, grading=False)
 
     def tidy(self) -> None:
@@ -150,7 +150,9 @@ class _Instance(Instance):
         await asyncio.gather(*(shell.stop() for shell in self._shells))
 
     async def changes(self) -> Edits:
-        return await _in_thread(partial(upper.changes, self.space.upper, self._sandbox.workdir, self.space.layers.start))
+        return await _in_thread(
+            partial(upper.changes, self.space.upper, self._sandbox.workdir, self.space.layers.start)
+        )
 
     async def copy(self) -> Instance:
         return await _start(self._sandbox, partial(upper.copy, self.space.upper), grading=True)
@@ -166,7 +168,9 @@ class _Instance(Instance):
         workdir = Path(self._sandbox.workdir)
         for path in map(Path, mounts):
             if path.is_relative_to(workdir) or workdir.is_relative_to(path):
-                raise SandboxError(f"The agent needs {path}, where the sandbox has its files. Give it another `workdir`.")
+                raise SandboxError(
+                    f"The agent needs {path}, where the sandbox has its files. Give it another `workdir`."
+                )
         needed = [path for path in mounts if not BUBBLEWRAP.shows(self._sandbox, Path(path))]
         self._programs.append(shell := await self._new_shell(await self.space.mount(needed)))
         self._is_used = True
@@ -189,7 +193,7 @@ class _Program(Program):
         self._shell = shell
 
     @property
-    def waited_s(self) -> float:  # type: ignore[override]
+    def waited_s(self) -> float:
         return self._shell.waited_s
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> CommandResult:

@@ -51,9 +51,11 @@ class Layers:
             image = root
             if root and not (root.is_dir() and root.stat().st_uid == owner()[0]):
                 image = self._hold(sandbox.root_digest, partial(_unpack, root)).folder / "layer"
-            key = (files and (files.path, files.digest), image, sandbox.workdir, sandbox.network)
+            key = (files and (files.path, files.original.digest), image, sandbox.workdir, sandbox.network)
             top = self._hold(key, partial(_make_top, sandbox, image))
-            self.hidden = hidden and self._hold(hidden.digest, partial(_copy, hidden)).folder / "layer"
+            self.hidden = (
+                self._hold(hidden.original.digest, partial(_copy, hidden)).folder / "layer" if hidden else None
+            )
         except BaseException:
             self.release()
             raise
@@ -104,7 +106,8 @@ def _make(make: Callable[[Path], Tree | None]) -> _Layer:
 
 
 def _copy(folder: Folder, target: Path) -> None:
-    folder.tree.copy(target)
+    assert isinstance(folder.original, Tree)
+    folder.original.copy(target)
 
 
 def _unpack(root: Path, target: Path) -> None:
@@ -124,8 +127,8 @@ def _make_top(sandbox: Sandbox, image: Path | None, layer: Path) -> Tree:
     """The working folder, the places for mounts, and what a shell needs of /etc."""
     workdir = layer / sandbox.workdir.lstrip("/")
     homes = ["/root"] if image else [HOME, *filter(os.path.isdir, ETC_FOLDERS)]
-    for folder in (workdir.parent, *(f"{layer}{path}" for path in ("/etc", "/tmp", "/proc", "/dev", IO, *homes))):
-        os.makedirs(folder, exist_ok=True)
+    for folder in (os.path.dirname(sandbox.workdir), "/etc", "/tmp", "/proc", "/dev", IO, *homes):
+        os.makedirs(f"{layer}{folder}", exist_ok=True)
     (layer / "tmp").chmod(0o1777)
     if image:
         (layer / HIDDEN.lstrip("/")).mkdir()
@@ -139,7 +142,7 @@ def _make_top(sandbox: Sandbox, image: Path | None, layer: Path) -> Tree:
     if sandbox.files:
         if workdir.exists():
             workdir.rmdir()
-        sandbox.files.tree.copy(workdir)
+        _copy(sandbox.files, workdir)
     else:
         workdir.mkdir(exist_ok=True)
     return Tree(own or workdir)

@@ -88,7 +88,7 @@ class Processes:
         return total
 
     def waited_s(self, processes: dict[str, Process], passed_s: float) -> float:
-        """How much of the time since the last call went to waiting for a core. Crowding out one's own does not count."""
+        """How much of the time since the last call went to waiting for a core that others had."""
         waits = {}
         for pid, process in processes.items():
             for task in self._list(f"{pid}/task") if process.threads > 1 else [pid]:

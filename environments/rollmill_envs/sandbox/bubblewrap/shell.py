@@ -86,6 +86,8 @@ class Shell:
         line = f"(cd {shlex.quote(self._sandbox.workdir)} || exit 1; unset OLDPWD; export {exported}; {script})"
         line += f' <{source} >{IO}/{name}.1 2>{IO}/{name}.2; echo "<$?>"\n'
         async with self._running:
+            if self._closed:
+                return CommandResult("", "", _KILLED)
             try:
                 if stdin:
                     (folder / f"{name}.0").write_bytes(stdin)
@@ -123,9 +125,9 @@ class Shell:
                 self._limit = "processes"  # A shell that cannot fork exits.
             self.is_killed = True
             return _KILLED
-        if int(found[1]) and not self._limit and (kills := kills_for_memory()) > self._kills:
+        if int(found[1]) == _KILLED and not self._limit and (kills := kills_for_memory()) > self._kills:
             self._kills = kills
-            raise SandboxError("A command failed while the machine was ending processes for want of memory.")
+            raise SandboxError("A command was killed because the machine had no memory left.")
         return int(found[1])
 
     def _hold(self, pipes: list[Pipe]) -> None:

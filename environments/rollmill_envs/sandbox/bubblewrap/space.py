@@ -66,9 +66,9 @@ class Space:
             _map_users(pid)
             await helper.send(b"!")
             await helper.until(b"<disk>\n")
-            for name, path in {"folder": f"root{OWN}", "mount": "ns/mnt", "net": "ns/net"}.items():
+            for name, link in {"folder": f"root{OWN}", "mount": "ns/mnt", "net": "ns/net"}.items():
                 if not (name == "net" and network):
-                    self._descriptors[name] = os.open(f"/proc/{pid}/{path}", os.O_RDONLY)
+                    self._descriptors[name] = os.open(f"/proc/{pid}/{link}", os.O_RDONLY)
             for name in ("upper", "work", "shm"):
                 (self.folder / "disk" / name).mkdir()
                 os.chown(self.folder / "disk" / name, *owner())

@@ -6,7 +6,7 @@ import stat
 from collections.abc import Iterator
 from contextlib import suppress
 from pathlib import Path, PurePosixPath
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from uuid import uuid4
 
 import msgspec
@@ -20,6 +20,8 @@ from rollmill_envs.state.edits import Edits
 
 MOST_SAVED = 4 << 20
 _ENTRY_BYTES = 256
+_TEXT = "latin-1"
+"""It takes any bytes, and leaves a key as the filter knows it."""
 _OPAQUE = "user.overlay.opaque"
 """Set on a folder that was made in place of a removed one. A removed name itself is a character device."""
 
@@ -94,12 +96,17 @@ def save(upper: Path) -> Saved:
         hashed.update(msgspec.msgpack.encode([entry._replace(mtime_ns=0), content]))
         if size <= MOST_SAVED:
             mtime_ns = min(max(entry.mtime_ns, 0), 2**63 - 1)
-            kept.append(entry._replace(mtime_ns=mtime_ns, data=data if stat.S_ISREG(entry.mode) else entry.data))
-    return Saved(hashed.hexdigest() if size else "", msgspec.msgpack.encode(kept) if size <= MOST_SAVED else None)
+            data = data if stat.S_ISREG(entry.mode) else entry.data
+            kept.append([entry.name.decode(_TEXT), entry.mode, mtime_ns, entry.opaque, data.decode(_TEXT)])
+    return Saved(hashed.hexdigest() if size else "", kept if size <= MOST_SAVED else None)
 
 
-def restore(data: bytes, upper: Path) -> None:
-    entries, folders = msgspec.msgpack.decode(data, type=list[_Entry]), {b""}
+def restore(saved: list[Any], upper: Path) -> None:
+    entries = [
+        _Entry(name.encode(_TEXT, "replace"), mode, mtime_ns, opaque, data.encode(_TEXT, "replace"))
+        for name, mode, mtime_ns, opaque, data in saved
+    ]
+    folders = {b""}
     for entry in entries:
         # A run may come from someone else.
         if os.path.dirname(entry.name) not in folders or entry.name.startswith(b"/"):

@@ -39,8 +39,8 @@ def is_of_the_system(path: Path) -> bool:
 
 def covered(sandbox: Sandbox) -> list[Path]:
     """The user's own folders that lie among the system's, as /usr/src/app does in many images."""
-    own = [sandbox.suite_folder, os.getcwd(), os.path.expanduser("~"), tempfile.gettempdir()]
-    found = {Path(os.path.realpath(path)) for path in (*own, *(folder.path for folder in sandbox.folders))}
+    own = [sandbox.suite_folder, Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
+    found = {path.resolve() for path in (*own, *(folder.path for folder in sandbox.folders))}
     found = {path for path in found if is_of_the_system(path) and path.is_dir() and not _NEEDED.fullmatch(str(path))}
     return sorted(path for path in found if found.isdisjoint(path.parents))
 

@@ -1,0 +1,45 @@
+"""What a record keeps of a sandbox. Commands print times and ids, so running them again does not give the same text.
+
+A replay does run them, to rebuild the files. If that had the same effects, the agent is shown what it saw before. An
+episode that has ended is graded on the very files that it left.
+"""
+
+from dataclasses import replace
+
+from rollmill_envs.digest import digest
+from rollmill_envs.protocol import Environment, Observation
+from rollmill_envs.running.sandboxed import other_effects
+from rollmill_envs.sandbox.trial import TrialSandbox
+from rollmill_workers.trial.events import Action, Commands, End, Files
+from rollmill_workers.trial.replay import Replay
+
+
+async def note_commands(
+    env: Environment, sandbox: TrialSandbox, action: Action, result: Observation, replay: Replay | None
+) -> Observation:
+    """After a tool call. Gives the result that the agent is to see."""
+    statuses, sandbox.statuses = sandbox.statuses, []
+    if not (statuses and action.tool and isinstance(result.text, str)) or action.fault:
+        return result
+    if (elsewhere := other_effects(env, action.tool)) is None:
+        return result
+    saved = await sandbox.save(if_small=True)
+    effects = digest([sandbox.origin, saved.digest, statuses]) if saved else None
+    action.commands = Commands(result.text, elsewhere, effects)
+    if replay and (text := replay.shown_before(action)) is not None:
+        action.commands.text = text
+        return replace(result, text=text)
+    return result
+
+
+async def note_files(sandbox: TrialSandbox, end: End, replay: Replay | None) -> None:
+    """Once the episode has ended: stop every process, and put the files on record."""
+    await sandbox.end()
+    stored = replay.final_files(sandbox.origin) if replay else None
+    if stored and stored.data is not None:
+        await sandbox.restore(stored.data)
+        end.files = stored
+    elif saved := await sandbox.save():
+        end.files = Files(sandbox.origin, saved.digest, saved.data)
+    else:
+        end.files = Files(sandbox.origin, None, None)
