@@ -99,22 +99,25 @@ class Processes:
         used_s, self._cpu_s, self._waits = max(0.0, cpu_s - self._cpu_s), cpu_s, waits
         return max(0.0, min(longest_s, passed_s - used_s))
 
-    def kill_newer(self, older: Collection[str]) -> bool:
-        """Kill all but these and their descendants. False if there were none."""
-        processes, killed = self.all(), False
+    def newer(self, older: Collection[str]) -> list[str]:
+        """All but the first, these, and their descendants."""
+        processes, found = self.all(), []
         for pid, process in processes.items():
             above, steps = pid, 0
             while above in processes and above not in older and (steps := steps + 1) <= len(processes):
                 above = processes[above].parent
             if pid != "1" and process.is_alive and above not in older:
-                killed = True
-                with suppress(FileNotFoundError, ProcessLookupError):
-                    descriptor = os.open(f"root/proc/{pid}", os.O_RDONLY, dir_fd=self._first)
-                    try:
-                        signal.pidfd_send_signal(descriptor, signal.SIGKILL)
-                    finally:
-                        os.close(descriptor)
-        return killed
+                found.append(pid)
+        return found
+
+    def kill_these(self, pids: Iterable[str]) -> None:
+        for pid in pids:
+            with suppress(FileNotFoundError, ProcessLookupError):
+                descriptor = os.open(f"root/proc/{pid}", os.O_RDONLY, dir_fd=self._first)
+                try:
+                    signal.pidfd_send_signal(descriptor, signal.SIGKILL)
+                finally:
+                    os.close(descriptor)
 
     def kill(self) -> None:
         """The kernel ends the others with the first."""

@@ -27,7 +27,8 @@ _START_S = 120
 _KILLED, _TIMED_OUT = 137, 124
 _SHELL_BYTES = 1 << 19
 _MOST_HELD_PIPES = 16
-_KILL_ROUNDS = 5
+_KILL_ROUNDS = 25
+_CROWDED = 0.9
 _STATUS = re.compile(r"<(\d+)>\n\Z")
 
 _numbers = count()
@@ -96,6 +97,9 @@ class Shell:
                     on_flood = partial(self._stop_command, "output")
                     pipes.append(Pipe(folder / f"{name}.{stream}", self._sandbox.output_kb << 10, on_flood))
                 status = await self._status(line.encode(errors="replace"), timeout)
+                while self._limit and not self.is_killed and self._processes.newer(self._background):
+                    self._stop_command(self._limit)
+                    await asyncio.sleep(0.02)
                 stdout, stderr = (pipe.finish() for pipe in pipes)
             except BaseException:
                 self._kill()  # The command may be under way, and its status would pass for the next one's.
@@ -105,8 +109,8 @@ class Shell:
                 self._hold(pipes)
                 for stream in range(3):
                     (folder / f"{name}.{stream}").unlink(missing_ok=True)
-        limit, self._limit = self._limit, None
         self._look()
+        limit, self._limit = self._limit, None
         status = _TIMED_OUT if limit == "time" else _KILLED if limit else status
         return CommandResult(stdout, stderr, status, limit, any(pipe.is_cut for pipe in pipes))
 
@@ -156,8 +160,9 @@ class Shell:
             self._kill()
         elif self._left_s is not None:
             self._look_at_command(processes, self._left_s)
-        elif sum(one.threads for one in processes.values() if one.is_alive) >= self._sandbox.processes:
-            self._kill()  # or no command could start again
+        elif sum(one.threads for one in processes.values() if one.is_alive) > self._sandbox.processes * _CROWDED:
+            self._limit = "processes"  # or the next command could hardly start
+            self._kill()
         else:
             self._background = {pid for pid, one in processes.items() if one.is_alive and pid != "1"}
             if not self._background:
@@ -182,7 +187,9 @@ class Shell:
         self._rounds += 1
         if not self._background or self._rounds > _KILL_ROUNDS:
             self._kill()
-        elif not self._processes.kill_newer(self._background) and not self._limit:
+        elif newer := self._processes.newer(self._background):
+            self._processes.kill_these(newer)
+        elif not self._limit:
             return  # It has just ended.
         self._limit = self._limit or limit
 
