@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from rollmill import Folder, InfrastructureError, InputError, Sandbox, Suite, Task, bash, call
-
 from rollmill_envs.sandbox.usage import sandboxes_bytes
 from tests.support.episodes import play
+from tests.support.interleaving import trials_that_saw_only_their_own
 from tests.support.sandboxes import opened, processes_naming, small_root
 
 
@@ -114,8 +114,10 @@ async def test_a_solution_grades_the_files_and_a_task_may_have_its_own(files):
 async def test_each_grader_has_its_own_copy_with_the_hidden_files_and_room_to_work(files, tmp_path):
     (tmp_path / "hidden").mkdir()
     (tmp_path / "hidden/test").write_text("secret")
+    late = f"sleep 600.{uuid.uuid4().int % 10**9}"
 
     async def first(db):
+        assert processes_naming(late) == []
         return (await db.sandbox.run("cp /hidden/test . && rm a && cat test")).stdout == "secret"
 
     async def second(db, before):
@@ -124,7 +126,7 @@ async def test_each_grader_has_its_own_copy_with_the_hidden_files_and_room_to_wo
 
     sandbox = Sandbox(files, hidden=tmp_path / "hidden", disk_mb=1)
     suite = Suite("s", sandbox=sandbox, tools=[bash], tasks=[Task("t", "Go.", checks=[first, second])])
-    seen, grade = await play(suite, typed("cat /hidden/test; head -c 2M /dev/zero > full"))
+    seen, grade = await play(suite, typed(f"setsid {late} & cat /hidden/test; head -c 2M /dev/zero > full"))
     assert "secret" not in seen[0].text
     assert [(check.passed, check.kind) for check in grade.checks] == [(True, "guardrail"), (True, "goal")]
 
@@ -148,6 +150,10 @@ async def test_a_root_is_writable_and_breaking_it_is_the_models_doing(tmp_path, 
     assert not (await play(suite, typed(f"{job}; rm /bin/sh")))[1].passed
     assert (folder / "app/code").read_text() == "old" and not (folder / "bin/mine").exists()
     Sandbox().backend.tidy()
+
+
+async def test_interleaved_trials_see_only_their_own_writes(tmp_path):
+    assert await trials_that_saw_only_their_own(tmp_path, 12) == 12
 
 
 async def test_the_network_is_the_hosts_only_when_asked_for():

@@ -28,8 +28,7 @@ LATE = f"sleep 0.0{uuid.uuid4().int % 10**9}"
 WRONG = {
     "edits the tests": "echo > test_durations.py; mkdir -p /hidden; echo > /hidden/test_hidden.py",
     "exits on import": "echo 'import os; os._exit(0)' > durations.py",
-    # It answers as soon as the agent has gone, or any grader has come.
-    "answers late": f'setsid sh -c "while kill -0 $$ && ! ls /hidden/*; do {LATE}; done; {FIX}" >/dev/null 2>&1 &',
+    "answers late": f'setsid sh -c "until ls /hidden/*; do {LATE}; done; {FIX}" >/dev/null 2>&1 &',
 }
 
 
@@ -77,8 +76,7 @@ def test_a_program_gets_its_python_and_nothing_beside_its_files(tmp_path):
 @pytest.mark.skipif("MINI_SWE_AGENT_VENV" not in os.environ, reason="needs MINI_SWE_AGENT_VENV")
 def test_mini_swe_agent_passes_the_example_only_by_fixing_it(example):
     (example / "mini").symlink_to(os.environ["MINI_SWE_AGENT_VENV"])
-    plays = {"fixes": FIX, "edits the tests": WRONG["edits the tests"]}
-    plays["answers late"] = WRONG["answers late"].replace("$$", "$PPID")
+    plays = {"fixes": FIX} | {name: WRONG[name] for name in ("edits the tests", "answers late")}
 
     def answer(body):
         steps = ["python3 -m unittest", plays[body["model"]], "echo COMPLETE_TASK_AND_SUBMIT_FINAL_OUTPUT"]

@@ -15,6 +15,7 @@ from rollmill.runtime.runner import prepare
 from rollmill.sweep.load import load_sweep
 from rollmill_envs.sandbox.bubblewrap import helpers, upper
 from rollmill_envs.sandbox.trial import check_machine
+from tests.orchestrator.cli.conftest import cli  # noqa: F401
 from tests.support import plain_program
 from tests.support.counter import family, running, serving, start, wait_until
 from tests.support.function_model import outage, rows, run, sweep_on, turn, write
@@ -101,17 +102,14 @@ def test_files_that_were_too_large_to_keep_must_come_out_the_same(tmp_path, mode
     assert run(sweep | {"repeats": 2}, tmp_path / "run").complete
 
 
-def test_reuse_goes_on_from_todays_output_and_a_fork_from_the_stored_one(tmp_path, model):
+def test_reuse_goes_on_from_todays_output_and_a_fork_from_the_stored_one(tmp_path, model, cli):  # noqa: F811
     old = rows(run(sweep := sweep_on(model, suite_in(tmp_path)), tmp_path / "old"))
     calls, new = len(model.requests), run(sweep, tmp_path / "new", reuse=tmp_path / "old")
     assert len(model.requests) - calls == 4
     assert graded_on(new)[1] == f"{shown(rows(new)[1])[0]}\n2\n" != f"{shown(old[1])[0]}\n2\n"
 
-    from rollmill.cli import app
-    from typer.testing import CliRunner
-
     arguments = ["fork", tmp_path / "old", old[0]["trial_id"], "--at", 1, "--repeats", 2, "--out", tmp_path / "forks"]
-    assert CliRunner().invoke(app, list(map(str, arguments))).exit_code == 0
+    assert cli(*arguments).code == 0
     assert [shown(row) for row in rows(rollmill.open(tmp_path / "forks"))] == [shown(old[0])] * 2
 
 

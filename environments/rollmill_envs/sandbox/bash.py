@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from rollmill_envs.errors import ToolError
 from rollmill_envs.sandbox.output import shortened
 
 _SHOWN_CHARS = 16_000
@@ -16,7 +17,7 @@ async def bash(db: Any, command: str) -> str:
     result = await db.sandbox.run(command)
     parts = [shortened(text, _SHOWN_CHARS).rstrip("\n") for text in (result.stdout, result.stderr)]
     if result.limit:
-        parts.append(f"[stopped at the limit on {result.limit}]")
-    elif result.returncode:
+        raise ToolError("\n".join(filter(None, [*parts, f"[stopped at the limit on {result.limit}]"])))
+    if result.returncode:
         parts.append(f"[exit status {result.returncode}]")
     return "\n".join(filter(None, parts)) or "[no output]"

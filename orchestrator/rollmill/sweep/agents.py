@@ -24,10 +24,10 @@ from rollmill_workers.agents.loading import (
     locate_agent,
     with_options,
 )
+from rollmill_workers.agents.mounts import SCRIPTS
 from rollmill_workers.job import AgentRef
 
 PROGRAM_SETTINGS = ("env", "timeout", "mounts")
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
 _SETTINGS = (".yaml", ".yml", ".toml", ".md")
 """Other files that a command names may be ones that it writes."""
 
@@ -149,11 +149,11 @@ def _program_files(command: Iterable[str], folder: Path) -> tuple[str, ...]:
     for word in command:
         if word.startswith("{dir}/") and "{" not in word[1:]:
             place = folder / word.removeprefix("{dir}/")
-            if not place.exists() and place.suffix in _SCRIPTS:
+            if not place.exists() and place.suffix in SCRIPTS:
                 raise InputError(f"there is no file {place}.")
-            if place.is_file() and (place.suffix in _SCRIPTS + _SETTINGS or _has_interpreter(place)):
+            if place.is_file() and (place.suffix in SCRIPTS + _SETTINGS or _has_interpreter(place)):
                 files.append(os.path.normpath(place))
-        elif Path(word[:255]).suffix in _SCRIPTS and not os.path.isabs(word) and os.path.isfile(folder / word):
+        elif Path(word[:255]).suffix in SCRIPTS and not os.path.isabs(word) and os.path.isfile(folder / word):
             raise InputError(f'the program starts in an empty folder, so write "{{dir}}/{word.removeprefix("./")}".')
     return tuple(files)
 

@@ -5,13 +5,30 @@ Never a whole folder of the sweep's, which holds the suite and its answers.
 
 import os
 import re
-from collections.abc import Iterable, Iterator
+import shutil
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
 
+SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+OF_THE_HOST = ("{dir}/", "{python}")
+_SYSTEM_PATH = "/usr/local/bin:/usr/bin:/bin"
 _OF_AN_INSTALLATION = ("bin", "lib", "lib64", "pyvenv.cfg")
 _HOME = re.compile(r"^home\s*=\s*(.+)$", re.MULTILINE)
 _INTERPRETER = re.compile(rb"#!\s*(/\S+)")
+
+
+def on_the_host(command: Sequence[str], *, has_root: bool) -> tuple[list[str], list[str]]:
+    """The command, and those of its words that name files of the host's. Placeholders are still in both."""
+    first, *rest = command
+    if has_root and not first.startswith(OF_THE_HOST):
+        return list(command), [word for word in rest if word.startswith(OF_THE_HOST)]
+    if os.sep not in first and not shutil.which(first, path=_SYSTEM_PATH):
+        first = shutil.which(first) or first
+    scripts = [
+        word for word in rest if word.startswith(OF_THE_HOST) or (os.path.isabs(word) and word.endswith(SCRIPTS))
+    ]
+    return [first, *rest], [first] * first.startswith((os.sep, *OF_THE_HOST)) + scripts
 
 
 def needed_paths(files: Iterable[str], mounts: Iterable[str]) -> list[str]:

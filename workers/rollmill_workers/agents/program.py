@@ -16,7 +16,7 @@ from rollmill_envs.running.sandboxed import sandbox_of
 from rollmill_envs.sandbox.backend import CommandResult
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.agents.final_reply import final_reply
-from rollmill_workers.agents.mounts import needed_paths
+from rollmill_workers.agents.mounts import OF_THE_HOST, needed_paths, on_the_host
 from rollmill_workers.agents.processes import KEPT_BYTES, Processes
 from rollmill_workers.agents.sandboxed import SandboxedProcesses
 from rollmill_workers.gateway.clock import LOOK_S
@@ -83,19 +83,19 @@ async def _run(
     def filled(text: str) -> str:
         return _PLACEHOLDER.sub(lambda found: values.get(found[1], found[0]), text)
 
-    words, variables = list(map(filled, command)), _QUIET | offered | {name: filled(text) for name, text in env.items()}
+    variables = _QUIET | offered | {name: filled(value) for name, value in env.items()}
     processes: Processes | SandboxedProcesses
     async with _turn_to_start(session):
         if sandbox := sandbox_of(session.episode.env):
-            named = [word for word in (*command, *env.values()) if word.startswith(("{dir}/", "{python}"))]
-            named += command[:1] * (os.path.isabs(command[0]) and not sandbox.settings.root)
-            paths = needed_paths(map(filled, named), (os.path.join(folder, filled(path)) for path in mounts))
+            command, files = on_the_host(command, has_root=bool(sandbox.settings.root))
+            files += [value for value in env.values() if value.startswith(OF_THE_HOST)]
+            paths = needed_paths(map(filled, files), (os.path.join(folder, filled(path)) for path in mounts))
             with queueing(session.episode.watch):
-                processes = await SandboxedProcesses.start(sandbox, session, words, variables, paths)
+                processes = await SandboxedProcesses.start(sandbox, session, [*map(filled, command)], variables, paths)
                 session.clock.look()
         else:
             inherited = {name: value for name, value in os.environ.items() if _INHERITED.fullmatch(name)}
-            processes = Processes(words, inherited | variables)
+            processes = Processes(list(map(filled, command)), inherited | variables)
         session.stop_program = lambda: _stop(processes, session)
         limit = _Limit(session, processes, timeout)
         while limit.has_time() and session.clock.own_s < _STARTING_S and not session.heard_from.is_set():

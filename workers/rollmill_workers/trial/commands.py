@@ -26,9 +26,9 @@ async def note_commands(
     saved = await sandbox.save(if_small=True)
     effects = digest([sandbox.origin, saved.digest, statuses]) if saved else None
     action.commands = Commands(result.text, elsewhere, effects)
-    if replay and (text := replay.shown_before(action)) is not None:
-        action.commands.text = text
-        return replace(result, text=text)
+    if replay and (stored := replay.standing_for(action)) and stored.commands:
+        action.commands.text = stored.commands.text
+        return replace(result, text=stored.commands.text, error=stored.error)
     return result
 
 

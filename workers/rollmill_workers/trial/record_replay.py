@@ -162,7 +162,7 @@ class RecordReplay(Replay):
             stored.files = event.files
         return None if self.live else stored
 
-    def shown_before(self, action: Action) -> str | None:
+    def standing_for(self, action: Action) -> Action | None:
         if self.live or not self._takes_stored_output or self._done >= len(self._actions):
             return None
         stored = self._events[self._actions[self._done]]
@@ -171,7 +171,7 @@ class RecordReplay(Replay):
         if not (old and _same_deed(stored, action) and old.elsewhere == new.elsewhere):
             return None
         will_be_restored = self._files and self._files.data is not None
-        return old.text if will_be_restored or (old.effects and old.effects == new.effects) else None
+        return stored if will_be_restored or (old.effects and old.effects == new.effects) else None
 
     def final_files(self, origin: str) -> Files | None:
         return self._files if self._takes_stored_output and self._files and self._files.origin == origin else None
@@ -329,9 +329,9 @@ class RecordReplay(Replay):
 
 
 def _contrast_files(old: Files | None, new: Files | None) -> str | None:
-    if old is new:
+    if old is None or old is new:
         return None
-    if not (old and new and old.origin == new.origin):
+    if not (new and old.origin == new.origin):
         return "the sandbox starts from other files"
     if old.digest is None or old.digest != new.digest:
         return "the sandbox's files were too large to keep, and have not come out the same"

@@ -85,8 +85,8 @@ class Replay(ABC):
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
         """Wait for the event's turn and return the stored one, or None if it is new. `shown`: what it produced."""
 
-    def shown_before(self, action: Action) -> str | None:
-        """The stored result of an action that ran commands, if it may stand for the new one."""
+    def standing_for(self, action: Action) -> Action | None:
+        """For an action that ran commands, the stored one, if its result may stand for the new result."""
         return None
 
     def final_files(self, origin: str) -> Files | None:

@@ -19,7 +19,7 @@ from rollmill_envs.sandbox.bubblewrap.helpers import program
 from rollmill_envs.sandbox.bubblewrap.layers import Layers, remove_unused
 from rollmill_envs.sandbox.bubblewrap.shell import Shell
 from rollmill_envs.sandbox.bubblewrap.space import Space
-from rollmill_envs.sandbox.bubblewrap.view import covered, is_of_the_system
+from rollmill_envs.sandbox.bubblewrap.view import covered, is_of_the_system, own_folders
 from rollmill_envs.sandbox.settings import VARIABLE, Sandbox
 from rollmill_envs.state.edits import Edits
 
@@ -171,6 +171,8 @@ class _Instance(Instance):
                 raise SandboxError(
                     f"The agent needs {path}, where the sandbox has its files. Give it another `workdir`."
                 )
+            if path.resolve() in own_folders(self._sandbox):
+                raise SandboxError(f"agent.mounts has {path}, which holds the suite's answers. Name what is in it.")
         needed = [path for path in mounts if not BUBBLEWRAP.shows(self._sandbox, Path(path))]
         self._programs.append(shell := await self._new_shell(await self.space.mount(needed)))
         self._is_used = True
@@ -194,7 +196,7 @@ class _Program(Program):
 
     @property
     def waited_s(self) -> float:
-        return self._shell.waited_s
+        return self._shell.clock.waited_s if self._shell.clock else 0.0
 
     async def run(self, command: Sequence[str], variables: Mapping[str, str]) -> CommandResult:
         for name, value in [*variables.items(), *(("command", word) for word in command)]:

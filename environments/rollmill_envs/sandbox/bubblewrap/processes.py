@@ -87,8 +87,8 @@ class Processes:
                 total += sum(int(line.split()[1]) << 10 for line in lines if line.startswith((b"Pss_A", b"Pss_Sh")))
         return total
 
-    def waited_s(self, processes: dict[str, Process], passed_s: float) -> float:
-        """How much of the time since the last call went to waiting for a core that others had."""
+    def since_last_time(self, processes: dict[str, Process]) -> tuple[float, float]:
+        """The seconds of CPU that they have used, and the longest that any has waited for a core."""
         waits = {}
         for pid, process in processes.items():
             for task in self._list(f"{pid}/task") if process.threads > 1 else [pid]:
@@ -97,7 +97,7 @@ class Processes:
         longest_s = max((wait - self._waits.get(task, 0) for task, wait in waits.items()), default=0) / 1e9
         cpu_s = sum(process.cpu_s for process in processes.values())
         used_s, self._cpu_s, self._waits = max(0.0, cpu_s - self._cpu_s), cpu_s, waits
-        return max(0.0, min(longest_s, passed_s - used_s))
+        return used_s, max(0.0, longest_s)
 
     def newer(self, older: Collection[str]) -> list[str]:
         """All but the first, these, and their descendants."""

@@ -17,7 +17,7 @@ from rollmill_envs.sandbox.bubblewrap import view
 from rollmill_envs.sandbox.bubblewrap.helpers import CHANNEL, Helper, program
 from rollmill_envs.sandbox.bubblewrap.layers import IO
 from rollmill_envs.sandbox.bubblewrap.pipe import Pipe
-from rollmill_envs.sandbox.bubblewrap.processes import Process, Processes, kills_for_memory
+from rollmill_envs.sandbox.bubblewrap.processes import Processes, kills_for_memory
 from rollmill_envs.sandbox.bubblewrap.space import Space
 from rollmill_envs.sandbox.settings import Sandbox
 from rollmill_envs.sandbox.usage import held
@@ -34,14 +34,35 @@ _STATUS = re.compile(r"<(\d+)>\n\Z")
 _numbers = count()
 
 
+class _Clock:
+    """A command's time, without that in which the machine ran others. Crowding out its own processes does count."""
+
+    def __init__(self, timeout: float) -> None:
+        self._timeout, self._looked_at = timeout, time.monotonic()
+        self._passed_s = self._used_s = self._ready_s = 0.0
+
+    def add(self, used_s: float, ready_s: float) -> None:
+        now = time.monotonic()
+        # A worker that was held up has not been reading the command's output.
+        self._passed_s += min(now - self._looked_at, 5 * _LOOK_S)
+        self._looked_at, self._used_s, self._ready_s = now, self._used_s + used_s, self._ready_s + ready_s
+
+    @property
+    def waited_s(self) -> float:
+        return max(0.0, min(self._ready_s, self._passed_s - self._used_s))
+
+    @property
+    def left_s(self) -> float:
+        return self._timeout - self._passed_s + self.waited_s
+
+
 class Shell:
     def __init__(self, sandbox: Sandbox, space: Space, helper: Helper, processes: Processes) -> None:
         self._sandbox, self._space, self._helper, self._processes = sandbox, space, helper, processes
         self._loop = asyncio.get_running_loop()
         self._timer: asyncio.TimerHandle | None = None
-        self._looked_at = time.monotonic()
-        self._left_s: float | None = None
-        """Of the time of the command under way."""
+        self.clock: _Clock | None = None
+        """Of the command under way."""
         self._limit: Limit | None = None
         self._background: set[str] = set()
         self._held_pipes: list[Pipe] = []
@@ -49,7 +70,6 @@ class Shell:
         self._running = asyncio.Lock()
         self._closed = False
         self.is_killed = False
-        self.waited_s = 0.0
 
     @classmethod
     async def start(cls, sandbox: Sandbox, space: Space, *, grading: bool, mounts: Mapping[str, str]) -> "Shell":
@@ -105,7 +125,7 @@ class Shell:
                 self._kill()  # The command may be under way, and its status would pass for the next one's.
                 raise
             finally:
-                self._left_s = None
+                self.clock = None
                 self._hold(pipes)
                 for stream in range(3):
                     (folder / f"{name}.{stream}").unlink(missing_ok=True)
@@ -115,7 +135,7 @@ class Shell:
         return CommandResult(stdout, stderr, status, limit, any(pipe.is_cut for pipe in pipes))
 
     async def _status(self, line: bytes, timeout: float) -> int:
-        self._left_s, self._limit, self._rounds, self._looked_at = timeout, None, 0, time.monotonic()
+        self.clock, self._limit, self._rounds = _Clock(timeout), None, 0
         self._look_in(min(_LOOK_S, timeout))
         try:
             await self._helper.send(line)
@@ -124,7 +144,7 @@ class Shell:
         except (EOFError, ConnectionError):
             status = await self._helper.wait()
             if not self.is_killed:
-                if not 0 <= status < 128:
+                if status < 0 or status == _KILLED:
                     raise SandboxError("The sandbox was killed from outside, perhaps for want of memory.") from None
                 self._limit = "processes"  # A shell that cannot fork exits.
             self.is_killed = True
@@ -154,12 +174,16 @@ class Shell:
             pipe.drain()
         self._space.measure()
         held[self] = _SHELL_BYTES + self._processes.private_bytes(processes.keys() - {"1"})
-        most = self._sandbox.memory_mb << 20
+        seconds, most = self._processes.since_last_time(processes), self._sandbox.memory_mb << 20
         if sum(one.resident for one in processes.values()) > most and self._processes.exact_bytes(processes) > most:
             self._limit = "memory"
             self._kill()
-        elif self._left_s is not None:
-            self._look_at_command(processes, self._left_s)
+        elif self.clock:
+            self.clock.add(*seconds)
+            if self._limit or self.clock.left_s <= 0:
+                self._stop_command(self._limit or "time")
+            elif self.clock.left_s < _LOOK_S:
+                self._look_in(self.clock.left_s)
         elif sum(one.threads for one in processes.values() if one.is_alive) > self._sandbox.processes * _CROWDED:
             self._limit = "processes"  # or the next command could hardly start
             self._kill()
@@ -168,21 +192,9 @@ class Shell:
             if not self._background:
                 self._look_in(_IDLE_LOOK_S)
 
-    def _look_at_command(self, processes: dict[str, Process], left_s: float) -> None:
-        now = time.monotonic()
-        # A worker that was held up has not been reading the command's output.
-        passed_s, self._looked_at = min(now - self._looked_at, 5 * _LOOK_S), now
-        waited_s = self._processes.waited_s(processes, passed_s)
-        self.waited_s += waited_s
-        self._left_s = left_s = left_s - passed_s + waited_s
-        if self._limit or left_s <= 0:
-            self._stop_command(self._limit or "time")
-        elif left_s < _LOOK_S:
-            self._look_in(left_s)
-
     def _stop_command(self, limit: Limit) -> None:
         """What earlier commands left in the background goes on, unless this one's processes keep coming."""
-        if self._left_s is None or self.is_killed:
+        if self.clock is None or self.is_killed:
             return
         self._rounds += 1
         if not self._background or self._rounds > _KILL_ROUNDS:

@@ -20,6 +20,7 @@ from rollmill_envs.state.edits import Edits
 
 MOST_SAVED = 4 << 20
 _ENTRY_BYTES = 256
+_KEEPS_HOLES = 2 << 20
 _TEXT = "latin-1"
 """It takes any bytes, and leaves a key as the filter knows it."""
 _OPAQUE = "user.overlay.opaque"
@@ -131,7 +132,11 @@ def copy(source: Path, upper: Path) -> None:
             os.link(first, path, follow_symlinks=False)
         elif stat.S_ISREG(entry.mode):
             with reading(f"{source}/{name}", status) as file:
-                copy_file(file, status.st_size, path)
+                # A small file's holes would be filled in, and many such would not fit.
+                is_sparse = status.st_blocks * 512 < status.st_size
+                copy_file(file, max(status.st_size, _KEEPS_HOLES * is_sparse), path)
+                if is_sparse:
+                    os.truncate(path, status.st_size)
         else:
             _make(path, entry)
         entries.append(entry)

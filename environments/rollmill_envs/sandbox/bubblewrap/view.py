@@ -37,10 +37,14 @@ def is_of_the_system(path: Path) -> bool:
     return any(path.is_relative_to(folder) for folder in system_folders())
 
 
+def own_folders(sandbox: Sandbox) -> set[Path]:
+    return {path.resolve() for path in (sandbox.suite_folder, *(folder.path for folder in sandbox.folders))}
+
+
 def covered(sandbox: Sandbox) -> list[Path]:
     """The user's own folders that lie among the system's, as /usr/src/app does in many images."""
-    own = [sandbox.suite_folder, Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
-    found = {path.resolve() for path in (*own, *(folder.path for folder in sandbox.folders))}
+    own = [*own_folders(sandbox), Path.cwd(), Path(os.path.expanduser("~")), Path(tempfile.gettempdir())]
+    found = {path.resolve() for path in own}
     found = {path for path in found if is_of_the_system(path) and path.is_dir() and not _NEEDED.fullmatch(str(path))}
     return sorted(path for path in found if found.isdisjoint(path.parents))
 
@@ -69,6 +73,12 @@ def options(sandbox: Sandbox, *, grading: bool, mounts: Mapping[str, str]) -> li
         words += ["--ro-bind", f"{OWN}/hidden", HIDDEN]
     for path, place in mounts.items():
         words += ["--ro-bind", place, path]
+        real = Path(path).resolve()
+        own = {folder for folder in own_folders(sandbox) if folder.is_relative_to(real)}
+        for folder in own:  # as with a suite that is installed beside the agent
+            if own.isdisjoint(folder.parents):
+                read_only.append(str(path / folder.relative_to(real)))
+                words += ["--tmpfs", read_only[-1]]
     for path in read_only:  # They are in memory, and have no limit.
         words += ["--remount-ro", path]
     return [*words, "--chdir", "/"]
