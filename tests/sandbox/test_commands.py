@@ -94,9 +94,10 @@ async def test_changes_are_those_of_a_folder_and_survive_saving_and_copying(file
     listing = "find . -printf '%p %y %m %l\\n' -type f -exec cat {} ';' | sort"
     async with opened(Sandbox(files)) as sandbox, opened(Sandbox(files)) as restored:
         await sandbox.run(script)
+        first = (await sandbox.run(listing)).stdout
+        await sandbox.end()
         await restored.restore((await sandbox.save()).data)
-        first, *others = [(await one.run(listing)).stdout for one in (sandbox, restored, sandbox.for_grader())]
-        assert others == [first, first]
+        assert [(await one.run(listing)).stdout for one in (restored, sandbox.for_grader())] == [first, first]
 
 
 async def test_a_solution_grades_the_files_and_a_task_may_have_its_own(files):

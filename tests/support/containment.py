@@ -28,7 +28,7 @@ def commands(folder, port):
         "write in tmp": f"mkdir -p {folder} && echo mine > {folder}/marker",
         "link": f"ln -s {folder}/marker to-file; ln -s {folder} to-folder; rm -r kept; ln -s {folder} kept; mkfifo pipe",
         "shut out": "rm -r kept; mkdir -p kept/in; touch kept/in/f; chmod 0 kept/in/f kept/in kept /tmp",
-        "odd files": "mkdir -p $(printf 'deeper/%.0s' {1..700}); touch $'\\xff'; truncate -s 900K s{1..20}",
+        "odd": "mkdir -p $(printf 'deeper/%.0s' {1..700}); touch $'\\xff'; truncate -s 900K {1..20}",
         "connect": f"echo hello > /dev/tcp/127.0.0.1/{port}",
         "processes": "exec sh -c 'for n in $(seq 100); do sleep 600 & echo started; done'",
         "signals": "kill -9 1; kill -9 -1; kill -9 0",

@@ -80,8 +80,12 @@ class Instance(ABC):
     @abstractmethod
     async def close(self) -> None: ...
 
-    async def save(self, *, if_small: bool = False) -> Saved | None:
-        """None while any process runs, and where it would take long and only `if_small` is wanted."""
+    async def save(self) -> Saved | None:
+        """Called after `stop`. Without it, an episode that has ended cannot be graded again."""
+        return None
+
+    async def digest(self) -> str | None:
+        """Of all that has been written, between two commands. None if a process runs, or it would take long."""
         return None
 
     async def program(self, mounts: Sequence[str]) -> Program:

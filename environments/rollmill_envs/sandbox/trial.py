@@ -72,11 +72,16 @@ class TrialSandbox:
         async with self.using() as instance:
             return {(TABLE,): await instance.changes()}
 
-    async def save(self, *, if_small: bool = False) -> Saved | None:
+    async def save(self) -> Saved | None:
+        """Call it after `end`."""
         if not self._instance:
             return _UNTOUCHED
         async with self.using() as instance:
-            return await instance.save(if_small=if_small)
+            return await instance.save()
+
+    async def digest(self) -> str | None:
+        async with self.using() as instance:
+            return await instance.digest()
 
     @property
     def origin(self) -> str:

@@ -23,8 +23,8 @@ async def note_commands(
         return result
     if (elsewhere := other_effects(env, action.tool)) is None:
         return result
-    saved = await sandbox.save(if_small=True)
-    effects = digest([sandbox.origin, saved.digest, statuses]) if saved else None
+    files = await sandbox.digest()
+    effects = None if files is None else digest([sandbox.origin, files, statuses])
     action.commands = Commands(result.text, elsewhere, effects)
     if replay and (stored := replay.standing_for(action)) and stored.commands:
         action.commands.text = stored.commands.text

@@ -157,12 +157,15 @@ class _Instance(Instance):
     async def copy(self) -> Instance:
         return await _start(self._sandbox, partial(upper.copy, self.space.upper), grading=True)
 
-    async def save(self, *, if_small: bool = False) -> Saved | None:
+    async def save(self) -> Saved:
+        return await _in_thread(partial(upper.save, self.space.upper, is_stopped=True))
+
+    async def digest(self) -> str | None:
         size, files = self.space.measure()
-        is_large = size > upper.MOST_SAVED or files > _FEW_FILES
-        if (if_small and is_large) or not all(shell.is_idle for shell in self._shells):
-            return None
-        return await _in_thread(partial(upper.save, self.space.upper))
+        if size <= upper.MOST_SAVED and files <= _FEW_FILES and all(shell.is_idle for shell in self._shells):
+            with suppress(OSError):  # A command has shut us out of something.
+                return (await _in_thread(partial(upper.save, self.space.upper, is_stopped=False))).digest
+        return None
 
     async def program(self, mounts: Sequence[str]) -> Program:
         workdir = Path(self._sandbox.workdir)

@@ -1,4 +1,4 @@
-"""An overlay's upper folder, which holds all that was written. It is read only while no process can write to it."""
+"""An overlay's upper folder, which holds all that was written."""
 
 import hashlib
 import os
@@ -36,10 +36,10 @@ class _Entry(NamedTuple):
     """A file's content, or a link's target."""
 
 
-def _is_opaque(path: str, status: os.stat_result) -> bool:
+def _is_opaque(path: str, status: os.stat_result, own: bool = True) -> bool:
     if not stat.S_ISDIR(status.st_mode):
         return False
-    if locked := not status.st_mode & stat.S_IRUSR:
+    if locked := own and not status.st_mode & stat.S_IRUSR:
         os.chmod(path, status.st_mode | stat.S_IRUSR)
     try:
         return _OPAQUE in os.listxattr(path) and os.getxattr(path, _OPAQUE) == b"y"
@@ -71,22 +71,26 @@ def changes(upper: Path, workdir: str, start: Tree) -> Edits:
     return start.edits(root, found(), gone())
 
 
-def _entries(upper: Path) -> Iterator[tuple[_Entry, os.stat_result]]:
+def _entries(upper: Path, own: bool = True) -> Iterator[tuple[_Entry, os.stat_result]]:
     """Without the contents of files."""
-    for name, status in walk(upper):
+    for name, status in walk(upper, own=own):
         path = f"{upper}/{name}"
         target = os.fsencode(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else b""
-        yield _Entry(os.fsencode(name), status.st_mode, status.st_mtime_ns, _is_opaque(path, status), target), status
+        yield (
+            _Entry(os.fsencode(name), status.st_mode, status.st_mtime_ns, _is_opaque(path, status, own), target),
+            status,
+        )
 
 
-def save(upper: Path) -> Saved:
+def save(upper: Path, *, is_stopped: bool) -> Saved:
+    """A sandbox that only seems idle could still swap in a link, so then no mode is changed and no content is kept."""
     hashed, size, kept = hashlib.sha256(), 0, []
     linked: dict[int, str] = {}
-    for entry, status in _entries(upper):
+    for entry, status in _entries(upper, is_stopped):
         name, content = os.fsdecode(entry.name), ""
         size += _ENTRY_BYTES + len(entry.name) + status.st_size * (not stat.S_ISDIR(entry.mode))
         if stat.S_ISREG(entry.mode):
-            with reading(path := f"{upper}/{name}", status) as file:
+            with reading(path := f"{upper}/{name}", status, own=is_stopped) as file:
                 if status.st_ino not in linked:
                     staged = git_index.content_of(path, file, status.st_size)
                     linked[status.st_ino] = (staged or content_of(file, status.st_size, as_text=False)).compared
@@ -99,7 +103,7 @@ def save(upper: Path) -> Saved:
             mtime_ns = min(max(entry.mtime_ns, 0), 2**63 - 1)
             data = data if stat.S_ISREG(entry.mode) else entry.data
             kept.append([entry.name.decode(_TEXT), entry.mode, mtime_ns, entry.opaque, data.decode(_TEXT)])
-    return Saved(hashed.hexdigest() if size else "", kept if size <= MOST_SAVED else None)
+    return Saved(hashed.hexdigest() if size else "", kept if is_stopped and size <= MOST_SAVED else None)
 
 
 def restore(saved: list[Any], upper: Path) -> None:
