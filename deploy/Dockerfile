@@ -2,7 +2,8 @@
 FROM python:3.11-slim-bookworm
 
 # KubeRay's health probes use wget, and git says which files must not go to workers.
-RUN apt-get update && apt-get install -y --no-install-recommends git wget && rm -rf /var/lib/apt/lists/*
+# Suites with a Sandbox need bubblewrap, and a container that may make namespaces: see docs/sandbox.md.
+RUN apt-get update && apt-get install -y --no-install-recommends bubblewrap git wget && rm -rf /var/lib/apt/lists/*
 
 ARG EXTRAS=cluster,automationbench,mcp,thinkingbox
 COPY pyproject.toml README.md /src/

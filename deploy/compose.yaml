@@ -6,6 +6,8 @@ x-node: &node
   init: true
   restart: unless-stopped
   shm_size: 2gb
+  # For suites with a Sandbox:
+  # security_opt: [seccomp=unconfined, apparmor=unconfined, systempaths=unconfined]
   ulimits:
     nofile: 65536
   environment:

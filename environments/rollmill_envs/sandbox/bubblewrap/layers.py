@@ -16,7 +16,7 @@ from rollmill_envs.disk.folder import Folder
 from rollmill_envs.disk.scratch import scratch
 from rollmill_envs.disk.tree import Tree
 from rollmill_envs.sandbox.backend import SandboxError
-from rollmill_envs.sandbox.bubblewrap.helpers import owner, program
+from rollmill_envs.sandbox.bubblewrap.helpers import NOBODY, owner, program
 from rollmill_envs.sandbox.settings import HIDDEN, Sandbox
 
 HOME, USER_ID = "/home/sandbox", 1000
@@ -97,12 +97,21 @@ def _make(make: Callable[[Path], Tree | None]) -> _Layer:
     try:
         tree = make(folder / "layer")
         if not os.geteuid():
-            for name, _ in walk(folder):
-                os.lchown(folder / name, *owner())
+            _give_away(folder)
     except BaseException:
         scratch.remove(folder)
         raise
     return _Layer(folder, tree, users=1)
+
+
+def _give_away(folder: Path) -> None:
+    try:
+        for name, _ in walk(folder):
+            os.lchown(folder / name, *owner())
+    except OSError as error:
+        raise SandboxError(
+            f"Root runs commands as user {NOBODY}, and cannot give it files: {error.strerror}"
+        ) from error
 
 
 def _copy(folder: Folder, target: Path) -> None:

@@ -81,7 +81,7 @@ class Shell:
                     pid = await helper.child()
                     with suppress(FileNotFoundError, ConnectionError):  # It has failed, and says why.
                         processes = Processes(pid)
-                        await helper.send(b"umask 022; echo '<0>'\n")
+                        await helper.send(b"umask 022; trap : INT; echo '<0>'\n")
                     await helper.until(b"<0>\n")
                 assert processes
                 processes.limit(sandbox)
