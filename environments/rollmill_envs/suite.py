@@ -292,6 +292,14 @@ def graders_want(suite: Suite, task_id: str) -> set[str]:
     return suite._prepared(task_id).rubric.wants
 
 
+def is_solved_in_its_sandbox(suite: Suite, task_id: str) -> bool:
+    """Then playing its solution acts on nothing outside the trial."""
+    prepared = suite._prepared(task_id)
+    sandbox, tools = prepared.task.sandbox or suite._sandbox, prepared.toolbox.tools
+    only_commands = all(step.name in tools and tools[step.name].run is bash for step in prepared.task.solution or ())
+    return bool(sandbox and not sandbox.network and only_commands)
+
+
 def portable_identity(suite: BaseSuite, declared: Mapping[str, str]) -> dict[str, str]:
     """What every process that loads the suite must agree on. Of generated tasks, the first few stand for all."""
     identity = dict(declared)

@@ -8,6 +8,7 @@ import uuid
 import pytest
 import yaml
 
+from rollmill import InputError
 from rollmill_workers.agents.mounts import needed_paths
 from tests.support import plain_program
 from tests.support.counter import serving
@@ -62,6 +63,12 @@ def test_a_program_works_in_the_sandbox_and_only_what_it_did_in_time_counts(exam
         assert reasons == ["agent_error", "agent_error", "timeout", "finished"]
         assert [(row["arm"], row["kind"]) for row in rows(result, "errors")] == [("is not there", "agent")]
         assert processes_naming(LATE) == []
+
+
+def test_hidden_tests_that_cannot_run_refuse_the_sweep(example):
+    (example / "hidden/test_hidden.py").write_text("import not_installed")
+    with serving(FunctionModel(lambda _: "Done.")) as model, pytest.raises(InputError, match="its own solution"):
+        run(sweep_on(model, str(example / "suite.py")), example / "run")
 
 
 def test_a_program_gets_its_python_and_nothing_beside_its_files(tmp_path):

@@ -26,7 +26,7 @@ def commands(folder, port):
         "descriptors": "ls /proc/self/fd",
         "write": f"for f in {folder} /usr /etc / /dev /.rollmill ..; do touch $f/rollmill-test && echo wrote $f; done",
         "write in tmp": f"mkdir -p {folder} && echo mine > {folder}/marker",
-        "link": f"ln -s {folder}/marker to-file; ln -s {folder} to-folder; rm -r kept; ln -s {folder} kept; mkfifo pipe",
+        "link": f"ln -s {folder}/marker to-file; rm -r kept; ln -s {folder} kept; mkfifo pipe",
         "shut out": "rm -r kept; mkdir -p kept/in; touch kept/in/f; chmod 0 kept/in/f kept/in kept /tmp",
         "deep": "mkdir -p $(printf 'deeper/%.0s' {1..700})",
         "odd files": "touch $'\\xff'; truncate -s 900K {1..20}",

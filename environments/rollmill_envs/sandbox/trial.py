@@ -18,10 +18,14 @@ TABLE = "sandbox"
 """What a grade lists its changed files under."""
 _UNTOUCHED = Saved("", [])
 
+_used: set[Backend] = set()
+_started: WeakSet[Sandbox] = WeakSet()
+
 
 class TrialSandbox:
     def __init__(self, settings: Sandbox, start: Callable[[], Awaitable[Instance]] | None = None) -> None:
         self.settings = settings
+        _used.add(settings.backend)
         self.statuses: list[int] = []
         """Of the commands that the record does not have yet."""
         self._start = start or partial(settings.backend.start, settings)
@@ -128,7 +132,9 @@ class TrialSandbox:
                     await instance.close()
 
 
-_started: WeakSet[Sandbox] = WeakSet()
+def tidy_sandboxes() -> None:
+    for backend in _used.copy():
+        backend.tidy()
 
 
 async def check_start(settings: Sandbox) -> None:

@@ -16,7 +16,7 @@ from rollmill_envs.errors import FailedSolution
 from rollmill_envs.grading.rubric import FINAL_STATE
 from rollmill_envs.protocol import Call
 from rollmill_envs.sandbox.backend import SandboxError
-from rollmill_envs.suite import Suite, graders_want
+from rollmill_envs.suite import Suite, graders_want, is_solved_in_its_sandbox
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.messages import Lease, Script
 from rollmill_workers.rows import ErrorRow, Row
@@ -42,6 +42,7 @@ class _Sample:
             with suppress(Exception):  # a generated task that cannot be made is an error of its own trials
                 # A solution that nothing is matched with may act on something outside the state.
                 matched = not isinstance(suite, Suite) or suite.task(task_id).match_solution
+                matched = matched or (isinstance(suite, Suite) and is_solved_in_its_sandbox(suite, task_id))
                 if matched and (solution := suite.describe(task_id).solution) is not None:
                     solutions[task_id] = solution
         return solutions

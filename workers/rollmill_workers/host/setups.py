@@ -12,7 +12,6 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import did_you_mean
 from rollmill_envs.protocol import BaseSuite, changed_parts
 from rollmill_envs.references import escape
-from rollmill_envs.sandbox.backend import Backend
 from rollmill_envs.sandbox.trial import check_machine
 from rollmill_envs.suite import Suite, portable_identity
 from rollmill_tasks.loader import load_suite
@@ -62,7 +61,6 @@ class Setups:
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
         self._gateway: Gateway | None = None
-        self._backends: set[Backend] = set()
         self._verified: set[object] = set()
         for cell in job.cells:  # in the driver's order, and before any tool can be in the way
             load_suite(cell.source)
@@ -90,7 +88,6 @@ class Setups:
             self._verified.add(suite)
         for backend in {sandbox.backend for sandbox in suite.sandboxes} if isinstance(suite, Suite) else ():
             check_machine(backend)
-            self._backends.add(backend)
         return Setup(
             suite=suite,
             agent=load_agent(cell.strategy),
@@ -118,8 +115,6 @@ class Setups:
     async def close(self) -> None:
         if self._gateway:
             await self._gateway.close()
-        for backend in self._backends:
-            backend.tidy()
 
     def _sampler(self, cell: Cell, suite: BaseSuite, role: str, spec: ModelSpec) -> Sampler:
         def meaning(spec: ModelSpec) -> int:

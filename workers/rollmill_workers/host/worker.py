@@ -14,6 +14,7 @@ import msgspec
 
 from rollmill_envs.disk.scratch import remove_leftovers
 from rollmill_envs.running.workspace import yet_to_close
+from rollmill_envs.sandbox.trial import tidy_sandboxes
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
@@ -101,6 +102,7 @@ class Worker:
                 await self.close()
             elif under_way := self._tearing_down():
                 await asyncio.wait(under_way)
+            tidy_sandboxes()
             return self._report()
         for lease in orders.leases:
             self._start(lease)
