@@ -1,6 +1,7 @@
 import asyncio
 import os
 import random
+import re
 import tarfile
 import uuid
 from pathlib import Path
@@ -40,7 +41,6 @@ async def test_a_command_has_its_streams_its_status_and_its_input(files):
 
 async def test_a_timeout_stops_its_own_processes_and_the_end_stops_all():
     server, hung = (f"sleep 600.{uuid.uuid4().int % 10**9}" for _ in range(2))
-    descriptors = len(os.listdir("/proc/self/fd"))
     async with opened(Sandbox()) as sandbox:
         await sandbox.run(f"{server} & echo $! > /tmp/pid")
         result = await sandbox.run(f"(setsid {hung} &); {hung}", timeout=0.05)
@@ -51,7 +51,7 @@ async def test_a_timeout_stops_its_own_processes_and_the_end_stops_all():
         assert processes_naming(server) == []
         with pytest.raises(InfrastructureError, match="after its episode"):
             await sandbox.run(":")
-    assert len(os.listdir("/proc/self/fd")) <= descriptors
+    assert [link for link in Path("/proc/self/fd").iterdir() if re.search("/(mnt|net):", os.path.realpath(link))] == []
 
 
 async def test_a_cancelled_command_does_not_answer_for_the_next():
@@ -165,7 +165,9 @@ async def test_the_network_is_the_hosts_only_when_asked_for():
 
 async def test_a_suite_that_lies_among_the_systems_files_is_covered():
     settings = Sandbox()
-    settings.suite_folder = next(path for path in Path("/usr/share").iterdir() if any(path.glob("*"))).resolve()
+    settings.suite_folder = next(
+        path for path in Path("/usr/share").iterdir() if not path.is_symlink() and any(path.glob("*"))
+    )
     async with opened(settings) as sandbox:
         assert (await sandbox.run(f"ls -A {settings.suite_folder}")).stdout == ""
 

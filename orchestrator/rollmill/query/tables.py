@@ -49,12 +49,12 @@ _CELLS = pa.schema(
 class Tables:
     """Every query sees the rows that the run had when this was made. Any thread may query."""
 
-    def __init__(self, run: StoredRun) -> None:
+    def __init__(self, run: StoredRun, spill_in: str | None = None) -> None:
         self.run = run
         self._failures: list[BaseException] = []
         self.sources = {table: Source(run, table, self._failures) for table in TABLES}
         labels = pa.Table.from_pylist(msgspec.to_builtins(read_labels(run.folder)), _LABELS)
-        self._spill = TemporaryDirectory()
+        self._spill = TemporaryDirectory(dir=spill_in)
         self._database = duckdb.connect(config=_SETTINGS | {"temp_directory": self._spill.name})
         self._database.execute("SET GLOBAL TimeZone = 'UTC'; CREATE SCHEMA source; CREATE SCHEMA numbered; USE source")
         for name, rows in (*self.sources.items(), ("cells", _cells(run.manifest)), ("labels", labels)):
@@ -92,8 +92,8 @@ class Tables:
         self._spill.cleanup()
 
 
-def open_tables(run: StoredRun) -> closing[Tables]:
-    return closing(Tables(run))
+def open_tables(run: StoredRun, spill_in: str | None = None) -> closing[Tables]:
+    return closing(Tables(run, spill_in))
 
 
 def find_trial(tables: Tables, start: str) -> str:

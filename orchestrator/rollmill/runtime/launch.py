@@ -20,7 +20,7 @@ from rollmill.runtime.fork import Bisection
 from rollmill.runtime.preflight import Preflight
 from rollmill.runtime.reuse import Reuse
 from rollmill.runtime.schedule import Schedule, Source
-from rollmill.runtime.stored import planned_done, replies_usd, unfinished_records
+from rollmill.runtime.stored import hold_tables, planned_done, replies_usd, unfinished_records
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, LocalFolder, open_folder
 from rollmill.store.lock import Lock
@@ -90,9 +90,8 @@ class Session:
 
     def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
         from rollmill.query.status import rows_usd
-        from rollmill.query.tables import open_tables
 
-        tables = stack.enter_context(open_tables(StoredRun(self._folder.address)))
+        tables = hold_tables(StoredRun(self._folder.address), stack)
         self._records = unfinished_records(tables, recovered.replies)
         if tables.run.manifest.paid_for_every_reply:
             self._paid_usd = rows_usd(tables) + replies_usd(self._records.values())

@@ -18,6 +18,7 @@ from rollmill.runtime.fork import Bisection, Parent, fork_plan
 from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
 from rollmill.runtime.reuse import Reuse, changes_since, needed_origin, reuse_plan, reused_cells
 from rollmill.runtime.schedule import Schedule, Source
+from rollmill.runtime.stored import hold_tables
 from rollmill.store.folder import open_folder
 from rollmill.store.manifest import Manifest, read_manifest
 from rollmill.store.reader import StoredRun
@@ -31,7 +32,6 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.suite import Suite
 
 if TYPE_CHECKING:
-    from rollmill.query.tables import Tables
     from rollmill.runtime.launch import Outcome
 
 MAX_TRIALS = 10**11
@@ -86,7 +86,7 @@ class Launch:
                     cells = dict(enumerate(original_cells(plan, self.regrades)))
                     checking = Checking(self.accept_changes, since_original=changes_since(self.regrades, plan, cells))
                     plan = replace(plan, job=replace(plan.job, keys=keys_for(self.sweep, plan.job.cells)))
-                    source = partial(Reuse, _tables(self.regrades, stack), cells=cells)
+                    source = partial(Reuse, hold_tables(self.regrades, stack), cells=cells)
                     outcome = await start(plan, make_source=source, checking=checking)
             except ChangedSweep as refusal:
                 raise InputError(f"{refusal}{self._how_to_reuse()}") from None
@@ -95,9 +95,9 @@ class Launch:
 
     def _source(self, plan: Plan, stack: AsyncExitStack) -> Callable[[Plan, Mapping[int, Done]], Source]:
         if self.regrades:
-            return partial(Regrade, _tables(self.regrades, stack))
+            return partial(Regrade, hold_tables(self.regrades, stack))
         if self.reuses:
-            return partial(Reuse, _tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
+            return partial(Reuse, hold_tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
         return Bisection if self.forks and self.forks.step is None else Schedule
 
     def _how_to_reuse(self) -> str:
@@ -120,12 +120,6 @@ class Launch:
         return advice + f"\nFrom Python: rollmill.run(sweep, reuse={self.out!r}, out={new!r})" * (
             not self.sweep_arguments
         )
-
-
-def _tables(run: StoredRun, stack: AsyncExitStack) -> "Tables":
-    from rollmill.query.tables import open_tables
-
-    return stack.enter_context(open_tables(run))
 
 
 def prepare(

@@ -2,12 +2,15 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping
+from contextlib import AsyncExitStack, ExitStack
 from itertools import islice
 from typing import TYPE_CHECKING, Any
 
 from rollmill.runtime.schedule import Schedule, lease_for
+from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan
+from rollmill_envs.disk.scratch import scratch
 from rollmill_workers.messages import JournalEntry, Lease, ReplayMode, Stored
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.events import JUDGE, End, ModelCall, pack, split_record, unpack
@@ -31,6 +34,14 @@ TRIALS = f"SELECT trial_id, {_PLAYED}, {_SCORED} FROM source.trials"
 UNGRADED = f"SELECT trial_id, {_PLAYED} FROM stored_latest_errors WHERE {ENDED}"
 _SEARCHED_TRIALS = 1_000_000
 """Trials start in order, so a record that is not found among so many is of one that the sweep has dropped."""
+
+
+def hold_tables(run: StoredRun, stack: ExitStack | AsyncExitStack) -> "Tables":
+    """For as long as a run lasts. If it is killed, the next one removes their temporary folder."""
+    from rollmill.query.tables import open_tables
+
+    stack.callback(scratch.remove, folder := scratch.make())
+    return stack.enter_context(open_tables(run, str(folder)))
 
 
 def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> dict[str, Stored]:

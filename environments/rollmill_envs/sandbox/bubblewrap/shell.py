@@ -27,7 +27,7 @@ _START_S = 120
 _KILLED, _TIMED_OUT = 137, 124
 _SHELL_BYTES = 1 << 19
 _MOST_HELD_PIPES = 16
-_KILL_ROUNDS = 25
+_KILL_ROUNDS, _GRACE_S = 10, 30
 _CROWDED = 0.9
 _STATUS = re.compile(r"<(\d+)>\n\Z")
 
@@ -65,6 +65,7 @@ class Shell:
         """Of the command under way."""
         self._limit: Limit | None = None
         self._background: set[str] = set()
+        self._signalled: set[str] = set()
         self._held_pipes: list[Pipe] = []
         self._kills, self._rounds = kills_for_memory(), 0
         self._running = asyncio.Lock()
@@ -136,6 +137,7 @@ class Shell:
 
     async def _status(self, line: bytes, timeout: float) -> int:
         self.clock, self._limit, self._rounds = _Clock(timeout), None, 0
+        self._signalled.clear()
         self._look_in(min(_LOOK_S, timeout))
         try:
             await self._helper.send(line)
@@ -196,10 +198,11 @@ class Shell:
         """What earlier commands left in the background goes on, unless this one's processes keep coming."""
         if self.clock is None or self.is_killed:
             return
-        self._rounds += 1
-        if not self._background or self._rounds > _KILL_ROUNDS:
+        if not self._background or self._rounds > _KILL_ROUNDS or self.clock.left_s < -_GRACE_S:
             self._kill()
         elif newer := self._processes.newer(self._background):
+            self._rounds += not self._signalled.issuperset(newer)
+            self._signalled.update(newer)
             self._processes.kill_these(newer)
         elif not self._limit:
             return  # It has just ended.
