@@ -8,16 +8,15 @@ from dataclasses import replace
 
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import Environment, Observation
-from rollmill_envs.running.sandboxed import other_effects
-from rollmill_envs.sandbox.trial import TrialSandbox
+from rollmill_envs.running.sandboxed import other_effects, sandbox_of
 from rollmill_workers.trial.events import Action, Commands, End, Files
 from rollmill_workers.trial.replay import Replay
 
 
-async def note_commands(
-    env: Environment, sandbox: TrialSandbox, action: Action, result: Observation, replay: Replay | None
-) -> Observation:
+async def note_commands(env: Environment, action: Action, result: Observation, replay: Replay | None) -> Observation:
     """After a tool call. Gives the result that the agent is to see."""
+    sandbox = sandbox_of(env)
+    assert sandbox
     statuses, sandbox.statuses = sandbox.statuses, []
     if not (statuses and action.tool and isinstance(result.text, str)) or action.fault:
         return result
@@ -32,8 +31,10 @@ async def note_commands(
     return result
 
 
-async def note_files(sandbox: TrialSandbox, end: End, replay: Replay | None) -> None:
+async def note_files(env: Environment, end: End, replay: Replay | None) -> None:
     """Once the episode has ended: stop every process, and put the files on record."""
+    sandbox = sandbox_of(env)
+    assert sandbox
     await sandbox.end()
     stored = replay.final_files(sandbox.origin) if replay else None
     if stored and stored.data is not None:

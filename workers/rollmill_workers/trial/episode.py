@@ -118,8 +118,8 @@ class Episode:
             await self._wakeup
         self.raise_if_failed()
         assert self.end
-        if sandbox := sandbox_of(self.env):
-            await note_files(sandbox, self.end, self.replay)
+        if sandbox_of(self.env):
+            await note_files(self.env, self.end, self.replay)
         if not (self.replay and await self._add_stored(self.end, self.transcript().messages)):
             self.add(self.end)
             if not self.replay or self.replay.live:
@@ -208,8 +208,8 @@ class Episode:
                 result = FAULTS[action.fault]
             else:
                 action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
-            if sandbox := sandbox_of(self.env):
-                result = await note_commands(self.env, sandbox, action, result, self.replay)
+            if sandbox_of(self.env):
+                result = await note_commands(self.env, action, result, self.replay)
             if admission and (turn := admission.go_on()):
                 self.watch.pause()
                 await turn
