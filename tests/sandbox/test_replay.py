@@ -18,7 +18,7 @@ from rollmill_envs.sandbox.trial import check_machine
 from tests.orchestrator.cli.conftest import cli  # noqa: F401
 from tests.support import plain_program
 from tests.support.counter import family, running, serving, start, wait_until
-from tests.support.function_model import outage, rows, run, sweep_on, turn, write
+from tests.support.function_model import FunctionModel, outage, rows, run, sweep_on, turn, write
 from tests.support.sandboxes import prompt_of, typist
 
 ANY = "cat /proc/sys/kernel/random/uuid"
@@ -126,6 +126,30 @@ def test_a_regrade_has_what_a_program_wrote_and_the_run_has_no_key(tmp_path, mon
         assert key.encode() not in row["record"]
         assert graded_on(regrade(sweep, tmp_path / "run", tmp_path / "regraded")) == ["1\n"]
         assert len(model.requests) == 1
+
+
+SUBMITS = """
+    from rollmill import Sandbox, Suite, Task
+
+    async def submit(db) -> str:
+        db["answer"] = (await db.sandbox.run("cat f")).stdout
+        return "Thank you."
+
+    tasks = [Task("t", "Go.", checks=[lambda db: (True, db["answer"])])]
+    suite = Suite("s", state={"answer": ""}, sandbox=Sandbox(), tools=[submit], tasks=tasks)
+"""
+
+
+def test_what_a_tool_took_from_a_programs_files_is_regraded_rightly_or_not_at_all(tmp_path):
+    program = f'"$PYTHON" -S {plain_program.__file__}'
+    arms = [{"name": way, "agent.command": ["sh", "-c", f"{way} > f; {program}"]} for way in ("echo 1", ANY)]
+    agent = {"mounts": [plain_program.__file__], "env": {"PYTHON": "{python}"}}
+    with serving(FunctionModel(lambda body: "Done." if turn(body) else [("submit", {})])) as model:
+        sweep = sweep_on(model, write(tmp_path, suite=SUBMITS), agent=agent, arms=arms)
+        assert len(rows(run(sweep, tmp_path / "run"))) == 2
+        again = regrade(sweep, tmp_path / "run", tmp_path / "regraded")
+        assert (graded_on(again), [row["kind"] for row in rows(again, "errors")]) == (["1\n"], ["diverged"])
+        assert run(sweep, tmp_path / "run").complete
 
 
 def test_a_sweep_is_refused_where_there_can_be_no_sandbox(tmp_path, model, monkeypatch):

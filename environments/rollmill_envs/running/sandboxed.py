@@ -31,8 +31,9 @@ def sandbox_of(env: Environment) -> TrialSandbox | None:
 
 
 def other_effects(env: Environment, tool: str) -> str | None:
-    """A digest of what a call of this tool may have changed outside the sandbox. None if that cannot be told."""
+    """A digest of what this tool may have changed outside the sandbox: empty for nothing, None if unknown."""
     assert type(env) is WorkspaceEnvironment
     if env._shared.toolbox.tools[tool].run is bash:
         return ""
-    return None if env.db.is_on_disk else digest([repr(change) for change in Snapshot.changes(env.db)])
+    changes = list(map(repr, Snapshot.changes(env.db)))
+    return None if env.db.is_on_disk else digest(changes) if changes else ""

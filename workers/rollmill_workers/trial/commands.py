@@ -18,14 +18,13 @@ async def note_commands(env: Environment, action: Action, result: Observation, r
     sandbox = sandbox_of(env)
     assert sandbox
     statuses, sandbox.statuses = sandbox.statuses, []
-    if not (statuses and action.tool and isinstance(result.text, str)) or action.fault:
-        return result
-    if (elsewhere := other_effects(env, action.tool)) is None:
+    if not (statuses and action.tool):
         return result
     files = await sandbox.digest()
     effects = None if files is None else digest([sandbox.origin, files, statuses])
-    action.commands = Commands(result.text, elsewhere, effects)
-    if replay and (stored := replay.standing_for(action)) and stored.commands:
+    text = result.text if isinstance(result.text, str) and not action.fault else None
+    action.commands = Commands(text, other_effects(env, action.tool), effects)
+    if replay and text is not None and (stored := replay.standing_for(action)) and stored.commands:
         action.commands.text = stored.commands.text
         return replace(result, text=stored.commands.text, error=stored.error)
     return result

@@ -65,10 +65,10 @@ class ModelCall(Struct, array_like=True, gc=False, tag=1):
 class Commands(Struct, array_like=True, gc=False):
     """A tool ran commands in the sandbox."""
 
-    text: str
-    """Its result, which running them again may not give."""
-    elsewhere: str
-    """A digest of what it changed outside the sandbox."""
+    text: str | None
+    """Its result, which running them again may not give. None if that is not a text of the tool's own."""
+    elsewhere: str | None
+    """A digest of what it may have changed outside the sandbox: empty for nothing, None if unknown."""
     effects: str | None
     """A digest of their statuses and of the sandbox's files. None if there were too many, or a process stayed."""
 

@@ -16,6 +16,7 @@ from rollmill_workers.trial.events import (
     AGENT,
     JUDGE,
     Action,
+    Commands,
     End,
     Event,
     Files,
@@ -60,12 +61,15 @@ class RecordReplay(Replay):
         if self.mode == "check" and not stored.paced and self._end and self._end.stop_reason == "timeout":
             self._without_agent = True  # the same program would not be stopped at the same point again
         self._files = self._end.files if self._end else None
+        used = [event.commands for event in events if type(event) is Action and event.commands]
+        self._restores = self._files is not None and self._files.data is not None
+        self._files_suffice = self._restores and all(commands.elsewhere == "" for commands in used)
         may_differ = self.mode == "reuse" or (self.mode == "check" and stored.changed)
         self._takes_stored_output = self._without_agent or not may_differ
         if self._files and self._takes_stored_output:
-            # Without the files on record, only a program itself can make its part of them again.
+            # A program's part of the files is not among the actions, and a tool may have copied it elsewhere.
             by_a_program = any(call.request and call.request.models_s is not None for call in calls)
-            self._without_agent = self._files.data is not None or not by_a_program
+            self._without_agent = self._files_suffice or not by_a_program
         self._abandoned: dict[int, ModelCall] = {}
         """By key, calls that the agent has given up on before their turn."""
         self._over = self._redrawn = False
@@ -141,7 +145,7 @@ class RecordReplay(Replay):
     async def confirm(self, event: Opening | Action | End, shown: Sequence[Message]) -> Event | None:
         if self.live:
             return None
-        if self.mode.startswith("check") and self._takes_stored_output and self._files and self._files.data is None:
+        if self.mode.startswith("check") and self._takes_stored_output and self._files and not self._files_suffice:
             self._stop(Checked())  # Its commands may well come out otherwise, with nothing changed.
         if type(event) is End:
             self._over = True
@@ -168,10 +172,9 @@ class RecordReplay(Replay):
         stored = self._events[self._actions[self._done]]
         assert type(stored) is Action and action.commands
         old, new = stored.commands, action.commands
-        if not (old and _same_deed(stored, action) and old.elsewhere == new.elsewhere):
+        if not (old and old.text is not None and _same_deed(stored, action) and _same(old.elsewhere, new.elsewhere)):
             return None
-        will_be_restored = self._files and self._files.data is not None
-        return stored if will_be_restored or (old.effects and old.effects == new.effects) else None
+        return stored if self._restores or _same(old.effects, new.effects) else None
 
     def final_files(self, origin: str) -> Files | None:
         return self._files if self._takes_stored_output and self._files and self._files.origin == origin else None
@@ -217,6 +220,8 @@ class RecordReplay(Replay):
                 return f"it stands where {_subject(stored)} stood"
             if stored.result != event.result:
                 return self._was([stored.result], shown)
+            if self._restores and self._takes_stored_output and _may_have_copied(stored.commands, event.commands):
+                return "the sandbox's files have come out otherwise, and so may what it changed outside them"
             if (stored.error, stored.stop) != (event.error, event.stop):
                 return f"it had error={stored.error}, stop={stored.stop} and now error={event.error}, stop={event.stop}"
         elif type(stored) is End and type(event) is End and stored.stop_reason != event.stop_reason:
@@ -326,6 +331,14 @@ class RecordReplay(Replay):
         for turn, (count, _, _) in self._waiting.items():
             if not turn.done() and (self.live or count <= len(self._record.events)):
                 turn.set_result(None)
+
+
+def _same(old: str | None, new: str | None) -> bool:
+    return old is not None and old == new
+
+
+def _may_have_copied(old: Commands | None, new: Commands | None) -> bool:
+    return bool(old and new and not (_same(old.elsewhere, new.elsewhere) or _same(old.effects, new.effects)))
 
 
 def _contrast_files(old: Files | None, new: Files | None) -> str | None:
