@@ -2,17 +2,22 @@ import asyncio
 import os
 import random
 import re
+import subprocess
+import sys
 import tarfile
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
+import psutil
 import pytest
 
 from rollmill import Folder, InfrastructureError, InputError, Sandbox, Suite, Task, bash, call
 from rollmill_envs.sandbox.usage import sandboxes_bytes
+from tests.support.counter import running, wait_until
 from tests.support.episodes import play
 from tests.support.interleaving import trials_that_saw_only_their_own
-from tests.support.sandboxes import opened, processes_naming, small_root
+from tests.support.sandboxes import EXAMPLE, opened, processes_naming, small_root
 
 
 @pytest.fixture
@@ -60,6 +65,18 @@ async def test_a_cancelled_command_does_not_answer_for_the_next():
         with pytest.raises(TimeoutError):
             await asyncio.wait_for(sandbox.run("sleep 600; exit 9"), 0.02)
         assert (await sandbox.run("cat f")).stdout == "kept\n"
+
+
+@pytest.mark.parametrize("helpers", [1, 2])
+def test_a_worker_that_dies_as_a_sandbox_starts_leaves_no_process(helpers, tmp_path):
+    command, variables = [sys.executable, "-m", "tests.support.starting", str(helpers)], {"TMPDIR": str(tmp_path)}
+    group = int(subprocess.check_output(command, cwd=EXAMPLE.parents[1], env=os.environ | variables))
+
+    def is_in_it(process):
+        with suppress(ProcessLookupError):
+            return os.getpgid(process.pid) == group
+
+    wait_until(lambda: not running(list(filter(is_in_it, psutil.process_iter()))))
 
 
 async def test_its_files_and_processes_count_as_memory():

@@ -15,6 +15,7 @@ from weakref import WeakKeyDictionary
 
 from rollmill_envs.sandbox.backend import Backend, CommandResult, Instance, Program, SandboxError, Saved
 from rollmill_envs.sandbox.bubblewrap import upper
+from rollmill_envs.sandbox.bubblewrap.group import group
 from rollmill_envs.sandbox.bubblewrap.helpers import program
 from rollmill_envs.sandbox.bubblewrap.layers import Layers, remove_unused
 from rollmill_envs.sandbox.bubblewrap.shell import Shell
@@ -69,13 +70,14 @@ class Bubblewrap(Backend):
         except (SandboxError, OSError) as error:
             raise SandboxError(f"{str(error).rstrip('.')}. {_NEEDS}") from error
         finally:
-            remove_unused()
+            self.tidy()
 
     async def start(self, sandbox: Sandbox, saved: list[Any] | None = None) -> "_Instance":
         return await _start(sandbox, partial(upper.restore, saved) if saved else None, grading=False)
 
     def tidy(self) -> None:
         remove_unused()
+        group.close_if_empty()
 
     def shows(self, sandbox: Sandbox, path: Path) -> bool:
         return not sandbox.root and is_of_the_system(path) and not any(map(path.is_relative_to, covered(sandbox)))

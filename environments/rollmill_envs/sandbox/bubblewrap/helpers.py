@@ -7,11 +7,14 @@ import shutil
 import socket
 import subprocess
 from collections.abc import Sequence
+from contextlib import suppress
 from functools import cache
 
 from rollmill_envs.sandbox.backend import SandboxError
+from rollmill_envs.sandbox.bubblewrap.group import group
 
 NOBODY = 65534
+_ENDING_S = 10
 CHANNEL = "(channel)"
 _PACKAGES = {"bwrap": "bubblewrap", "nsenter": "util-linux"}
 
@@ -47,7 +50,9 @@ class Helper:
         self.channel, theirs = socket.socketpair()
         self.channel.setblocking(False)
         further: dict[int, int] = {}
+        number = None
         try:
+            number = group.join()
             for at, word in enumerate(command):
                 if word is CHANNEL:
                     further[at] = os.dup(theirs.fileno())
@@ -60,10 +65,12 @@ class Helper:
                 pass_fds=list(further.values()),
                 cwd="/",
                 env={"PATH": "/usr/sbin:/usr/bin:/sbin:/bin"},
-                start_new_session=True,
+                process_group=number,
             )
         except BaseException:
             self.channel.close()
+            if number:
+                group.leave()
             raise
         finally:
             theirs.close()
@@ -102,9 +109,19 @@ class Helper:
         return self.process.wait()
 
     async def end(self) -> None:
-        self.channel.close()
-        self.process.kill()
-        await self.wait()
+        """It gets the end of its input, and time to act on that. Killing bubblewrap could strand its child."""
+        if self.channel.fileno() < 0:
+            return
+        try:
+            with suppress(OSError):
+                self.channel.shutdown(socket.SHUT_WR)
+            with suppress(TimeoutError):
+                async with asyncio.timeout(_ENDING_S):
+                    await self.wait()
+        finally:
+            self.process.kill()
+            self.channel.close()
+            group.leave()
 
 
 async def run_helper(command: Sequence[str], failure: str) -> None:

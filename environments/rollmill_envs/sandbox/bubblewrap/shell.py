@@ -222,7 +222,7 @@ class Shell:
             if not self._closed:
                 self._closed = True
                 held.pop(self, None)
-                self._helper.channel.close()
                 self._processes.close()
                 for pipe in self._held_pipes:
                     pipe.close()
+                await self._helper.end()

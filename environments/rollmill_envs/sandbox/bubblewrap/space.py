@@ -76,8 +76,6 @@ class Space:
                 await fill(self.upper)
             await helper.send(b"\n")
             await helper.until(b"<tree>\n")
-            helper.channel.close()
-            await helper.wait()
         except EOFError as said:
             raise SandboxError(f"The sandbox could not start: {said}") from None
         finally:
