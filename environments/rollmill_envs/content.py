@@ -164,6 +164,26 @@ def as_text(content: Any) -> str:
     return "\n".join(f"[{part['image_url']['url']}]" if "image_url" in part else part["text"] for part in content)
 
 
+def with_mentions_shown(messages: list[Message], images: list[ImagePart]) -> list[Message]:
+    """A system message can hold no image, so those that only it mentions open the first user message."""
+    shown = [m | {"content": with_mentioned(m["content"], images)} if m["role"] == "user" else m for m in messages]
+    system = "".join(as_text(one["content"]) for one in shown if one["role"] == "system")
+    placed = {part.image for one in shown for part in images_in(one.get("content"))}
+    left = [part for part in images if part.image not in placed and as_text([part]) in system]
+    if not left:
+        return shown
+    parts = [one for part in left for one in (text_part(f"{as_text([part])}:"), part)]
+    for at, one in enumerate(shown):
+        if one["role"] == "user":
+            shown[at] = one | {"content": parts + _as_parts(one["content"])}
+            return shown
+    return [*shown, {"role": "user", "content": parts}]
+
+
+def _as_parts(content: str | Parts) -> Parts:
+    return [text_part(content)] if isinstance(content, str) else content
+
+
 def with_mentioned(content: str | Parts, images: Iterable[ImagePart]) -> str | Parts:
     """Undo `as_text` for these images."""
     known = {part.image.name: part for part in images}
@@ -176,6 +196,6 @@ def with_mentioned(content: str | Parts, images: Iterable[ImagePart]) -> str | P
                 start = found.end() + text.startswith("\n", found.end())
         yield text_part(text[start:])
 
-    given = [text_part(content)] if isinstance(content, str) else content
+    given = _as_parts(content)
     parts = [new for part in given for new in (split(part["text"]) if "text" in part else [part])]
     return [part for part in parts if part.get("text") != ""] if len(parts) > len(given) else content

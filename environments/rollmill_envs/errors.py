@@ -10,11 +10,17 @@ class InfrastructureError(Exception):
 
 
 class FailedSolution(InfrastructureError):
-    """A tool refused a call of the task's own solution."""
+    """A tool refused a call of the task's own solution, or the solution ends differently each time."""
 
 
 class ImageError(InfrastructureError):
     """An image cannot be read, is too large, or cannot be shown where it stands."""
+
+
+class BadPicture(ImageError):
+    """A file or some bytes are no picture that a model can be shown."""
+
+    path: str | None = None
 
 
 class BlockTimeout(InfrastructureError):

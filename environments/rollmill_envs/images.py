@@ -8,7 +8,7 @@ from typing import Any, Self
 from weakref import WeakValueDictionary
 
 from rollmill_envs.digest import digest
-from rollmill_envs.errors import ImageError
+from rollmill_envs.errors import BadPicture, ImageError
 
 MAX_BYTES = 20 << 20
 MAX_PIXELS = 8000 * 8000
@@ -17,6 +17,7 @@ MEDIA_TYPES = {"png": "image/png", "jpeg": "image/jpeg", "gif": "image/gif", "we
 NAME = rf"images/[0-9a-f]{{32}}\.(?:{'|'.join(MEDIA_TYPES)})"
 """A pattern for `Image.name`."""
 
+_LONGEST_PATH = 500
 _PIXELS_A_TOKEN = 750
 _LEAST_TOKENS, _MOST_TOKENS = 300, 4800
 """Some models count a small picture as a whole tile, and large ones are scaled down."""
@@ -43,16 +44,22 @@ class Image:
     """Its path in a run's directory, which holds a digest of `data`."""
 
     def __new__(cls, source: str | os.PathLike[str] | bytes | bytearray | memoryview) -> Self:
-        if isinstance(source, str | os.PathLike):
-            folder = os.path.dirname(sys._getframe(1).f_globals.get("__file__") or "")
-            path = os.path.join(folder, os.path.expanduser(source))
-            label, data = f"The image {path[:200]}", _read(path)
-        elif isinstance(source, bytes | bytearray | memoryview):
-            label, data = "An image", bytes(source)
-        else:
+        if isinstance(source, bytes | bytearray | memoryview):
+            return cls._of(bytes(source), "An image")
+        if not isinstance(source, str | os.PathLike):
             raise ImageError(f"Image takes a path or a file's bytes, not a {type(source).__qualname__}.")
+        folder = os.path.dirname(sys._getframe(1).f_globals.get("__file__") or "")
+        path = os.path.join(folder, os.path.expanduser(source))
+        try:
+            return cls._of(_read(path), f"The image {path[:_LONGEST_PATH]}")
+        except BadPicture as error:
+            error.path = os.fspath(source)
+            raise
+
+    @classmethod
+    def _of(cls, data: bytes, label: str) -> Self:
         if len(data) > MAX_BYTES:
-            raise ImageError(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB. Scale it down.")
+            raise BadPicture(f"{label} is larger than the limit of {MAX_BYTES >> 20} MiB. Scale it down.")
         key = digest(data)
         if (image := _known.get(key)) is None:
             image = super().__new__(cls)
@@ -109,14 +116,14 @@ def _read(path: str) -> bytes:
             return file.read(MAX_BYTES + 1)
     except (OSError, ValueError) as error:
         cause = getattr(error, "strerror", None) or error
-        raise ImageError(f"The image {path[:200]} cannot be read: {cause}.") from None
+        raise BadPicture(f"The image {path[:_LONGEST_PATH]} cannot be read: {cause}.") from None
 
 
 def _inspect(data: bytes, label: str) -> tuple[str, int, int]:
     """The format, width and height of a picture that is whole."""
     import PIL.Image
 
-    too_many = ImageError(f"{label} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
+    too_many = BadPicture(f"{label} has more than the limit of {MAX_PIXELS:,} pixels. Scale it down.")
     try:
         with PIL.Image.open(BytesIO(data), formats=[suffix.upper() for suffix in MEDIA_TYPES]) as picture:
             width, height = picture.size
@@ -131,6 +138,6 @@ def _inspect(data: bytes, label: str) -> tuple[str, int, int]:
     except (ImageError, PIL.Image.DecompressionBombError, PIL.Image.DecompressionBombWarning):
         raise too_many from None
     except PIL.UnidentifiedImageError:
-        raise ImageError(f"{label} is not a PNG, JPEG, GIF or WebP file.") from None
+        raise BadPicture(f"{label} is not a PNG, JPEG, GIF or WebP file.") from None
     except (OSError, SyntaxError, ValueError, IndexError, EOFError) as error:
-        raise ImageError(f"{label} is damaged: {error}.") from None
+        raise BadPicture(f"{label} is damaged: {error}.") from None

@@ -3,12 +3,13 @@ from pathlib import Path
 
 import pytest
 
-from rollmill import InputError
+from rollmill import Folder, InputError, Suite, Task
 from rollmill.cluster import packing
 from rollmill.store.folder import open_folder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from tests.support.counter import write_sweep
+from tests.support.disk import make_folder
 
 
 def test_code_and_data_travel_but_not_keys_runs_or_bulk(tmp_path, model, monkeypatch):
@@ -22,6 +23,14 @@ def test_code_and_data_travel_but_not_keys_runs_or_bulk(tmp_path, model, monkeyp
         (tmp_path / name).write_text(text)
     files = packing.bundle_of(make_plan(load_sweep(str(sweep), {})), remote=True).files
     assert {str(Path(file).relative_to(tmp_path)) for file in files} == {"counter.py", "sweep.yaml", *travel}
+
+
+def test_what_a_folder_excludes_stays_behind(tmp_path):
+    folder = Folder(make_folder(tmp_path / "repo", {".hidden": "", ".venv/bin/python": ""}), exclude=[".venv"])
+    suite = Suite("s", state={"repo": folder}, tasks=[Task("t", "Go.", solution=[])])
+    sweep = {"directory": tmp_path, "suites": [{"use": suite}], "agent": "m", "simulate": True}
+    sent = packing.bundle_of(make_plan(load_sweep(sweep)), remote=True).exact
+    assert list(sent) == [str(tmp_path / "repo"), str(tmp_path / "repo/.hidden")]
 
 
 def sent_with(sweep, folder, files):

@@ -4,6 +4,7 @@ import resource
 import shutil
 import subprocess
 import sys
+import threading
 from contextlib import contextmanager
 
 import msgspec
@@ -11,7 +12,8 @@ import pytest
 
 from rollmill import Ending, Folder, InfrastructureError, InputError, Sqlite, Suite, Task, TrialContext, call, check
 from rollmill_envs.disk import room
-from rollmill_envs.disk.scratch import remove_leftovers, scratch
+from rollmill_envs.disk.scratch import remove_leftovers, remove_tree, scratch
+from rollmill_envs.disk.tree import Tree
 from tests.support.disk import everything_in, make_database, make_folder, python, where
 from tests.support.episodes import play
 
@@ -200,6 +202,64 @@ def test_what_cannot_be_copied_apart_is_refused(repo, tmp_path):
         suite_on(repo).identity()
 
 
+@pytest.mark.parametrize(
+    ("files", "name", "cause"),
+    [
+        ({".venv/pyvenv.cfg": "", ".venv/bin/activate": ""}, ".venv", "is a virtual environment"),
+        ({".git": "gitdir: /main/.git/worktrees/one\n"}, ".git", "points git to /main"),
+        ({"lib/.git": "gitdir: ../../.git/modules/lib\n"}, "lib/.git", "points git to"),
+    ],
+)
+async def test_what_would_reach_the_original_is_refused_until_it_is_excluded(tmp_path, files, name, cause):
+    kept = {"a": "", "data/pyvenv.cfg": "", "inner/.git": "gitdir: ../modules/inner\n"}
+    folder = make_folder(tmp_path / "repo", kept | files)
+    with pytest.raises(InputError, match=rf"{cause}.*exclude=\['{name}'\]"):
+        suite_on(folder).identity()
+    suite = suite_on(folder.parent, state={"repo": Folder(folder, exclude=f"./{name}/")})
+    seen, grade = await play(suite, steps("result = sorted(path for path in repo.rglob('*') if path.is_file())"))
+    assert msgspec.json.decode(seen[0].text) == list(kept) and grade.passed
+
+
+@pytest.mark.parametrize("chmod", ["a-w", "a+w", "ug+w,o-w", "u+w,go-w"])
+async def test_write_bits_that_a_whole_fixture_shares_decide_nothing(tmp_path, chmod):
+    folder = make_folder(tmp_path / "repo", {"src/a": "", "key": ""})
+    subprocess.run(f"chmod -R a+rX,{chmod} . && chmod 400 key", shell=True, cwd=folder, check=True)
+    suite = suite_on(folder, ["(repo/'src/a').write_text('new')"])
+    anew = "shutil.rmtree(repo/'src'); (repo/'src').mkdir(); (repo/'src/a').write_text('new')"
+    seen, grade = await play(suite, steps(f"import shutil; {anew}", "result = oct((repo/'key').stat().st_mode)"))
+    assert seen[1].text == "0o100400" and grade.passed
+    assert where(grade.changes) == [("repo", "src/a", "content", "changed")]
+
+
+async def test_a_large_copy_that_a_tool_or_a_grader_needs_is_made_off_the_loop(tmp_path, monkeypatch):
+    async def look(db, name: str):
+        return db[name].is_dir()
+
+    def copy(tree, *arguments, copy=Tree.copy):
+        copies.append((tree.root.name, threading.current_thread() is threading.main_thread()))
+        copy(tree, *arguments)
+
+    async def graded(db):
+        return db["b"].is_dir()
+
+    monkeypatch.setattr(room, "_LARGE", 0)
+    monkeypatch.setattr(Tree, "copy", copy)
+    state = {name: Folder(make_folder(tmp_path / name, {"file": ""})) for name in "abc"}
+    suite = Suite("s", state=state, tools=[look], tasks=[Task("t", "Go.", grade=graded)])
+    for on_loop in (True, False):
+        copies = []
+        assert (await play(suite, [call("look", name="a")]))[1].passed
+        assert copies == [("a", on_loop), ("b", on_loop)]
+
+
+async def test_a_copy_that_was_removed_from_outside_is_not_scored(repo):
+    def cleaner(db):
+        remove_tree(db["repo"].parents[1])
+
+    with pytest.raises(InfrastructureError, match="Something removed"):
+        await play(suite_on(repo, tools=[cleaner]), [call("cleaner")])
+
+
 async def test_nothing_is_copied_until_it_is_used(repo, scratch_home):
     seen, _ = await play(suite_on(repo), steps(f"result = os.listdir('{scratch_home}')"))
     assert seen[0].text == "[]"
@@ -248,15 +308,19 @@ async def test_trials_take_turns_on_a_full_disk(repo, monkeypatch):
     assert all(grade.passed and [one.text for one in seen] == ["1", "1"] for seen, grade in plays)
 
 
-def test_a_dead_processs_folder_is_removed_and_a_live_ones_is_not(scratch_home, tmp_path):
+def test_a_dead_processs_folder_is_removed_and_a_live_ones_is_not(tmp_path, monkeypatch):
     code = "from rollmill_envs.disk.scratch import scratch; print(scratch.make(), flush=True); input()"
     kept = make_folder(tmp_path / "kept", {"a": ""})
-    (link := scratch_home / "rollmill-scratch-link").symlink_to(kept)
     with subprocess.Popen([sys.executable, "-c", code], stdin=subprocess.PIPE, stdout=subprocess.PIPE) as other:
         theirs, ours = os.fsdecode(other.stdout.readline().strip()), scratch.make()
+        (link := ours.parent.with_name(f"{ours.parent.name}-link")).symlink_to(kept)
         remove_leftovers()
         assert os.path.isdir(theirs)
         other.kill()
+    with monkeypatch.context() as patch:  # A node that shares the folder sees no lock, whether or not they are alive.
+        patch.setattr(os, "uname", lambda: os.uname_result(["another node"] * 5))
+        remove_leftovers()
+    assert os.path.isdir(theirs)
     remove_leftovers()
     assert not os.path.exists(theirs) and ours.is_dir() and (kept / "a").exists()
     scratch.remove(ours)

@@ -9,8 +9,8 @@ import PIL.Image
 import pytest
 from pydantic import BaseModel, ConfigDict
 
-from rollmill import Image, ImageError, InputError, Suite, Task, call
-from rollmill_envs.content import as_content, as_text, images_in, with_mentioned
+from rollmill import Folder, Image, ImageError, InfrastructureError, InputError, Suite, Task, call
+from rollmill_envs.content import as_content, as_text, images_in, with_mentioned, with_mentions_shown
 from rollmill_envs.results import result_content
 from tests.support.episodes import play
 from tests.support.pictures import picture
@@ -83,6 +83,31 @@ async def test_a_grade_names_an_image_of_the_state_and_compares_its_bytes():
     assert [(change.before, change.after) for change in right.changes] == [(repr(A), repr(B))]
 
 
+async def test_a_bad_picture_is_the_models_doing_only_if_it_had_a_say(tmp_path):
+    def named(db, name: str):
+        return Image(tmp_path / f"{name}.png")
+
+    def wrapped(db, name: str):
+        try:
+            return Image(name.encode())
+        except ImageError as error:
+            raise ValueError("no picture") from error
+
+    def drawn(db):
+        return Image(db["out"] / "plot.png")
+
+    def logo(db, size: str):
+        return Image(tmp_path / "logo.png")
+
+    tools, tasks = [named, wrapped, drawn, logo], [Task("t", "Go.", solution=[])]
+    suite = Suite("s", state={"out": Folder(tmp_path)}, tools=tools, tasks=tasks)
+    seen, _ = await play(suite, [call("named", name="./typo"), call("wrapped", name="junk"), call("drawn")])
+    assert all(one.error and one.exception for one in seen)
+    assert seen[2].text == "Error: The image plot.png cannot be read: No such file or directory."
+    with pytest.raises(InfrastructureError, match=r"logo\.png cannot be read"):
+        await play(suite, [call("logo", size="very large")])
+
+
 @pytest.mark.parametrize("fields", [{"prompt": ["Look.", b"bytes"]}, {"prompt": []}, {"prompt": "x", "system": A}])
 def test_a_task_refuses_what_is_no_prompt(fields):
     with pytest.raises(InputError, match="must be a string"):
@@ -93,3 +118,11 @@ def test_only_the_given_images_come_back_where_text_mentions_them():
     for prompt in map(as_content, (A, [A, B], ["One:", A, "two:", B, "?"])):
         assert with_mentioned(as_text(prompt), images_in(prompt)) == prompt
     assert with_mentioned(f"[{B.name}]", images_in(as_content(A))) == f"[{B.name}]"
+
+
+def test_an_image_that_only_a_system_message_mentions_is_still_shown():
+    images = images_in(as_content([A, B]))
+    system = {"role": "system", "content": f"Task: {as_text(images)}"}
+    shown = with_mentions_shown([system, {"role": "user", "content": f"[{B.name}]\nGo."}], images)
+    assert shown == [system, {"role": "user", "content": as_content([f"[{A.name}]:", A, B, "Go."])}]
+    assert images_in(with_mentions_shown([system], images)[1]["content"]) == images

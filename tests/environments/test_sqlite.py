@@ -10,6 +10,7 @@ import pytest
 from ray import cloudpickle
 
 from rollmill import InfrastructureError, InputError, Sqlite, Suite, Task, call, check
+from rollmill_envs.disk import sqlite
 from rollmill_envs.errors import FailedSolution
 from rollmill_envs.grading import leeway
 from tests.support.disk import everything_in, make_database, python, sql, where
@@ -157,19 +158,50 @@ async def test_one_connection_serves_a_trial_and_a_deferred_constraint_undoes_it
 async def test_sql_reaches_no_other_file(shop, tmp_path):
     before = everything_in(tmp_path)
     statements = [f"ATTACH '{shop}' AS o", f"ATTACH '{shop}' || '' AS o", f"VACUUM INTO '{tmp_path}/x'"]
-    seen, _ = await play(suite_on(shop), steps(*statements, "PRAGMA Writable_Schema = ON"))
+    seen, _ = await play(suite_on(shop), steps(*statements, "PRAGMA Writable_Schema = ON", "PRAGMA max_page_count = 1"))
     assert all(one.error for one in seen)
     assert everything_in(tmp_path) == before
 
 
-async def test_an_endless_query_is_an_error_of_its_own_trial(shop):
-    endless = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n) SELECT count(*) FROM n"
+COUNT = "WITH RECURSIVE n(i) AS (SELECT 1 UNION ALL SELECT i + 1 FROM n LIMIT {}) SELECT count(*) FROM n".format
 
+
+async def test_an_endless_query_is_the_models_doing(shop, monkeypatch):
+    async def ask(db, statement: str):
+        return sql(db, statement)
+
+    monkeypatch.setattr(sqlite, "_STEPS_BETWEEN_CHECKS", 100)
+    monkeypatch.setattr(sqlite, "_MOST_STEPS", 50_000)
+    suite = suite_on(shop, tools=[sql, ask], checks=[lambda db: sql(db, COUNT(50_000)).fetchone() == (50_000,)])
+    seen, grade = await play(suite, [*steps(COUNT(-1)), call("ask", statement=COUNT(-1)), *steps(COUNT(1000)) * 5])
+    assert [one.text for one in seen] == ["Error: the query took too long, and was stopped."] * 2 + ["[[1000]]"] * 5
+    assert grade.passed
+
+
+async def test_a_solution_that_ends_differently_each_time_fails_no_trial(shop):
+    add = "INSERT INTO orders VALUES (4, '{}', hex(randomblob(16)))".format
+    suite = suite_on(shop, [add("new")])
+    for calls in (steps(add("new")), []):
+        with pytest.raises(FailedSolution, match=r"each time, in shop\.orders\.4\.data, "):
+            await play(suite, calls)
+    suite = suite_on(shop, [add("new")], ignore=["shop.orders.*.data"])
+    assert [(await play(suite, steps(add(status))))[1].passed for status in ("old", "new")] == [False, True]
+
+
+async def test_a_full_text_table_that_keeps_no_text_is_compared_by_its_words(tmp_path):
+    path = make_database(tmp_path / "words.db", "CREATE VIRTUAL TABLE f USING fts5(body, content='')")
+    add = "INSERT INTO f (rowid, body) VALUES ({}, '{}')".format
+    suite = suite_on(path, [add(1, "red fox"), add(2, "hen")])
+    assert (await play(suite, steps(add(2, "hen"), add(1, "red fox"))))[1].passed
+    assert not (await play(suite, steps(add(1, "red cat"), add(2, "hen"))))[1].passed
+
+
+async def test_a_query_past_the_block_timeout_is_an_error_of_its_own_trial(shop):
     async def connect(db):  # Under no time limit.
         db["shop"]
 
     with pytest.raises(InfrastructureError, match="block_timeout"):
-        await play(suite_on(shop, tools=[connect, sql]), [call("connect"), *steps(endless)], block_timeout=0.05)
+        await play(suite_on(shop, tools=[connect, sql]), [call("connect"), *steps(COUNT(-1))], block_timeout=0.05)
     assert (await play(suite_on(shop), steps("SELECT 1")))[1].passed
 
 

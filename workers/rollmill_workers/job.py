@@ -117,6 +117,8 @@ class Job:
     """Trials' records are handed in as they grow."""
     capture_tokens: bool = False
     """Ask the agent's server for token ids and logprobs."""
+    images_in_rows: bool = False
+    """Rows hold them as `data:` URLs, since no run stores them."""
     secret_variables: tuple[str, ...] = ()
     """The names of those whose values are never stored."""
 

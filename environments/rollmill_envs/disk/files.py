@@ -8,8 +8,9 @@ import errno
 import hashlib
 import os
 import stat
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from rollmill_envs.state.edits import Content
@@ -21,7 +22,7 @@ LONGEST_PATH = 2048
 _BLOCK = 1 << 20
 
 
-def walk(root: Path, *, own: bool = True) -> Iterator[tuple[str, os.stat_result]]:
+def walk(root: Path, *, own: bool = True, exclude: Sequence[str] = ()) -> Iterator[tuple[str, os.stat_result]]:
     """Each entry's path within `root`, and its `lstat`. A folder comes before what it holds.
 
     If the tree is our `own`, a folder whose mode shuts us out is opened up until the walk ends.
@@ -38,6 +39,8 @@ def walk(root: Path, *, own: bool = True) -> Iterator[tuple[str, os.stat_result]
                 os.chmod(path, status.st_mode | 0o500)
                 locked.append((path, status.st_mode))
             for name in sorted(os.listdir(path)):
+                if exclude and any(fnmatchcase(folder + name, pattern) for pattern in exclude):
+                    continue
                 found = os.lstat(path + name)
                 yield folder + name, found
                 if stat.S_ISDIR(found.st_mode):

@@ -62,22 +62,24 @@ class Original(ABC):
     def is_current(self) -> bool: ...
 
 
-_originals: dict[Path, Original] = {}
+_originals: dict[tuple[Path, tuple[str, ...]], Original] = {}
 _edits = 0
 
 
 def notice_edits() -> int:
     """For the start of a run, in a process that may have seen others. Returns how many edits there have been."""
     global _edits
-    for path, original in list(_originals.items()):
+    for key, original in list(_originals.items()):
         if not original.is_current():
-            _originals.pop(path, None)
+            _originals.pop(key, None)
             _edits += 1
     return _edits
 
 
 class Copy(ABC):
     """One trial's."""
+
+    is_used = serves_tools = False
 
     @abstractmethod
     def value(self) -> Any:
@@ -100,11 +102,12 @@ class Copy(ABC):
 
 class Fixture(ABC):
     _path: Path
+    exclude: tuple[str, ...] = ()
     _senders_digest: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:
         """A worker that is sent a suite must start its trials from the data that the driver saw."""
-        known = _originals.get(self._path)
+        known = _originals.get((self._path, self.exclude))
         return vars(self) | ({"_senders_digest": known.digest} if known else {})
 
     @property
@@ -134,7 +137,8 @@ class Fixture(ABC):
     @property
     def original(self) -> Original:
         """It is read once in a process, however many tasks name it."""
-        original = _originals.get(self._path) or _originals.setdefault(self._path, self._read())
+        key = self._path, self.exclude
+        original = _originals.get(key) or _originals.setdefault(key, self._read())
         if self._senders_digest not in (None, original.digest):
             raise edited_meanwhile(self.path)
         return original

@@ -3,13 +3,17 @@
 import os
 import stat
 from array import array
+from collections.abc import Iterable
+from functools import partial
 from pathlib import Path
 
-from rollmill_envs.disk.files import leads_out
+from rollmill_envs.disk.files import leads_out, walk
 from rollmill_envs.disk.fixture import Copy, Fixture, Limit, Original, beside_caller
 from rollmill_envs.disk.tree import Tree, copy_for_reading, version_of
-from rollmill_envs.errors import InputError
+from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.state.edits import Edits, Place
+
+_WRITE = 0o222
 
 
 class Folder(Fixture):
@@ -17,14 +21,28 @@ class Folder(Fixture):
 
     Args:
         path: Relative to the suite's file. The folder is only ever read.
+        exclude: Patterns of paths within it that copies leave out, such as ".venv".
     """
 
-    def __init__(self, path: str | os.PathLike[str]) -> None:
+    def __init__(self, path: str | os.PathLike[str], *, exclude: Iterable[str] = ()) -> None:
         self._path = beside_caller(path)
         self._refuse_unless(self.path.is_dir(), "folder")
+        patterns = list(exclude) if isinstance(exclude, Iterable) and not isinstance(exclude, str) else [exclude]
+        if not all(isinstance(one, str) and one and not os.path.isabs(one) for one in patterns):
+            raise InputError(f'exclude takes patterns of paths within the folder, such as [".venv"], not {exclude!r}.')
+        self.exclude = tuple(map(os.path.normpath, patterns))
 
     def _read(self) -> Original:
-        return _read(self.path)
+        try:
+            tree = Tree(self.path, self.exclude)
+            if problem := _uncopyable(tree):
+                name, why = problem
+                raise InputError(
+                    f"{tree.root}/{name} {why}. Remove it, or leave it out with Folder(..., exclude=[{name!r}])."
+                )
+        except OSError as error:
+            raise InputError(f"The folder {self.path} cannot be read: {error}") from error
+        return tree
 
     def copy(self, folder: Path) -> Copy:
         tree = self.original
@@ -32,21 +50,35 @@ class Folder(Fixture):
         return _FolderCopy(tree, folder / self._path.name)
 
 
-def _read(path: Path) -> Tree:
-    try:
-        tree = Tree(path)
-        for name, status in tree.entries.items():
-            file = f"{tree.root}/{name}"
-            if stat.S_ISLNK(status.st_mode) and leads_out(file, tree.root):
-                raise InputError(
-                    f"{file} is a link to {os.readlink(file)}, outside the folder, so trials would share what it "
-                    "leads to. Put a copy in its place, or remove it."
-                )
-            if stat.S_IFMT(status.st_mode) not in (stat.S_IFREG, stat.S_IFDIR, stat.S_IFLNK):
-                raise InputError(f"{file} is a pipe, a socket or a device, which cannot be copied. Remove it.")
-    except OSError as error:
-        raise InputError(f"The folder {path} cannot be read: {error}") from error
-    return tree
+def _uncopyable(tree: Tree) -> tuple[str, str] | None:
+    """An entry whose copies would not be apart from each other and from the original, and why."""
+    for name, status in tree.entries.items():
+        file = f"{tree.root}/{name}"
+        if stat.S_ISDIR(status.st_mode):
+            if f"{name}/pyvenv.cfg" in tree.entries and f"{name}/bin/activate" in tree.entries:
+                return name, "is a virtual environment, whose copies would still run, and install into, the original"
+        elif stat.S_ISLNK(status.st_mode):
+            if leads_out(file, tree.root):
+                return name, f"is a link to {os.readlink(file)}, outside the folder, which trials would share"
+        elif not stat.S_ISREG(status.st_mode):
+            return name, "is a pipe, a socket or a device, which cannot be copied"
+        elif os.path.basename(name) == ".git" and (text := Path(file).read_bytes()).startswith(b"gitdir: "):
+            target = os.fsdecode(text.removeprefix(b"gitdir: ").strip())
+            if os.path.isabs(target) or leads_out(os.path.join(os.path.dirname(file), target), tree.root):
+                return name, f"points git to {target}, which trials would share (a clone has a history of its own)"
+    return None
+
+
+def _common_write_bits(tree: Tree) -> int | None:
+    """Those of all entries that anyone may read and someone may write. They only tell how the files were made."""
+    modes = [tree.root.stat().st_mode, *(one.st_mode for one in tree.entries.values() if not stat.S_ISLNK(one.st_mode))]
+    found = {mode & _WRITE for mode in modes if mode & stat.S_IROTH} - {0}
+    return modes[0] & _WRITE if found <= {modes[0] & _WRITE} else None
+
+
+def _as_if_made_here(common: int | None, here: int, mode: int) -> int:
+    """Otherwise a tool could not edit a write-protected fixture, and writing a file anew would change its mode."""
+    return stat.S_IMODE(mode & ~_WRITE | here if mode & stat.S_IROTH and mode & _WRITE == common else mode)
 
 
 class FolderForReading(Copy):
@@ -68,17 +100,21 @@ class _FolderCopy(FolderForReading):
     def __init__(self, tree: Tree, path: Path) -> None:
         super().__init__(path)
         self._tree = tree
-        tree.copy(path)
+        self._modes = partial(_as_if_made_here, _common_write_bits(tree), path.parent.stat().st_mode & _WRITE)
+        tree.copy(path, self._modes)
         self._inodes = array("Q", (os.lstat(f"{path}/{name}").st_ino for name in tree.entries))
         os.utime(path.parent)
         self._copied_at = path.parent.stat().st_ctime_ns
 
     def changes(self, name: str, limit: Limit) -> dict[Place, Edits]:
-        inodes = dict(zip(self._tree.entries, self._inodes, strict=True))
+        if not self.path.parent.exists():
+            raise InfrastructureError(f"Something removed the temporary folder that held db[{name!r}].")
+        tree = self._tree
+        inodes = dict(zip(tree.entries, self._inodes, strict=True))
 
         def untouched(entry: str, status: os.stat_result) -> bool:
-            """Any write sets the ctime, and no program can set it back."""
+            """Any write or chmod sets the ctime, and no program can set it back."""
             is_old = inodes.get(entry) == status.st_ino and status.st_ctime_ns < self._copied_at
-            return is_old and version_of(status) == version_of(self._tree.entries[entry])
+            return is_old and version_of(status)[1:] == version_of(tree.entries[entry])[1:]
 
-        return {(name,): self._tree.changes(self.path, untouched)}
+        return {(name,): tree.edits(self.path, walk(self.path), tree.entries, untouched, self._modes)}

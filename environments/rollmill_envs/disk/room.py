@@ -1,19 +1,22 @@
-"""Keeping trials' copies within the disk: a trial that may be about to make one waits until it would fit."""
+"""Making trials' copies without filling the disk, and large ones without holding up other trials."""
 
 import asyncio
 import os
 import tempfile
-from collections.abc import AsyncIterator
+from collections.abc import AsyncIterator, Sequence
 from contextlib import asynccontextmanager
+from functools import partial
 from weakref import WeakKeyDictionary
 
 from rollmill_envs.blocking.calls import queueing
-from rollmill_envs.disk.snapshot import folders_in_use
+from rollmill_envs.disk.snapshot import DiskSnapshot, folders_in_use
+from rollmill_envs.disk.threads import on_disk
 from rollmill_envs.protocol import Activity
 
 _KEPT_FREE = 1 << 30
+_LARGE = 1 << 20
 _BETWEEN_TURNS = 8 << 20
-"""An async tool copies on the event loop, which gets a turn after so many bytes."""
+"""An async tool makes small copies on the event loop, which gets a turn after so many bytes."""
 _LOOK_S = 0.05
 _WORKERS = os.cpu_count() or 1
 """So many may be counting on the same free space."""
@@ -32,10 +35,30 @@ class _Room:
 
 
 _rooms: WeakKeyDictionary[asyncio.AbstractEventLoop, _Room] = WeakKeyDictionary()
+_used_last: dict[tuple[object, str], bool] = {}
+"""By a tool or a grader, and the name of a large database or folder."""
 
 
 @asynccontextmanager
-async def room_for(size: int, activity: Activity, *, has_copies: bool) -> AsyncIterator[None]:
+async def copying(
+    user: object, dbs: Sequence[DiskSnapshot], activity: Activity, *, has_copies: bool
+) -> AsyncIterator[None]:
+    """Around a call of a tool or a grader. A large copy that it needed last time is made first, on a thread."""
+    uncopied = [(db, name, size) for db in dbs for name, size in db.uncopied.items()]
+    large = [(db, name) for db, name, size in uncopied if size > _LARGE]
+    async with _room_for(sum(size for *_, size in uncopied), activity, has_copies=has_copies):
+        for db, name in large:
+            if _used_last.get((user, name)):
+                await on_disk(partial(db.copy_now, name), activity)
+        try:
+            yield
+        finally:
+            for _, name in large:
+                _used_last[user, name] = any(db.has_used(name) for db in dbs)
+
+
+@asynccontextmanager
+async def _room_for(size: int, activity: Activity, *, has_copies: bool) -> AsyncIterator[None]:
     """It waits only while others here will make room. A trial that `has_copies` never waits for theirs to go."""
     loop = asyncio.get_running_loop()
     room = _rooms.get(loop) or _rooms.setdefault(loop, _Room())

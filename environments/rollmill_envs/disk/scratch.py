@@ -12,7 +12,8 @@ from contextlib import suppress
 from itertools import count
 from pathlib import Path
 
-_PREFIX = "rollmill-scratch-"
+from rollmill_envs.digest import digest
+
 _LONG_PATH = 512
 
 
@@ -32,7 +33,7 @@ class _Scratch:
             remove_leftovers()
         with self._mutex:
             while self._home is None:  # Another run may take it for a leftover before it is locked.
-                home = Path(tempfile.mkdtemp(prefix=_PREFIX)).resolve()
+                home = Path(tempfile.mkdtemp(prefix=_prefix())).resolve()
                 if (lock := _lock(home)) is not None:
                     self._home = home, lock
             folder = self._home[0] / f"{next(self._numbers):08x}"
@@ -56,9 +57,14 @@ class _Scratch:
 scratch = _Scratch()
 
 
+def _prefix() -> str:
+    """It names the machine, since nodes that share a temporary folder do not see each other's locks on a folder."""
+    return f"rollmill-scratch-{digest(os.uname().nodename)[:6]}-"
+
+
 def remove_leftovers() -> None:
-    """Remove what this user's killed processes left."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_PREFIX}*"):
+    """Remove what this user's killed processes left on this machine."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_prefix()}*"):
         with suppress(OSError):
             if folder.lstat().st_uid == os.geteuid() and (lock := _lock(folder)) is not None:
                 try:

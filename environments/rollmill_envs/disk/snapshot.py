@@ -37,6 +37,7 @@ class DiskSnapshot(Snapshot):
         "alters_schema",
         "attached",
         "captured",
+        "serves_tools",
     )
 
     _copies: dict[str, Copy]
@@ -48,6 +49,8 @@ class DiskSnapshot(Snapshot):
     """What was opened for the trial, by its attribute's name. Forks share it."""
     captured: dict[Place, Edits]
     """What the trial changed outside its tables. It is known once the episode has ended."""
+    serves_tools: bool
+    """It is a trial's or a solution's own, and not a grader's."""
     alters_schema: bool
     """The trial or its solution did, so a table that a grader cannot find need not be a slip of the grader's."""
 
@@ -55,7 +58,8 @@ class DiskSnapshot(Snapshot):
     def over(cls, base: Mapping[str, Any], seed: int = 0) -> "DiskSnapshot":
         self: Any = super().over(base, seed)
         self._copies, self._forked, self.attached, self.captured = {}, {}, {}, {}
-        self._folder, self._lock, self._removed_from_disk, self.alters_schema = None, threading.Lock(), False, False
+        self._folder, self._lock = None, threading.Lock()
+        self._removed_from_disk = self.alters_schema = self.serves_tools = False
         return self  # type: ignore[no-any-return]
 
     def _attachment(self, name: str) -> Any:
@@ -68,23 +72,30 @@ class DiskSnapshot(Snapshot):
         return self._attachment("resources")
 
     def __getitem__(self, name: Any) -> Any:
-        fixture = self._base.get(name)
-        if not isinstance(fixture, Fixture):
+        if not isinstance(self._base.get(name), Fixture):
             return Snapshot.__getitem__(self, name)
         with self._lock:
-            if self._removed_from_disk:
-                raise InfrastructureError(f"db[{name!r}] was used after its trial had ended.")
-            if name not in self._copies:
-                self._copies[name] = self._copy(name, self._forked.get(name, fixture))
-            return self._copies[name].value()
+            copy = self._copy_of(name)
+            copy.is_used, copy.serves_tools = True, self.serves_tools
+            return copy.value()
 
-    def _copy(self, name: str, source: Copy | Fixture) -> Copy:
+    def copy_now(self, name: str) -> None:
+        """This blocks."""
+        with self._lock:
+            self._copy_of(name)
+
+    def _copy_of(self, name: str) -> Copy:
+        if self._removed_from_disk:
+            raise InfrastructureError(f"db[{name!r}] was used after its trial had ended.")
+        if name in self._copies:
+            return self._copies[name]
         try:
             self._folder = self._folder or scratch.make()
             folders_in_use.add(self._folder)
             folder = self._folder / str(len(self._copies))
             folder.mkdir()
-            return source.copy(folder)
+            self._copies[name] = self._forked.get(name, self._base[name]).copy(folder)
+            return self._copies[name]
         except OSError as error:  # Otherwise the model would be told, as if its tool had refused.
             raise InfrastructureError(f"db[{name!r}] could not be copied: {error}") from error
 
@@ -107,8 +118,12 @@ class DiskSnapshot(Snapshot):
                 stack.callback(copy.commit)
 
     @property
-    def uncopied_bytes(self) -> int:
-        return sum(one.original.size for name, one in fixtures_in(self._base).items() if name not in self._copies)
+    def uncopied(self) -> dict[str, int]:
+        """The size of each database and folder that has no copy yet."""
+        return {name: one.original.size for name, one in fixtures_in(self._base).items() if name not in self._copies}
+
+    def has_used(self, name: str) -> bool:
+        return name in self._copies and self._copies[name].is_used
 
     def fork(self) -> "DiskSnapshot":
         other: Any = Snapshot.fork(self)

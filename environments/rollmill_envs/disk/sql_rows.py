@@ -17,6 +17,7 @@ from rollmill_envs.state.values import MISSING
 _LONGEST_BLOB, _LONGEST_TEXT = 64, 1 << 20
 _TOKEN = re.compile(r"""'(?:''|[^'])*'|"(?:""|[^"])*"|`[^`]*`|\[[^]]*]|--[^\n]*|/\*.*?\*/|\w+|\S""", re.DOTALL)
 _EXTERNAL_CONTENT = re.compile(r"""\busing\s+fts\d.*\bcontent\s*=\s*['"`\[]?\w""", re.IGNORECASE | re.DOTALL)
+_CONTENTLESS = re.compile(r"""\busing\s+fts5.*\bcontent\s*=\s*(''|"")""", re.IGNORECASE | re.DOTALL)
 _SETTINGS = ("user_version", "application_id")
 
 
@@ -57,7 +58,9 @@ def _tables(connection: sqlite3.Connection, schema: str) -> dict[str, _Table]:
         has_own_rows = kind == "table" or (
             kind == "virtual" and name in backed and not _EXTERNAL_CONTENT.search(sql[name])
         )
-        if has_own_rows and not name.startswith("sqlite_"):
+        if kind == "virtual" and _CONTENTLESS.search(sql[name]):
+            tables[name] = _indexed_words(connection, schema, name)
+        elif has_own_rows and not name.startswith("sqlite_"):
             columns = connection.execute(f"PRAGMA {schema}.table_info({_quoted(name)})").fetchall()
             names = [column[1] for column in columns]
             key = [column[1] for column in sorted(columns, key=lambda column: column[5]) if column[5]]
@@ -66,6 +69,17 @@ def _tables(connection: sqlite3.Connection, schema: str) -> dict[str, _Table]:
                 raise sqlite3.NotSupportedError(f"the columns of {name} hide its rowid")
             tables[name] = _Table(f"{schema}.{_quoted(name)}", names, key, None if without_rowid else free[0])
     return tables
+
+
+def _indexed_words(connection: sqlite3.Connection, schema: str, name: str) -> _Table:
+    """A full-text table that keeps no text reads as NULLs, so its index stands for it."""
+    words, key = _quoted(f"{schema} {name}"), ["doc", "col", "offset", "term"]
+    connection.executescript(f"""
+        CREATE VIRTUAL TABLE temp.vocabulary USING fts5vocab({schema}, {_quoted(name)}, instance);
+        CREATE TEMP TABLE {words} ({", ".join(key)}, PRIMARY KEY ({", ".join(key)})) WITHOUT ROWID;
+        INSERT INTO temp.{words} SELECT DISTINCT doc, ifnull(col, ''), ifnull(offset, 0), term FROM temp.vocabulary;
+        DROP TABLE temp.vocabulary""")
+    return _Table(f"temp.{words}", key, key, None)
 
 
 def _schema(connection: sqlite3.Connection, schema: str) -> dict[Any, dict[str, Any]]:

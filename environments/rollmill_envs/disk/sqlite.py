@@ -19,8 +19,12 @@ OnConnect = Callable[[sqlite3.Connection], object]
 _OLDEST = (3, 37)
 _PARTS = ("", "-wal", "-journal")
 """After a crash, or while a program has the database open, the file alone is not all of it."""
-_REFUSED_PRAGMAS = frozenset({"hard_heap_limit", "soft_heap_limit", "temp_store_directory", "writable_schema"})
+_REFUSED_PRAGMAS = frozenset(
+    {"hard_heap_limit", "max_page_count", "soft_heap_limit", "temp_store_directory", "writable_schema"}
+)
 _STEPS_BETWEEN_CHECKS = 1_000_000
+_MOST_STEPS = 1_000_000_000
+"""Of SQLite's, in one tool call. Unlike seconds, they are the same on a busy machine and in a replay."""
 
 
 class Sqlite(Fixture):
@@ -167,6 +171,7 @@ class _DatabaseCopy(Copy):
 
     def __init__(self, path: Path, original: _Database, on_connect: OnConnect | None) -> None:
         self._path, self._original, self._on_connect = path, original, on_connect
+        self._steps = 0
         self._connection: _Connection | None = None
         os.utime(path, ns=(0, 0))  # So that any write shows.
 
@@ -183,14 +188,24 @@ class _DatabaseCopy(Copy):
         # A copy need not survive a crash, and a journal in memory takes no descriptor.
         connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
         connection.set_authorizer(_authorize)
-        # `run.block_timeout` can interrupt only Python, so an endless query must pass through some.
-        connection.set_progress_handler(lambda: None, _STEPS_BETWEEN_CHECKS)
+        connection.set_progress_handler(self._has_run_too_long, _STEPS_BETWEEN_CHECKS)
         if self._on_connect:
             self._on_connect(connection)
             connection.commit()
         return connection
 
+    def _has_run_too_long(self) -> bool:
+        """It is also where `run.block_timeout`, which can interrupt only Python, gets at a query."""
+        self._steps += _STEPS_BETWEEN_CHECKS
+        return self.serves_tools and self._steps > _MOST_STEPS
+
     def commit(self) -> None:
+        steps, self._steps = self._steps, 0
+        self._commit()
+        if steps > _MOST_STEPS:
+            raise ToolError("Error: the query took too long, and was stopped.")
+
+    def _commit(self) -> None:
         connection = self._connection
         if connection is None or connection.is_closed:
             return

@@ -2,7 +2,7 @@
 
 import os
 import stat
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,8 @@ _MOST_HOLES = 64 << 20
 _NOWHERE = "(a link that led out of the folder)"
 
 Entry = tuple[str, os.stat_result]
+Modes = Callable[[int], int]
+"""The permissions of an entry's copy, from the entry's mode."""
 
 
 def version_of(status: os.stat_result) -> tuple[int, ...]:
@@ -30,13 +32,13 @@ def version_of(status: os.stat_result) -> tuple[int, ...]:
 class _Rows:
     """Describes entries as a grade stores them."""
 
-    def __init__(self, root: Path, *, own: bool, text: int = _TEXT_IN_ALL) -> None:
-        self._root, self._own, self.text = root, own, text
+    def __init__(self, root: Path, *, own: bool, text: int = _TEXT_IN_ALL, modes: Modes = stat.S_IMODE) -> None:
+        self._root, self._own, self.text, self._modes = root, own, text, modes
         self._linked: dict[int, Content] = {}
         """So that a file with very many names is read once."""
 
     def row(self, name: str, status: os.stat_result) -> dict[str, Any]:
-        path, kind, mode = f"{self._root}/{name}", status.st_mode, f"{stat.S_IMODE(status.st_mode):03o}"
+        path, kind, mode = f"{self._root}/{name}", status.st_mode, f"{self._modes(status.st_mode):03o}"
         if stat.S_ISLNK(kind):
             return {"type": "link", "target": printable(link_target(self._root, name))}
         if stat.S_ISREG(kind):
@@ -73,9 +75,9 @@ def link_target(root: Path, name: str) -> str:
 class Tree(Original):
     """It is only ever read."""
 
-    def __init__(self, root: Path) -> None:
-        self.root = root.resolve()
-        self.entries = dict(walk(self.root, own=False))
+    def __init__(self, root: Path, exclude: Sequence[str] = ()) -> None:
+        self.root, self._exclude = root.resolve(), exclude
+        self.entries = dict(walk(self.root, own=False, exclude=exclude))
         self._digests = {name: self._digest(name, status) for name, status in self.entries.items()}
         self.digest = digest({printable(name): one for name, one in self._digests.items()})
         self.size = sum(max(status.st_blocks * 512, 4096) for status in self.entries.values())
@@ -88,18 +90,14 @@ class Tree(Original):
 
     def is_current(self) -> bool:
         try:
-            now = {name: version_of(status) for name, status in walk(self.root, own=False)}
+            now = {name: version_of(status) for name, status in walk(self.root, own=False, exclude=self._exclude)}
         except OSError:
             return False
         return now == {name: version_of(status) for name, status in self.entries.items()}
 
-    def copy(self, target: Path) -> None:
+    def copy(self, target: Path, modes: Modes = stat.S_IMODE) -> None:
         """With its modes, times and links. Special files are left out."""
-        _copy(self.root, map(self._unedited, self.entries), target, own=False)
-
-    def changes(self, root: Path, untouched: Callable[[str, os.stat_result], bool] = lambda *_: False) -> Edits:
-        """How the tree at `root` differs. Entries that are known to be `untouched` are not read."""
-        return self.edits(root, walk(root), self.entries, untouched)
+        _copy(self.root, map(self._unedited, self.entries), target, modes, own=False)
 
     def edits(
         self,
@@ -107,9 +105,13 @@ class Tree(Original):
         found: Iterable[Entry],
         gone: Iterable[str],
         untouched: Callable[[str, os.stat_result], bool] = lambda *_: False,
+        modes: Modes = stat.S_IMODE,
     ) -> Edits:
-        """`found` are entries under `root`. This tree's entries in `gone` were removed, unless they are also found."""
-        old, new = _Rows(self.root, own=False), _Rows(root, own=True)
+        """How the tree at `root`, which was copied with these `modes`, differs.
+
+        `found` are its entries, of which the `untouched` are not read. Ours in `gone` were removed, unless also found.
+        """
+        old, new = _Rows(self.root, own=False, modes=modes), _Rows(root, own=True)
         rows, seen = {}, set()
 
         def compare(name: str, after: Any) -> None:
@@ -146,7 +148,8 @@ def copy_for_reading(source: Path, target: Path) -> None:
 
     A link that led out of it leads nowhere. Special files are left out, as are files that are nearly all holes.
     """
-    for link in _copy(source, (entry for entry in walk(source) if not _is_hollow(source, *entry)), target, own=True):
+    entries = (entry for entry in walk(source) if not _is_hollow(source, *entry))
+    for link in _copy(source, entries, target, stat.S_IMODE, own=True):
         if leads_out(link, target):
             os.unlink(link)
             os.symlink(_NOWHERE, link)
@@ -159,7 +162,7 @@ def _is_hollow(root: Path, name: str, status: os.stat_result) -> bool:
         return status.st_size - sum(end - start for start, end in extents(file, status.st_size)) > _MOST_HOLES
 
 
-def _copy(source: Path, entries: Iterable[Entry], target: Path, *, own: bool) -> list[str]:
+def _copy(source: Path, entries: Iterable[Entry], target: Path, modes: Modes, *, own: bool) -> list[str]:
     """Returns the links. Folders of a copy of our `own` tree stay open to their owner."""
     target.mkdir()
     folders, links = [], []
@@ -178,12 +181,12 @@ def _copy(source: Path, entries: Iterable[Entry], target: Path, *, own: bool) ->
                 continue
             with reading(f"{source}/{name}", status, own=own) as file:
                 copy_file(file, status.st_size, path)
-            _set_status(path, status)
+            _set_status(path, status, modes(status.st_mode))
     for path, status in reversed(folders):
-        _set_status(path, status, stat.S_IRWXU * own)
+        _set_status(path, status, modes(status.st_mode) | stat.S_IRWXU * own)
     return links
 
 
-def _set_status(path: str, status: os.stat_result, more: int = 0) -> None:
+def _set_status(path: str, status: os.stat_result, mode: int) -> None:
     os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
-    os.chmod(path, stat.S_IMODE(status.st_mode) | more)
+    os.chmod(path, mode)

@@ -12,7 +12,7 @@ from typing import Any
 from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
-from rollmill_envs.disk.room import room_for
+from rollmill_envs.disk.room import copying
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard
 from rollmill_envs.errors import BlockTimeout, InfrastructureError, InputError
@@ -100,8 +100,9 @@ class Grader:
         forks = [value for value in (*state, *named.values()) if type(value) is DiskSnapshot]
         in_use = False
         try:
-            size = sum(fork.uncopied_bytes for fork in forks)
-            async with room_for(size, evidence.trial.activity, has_copies=True):
+            async with copying(
+                getattr(self.function, "__code__", self._name), forks, evidence.trial.activity, has_copies=True
+            ):
                 return await self._verdict(state, named, evidence.trial)
         except (CancelledError, BlockTimeout):  # It may still be running on its thread.
             in_use = True

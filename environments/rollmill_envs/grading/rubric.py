@@ -16,6 +16,7 @@ from rollmill_envs.errors import FailedSolution, InputError
 from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import real_differences, rows_needed
+from rollmill_envs.grading.repeatable import Repeatable
 from rollmill_envs.grading.silence import meaning_of_none
 from rollmill_envs.grading.verdict import as_answer, as_grade
 from rollmill_envs.grading.words import mentions
@@ -32,7 +33,7 @@ Expected = tuple[list[Change], Snapshot]
 class Rubric:
     """The reward is the lowest of the parts, so nothing makes up for a wrong state."""
 
-    __slots__ = ("_checks", "_expected", "_grade", "_holds_at_start", "_solving", "_task")
+    __slots__ = ("_checks", "_expected", "_grade", "_holds_at_start", "_solving", "_task", "repeatable")
 
     def __init__(self, task: Task, scope: Scope) -> None:
         self._task = task
@@ -42,6 +43,7 @@ class Rubric:
         self._expected: Expected | None = None
         self._solving: asyncio.Event | None = None
         self._holds_at_start: dict[int, bool] = {}
+        self.repeatable: Repeatable | None = None
 
     @property
     def _compares_state(self) -> bool:
@@ -66,12 +68,16 @@ class Rubric:
         while self._solving:
             with queueing(activity):
                 await self._solving.wait()
+        if self.repeatable:
+            self.repeatable.refuse_if_not()
         if self._expected or not self._compares_state:
             return self._expected
         self._solving = solved = asyncio.Event()
         try:
             db = await solve()
             expected = db.changes(), db
+            if isinstance(db, DiskSnapshot):
+                self.repeatable = self.repeatable or Repeatable(self._task)
             if not db.used_rng:
                 self._expected = expected
             return expected

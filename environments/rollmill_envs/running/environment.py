@@ -10,6 +10,7 @@ from rollmill_envs.disk.fixture import SCHEMA
 from rollmill_envs.disk.snapshot import DiskSnapshot, DiskState
 from rollmill_envs.grade import Grade
 from rollmill_envs.grading.grader import Evidence
+from rollmill_envs.grading.repeatable import may_be_chance
 from rollmill_envs.grading.rubric import Expected, Rubric, run_solution
 from rollmill_envs.protocol import Ending, Environment, Message, Observation, Prompt, TrialContext
 from rollmill_envs.running.toolbox import Toolbox
@@ -120,7 +121,7 @@ class WorkspaceEnvironment(TableEnvironment):
         await self._workspace.open(self._shared.task, self._shared.attachments)
 
     def _call(self, toolbox: Toolbox, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
-        return self._workspace.call(partial(toolbox.call, self.db, name, arguments, self._trial))
+        return self._workspace.call(name, partial(toolbox.call, self.db, name, arguments, self._trial))
 
     async def _finish_solution(self) -> None:
         await self._workspace.finish(lambda *_: None)
@@ -131,7 +132,11 @@ class WorkspaceEnvironment(TableEnvironment):
         self.db.alters_schema = any(
             place[1:] == (SCHEMA,) for db in plays if isinstance(db, DiskSnapshot) for place in db.captured
         )
-        return await TableEnvironment.grade(self, ending)
+        grade = await TableEnvironment.grade(self, ending)
+        if self._expected and (repeatable := self._shared.rubric.repeatable) and may_be_chance(grade):
+            await self.close()  # The solution may need the disk or the resources that this trial holds.
+            await repeatable.confirm(self._expected[1], self._solve, self._trial.activity)
+        return grade
 
     async def close(self) -> None:
         await self._workspace.close()

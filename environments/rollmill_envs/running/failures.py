@@ -1,6 +1,7 @@
 """Whether an exception in a tool is the model's doing, and what the model is told."""
 
 import errno
+import os
 import re
 import traceback
 from collections.abc import Callable, Iterator
@@ -9,8 +10,10 @@ from typing import Any
 
 from pydantic_core import ValidationError
 
-from rollmill_envs.errors import InfrastructureError, ToolError
+from rollmill_envs.disk.snapshot import DiskSnapshot
+from rollmill_envs.errors import BadPicture, InfrastructureError, ToolError
 from rollmill_envs.signatures import innermost
+from rollmill_envs.state.snapshot import Snapshot
 
 # By name, so that no client library is imported: requests, urllib3, httpx, aiohttp, the model SDKs, redis, the stdlib.
 OUTAGE_TYPES = frozenset({
@@ -55,10 +58,33 @@ def is_broken(error: BaseException, tool: Callable[..., Any], arguments: dict[st
     return False
 
 
-def _holds_word(value: Any, word: str) -> bool:
+def has_bad_picture_of_its_own(error: BaseException, arguments: dict[str, Any], db: Snapshot) -> bool:
+    """Whether the tool failed on a picture that the model had no say in, such as a missing file of the suite's."""
+    for link in _chain(error):
+        if isinstance(link, BadPicture):
+            if link.path is None:
+                chosen = bool(arguments) or isinstance(db, DiskSnapshot)
+            else:
+                in_its_copy = isinstance(db, DiskSnapshot) and db.without_own_paths(link.path) != link.path
+                chosen = in_its_copy or any(
+                    os.path.normpath(str(value)) in os.path.normpath(link.path) for value in _leaves(arguments)
+                )
+            if not chosen:
+                return True
+    return False
+
+
+def _leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
-        return any(_holds_word(item, word) for item in (value.values() if isinstance(value, dict) else value))
-    return isinstance(value, str) and re.search(rf"\b{re.escape(word)}\b", value, re.IGNORECASE) is not None
+        for item in value.values() if isinstance(value, dict) else value:
+            yield from _leaves(item)
+    else:
+        yield value
+
+
+def _holds_word(value: Any, word: str) -> bool:
+    pattern = re.compile(rf"\b{re.escape(word)}\b", re.IGNORECASE)
+    return any(isinstance(leaf, str) and pattern.search(leaf) for leaf in _leaves(value))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:
@@ -81,7 +107,7 @@ def _is_outage(error: BaseException) -> bool:
         return status in (408, 429) or status >= 500
     names = {kind.__name__ for kind in type(error).__mro__}
     return (
-        isinstance(error, InfrastructureError)
+        (isinstance(error, InfrastructureError) and not isinstance(error, BadPicture))
         or bool(names & OUTAGE_TYPES)
         or (isinstance(error, OSError) and error.errno in _OUTAGE_ERRNOS)
         or (bool(names & {"DatabaseError", "RuntimeError"}) and str(error).startswith(_OUTAGE_MESSAGES))

@@ -9,13 +9,13 @@ from pydantic_core import ValidationError
 from rollmill_envs.blocking.calls import escaped, queueing, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
-from rollmill_envs.errors import InfrastructureError, ToolError
+from rollmill_envs.errors import BadPicture, InfrastructureError, ToolError
 from rollmill_envs.grading.unawaited import AllAwaited
 from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.pacing import pace_of
 from rollmill_envs.protocol import Activity, Observation, Prompt, TrialContext
 from rollmill_envs.results import result_content
-from rollmill_envs.running.failures import error_text, is_broken, is_outage
+from rollmill_envs.running.failures import error_text, has_bad_picture_of_its_own, is_broken, is_outage
 from rollmill_envs.state.overlay import MissingRow
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.suspending import Suspending
@@ -52,7 +52,7 @@ class Toolbox:
                 result = await _RunningTool(result, db, name)
             observation = _observation(result)
         except (Exception, SystemExit) as error:
-            observation = _failure(tool, arguments, error)
+            observation = _failure(tool, db, arguments, error)
         db.settle()
         return observation
 
@@ -88,7 +88,7 @@ def _start(tool: Tool, db: Snapshot, arguments: dict[str, Any]) -> Any:
             return result
         observation = _observation(result)
     except (Exception, SystemExit) as error:
-        observation = _failure(tool, arguments, error, started=work is not None)
+        observation = _failure(tool, db, arguments, error, started=work is not None)
     db.settle()
     return observation
 
@@ -97,13 +97,16 @@ def _observation(result: Any) -> Observation:
     return result if type(result) is Observation else Observation(result_content(result))
 
 
-def _failure(tool: Tool, arguments: dict[str, Any], error: Exception | SystemExit, started: bool = True) -> Observation:
+def _failure(
+    tool: Tool, db: Snapshot, arguments: dict[str, Any], error: Exception | SystemExit, started: bool = True
+) -> Observation:
     """What the model is told. Raises if the failure is not its doing."""
     if isinstance(error, SystemExit):
         raise escaped(tool.name, error) from error
-    if isinstance(error, InfrastructureError):
+    if isinstance(error, InfrastructureError) and not isinstance(error, BadPicture):
         raise error
-    if (advice := thread_advice(error)) or is_outage(error) or is_broken(error, tool.run, arguments):
+    is_suites = is_broken(error, tool.run, arguments) or has_bad_picture_of_its_own(error, arguments, db)
+    if (advice := thread_advice(error)) or is_outage(error) or is_suites:
         message = f"The tool {tool.name} failed with {type(error).__name__}: {error}"
         raise InfrastructureError(f"{message.rstrip('.')}. {advice}" if advice else message) from error
     refused = isinstance(error, ToolError) or (isinstance(error, ValidationError) and not (started and tool.validates))

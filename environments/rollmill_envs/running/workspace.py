@@ -10,7 +10,7 @@ from typing import Any
 
 from rollmill_envs.blocking.calls import escaped
 from rollmill_envs.disk.fixture import Limit
-from rollmill_envs.disk.room import room_for
+from rollmill_envs.disk.room import copying
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard, on_disk, to_the_end
 from rollmill_envs.errors import BlockTimeout, InfrastructureError, ToolError
@@ -45,6 +45,7 @@ class Workspace:
 
     def __init__(self, db: DiskSnapshot, trial: TrialContext) -> None:
         self.db, self._trial = db, trial
+        db.serves_tools = True
         self._in_use = False
         """A call was given up on, and may still be running on its thread."""
         self._holder: asyncio.Task[None] | None = None
@@ -72,8 +73,8 @@ class Workspace:
         except SystemExit as error:
             raise escaped("The suite's resources", error) from error
 
-    async def call(self, call: Callable[[], Awaitable[Observation]]) -> Observation:
-        async with room_for(self.db.uncopied_bytes, self._trial.activity, has_copies=self.db.is_on_disk):
+    async def call(self, name: str, call: Callable[[], Awaitable[Observation]]) -> Observation:
+        async with copying(name, [self.db], self._trial.activity, has_copies=self.db.is_on_disk):
             try:
                 seen = await call()
             except (asyncio.CancelledError, BlockTimeout):

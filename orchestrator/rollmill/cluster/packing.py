@@ -11,6 +11,7 @@ from rollmill.cluster.git_ignore import ignored_by_git
 from rollmill.sweep.code import with_imports
 from rollmill.sweep.plan import Plan
 from rollmill_envs.disk.files import walk
+from rollmill_envs.disk.fixture import Fixture
 from rollmill_envs.errors import InputError
 from rollmill_envs.references import referenced
 from rollmill_envs.secret_filter import hide, may_hold_secret
@@ -71,8 +72,8 @@ def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
         if len(found) > MAX_FILES:
             raise InputError(f"{place} has over {MAX_FILES:,} files, too many to send: give the suite its own folder")
         files.update(found)
-    fixtures = _fixtures(plan) if remote else {}
-    exact = dict(_entries(fixtures))
+    fixtures = set(_fixtures(plan) if remote else ())
+    exact = dict(sorted(_entries(fixtures)))
     sizes = {file: os.path.getsize(file) for file in files} | {file: os.lstat(file).st_size for file in exact.values()}
     if remote and (size := sum(sizes.values())) > MAX_BYTES:
         raise InputError(
@@ -82,25 +83,22 @@ def bundle_of(plan: Plan, *, remote: bool) -> Bundle:
     for folder in homes:
         files.update(list(_beside(folder, files | exact.keys())))
     listed = sorted(files)
-    return Bundle(listed, stamp(listed, exact.values()), str(data_home()), list(map(str, fixtures)), exact)
+    roots = sorted({str(path) for fixture in fixtures for path in fixture.files})
+    return Bundle(listed, stamp(listed, exact.values()), str(data_home()), roots, exact)
 
 
-def _fixtures(plan: Plan) -> dict[Path, Path]:
-    """Each database and folder in the suites' states, and where it really lies."""
-    found: dict[Path, Path] = {}
+def _fixtures(plan: Plan) -> Iterator[Fixture]:
     for selection in set(plan.selections):
         if isinstance(suite := selection.suite, Suite):
             task_ids = islice(selection.task_ids, _GENERATED_SEARCHED if suite.info.generated else None)
-            for fixture in suite.fixtures(task_ids):
-                found |= fixture.files
-    return found
+            yield from suite.fixtures(task_ids)
 
 
-def _entries(fixtures: dict[Path, Path]) -> Iterator[tuple[str, str]]:
-    """All that they hold, hidden files too: a trial's copy must be the same on every node."""
-    for path, real in fixtures.items():
+def _entries(fixtures: set[Fixture]) -> Iterator[tuple[str, str]]:
+    """All that they hold, hidden files too, and where each really lies: a copy must be the same on every node."""
+    for path, real, exclude in {(*file, fixture.exclude) for fixture in fixtures for file in fixture.files.items()}:
         yield str(path), str(real)
-        yield from ((f"{path}/{name}", f"{real}/{name}") for name, _ in walk(real, own=False))
+        yield from ((f"{path}/{name}", f"{real}/{name}") for name, _ in walk(real, own=False, exclude=exclude))
 
 
 def _beside(home: Path, packed: Collection[str]) -> Iterator[str]:

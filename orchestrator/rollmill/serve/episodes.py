@@ -51,7 +51,7 @@ class Episodes:
         self._live: dict[int, RemoteTrial] = {}
         self._queue: deque[Lease] = deque()
         self._numbers, self._positions = count(), count()
-        job = replace(with_local_agent(sweep, plan.job, self), journaled=False)
+        job = replace(with_local_agent(sweep, plan.job, self), journaled=False, images_in_rows=True)
         tally = Tally(plan.manifest, {})
         self._coordinator = Coordinator(job, self, {}, NoRecorder(), tally, LocalFleet(), gather_s=0)
 

@@ -19,7 +19,7 @@ from mcp.client.streamable_http import streamable_http_client
 from yarl import URL
 
 from rollmill_envs.content import from_base64
-from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.errors import BadPicture, InfrastructureError
 from rollmill_envs.images import Image, shows_images
 from rollmill_envs.network import proxy_for
 from rollmill_envs.protocol import Observation
@@ -93,7 +93,12 @@ class Session:
             if type(error) is not MCPError or self._http_failed:
                 raise
             return Observation(f"Error: {error.message}", error=True)
-        parts = list(map(_content, result.content))
+        try:
+            parts = list(map(_content, result.content))
+        except BadPicture as error:
+            if not arguments:  # Then the model did not choose it.
+                raise
+            return Observation(f"Error: {error}", error=True, exception=type(error).__name__)
         if shows_images(parts):
             return Observation(parts, error=result.is_error)
         text = "\n".join(map(str, parts))

@@ -7,7 +7,7 @@ import aiohttp
 import pytest
 
 import rollmill
-from rollmill import Feed, InputError, Suite, Task, call
+from rollmill import Feed, Image, InputError, Suite, Task, call
 from rollmill.cli.serve import _load, _sampler
 from rollmill.feed.engine.planning import for_local_agent
 from rollmill.serve.episodes import Episodes
@@ -17,6 +17,7 @@ from rollmill.sweep.planner import make_plan
 from rollmill_tasks.loader import SuiteRef, load_suite
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
 from tests.support.counter import start
+from tests.support.pictures import data_url, picture
 from tests.support.token_server import pick, suites_of, sweep_for
 
 TOKEN = "0123456789abcdef"
@@ -52,6 +53,17 @@ async def next_ids(session, count):
 async def say(socket, kind, **data):
     await socket.send_json({"type": kind, "data": data})
     return (await socket.receive_json())["data"]
+
+
+async def test_the_observation_that_ends_an_episode_holds_its_image():
+    def look(db):
+        return rollmill.Observation(Image(picture(7)), stop="finished")
+
+    suite = Suite("s", tools=[look], tasks=[Task("t", "Look.", solution=[])])
+    async with client({"suites": [{"use": suite}]}) as session, session.ws_connect("ws") as socket:
+        await say(socket, "reset")
+        last = await say(socket, "step", tool_name="look")
+    assert last["done"] and last["observation"]["messages"][0]["content"][0]["image_url"]["url"] == data_url(picture(7))
 
 
 async def test_unacknowledged_groups_come_again(server, tmp_path):

@@ -119,8 +119,8 @@ async def test_a_task_and_a_tool_may_show_images(load, url, tmp_path):
     _, [opening] = await env.reset()
     assert opening["content"] == as_content(["Hi.", image]) and tmp_path / "a.png" in suite.info.sources
     assert (await env.call("show", {"path": str(tmp_path / "a.png")})).text == ["Here:", image]
-    with pytest.raises(InfrastructureError, match="is not a PNG"):
-        await env.call("show", {"path": str(tmp_path / "junk.png")})
+    refused = await env.call("show", {"path": str(tmp_path / "junk.png")})
+    assert refused.error and "is not a PNG" in refused.text
     await env.close()
     with pytest.raises(InputError, match=r"other.yaml:1: .*junk.png is not a PNG"):
         load("- {id: 1, images: junk.png, says: Done}", "other.yaml", url=url)

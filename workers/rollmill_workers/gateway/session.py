@@ -12,7 +12,7 @@ from weakref import WeakSet
 
 from aiohttp import web
 
-from rollmill_envs.content import Parts, images_in, with_mentioned
+from rollmill_envs.content import Parts, images_in, with_mentions_shown
 from rollmill_envs.protocol import Message
 from rollmill_workers.gateway.clock import Clock, is_retried
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
@@ -203,7 +203,7 @@ class Session:
         """A program is given its prompt as text that mentions each image. The model gets the images in those places."""
         if not (images := [part for one in self.episode.opening for part in images_in(one.get("content"))]):
             return messages
-        return [m | {"content": with_mentioned(m["content"], images)} if m["role"] == "user" else m for m in messages]
+        return with_mentions_shown(messages, images)
 
     # Tools
 

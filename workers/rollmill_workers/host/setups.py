@@ -103,7 +103,8 @@ class Setups:
             admission=self._admission,
             open_gateway=self._open_gateway,
             tool_turn=self._tool_turn,
-            keep_image=self._keep_image,
+            keep_image=None if self._job.images_in_rows else self._keep_image,
+            images_in_rows=self._job.images_in_rows,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:

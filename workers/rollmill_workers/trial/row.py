@@ -7,6 +7,7 @@ from typing import Any
 import msgspec
 from msgspec.structs import replace
 
+from rollmill_envs.content import with_urls
 from rollmill_envs.grade import Grade
 from rollmill_envs.grading.verdict import as_metrics
 from rollmill_workers.job import Cell
@@ -52,7 +53,8 @@ def attempt_columns(cell: Cell, episode: Episode, transcript: Transcript, starte
     if made := episode.record.user_calls:
         places = (transcript.answers.get(call.message, len(transcript.messages)) + len(system) for call in made)
         columns["user_calls"] = _json([replace(call, message=at) for call, at in zip(made, places, strict=True)])
-    return columns | {"messages": _json(system + transcript.messages)}
+    messages = list(map(with_urls, transcript.messages)) if episode.setup.images_in_rows else transcript.messages
+    return columns | {"messages": _json(system + messages)}
 
 
 def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grade, started_at: float) -> Row:

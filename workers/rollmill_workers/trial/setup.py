@@ -83,6 +83,7 @@ class Setup:
     """It takes a `Trial` and its `Episode`."""
     tool_turn: ToolTurn | None = None
     keep_image: Callable[[Image], None] | None = None
+    images_in_rows: bool = False
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def keep(self, content: T) -> T:

@@ -123,9 +123,8 @@ def _messages(message: Json) -> Iterator[Message]:
     for block in blocks:
         if block["type"] == "tool_result":
             result = front.content_of(block.get("content"))
-            if block.get("is_error") and not as_text(result).lower().startswith(
-                "error"
-            ):  # other APIs have no such flag
+            # Other APIs have no such flag.
+            if block.get("is_error") and not as_text(result).lower().startswith("error"):
                 result = f"Error: {result}" if isinstance(result, str) else [text_part("Error: "), *result]
             yield front.tool_result(block["tool_use_id"], result)
     if rest:
