@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.errors import FailedSolution
-from rollmill_envs.grade import Grade
+from rollmill_envs.grade import Difference, Grade
 from rollmill_envs.grading.leeway import real_differences
 from rollmill_envs.protocol import Activity
 from rollmill_envs.state.snapshot import Snapshot
@@ -28,7 +28,8 @@ class Repeatable:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._first_at = self._latest_at = time.monotonic()
-        self._playing = asyncio.Lock()
+        self._playing: asyncio.Event | None = None
+        """Not a lock, which would be tied to the first run's event loop."""
         self._problem: str | None = None
 
     def refuse_if_not(self) -> None:
@@ -38,19 +39,24 @@ class Repeatable:
     async def confirm(self, solved: Snapshot, solve: Callable[[], Awaitable[Snapshot]], activity: Activity) -> None:
         """For a trial that has failed: play the solution again, unless a later play has answered for it."""
         enough_at = min(time.monotonic(), self._first_at + _TICK_S)
-        with queueing(activity):
-            await self._playing.acquire()
-        try:
-            if self._latest_at < enough_at and not self._problem:
-                began_at = time.monotonic()
-                differences = real_differences(self._task, solved, await solve())
-                self._latest_at = began_at
-                for one in differences[:1]:
-                    place = f"{one.table}/{one.key}" if one.file else f"{one.table}.{one.key}.{one.field}".rstrip(".")
+        while self._playing:
+            with queueing(activity):
+                await self._playing.wait()
+        if self._latest_at < enough_at and not self._problem:
+            began_at = time.monotonic()
+            self._playing = played = asyncio.Event()
+            try:
+                if differences := real_differences(self._task, solved, await solve()):
                     self._problem = (
-                        f"The solution of task {self._task.id} ends differently each time, in {place}, so no trial can "
-                        "match it. Add what holds the time or a random value to `ignore`."
+                        f"The solution of task {self._task.id} ends differently each time, in {_path(differences[0])}, "
+                        "so no trial can match it. Add what holds the time or a random value to `ignore`."
                     )
-        finally:
-            self._playing.release()
+                self._latest_at = began_at
+            finally:
+                self._playing = None
+                played.set()
         self.refuse_if_not()
+
+
+def _path(one: Difference) -> str:
+    return f"{one.table}/{one.key}" if one.file else f"{one.table}.{one.key}.{one.field}".rstrip(".")
