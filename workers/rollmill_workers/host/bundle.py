@@ -93,7 +93,8 @@ class Bundle:
         if not root.exists():
             staging = Path(tempfile.mkdtemp(dir=scratch))
             with tarfile.open(fileobj=io.BytesIO(archive)) as tar:
-                tar.extractall(staging, filter=self._unpacked)
+                tar.extraction_filter = self._unpacked  # Debian 12's Python has no `filter=`.
+                tar.extractall(staging)
             try:
                 staging.rename(root)
             except OSError:  # another worker came first
