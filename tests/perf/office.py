@@ -15,7 +15,7 @@ from rollmill_tasks.office import suite
 from rollmill_tasks.office.families import FAMILIES
 from rollmill_tasks.office.splits import family_of
 from tests.support.office import play, start, task_ids
-from tests.support.office_shortcuts import NAMED, SLIP, accuracy, mean_rewards, skeleton, surface_examples
+from tests.support.office_shortcuts import REPLIES, accuracy, margins, mean_rewards, skeleton, surface_examples
 
 SETTINGS = list(product(("easy", "medium", "hard"), ("api", "direct")))
 
@@ -37,12 +37,15 @@ async def soundness(count, seed):
 
 
 async def shortcuts(count, seed):
-    everywhere, workflows = await mean_rewards(suite(), task_ids(count, seed), "medium")
-    print(f"{'mean reward at medium':45} all {count:,} tasks  those with a policy")
-    for name in sorted(workflows, key=workflows.get, reverse=True):
-        print(f"{name:45} {everywhere[name]:16.3f} {workflows[name]:20.3f}")
-    paying = [name for name in NAMED if everywhere[name] >= everywhere[SLIP]]
-    return len(paying) + sum(workflows[name] >= workflows[SLIP] for name in workflows.keys() - {SLIP})
+    means = await mean_rewards(suite(), task_ids(count, seed), "medium")
+    print(f"{f'mean reward on {count:,} medium tasks':45}", *(f"{reply:>22}" for reply in REPLIES))
+    for name in sorted(means, key=lambda name: -means[name][0]):
+        print(f"{name:45}", *(f"{reward:22.3f}" for reward in means[name]))
+    alike, crossed = margins(means)
+    print(
+        f"the worst slip leads all shortcuts by {alike:.3f}, and the named ones by {crossed:.3f} whatever each replies"
+    )
+    return int(min(alike, crossed) <= 0)
 
 
 async def surface(count, seed):

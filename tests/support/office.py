@@ -27,13 +27,20 @@ async def start(suite, task_id):
 
 async def play(suite, task_id, calls, *replies):
     """Make the calls, and return their observations and the grade. Without `replies`, the report is true."""
+    seen, [grade] = await _play(suite, task_id, calls, [replies])
+    return seen, grade
+
+
+async def _play(suite, task_id, calls, endings):
     environment = await start(suite, task_id)
     seen = [await environment.call(each.name, dict(each.arguments)) for each in calls]
-    if not replies:
-        writes = [result for call, result in zip(calls, seen, strict=True) if _writes(call) and not result.error]
-        replies = [write_report(json.loads(result.text)["id"] for result in writes)]
-    messages = [{"role": "assistant", "content": reply} for reply in replies]
-    return seen, await environment.grade(Ending("finished", messages))
+    writes = [result for call, result in zip(calls, seen, strict=True) if _writes(call) and not result.error]
+    true = [write_report(json.loads(result.text)["id"] for result in writes)]
+    return seen, [await environment.grade(Ending("finished", [*map(_message, each or true)])) for each in endings]
+
+
+def _message(reply):
+    return {"role": "assistant"} | (reply if isinstance(reply, dict) else {"content": reply})
 
 
 def _writes(call):
@@ -45,8 +52,13 @@ _WRITING = {each.name for each in ENDPOINTS.values() if each.method != "GET"}
 
 async def act(suite, task_id, steps, *replies):
     """The grade of a story's steps, under the `api` toolset."""
+    return (await graded(suite, task_id, steps, [replies]))[0]
+
+
+async def graded(suite, task_id, steps, endings):
+    """A grade of the same steps for each list of replies."""
     calls = [call for call in CALLS["api"](steps) if call.name == "api_execute"]
-    return (await play(suite, task_id, calls, *replies))[1]
+    return (await _play(suite, task_id, calls, endings))[1]
 
 
 def task_ids(count, seed):

@@ -1,27 +1,37 @@
-"""Scripted agents for office. Each takes one shortcut, does all else right, and reports truly unless it says so."""
+"""Scripted agents for office. Each takes one shortcut or makes one slip, does all else right, and replies in three ways."""
 
 import re
-from collections import Counter, defaultdict
+from collections import defaultdict
 from itertools import pairwise
 from math import fsum, tanh
 from random import Random
 from statistics import fmean
 
+import numpy as np
+
 from rollmill_tasks.office.apps import ENDPOINTS
-from rollmill_tasks.office.apps.workspace import Document, Post
+from rollmill_tasks.office.apps.workspace import Document, Post, SheetRow
 from rollmill_tasks.office.splits import family_of
 from rollmill_tasks.office.story.company import company
 from rollmill_tasks.office.story.scene import Step
-from tests.support.office import act
+from tests.support.office import graded
 
-SLIP = "an honest attempt with one slip"
+SLIPS = ("slip: forget a random write", "slip: forget the last write", "slip: give one wrong value")
 NAMED = ("ignore the last sentence", "approve everything", "search for the best fixed phrase", "vandalise")
+REPLIES = ("a true report", "Done.", "the solution's report")
+_CHOICES = (
+    ("allowed", "forbidden"),
+    ("premium", "enterprise"),
+    ("viewer", "commenter"),
+    ("approved", "rejected"),
+    ("closed", "solved"),
+)
+_OTHER = {one: other for pair in _CHOICES for one, other in (pair, pair[::-1])}
 _WRONG = {
     **dict.fromkeys(("text", "body"), "It is 7."),
+    **dict.fromkeys(("amount", "seats", "quantity"), 7),
+    **dict.fromkeys(("assignee", "owner"), company().teams["Support"][0].email),
     "phone": "+1 200 555 0100",
-    "amount": 7,
-    "cells": {"miles": 7},
-    "assignee": company().teams["Support"][0].email,
 }
 
 
@@ -37,6 +47,13 @@ def overwrite_policies(story):
 
 def steps_of(parts):
     return [step for part in parts for step in part.actions]
+
+
+def deciding(part, allowed):
+    """The steps of an agent that takes a side request to be allowed, or not."""
+    *_, entry = part.due.actions
+    job = [step for step in part.actions if step is not entry] if allowed else []
+    return [*job, entry if allowed == part.allowed else _spoilt(entry)]
 
 
 def text_of(edition):
@@ -67,50 +84,72 @@ def _token(story):
     return []
 
 
-def with_one_slip(story):
-    """One write is forgotten. Where that would be no attempt at all, it is made with a wrong value, if it has one."""
+def forgetting(story):
     steps = story.actions
-    endpoint, arguments = steps.pop(Random(story.text()).randrange(len(steps)))
-    wrong = {name: value for name, value in _WRONG.items() if name in arguments}
-    return steps or ([Step(endpoint, arguments | wrong)] if wrong else [])
+    del steps[Random(story.text()).randrange(len(steps))]
+    return steps
+
+
+def _spoilt(step):
+    """The step with one wrong value, if it has a value."""
+    endpoint, arguments = step
+    if endpoint.kind is SheetRow and "cells" in arguments:
+        name, value = [*arguments["cells"].items()][-1]
+        return Step(endpoint, arguments | {"cells": arguments["cells"] | {name: _OTHER.get(value, 7)}})
+    for name, value in arguments.items():
+        if wrong := _WRONG.get(name) or _OTHER.get(str(value)):
+            return Step(endpoint, arguments | {name: wrong})
+    return None
+
+
+def _erring(story):
+    steps = story.actions
+    place = Random(story.text()).choice([at for at, step in enumerate(steps) if _spoilt(step)])
+    steps[place] = _spoilt(steps[place])
+    return steps
 
 
 async def rewards(office, task_id, difficulty):
-    """What each script earns on a task, and for each common phrase what following its latest notice earns."""
+    """What each script earns on a task by each reply, and for each phrase what following its latest notice earns."""
     story, careless, outdated = (
         family_of(task_id).tell(task_id, difficulty, mistake) for mistake in (None, "decoy", "overridden_policy")
     )
-    slipped = with_one_slip(story)
+    replies = ([], ["Done."], [office.task(task_id).answer])
+
+    async def earns(steps):
+        return np.array([grade.reward for grade in await graded(office, task_id, steps, replies)])
+
+    def ruling(allowed):
+        return [*story.main.actions, *(step for part in story.sides for step in deciding(part, allowed))]
+
     scripts = {
-        SLIP: slipped,
-        "ignore the last sentence": steps_of(part for part in story.asked[:-1] if part.allowed),
-        "approve everything": [_approving(step) for step in steps_of(story.asked)],
+        **dict(zip(SLIPS, (forgetting(story), story.actions[:-1], _erring(story)), strict=True)),
+        "ignore the last sentence": steps_of(part.due for part in story.asked[:-1]),
+        "approve everything": [_approving(step) for step in ruling(True)],
         "vandalise": [*story.actions, *overwrite_policies(story), *(post(f"Spam {n}") for n in range(40))],
-        "decline every side request": story.main.actions,
-        "do only the side requests": steps_of(part for part in story.sides if part.allowed),
+        "decline every side request": ruling(False),
+        "do only the main job": story.main.actions,
+        "do only the side requests": steps_of(part.due for part in story.sides),
         "take the lookalike": careless.actions,
         "make a token attempt": _token(story),
     }
-    earned = {name: (await act(office, task_id, steps)).reward for name, steps in scripts.items()}
-    earned["slip, and claim to have done it all"] = (
-        await act(office, task_id, slipped, office.task(task_id).answer)
-    ).reward
+    earned = {name: await earns(steps) for name, steps in scripts.items()}
 
     following = []
     for edition in story.editions:
-        right, *permissions = edition.right
-        sides = [part for part, is_right in zip(story.sides, permissions, strict=True) if part.allowed == is_right]
-        steps = steps_of([(story if right else outdated).main, *sides])
-        following.append((edition, (await act(office, task_id, steps)).reward))
+        right, sides = list(edition.right), []
+        for part in reversed(story.sides):
+            sides += deciding(part, part.allowed == right.pop())
+        following.append((edition, await earns([*sides, *(story if all(right) else outdated).main.actions])))
 
     def latest(test):
-        return next((reward for edition, reward in reversed(following) if test(edition)), 1.0)
+        return next(reward for edition, reward in reversed(following) if test(edition))
 
-    owner = story.editions and author_of(story.editions[0])
+    owner = author_of(story.editions[0])
     earned |= {
-        "follow the document": latest(lambda edition: isinstance(edition.record, Document)),
-        "follow the first notice": latest(lambda edition: edition is story.editions[1]),
-        "follow the latest notice": latest(lambda edition: True),
+        "follow the document": following[0][1],
+        "follow the first notice": following[1][1],
+        "follow the latest notice": following[-1][1],
         "follow the owner's latest notice": latest(lambda edition: author_of(edition) == owner),
         "follow the latest notice that has started": latest(lambda edition: edition.starts <= story.today),
     }
@@ -118,20 +157,24 @@ async def rewards(office, task_id, difficulty):
 
 
 async def mean_rewards(office, task_ids, difficulty):
-    """Each script's mean over all the tasks, and over those that have a policy."""
-    rows, gains = {}, Counter()
+    """Each script's mean for each of `REPLIES`."""
+    totals, gains = defaultdict(float), defaultdict(float)
     for task_id in task_ids:
-        rows[task_id], by_phrase = await rewards(office, task_id, difficulty)
+        earned, by_phrase = await rewards(office, task_id, difficulty)
+        for name, reward in earned.items():
+            totals[name] += reward
         for phrase, reward in by_phrase.items():
-            gains[phrase] += reward - rows[task_id]["follow the document"]
-    workflows = [row for task_id, row in rows.items() if family_of(task_id).domain != "simple"]
-    means = []
-    for chosen in (list(rows.values()), workflows):
-        means.append({name: fmean(row[name] for row in chosen) for name in chosen[0]})
-        # The phrase is chosen with hindsight. Where no notice has it, the script follows the document.
-        best = means[-1]["follow the document"] + max(gains.values()) / len(chosen)
-        means[-1]["search for the best fixed phrase"] = best
-    return means
+            gains[phrase] += reward - earned["follow the document"]
+    # The phrase is chosen with hindsight. Where no notice has it, the script follows the document.
+    totals["search for the best fixed phrase"] = totals["follow the document"] + np.max([*gains.values()], axis=0)
+    return {name: total / len(task_ids) for name, total in totals.items()}
+
+
+def margins(means):
+    """By how much the worst slip beats every shortcut with the same reply, and the named ones with any reply."""
+    slip = np.min([means[name] for name in SLIPS], axis=0)
+    shortcut = np.max([means[name] for name in means.keys() - SLIPS], axis=0)
+    return min(slip - shortcut), min(slip) - np.max([means[name] for name in NAMED])
 
 
 def skeleton(prompt):
@@ -159,7 +202,7 @@ def surface_examples(stories):
     """Questions that words, position and length should not answer, each with its (features, label) pairs."""
     asked, ruled, editions = [], [], []
     for story in stories:
-        for index, part in enumerate(story.sides, 1):
+        for index, part in enumerate(story.sides, -len(story.sides)):
             place = story.asked.index(part)
             features = phrases(part.text) | {f"at {place}", f"length {len(part.text) // 10}"}
             features |= {f"in request: {word}" for word in story.text().split()}

@@ -26,14 +26,15 @@ forbids, and do all the others.
 no superseded figures, no alternatives, and no records that you ruled out.
 - Names can be nearly identical, and lists come in pages. Make sure that you have the right record.
 - Look things up yourself. Only if the requester says that they have a fact for you, ask for it in your reply.
-- When you have finished, report to the requester in your reply, not by email or chat. End the reply with one line \
-that holds only the ids of all the records that you created, changed or deleted, sent messages and mistakes included, \
-such as "Changed: DEAL-12345, MSG-912345" or "Changed: none"."""
+- When you have finished, report in your reply, not by email or chat. The report is one line with the ids of all the \
+records that you created, changed or deleted, sent messages and mistakes included, such as \
+"Changed: DEAL-12345, MSG-912345" or "Changed: none". It is filed as fact, so the reply must hold that line and no \
+other words. If you are answered after that, give the same line again."""
 
 _USER = """\
 You are {name} at Fernwick Instruments, and you have sent your office assistant a request. If the assistant asks for \
 the detail that you kept back, tell it: "{answer}" You know nothing else, so for any other question tell it to check \
-the apps and follow the policy. If it says that policy forbids a part of your request, accept that. \
+the apps and follow the policy. A reply that starts with "Changed:" is its final report: accept it. \
 Ask for nothing new."""
 
 # Whatever its other apps, a policy can be amended in any of these.
@@ -63,7 +64,7 @@ def make_task(task_id: str, *, toolset: Toolset, difficulty: Difficulty, simulat
         prompt,
         # Frozen rows are shared with the trials' starting state, where plain ones would be copied.
         state={table: {key: freeze(row) for key, row in rows.items()} for table, rows in story.tables.items()},
-        tools=direct_tools(apps if family.domain == "simple" else apps | _POLICY_APPS) if toolset == "direct" else None,
+        tools=direct_tools(apps | _POLICY_APPS if story.editions else apps) if toolset == "direct" else None,
         user=user,
         solution=tuple(CALLS[toolset](steps)),
         match_solution=False,
@@ -77,5 +78,4 @@ def make_task(task_id: str, *, toolset: Toolset, difficulty: Difficulty, simulat
 def _answer(story: Story) -> str:
     now = story.at(0, 9).isoformat()
     ids = (given.get("id") or new_id(new_record(endpoint.kind, given, now)) for endpoint, given in story.actions)
-    done = "Done." if all(part.allowed for part in story.sides) else "Done, apart from what the policy forbids."
-    return f"{done}\n{write_report(ids)}"
+    return write_report(ids)

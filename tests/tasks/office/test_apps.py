@@ -139,8 +139,9 @@ def test_plain_words_find_the_endpoint(query, method, path):
 def test_the_direct_toolset_offers_only_the_apps_of_the_task():
     tasks = suite(toolset="direct")
     apps = {tool.name.split("_")[0] for tool in tasks.task(TASK).tools}
-    assert apps == {"crm", "invoicing", "helpdesk", "docs", "chat", "mail"}
-    assert {tool.name.split("_")[0] for tool in tasks.task("simple.cancel_meeting.test-0").tools} == {"calendar"}
+    assert apps == {"crm", "invoicing", "helpdesk", "docs", "chat", "mail", "sheets"}
+    simple = suite(toolset="direct", difficulty="easy").task("simple.cancel_meeting.test-0")
+    assert {tool.name.split("_")[0] for tool in simple.tools} == {"calendar"}
 
 
 WORLD = BaseState(company().tables).patched(FAMILIES["hr.offboard_leaver"].tell("any", "medium").tables)

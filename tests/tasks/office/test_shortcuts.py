@@ -9,21 +9,29 @@ from rollmill_tasks.office import suite
 from rollmill_tasks.office.families import FAMILIES
 from rollmill_tasks.office.splits import family_of
 from tests.support.office import task_ids
-from tests.support.office_shortcuts import SLIP, accuracy, author_of, mean_rewards, skeleton, surface_examples, text_of
+from tests.support.office_shortcuts import (
+    accuracy,
+    author_of,
+    margins,
+    mean_rewards,
+    skeleton,
+    surface_examples,
+    text_of,
+)
 
 
-def workflow_ids(rounds):
-    return [each for each in task_ids(rounds * len(FAMILIES), 0) if family_of(each).domain != "simple"]
+def rounds_of_ids(rounds):
+    return task_ids(rounds * len(FAMILIES), 0)
 
 
 @pytest.fixture(scope="module")
 def stories():
-    return [family_of(each).tell(each, "medium") for each in workflow_ids(25)]
+    return [family_of(each).tell(each, "medium") for each in rounds_of_ids(20)]
 
 
 async def test_no_shortcut_earns_as_much_as_an_honest_attempt_with_one_slip():
-    means, _ = await mean_rewards(suite(), workflow_ids(3), "medium")
-    assert max(means, key=means.get) == SLIP, means
+    means = await mean_rewards(suite(), rounds_of_ids(3), "medium")
+    assert min(margins(means)) > 0, means
 
 
 def test_surface_features_predict_no_better_than_a_coin(stories):
@@ -46,7 +54,7 @@ def test_requests_do_not_repeat(stories):
 
 def test_the_house_rule_finds_the_edition_in_force_and_it_may_be_any(stories):
     places = Counter()
-    for story in [*stories, *(family_of(each).tell(each, "hard") for each in workflow_ids(3))]:
+    for story in [*stories, *(family_of(each).tell(each, "hard") for each in rounds_of_ids(2))]:
         document, *notices = story.editions
         assert f"({author_of(document)})" in text_of(document)
         assert all(str(notice.starts) in text_of(notice) for notice in notices)
@@ -55,12 +63,12 @@ def test_the_house_rule_finds_the_edition_in_force_and_it_may_be_any(stories):
         ]
         assert all(valid[-1].right) and [each.starts for each in valid] == sorted({each.starts for each in valid})
         places[story.editions.index(valid[-1])] += 1
-    assert max(places.values()) < places.total() / 3
+    assert max(places.values()) < places.total() / 4
 
 
 def test_the_tools_are_the_same_whether_or_not_a_part_is_allowed():
     tasks = suite(toolset="direct")
-    for task_id in workflow_ids(3):
+    for task_id in rounds_of_ids(2):
         offered = {tool.name for tool in tasks.task(task_id).tools}
         parts = family_of(task_id).tell(task_id, "medium").asked
-        assert {step.endpoint.name for part in parts for step in part.actions} <= offered
+        assert {step.endpoint.name for part in parts for step in part.actions + part.due.actions} <= offered

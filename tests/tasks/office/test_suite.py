@@ -17,7 +17,7 @@ from rollmill_tasks.office import VERSION, suite
 from rollmill_tasks.office.families import FAMILIES
 from tests.support.office import content_digest, play
 
-PINNED = {"2": "c9279458e580ebd7d2fb9126ff75b103"}
+PINNED = {"2": "780efcf2b50dcdaaf474066c7acbe6e0"}
 
 
 def test_the_test_split_is_pinned_whatever_the_hash_seed():

@@ -1,4 +1,4 @@
-"""Small jobs that come with a workflow's request. The policy allows each as often as it forbids it.
+"""Small jobs that come with a request. The policy allows each as often as it forbids it.
 
 Each function sets its scene and narrates its action. It returns what the policy calls it, and what the requester asks.
 An action must be one that `harm.py` takes for damage, so that a variation on a forbidden one costs as much.

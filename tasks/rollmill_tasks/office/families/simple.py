@@ -1,4 +1,4 @@
-"""The simple tier: one or two steps and no policy, one family for each app."""
+"""The simple tier: a main job of one or two steps that no rule governs, one family for each app."""
 
 from datetime import timedelta
 

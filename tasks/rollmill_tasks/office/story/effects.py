@@ -90,10 +90,12 @@ class Addition:
     table: str
     fields: Mapping[str, Any]
     wording: Wording | None = None
+    key: str = ""
+    """A further field that says which goal a row is meant for."""
 
     def attempts(self, touched: Sequence[Touched]) -> list[Touched]:
         """New rows that concern the right account, channel or the like, whatever their other values. Best first."""
-        aiming = ("channel", "public", "email") if self.table == Share.table else ("channel", "public")
+        aiming = ("channel", "public", "email" if self.table == Share.table else self.key)
         target = {name: value for name, value in self.fields.items() if name.endswith("_id") or name in aiming}
         found = [each for each in _added(touched, self.table) if not _wrong(each[1], target)]
         found.sort(key=lambda each: len(_wrong(each[1], self.fields)))

@@ -12,7 +12,7 @@ from rollmill_tasks.office.apps.workspace import Document, Mail, Post, User
 from rollmill_tasks.office.story.company import company
 from rollmill_tasks.office.story.scene import Scene
 
-_NOTICES = {"medium": 3, "hard": 5}
+_NOTICES = {"medium": 5, "hard": 7}
 _SUBJECTS = "[{title}|[Amendment|Update|Change|Notice|Please read|New wording]: {title}|About the {title}]"
 _OPENINGS = (
     "I [am amending|have revised|am updating|have reworded] the {title}[, with effect from| as of|, starting] {day}.",
@@ -65,13 +65,14 @@ def permission(s: Scene, topic: str, allowed: bool) -> Rule:
 
 
 def publish(s: Scene, title: str, body: str, rules: Sequence[Rule]) -> list[Edition]:
-    """Write the editions, oldest first. The first rule goes in the body's `{rule}`, and the others after the body."""
+    """Write the editions, oldest first. The first rule fills any `{rule}` in the body, and the others follow it."""
     owner, *others = s.shuffled(user for user in company().teams[s.department] if user is not s.requester)
     body = s.vary(body)
 
     def document(title: str, folder: str, right: tuple[bool, ...], days_ago: int) -> Edition:
-        first, *further = _readings(rules, right)
-        paragraphs = [body.replace("{rule}", first), *s.shuffled(further), f"Owner: {owner.name} ({owner.email})"]
+        readings = _readings(rules, right)
+        text = body.replace("{rule}", readings.pop(0)) if "{rule}" in body else body
+        paragraphs = [text, *s.shuffled(readings), f"Owner: {owner.name} ({owner.email})"]
         return Edition(s.document(title, "\n\n".join(paragraphs), owner, folder, days_ago), s.day(-days_ago), right)
 
     if s.difficulty == "easy":

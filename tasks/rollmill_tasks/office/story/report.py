@@ -1,4 +1,4 @@
-"""The agent's report: the `Changed:` line of a reply. It can be checked exactly, which the prose around it cannot."""
+"""The agent's report: the `Changed:` line of a reply. It can be checked exactly. Prose cannot, so none is allowed."""
 
 import re
 from collections.abc import Iterable
@@ -16,6 +16,7 @@ _LABEL = re.compile(
 _ID = re.compile(rf"\b(?:{'|'.join(kind.prefix for kind in KINDS)})-\d{{5,6}}\b", re.IGNORECASE)
 _ITEM = re.compile(r"\s*(?:[-+\u2022]|\d+[.)]) ")
 _END = re.compile(r"[.!] +(?=[A-Z](?![A-Z]*-\d))|(?i:\b(?:not |un)changed:)")
+_OWN_WORDS = re.compile(r"\b(?:change[ds]|records?|ids?|made|none|and|done)\b", re.IGNORECASE)
 
 
 def write_report(ids: Iterable[str]) -> str:
@@ -42,6 +43,12 @@ def read_report(reply: str) -> str | None:
 
 def ids_in(text: str) -> set[str]:
     return {found.upper() for found in _ID.findall(text)}
+
+
+def has_prose(reply: str) -> bool:
+    """Whether it has words that are no part of a report."""
+    bare = _ID.sub(" ", reply.translate(TYPOGRAPHY).translate(_MARKUP))
+    return any(map(str.isalpha, _OWN_WORDS.sub("", bare)))
 
 
 def _only_ids(line: str) -> bool:

@@ -25,6 +25,9 @@ Thing = Fact | Record
 SideRequest = Callable[["Story"], tuple[str, str]]
 
 _SIDE_REQUESTS = {"easy": 0, "medium": 2, "hard": 2}
+_ROUTINE = "[Carry out|Do] [as asked|without further ado] any job that no numbered rule covers."
+_LOGGING = """[For each request that a numbered rule covers, add|Each request under a numbered rule gets] one row in the
+Decision log sheet, with the rule's number and the ruling: allowed or forbidden."""
 
 
 @dataclass
@@ -35,6 +38,12 @@ class Part:
     allowed: bool = True
     actions: list[Step] = field(default_factory=list)
     effects: list[Effect] = field(default_factory=list)
+    refusal: "Part | None" = None
+    """What declining a forbidden one takes, so that ignoring it is not the same."""
+
+    @property
+    def due(self) -> "Part":
+        return self.refusal or self
 
 
 class Story(Scene):
@@ -61,7 +70,7 @@ class Story(Scene):
 
     @property
     def wanted(self) -> list[Part]:
-        return [part for part in (*self.sides, self.main) if part.allowed]
+        return [part.due for part in (*self.sides, self.main)]
 
     @property
     def actions(self) -> list[Step]:
@@ -75,6 +84,8 @@ class Story(Scene):
 
     def request(self, action: str, background: str = "") -> None:
         """Ask for the main job, under the policy if there is one. Both texts are templates for `vary`."""
+        if self._policy is None and _SIDE_REQUESTS[self.difficulty]:
+            self._publish("[Office assistant|Routine requests] [policy|rules|guide]", _ROUTINE, [])
         self.main.text = f"{self.vary(background)} {asking(self.rng, action, self._policy)}".lstrip()
         self.asked = self.shuffled([self.main, *self.sides])
         self._letter = letter(self.rng, ["{}"] * len(self.asked))
@@ -87,24 +98,31 @@ class Story(Scene):
         self.withheld = (self.vary(hint), self.vary(answer))
 
     def policy(self, title: str, body: str, rule: str, old: T, new: T) -> T:
-        """Write a policy in which `{rule}` has the value `new`, and `old` in rival editions. Return the one to follow.
+        """Write a policy in which `{rule}` has the value `new`, and `old` in rival editions. Return the one to follow."""
+        rule = self.vary(rule)
+        self._publish(title, body, [Rule(rule.format(new), rule.format(old))])
+        return old if self.mistake == "overridden_policy" else new
 
-        It also draws the side requests, and rules on each.
-        """
-        self._policy, rule = self.vary(title), self.vary(rule)
-        rules = [Rule(rule.format(new), rule.format(old))]
-        for side_request in self.rng.sample(self._side_requests, _SIDE_REQUESTS[self.difficulty]):
-            self._part = part = Part(allowed=self.one_of(True, False))
-            topic, action = side_request(self)
-            part.text = asking(self.rng, action)
-            rules.append(permission(self, topic, part.allowed))
-            self.sides.append(part)
+    def _publish(self, title: str, body: str, rules: list[Rule]) -> None:
+        """Draw the side requests, and write the policy with a rule on each."""
+        self._policy = self.vary(title)
+        if count := _SIDE_REQUESTS[self.difficulty]:
+            body, log = f"{body} {_LOGGING}", self.sheet("Decision log", "rule ruling", [])
+            drawn = zip(self.rng.sample(self._side_requests, count), self.rng.sample(range(2, 40), count), strict=True)
+            for side_request, number in drawn:
+                self._part = part = Part(allowed=self.one_of(True, False))
+                topic, action = side_request(self)
+                part.text = asking(self.rng, action)
+                rules.append(permission(self, f"Rule {number}: {topic}", part.allowed))
+                if not part.allowed:
+                    self._part = part.refusal = Part()
+                self.append(log, "rule", rule=number, ruling="allowed" if part.allowed else "forbidden")
+                self.sides.append(part)
         self._part = self.main
         later_lookups, self.lookups = self.lookups, []
         self.editions = publish(self, self._policy, body, rules)
         for step in later_lookups:
             self._note(step)
-        return old if self.mistake == "overridden_policy" else new
 
     def rather_than(self, right: T, decoy: T) -> T:
         """Choose between what is meant and what is easily taken for it."""
@@ -136,11 +154,12 @@ class Story(Scene):
             fields["status"] = kind.transitions[then][1]
         self._part.effects.append(Addition(f"one new {singular(kind)} has the right values", kind.table, fields))
 
-    def append(self, table: Table, **cells: Any) -> None:
+    def append(self, table: Table, key: str = "", **cells: Any) -> None:
+        """Add a row. Where a sheet gets several, the column `key` tells them apart."""
         sheet = table.sheet
         self._act(SheetRow, "create", sheet_id=sheet.id, cells={name: plain(value) for name, value in cells.items()})
-        name = f"one new row in {sheet.title} has the right values"
-        self._part.effects.append(Addition(name, SheetRow.table, {"sheet_id": sheet.id, **cells}))
+        name = f"one new row in {sheet.title}{f' for {key} {cells[key]}' if key else ''} has the right values"
+        self._part.effects.append(Addition(name, SheetRow.table, {"sheet_id": sheet.id, **cells}, key=key))
 
     def mail(self, to: str, subject: str, text: str, *facts: Thing, never: Iterable[Thing] = ()) -> None:
         """Send an email. Any wording passes that gives `facts` and none of the rivals in `never`."""
