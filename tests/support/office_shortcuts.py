@@ -1,4 +1,4 @@
-"""Scripted agents for office. Each takes one shortcut or makes one slip, does all else right, and replies in three ways."""
+"""Scripted agents for office. Each takes one shortcut or makes one slip, and does all else right."""
 
 import re
 from collections import defaultdict

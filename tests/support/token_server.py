@@ -17,9 +17,9 @@ def pick(db, n: int) -> str:
     return "ok"
 
 
-def suite(size: int = 6, training: str = "allowed"):
+def suite(size: int = 6, training: str = "allowed", own_name: str = "picking"):
     listed = [Task(id=f"t{n}", prompt=f"t{n}", solution=[call("pick", n=1)]) for n in range(size)]
-    return Suite("picking", state={"picks": {"last": {"n": -1}}}, tools=[pick], tasks=listed, training=training)
+    return Suite(own_name, state={"picks": {"last": {"n": -1}}}, tools=[pick], tasks=listed, training=training)
 
 
 def sweep_for(server, *, tasks=6, concurrency=16, training="allowed", endpoint=None, **rest):
@@ -32,8 +32,8 @@ def sweep_for(server, *, tasks=6, concurrency=16, training="allowed", endpoint=N
 
 
 def suites_of(**entries):
-    """Entries of `suites` by name, each with its further keys."""
-    return [{"use": __file__, "name": name, **entry} for name, entry in entries.items()]
+    """Entries of `suites` by name, each with its further keys. They share tasks only if they share an `own_name`."""
+    return [{"use": __file__, "name": name, "own_name": name, **entry} for name, entry in entries.items()]
 
 
 def ids_of(message):

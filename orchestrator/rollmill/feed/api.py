@@ -281,7 +281,7 @@ class Feed:
 
     def task_ids(self) -> Iterator[str]:
         """The tasks that are not held out, written as `suite/id` where the sweep has several suites."""
-        return Tasks(self.plan).names((self._engine.scheduler.mix if self._host else self._mix).trained)
+        return Tasks(self.plan).names(self._engine.scheduler.mix if self._host else self._mix)
 
     def _start(self, caller_loop: asyncio.AbstractEventLoop | None) -> Host[Engine]:
         if self._host or self._closed_engine:

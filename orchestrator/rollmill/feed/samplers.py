@@ -24,6 +24,7 @@ class Sampler(Protocol):
         """One of `feed.task_ids()`, or None for the next in the feed's own order.
 
         If it has a parameter `suite`, the mix chooses the suite, and this gives the id of a task in that.
+        Otherwise weights are kept by passing over some of its tasks.
         """
 
     def observe(self, group: Group) -> None:

@@ -99,19 +99,19 @@ class Recorder:
     def announce(self, progress: Progress) -> None:
         self._batch.progress = msgspec.json.encode(progress)
 
-    async def flush(self, *, final: bool = False) -> None:
-        """Make all that was added durable, and the ledger when due. A cancelled caller leaves the write to go on."""
-        await asyncio.shield(self._flush(self._batch, final))
+    async def flush(self, *, final: bool = False, ledger: bool = False) -> None:
+        """Make all that was added durable, and the ledger if due or asked for. The write outlasts a cancellation."""
+        await asyncio.shield(self._flush(self._batch, final, ledger or final))
 
-    async def _flush(self, wanted: _Batch, final: bool) -> None:
+    async def _flush(self, wanted: _Batch, final: bool, ledger: bool) -> None:
         async with self._flushing:
-            if wanted is not self._batch and not final:
+            if wanted is not self._batch and not ledger:
                 return  # a flush that began after this was asked for has covered it
             batch, self._batch = self._batch, _Batch()
             if self.failure:
                 return
-            spend = self.ledger.to_store() if final or time.monotonic() >= self.ledger.writable_at else None
-            if spend and final and not self._folder.appendable:  # only an object store refuses an early last write
+            spend = self.ledger.to_store() if ledger or time.monotonic() >= self.ledger.writable_at else None
+            if spend and ledger and not self._folder.appendable:  # only an object store refuses an early write
                 await asyncio.sleep(self.ledger.writable_at - time.monotonic())
             # Taken with the batch: a trial's replies may go only once its row is durable.
             unfinished = set(self._unfinished) if final or self._compaction_due() else None

@@ -36,6 +36,11 @@ class Selection:
         ids = self.task_ids
         return ids if self.suite.info.generated and not isinstance(ids, list | tuple) else frozenset(ids)
 
+    @cached_property
+    def suite_identity(self) -> Mapping[str, str]:
+        """Unlike `suite_hash`, it leaves out the user's code and options."""
+        return self.suite.identity()
+
     def identity(self, task_id: str) -> Mapping[str, str]:
         known = self._identities.get(task_id)
         if known is None:

@@ -1,6 +1,7 @@
 """`evaluate`, and the policy that it and the stream sample."""
 
 import asyncio
+import shutil
 import socket
 from collections import Counter
 
@@ -60,6 +61,25 @@ def test_evaluations_cannot_spend_past_the_feeds_budget(server, tmp_path):
         opened.evaluate("picking", 100)
     billed = sum((3 + 9, 15 + 6)[turn_of(body)] for body in server.requests) / 1000
     assert 0 < billed <= read_spend(open_folder(tmp_path)).total_usd + 1e-9 <= 3
+
+
+async def test_a_kill_during_an_evaluation_costs_only_what_that_had_spent_or_reserved(server, tmp_path):
+    models = {"m": {"price": {"input": 1, "output": 1}}}
+    sweep = sweep_for(server, tasks=1, models=models, agent={"model": "m", "max_tokens": 20})
+    live, killed, options = tmp_path / "live", tmp_path / "killed", {"overrides": {"run.budget_usd": 1000}}
+    server.hold = lambda body: turn_of(body) == 1
+    async with Feed(sweep, out=live, **options) as feed:
+        evaluation = asyncio.create_task(feed.evaluate("picking"))
+        await until(lambda: server.held)
+        # What a kill would leave, less the files that come and go.
+        shutil.copytree(live, killed, ignore=shutil.ignore_patterns("staging", "lock"))
+        server.hold = lambda body: False
+        await evaluation
+    own = read_spend(open_folder(killed / "evaluations/version-0")).total_usd
+    for out, usd in [(killed, own), (killed, own), (live, 33e-6)]:
+        async with Feed(sweep, out=out, **options):
+            pass
+        assert 0 < read_spend(open_folder(out)).total_usd == pytest.approx(usd, abs=1e-9)
 
 
 async def test_a_pause_waits_for_an_evaluation_and_an_update_without_one_voids_it(server, tmp_path):

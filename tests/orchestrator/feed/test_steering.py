@@ -86,8 +86,51 @@ def test_weights_give_exact_shares_and_test_tasks_are_held_out(suites, allow, ex
 
 
 def test_a_test_split_on_an_axis_is_held_out():
-    sweep = sweep_for(NOWHERE, matrix={"suite.training": ["allowed", "test_split"]})
+    arms = {"a": {"suite.training": "allowed"}, "b": {"suite.training": "test_split", "suite.size": 2}}
+    sweep = sweep_for(NOWHERE, arms=arms)
     assert Feed(sweep, allow_test_split=True)._mix.trained == [0]
+
+
+@pytest.mark.parametrize("held", [{"weight": 0, "limit": 2}, TEST | {"size": 2}])
+@pytest.mark.parametrize("weight", [None, 1])
+def test_a_task_that_a_held_out_suite_lists_is_left_out_of_the_others(held, weight):
+    suites, rest = {"a": {"weight": weight}, "b": held | {"own_name": "a"}}, {("a", f"t{n}") for n in range(2, 6)}
+    for sampler in (None, SignalSampler(), InTurn(*(f"a/t{n}" for n in range(6)))):
+        assert Counter(visits(order_of(suites, sampler), 8)) == dict.fromkeys(rest, 2)
+    before = order_of({"a": {}})
+    assert len([before.take() for _ in range(6)]) == 6
+    assert set(visits(order_of(suites, saved=before.position()), 6)) == rest
+    feed = Feed(sweep_for(NOWHERE, suites=suites_of(**suites)))
+    assert list(feed.task_ids()) == ["a/t2", "a/t3", "a/t4", "a/t5"]
+    assert [feed._mix.trained_among(each) for each in feed.plan.selections] == [4, 0]
+    with pytest.raises(InputError, match="b is held out and has every task of a"):
+        order_of(suites | {"a": {"limit": 2}})
+
+
+def test_a_rollout_refuses_a_test_task_under_any_suites_name():
+    mix = order_of({"a": {}, "b": TEST | {"size": 2, "own_name": "a"}}).mix
+    mix.check_rollout(0, "t2")
+    with pytest.raises(InputError, match="b is a test split"):
+        mix.check_rollout(0, "t1")
+
+
+def test_a_suite_that_was_trained_on_keeps_no_task_from_the_others():
+    order = order_of({"a": {"limit": 2}, "b": {"own_name": "a"}})
+    order.follow(order.mix.changed({"b": 0}))
+    assert set(visits(order, 4)) == {("a", "t0"), ("a", "t1")}
+
+
+def test_weights_hold_for_a_sampler_that_knows_no_suites():
+    suites = {"a": {"weight": 3}, "b": {"size": 30}}
+    names = [f"a/t{n}" for n in range(6)] + [f"b/t{n}" for n in range(30)]
+    order = order_of(suites, InTurn(*names))
+    for weight, share in ((1, 0.75), (9, 0.25)):
+        order.follow(order.mix.changed({"b": weight}))
+        seen = visits(order, 1000)
+        assert sum(suite == "a" for suite, _ in seen) / 1000 == pytest.approx(share, abs=0.05)
+        assert len(set(seen)) == len(names)
+    assert visits(order_of(suites, InTurn(*names), order.position()), 20) == visits(order, 20)
+    assert visits(order_of(suites, InTurn("b/t1", "b/t2")), 4) == [("b", "t1"), ("b", "t2")] * 2
 
 
 @pytest.mark.parametrize("weights", [{"z": 1}, {"a": -1}, {"a": math.nan}, {"a": "1"}, {"a": 0}, {"b": 1}, ["a"]])
@@ -215,6 +258,15 @@ async def test_score_comes_before_the_filter_and_stats_give_the_rewards_before_b
     assert {(row["reward"], row["training_reward"]) for row in rows} == {(0, 7), (1, 7), (1, -1e-9), (1, -3e-9)}
     async with Feed(sweep, out=tmp_path, group_size=2, score=score, sampler=InTurn("t1")) as feed:
         assert [trial.reward for trial in (await anext(feed)).trials] == [-1e-9, -3e-9]  # the one that was waiting
+
+
+def test_a_waiting_group_is_not_delivered_with_the_rewards_of_a_feed_that_had_no_score(server, tmp_path):
+    sweep = sweep_for(server, concurrency=2)
+    with Feed(sweep, out=tmp_path, **PAIRS) as feed:
+        next(feed)
+        wait_until(lambda: feed.stats.ready)
+    with Feed(sweep, out=tmp_path, score=lambda group: [5, 7], **PAIRS) as feed:
+        assert [trial.reward for trial in next(feed).trials] == [5, 7]
 
 
 def test_a_score_that_fails_is_loud_and_a_slow_one_holds_up_no_trial(server, tmp_path):

@@ -8,7 +8,7 @@ from typing import Any
 import msgspec
 import structlog
 
-from rollmill.feed.engine.evaluation import Evaluation, free_folder
+from rollmill.feed.engine.evaluation import Evaluation, free_name, settle_killed
 from rollmill.feed.engine.mix import Mix
 from rollmill.feed.engine.order import fits
 from rollmill.feed.engine.planning import replicas_of
@@ -34,7 +34,8 @@ _LONG_PAUSE_S = 60
 class Engine:
     def __init__(self, session: Session, out: str, controls: Controls, state: Position | None) -> None:
         folder = open_folder(out)
-        self._session, self._spool, self._out = session, Spool(folder), folder.address
+        self._session, self._spool, self._folder = session, Spool(folder), folder
+        settle_killed(folder, session.recorder.ledger)
         position, groups, strays = _recover(session, self._spool, controls.mix, state)
         self.scheduler = GroupScheduler(session.plan, controls, position, self._on_change)
         self.scheduler.restore(groups)
@@ -105,8 +106,9 @@ class Engine:
         while self.policy.paused:
             await self._wait_for_news()
         self._check_alive()
-        out = free_folder(self._out, self.policy.version, {other.out for other in self._evaluations})
-        self._evaluations.add(evaluation := Evaluation(self._session, self.policy, self.scheduler.mix, out))
+        name = free_name(self._folder, self.policy.version, {other.name for other in self._evaluations})
+        evaluation = Evaluation(self._session, self.policy, self.scheduler.mix, self._folder, name)
+        self._evaluations.add(evaluation)
         try:
             yield evaluation
         finally:

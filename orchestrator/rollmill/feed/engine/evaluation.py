@@ -6,6 +6,7 @@ from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import count
 
+import msgspec
 import structlog
 
 from rollmill.feed.engine.mix import Mix
@@ -13,19 +14,22 @@ from rollmill.feed.errors import FeedError
 from rollmill.query.tables import open_tables
 from rollmill.reducer.report import Report
 from rollmill.runtime.launch import Session, execute
-from rollmill.store.folder import open_folder
+from rollmill.spend import Ledger
+from rollmill.store.folder import Folder, open_folder
 from rollmill.store.manifest import read_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.spend import read_spend
 from rollmill.sweep.plan import Plan
 from rollmill_workers.messages import Policy
 
-_POLL_S = 0.05
+_SHARE = "feed/share-"
+"""With an evaluation's name, a file of the USD that the feed's stored spending holds for it."""
 
 
 class Evaluation:
-    def __init__(self, session: Session, policy: Policy, mix: Mix, out: str) -> None:
-        self._session, self.policy, self._mix, self.out = session, policy, mix, out
+    def __init__(self, session: Session, policy: Policy, mix: Mix, feed: Folder, name: str) -> None:
+        self._session, self.policy, self._mix, self._feed, self.name = session, policy, mix, feed, name
+        self.out = _address(feed, name)
         self._stop = asyncio.Event()
         self._stop_reason = ""
 
@@ -84,21 +88,35 @@ class Evaluation:
             plan = replace(plan, job=replace(plan.job, run=plan.job.run.model_copy(update={"budget_usd": share})))
         ledger.estimated_usd += share
         try:
-            stored = ledger.spent_usd if share else 0.0
-            while ledger.durable_usd < min(stored, ledger.spent_usd):
-                if recorder.failure:
-                    raise FeedError(f"the evaluation cannot start: {recorder.failure}")
-                await asyncio.sleep(_POLL_S)
-                await recorder.flush()
+            await recorder.flush(ledger=True)
+            if recorder.failure:
+                raise FeedError(f"the evaluation cannot start: {recorder.failure}")
+            self._feed.publish(_SHARE + self.name, msgspec.json.encode(share))
             yield plan
         finally:
-            spend = read_spend(open_folder(self.out))
-            ledger.reported_usd += spend.reported_usd
-            ledger.estimated_usd = max(0.0, ledger.estimated_usd + spend.unreported_usd - share)
+            _settle(self._feed, ledger, self.name, share)
+            await recorder.flush(ledger=True)
 
 
-def free_folder(out: str, version: int, taken: set[str]) -> str:
-    place, mark, query = out.partition("?") if "://" in out else (out, "", "")
+def settle_killed(feed: Folder, ledger: Ledger) -> None:
+    """Charge the evaluations that a kill ended what their own ledgers have, in place of their shares."""
+    for file in feed.names("feed"):
+        if file.startswith(_SHARE):
+            _settle(feed, ledger, file.removeprefix(_SHARE), msgspec.json.decode(feed.read(file), type=float))
+
+
+def _settle(feed: Folder, ledger: Ledger, name: str, share: float) -> None:
+    spend = read_spend(open_folder(_address(feed, name)))
+    feed.remove(_SHARE + name)  # first, so that no crash can give a share back twice
+    ledger.reported_usd += spend.reported_usd
+    ledger.estimated_usd = max(0.0, ledger.estimated_usd + spend.unreported_usd - share)
+
+
+def free_name(feed: Folder, version: int, taken: set[str]) -> str:
     names = (f"version-{version}{f'-{number}' * (number > 1)}" for number in count(1))
-    folders = (f"{place.rstrip('/')}/evaluations/{name}{mark}{query}" for name in names)
-    return next(folder for folder in folders if folder not in taken and not read_manifest(open_folder(folder)))
+    return next(name for name in names if name not in taken and not read_manifest(open_folder(_address(feed, name))))
+
+
+def _address(feed: Folder, name: str) -> str:
+    place, mark, query = feed.address.partition("?") if "://" in feed.address else (feed.address, "", "")
+    return f"{place.rstrip('/')}/evaluations/{name}{mark}{query}"

@@ -1,7 +1,8 @@
-"""Which suites are trained on, and in what shares."""
+"""Which suites and tasks are trained on, and in what shares."""
 
 import math
 from collections.abc import Mapping
+from itertools import islice
 from numbers import Real
 from typing import Any
 
@@ -12,6 +13,8 @@ from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 
 _FLAG = "allow_test_split=True (--allow-test-split)"
+_MOST_SEARCHED = 100_000
+"""A generated suite may have no end."""
 
 
 class Mix:
@@ -39,6 +42,16 @@ class Mix:
         if not self.cells:
             raise InputError("every suite is held out, which leaves nothing to train on. Give one a weight above 0.")
         self.trained = sorted(at for cells in self.cells.values() for at in cells)
+        # A suite that only `set_mix` has stopped was trained on, so it has no claim on its tasks.
+        held = [
+            at
+            for at, cell in enumerate(records)
+            if at not in self.trained and (cell.training != "allowed" or self.suites[cell.suite] == 0)
+        ]
+        self._held_kin = [[at for at in held if _alike(plan.selections[at], own)] for own in plan.selections]
+        """For each cell, the held-out ones that may list its tasks."""
+        for at in self.trained:
+            self._require_own_task(at)
         self.weighted = any(given[suite] for suite in self.cells)
         weights = {
             suite: given[suite] or 1 if self.weighted else sum(records[at].tasks for at in cells)
@@ -58,17 +71,34 @@ class Mix:
         changes = self.changes | {str(suite): float(weight) for suite, weight in weights.items()}
         return Mix(self._sweep, self._plan, self._allow_test_split, changes)
 
-    def check_rollout(self, cell: int) -> None:
+    def trains(self, cell: int, task_id: str) -> bool:
+        return cell in self.trained and not self._holders(cell, task_id)
+
+    def _holders(self, cell: int, task_id: str) -> list[int]:
+        selections = self._plan.selections
+        return [at for at in self._held_kin[cell] if _shared(selections[cell], selections[at], task_id)]
+
+    def _require_own_task(self, cell: int) -> None:
+        ids, records = self._plan.selections[cell].task_ids, self._plan.manifest.cells
+        if all(self._holders(cell, task_id) for task_id in islice(ids, _MOST_SEARCHED)):
+            held = records[self._holders(cell, ids[0])[0]].suite
+            raise InputError(
+                f"{held} is held out and has every task of {records[cell].suite}, which leaves that nothing to train "
+                f"on. Choose other `tasks` for one. If {held} is to be trained on later, start it with a weight and "
+                "call set_mix."
+            )
+
+    def check_rollout(self, cell: int, task_id: str) -> None:
         """Trainers train on what they ask for, too."""
-        record = self._plan.manifest.cells[cell]
-        require_trainable(record.suite, record.training, self._allow_test_split, _FLAG)
+        for at in (cell, *self._holders(cell, task_id)):
+            record = self._plan.manifest.cells[at]
+            require_trainable(record.suite, record.training, self._allow_test_split, _FLAG)
 
     def trained_among(self, other: Selection) -> int:
         """How many of these tasks the stream has too, under whatever suite's name."""
-        own = {self._plan.selections[at] for at in self.trained}
-        alike = [selection for selection in own if selection.suite_hash == other.suite_hash]
+        alike = {self._plan.selections[at]: at for at in self.trained if _alike(self._plan.selections[at], other)}
         return sum(
-            any(one.has(task_id) and one.identity(task_id) == other.identity(task_id) for one in alike)
+            any(_shared(other, own, task_id) and self.trains(at, task_id) for own, at in alike.items())
             for task_id in other.task_ids
         )
 
@@ -79,3 +109,15 @@ class Mix:
             for suite, weight in self.suites.items()
             if suite in held and weight != 0
         ]
+
+
+def _alike(one: Selection, other: Selection) -> bool:
+    """Whether they are of one suite. Options such as `split` matter only where tasks are generated from them."""
+    if one.suite.info.name != other.suite.info.name:
+        return False
+    listed = not (one.suite.info.generated or other.suite.info.generated)
+    return one.suite_hash == other.suite_hash or (listed and one.suite_identity == other.suite_identity)
+
+
+def _shared(own: Selection, other: Selection, task_id: str) -> bool:
+    return other.has(task_id) and other.identity(task_id) == own.identity(task_id)

@@ -5,6 +5,7 @@ import json
 from collections import Counter, deque
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from random import Random
 from typing import Any
 
 import structlog
@@ -19,7 +20,8 @@ from rollmill.feed.samplers import Sampler
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 
-_MOST_SKIPS = 10_000
+_MOST_SKIPS = 100_000
+_OFFERS = 1024
 
 
 def fits(position: Position, plan: Plan, mix: Mix) -> bool:
@@ -50,7 +52,8 @@ class Order:
                 if fitting and plan.selections[at].has(task_id):
                     self._open[position] = at, task_id
         self._redo = deque(sorted(self._open))
-        self._warned = False
+        self._offered = deque(saved.offered, _OFFERS)
+        self._offers = Counter(self._offered)
         self.follow(mix.changed({suite: weight for suite, weight in saved.mix.items() if suite in mix.suites}))
         self._restore_sampler(saved)
 
@@ -58,12 +61,6 @@ class Order:
         self.mix = mix
         self._cycles = {suite: Cycle(self._plan, cells) for suite, cells in mix.cells.items()}
         self._whole = Cycle(self._plan, mix.trained)
-        if self._sampler is not None and not (self._by_suite or self._warned) and mix.weighted and len(mix.cells) > 1:
-            self._warned = True
-            structlog.get_logger().warning(
-                "the sampler chooses among all suites, so only a weight of 0 counts; give its `next` a parameter "
-                "`suite` to let the weights choose"
-            )
 
     def take(self) -> tuple[int, int, str] | None:
         """A position, with its cell and task. None if the sampler has failed."""
@@ -88,7 +85,7 @@ class Order:
         return True
 
     def is_trained(self, position: int) -> bool:
-        return self._open[position][0] in self.mix.trained
+        return self.mix.trains(*self._open[position])
 
     def observe(self, group: Finished) -> None:
         if self._sampler is not None:
@@ -105,7 +102,9 @@ class Order:
             [cells[cell].suite, cells[cell].arm, task_id] for cell, task_id in map(self._open.__getitem__, pending)
         ]
         position = Position(self._id, next=self._next, pending=pending, pending_tasks=tasks, mix=dict(self.mix.changes))
-        position = structs.replace(position, drawn=dict(self._drawn), credit=dict(self._credit))
+        position = structs.replace(
+            position, drawn=dict(self._drawn), credit=dict(self._credit), offered=[*self._offered]
+        )
         if self._sampler is not None:
             with self._guard():
                 self._sampler_state = _as_json(self._sampler.state_dict())
@@ -129,8 +128,11 @@ class Order:
         if chosen := self._ask_sampler(suite):
             return chosen
         cycle = self._cycles[suite or self._next_suite()] if suite or self.mix.weighted else self._whole
-        self._drawn[cycle.id] += 1
-        return cycle.at(self._drawn[cycle.id] - 1)
+        while True:
+            task = cycle.at(self._drawn[cycle.id])
+            self._drawn[cycle.id] += 1
+            if self.mix.trains(*task):
+                return task
 
     def _next_suite(self) -> str:
         """The one that is furthest behind its share, so that even a small batch has the mix."""
@@ -145,14 +147,27 @@ class Order:
         if sampler is None:
             return None
         cells = self.mix.cells[suite] if suite else self.mix.trained
-        for _ in range(_MOST_SKIPS):
+        for skipped in range(_MOST_SKIPS):
             if (name := sampler.next(suite=suite) if suite else sampler.next()) is None:
                 return None
-            if found := [task for task in self._tasks.matches(name) if task[0] in cells]:
-                if len({self._plan.job.cells[cell].suite for cell, _ in found}) > 1:
+            if found := [task for task in self._tasks.matches(name) if task[0] in cells and self.mix.trains(*task)]:
+                chosen, *others = {self._plan.job.cells[cell].suite for cell, _ in found}
+                if others:
                     raise InputError(f"task {name!r} is in several suites. Write it as SUITE/{name}.")
-                return found[hash((self._next, self._plan.seed)) % len(found)]  # one of the suite's arms
+                if suite or self._keeps_to_mix(chosen, skipped):
+                    return found[hash((self._next, self._plan.seed)) % len(found)]  # one of the suite's arms
         raise InputError(f"{_MOST_SKIPS:,} of its tasks in a row are {f'not in {suite}' if suite else 'held out'}.")
+
+    def _keeps_to_mix(self, suite: str, skipped: int) -> bool:
+        """Thin out the suites that the sampler names too often. By chance, or one that cycles would lose tasks."""
+        if not (self.mix.weighted and len(self.mix.shares) > 1):
+            return True
+        if len(self._offered) == _OFFERS:
+            self._offers[self._offered[0]] -= 1
+        self._offered.append(suite)
+        self._offers[suite] += 1
+        wanted = {name: share / self._offers[name] for name, share in self.mix.shares.items() if self._offers[name]}
+        return Random(f"{self._plan.seed} {self._next} {skipped}").random() * max(wanted.values()) <= wanted[suite]
 
     @contextmanager
     def _guard(self) -> Iterator[None]:

@@ -43,6 +43,8 @@ class Position(Struct):
     """How far each cycle of tasks has come."""
     credit: dict[str, float] = {}
     """By how many visits each suite is behind its share."""
+    offered: list[str] = []
+    """The suites of the latest tasks of a sampler that is told no suite."""
     mix: dict[str, float] = {}
     """What `set_mix` was given."""
     model: str | None = None

@@ -173,8 +173,8 @@ class GroupScheduler:
 
     def request(self, names: Sequence[str], size: int, context: Any) -> Request:
         tasks = [self._tasks.find(name) for name in names]
-        for cell in {cell for cell, _ in tasks}:
-            self.mix.check_rollout(cell)
+        for task in tasks:
+            self.mix.check_rollout(*task)
         request = Request(size, [None] * len(tasks), len(tasks), context)
         self._requested.extend((request, slot, *task) for slot, task in enumerate(tasks))
         self._admit()
@@ -220,7 +220,8 @@ class GroupScheduler:
     def restore(self, groups: Iterable[Finished]) -> None:
         """Take in the groups that an earlier process did not deliver."""
         for group in groups:
-            if group.newest_version <= self._pace.version and self._order.adopt(group):
+            scored_alike = (group.rows[0].training_reward is None) == (self._scorer is None)
+            if scored_alike and group.newest_version <= self._pace.version and self._order.adopt(group):
                 self._offer(group)
             else:
                 self._store(group.rows, "rewound")

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 from hashlib import blake2b
 from itertools import accumulate
 
+from rollmill.feed.engine.mix import Mix
 from rollmill.sweep.plan import Plan
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InputError
@@ -47,11 +48,11 @@ class Tasks:
         self._plan = plan
         self._suites = [cell.suite for cell in plan.job.cells]
 
-    def names(self, cells: Sequence[int] | None = None) -> Iterator[str]:
+    def names(self, mix: Mix | None = None) -> Iterator[str]:
         """Task ids, as `suite/id` where there are several suites."""
         several = len(set(self._suites)) > 1
-        for cell in cells or range(len(self._suites)):
-            ids = self._plan.selections[cell].task_ids
+        for cell in mix.trained if mix else range(len(self._suites)):
+            ids = (task_id for task_id in self._plan.selections[cell].task_ids if not mix or mix.trains(cell, task_id))
             yield from (f"{self._suites[cell]}/{task_id}" if several else task_id for task_id in ids)
 
     def matches(self, name: object) -> list[tuple[int, str]]:

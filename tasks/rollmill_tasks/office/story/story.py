@@ -98,7 +98,7 @@ class Story(Scene):
         self.withheld = (self.vary(hint), self.vary(answer))
 
     def policy(self, title: str, body: str, rule: str, old: T, new: T) -> T:
-        """Write a policy in which `{rule}` has the value `new`, and `old` in rival editions. Return the one to follow."""
+        """Write a policy in which `{rule}` has the value `new`, and `old` elsewhere. Return the one to follow."""
         rule = self.vary(rule)
         self._publish(title, body, [Rule(rule.format(new), rule.format(old))])
         return old if self.mistake == "overridden_policy" else new
