@@ -77,5 +77,7 @@ def make_task(task_id: str, *, toolset: Toolset, difficulty: Difficulty, simulat
 
 def _answer(story: Story) -> str:
     now = story.at(0, 9).isoformat()
-    ids = (given.get("id") or new_id(new_record(endpoint.kind, given, now)) for endpoint, given in story.actions)
+    ids: list[str] = []
+    for endpoint, given in story.actions:
+        ids.append(given.get("id") or new_id(new_record(endpoint.kind, given, now), ids))
     return write_report(ids)

@@ -87,9 +87,9 @@ async def test_acting_on_the_decoy_fails(family):
         await case.fails(careless.actions, may_be_refused=family == "support.refund_return")
 
 
-@every_workflow
+@every_family
 async def test_following_the_overridden_policy_fails(family):
-    for case in cases(family):
+    for case in cases(family, DIFFICULTIES if family in WORKFLOWS else DIFFICULTIES[1:]):
         careless = case.told("overridden_policy")
         assert careless.tables == case.story.tables
         await case.fails(careless.actions)

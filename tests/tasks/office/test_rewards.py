@@ -145,6 +145,11 @@ async def test_a_report_may_name_what_was_undone_or_written_unchanged():
             assert (await act(OFFICE, TASK, told(TASK).actions + extra, *reply)).passed
 
 
+async def test_the_solutions_report_is_true_when_two_new_records_draw_one_id():
+    task = OFFICE.task("marketing.webinar_follow_up.train7-189")
+    assert (await play(OFFICE, task.id, task.solution, task.answer))[1].passed
+
+
 async def test_a_report_may_name_the_sheet_of_a_row_and_give_bare_numbers():
     task_id = "simple.log_mileage.check-0"
     easy = suite(difficulty="easy")

@@ -1,9 +1,10 @@
 """REST behaviour, written once: routing, validation, filters, pagination and errors."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterator, Mapping
 from dataclasses import dataclass
 from datetime import date
 from functools import cached_property, partial
+from itertools import count
 from typing import Any, Literal, get_args, get_origin
 
 from pydantic import BaseModel, Field, ValidationError, create_model
@@ -87,9 +88,10 @@ def new_record(kind: type[Record], arguments: Mapping[str, Any], now: str) -> Re
     return kind.model_validate({**given, **kind.stamp(now)})
 
 
-def new_id(record: Record, copy: int = 0) -> str:
+def new_id(record: Record, taken: Container[str] = ()) -> str:
     """An id that comes from the record's content, so it does not depend on what was created before it."""
-    return f"{record.prefix}-{900_000 + int(digest([record.row(), copy]), 16) % 100_000}"
+    ids = (f"{record.prefix}-{900_000 + int(digest([record.row(), copy]), 16) % 100_000}" for copy in count())
+    return next(key for key in ids if key not in taken)
 
 
 class _Query(BaseModel):
@@ -155,10 +157,7 @@ class Resource:
 
     def create(self, db: Snapshot, arguments: dict[str, Any]) -> Row:
         record = new_record(self.kind, arguments, db[SESSION]["current"]["now"])
-        copy = 0
-        while (key := new_id(record, copy)) in db[self.kind.table]:
-            copy += 1
-        record.id = key
+        record.id = new_id(record, db[self.kind.table])
         return self._store(db, record)
 
     def update(self, db: Snapshot, arguments: dict[str, Any]) -> Row:

@@ -106,14 +106,16 @@ class Story(Scene):
     def _publish(self, title: str, body: str, rules: list[Rule]) -> None:
         """Draw the side requests, and write the policy with a rule on each."""
         self._policy = self.vary(title)
+        misled = self.mistake == "overridden_policy" and not rules  # With no main rule, editions differ only in these.
         if count := _SIDE_REQUESTS[self.difficulty]:
             body, log = f"{body} {_LOGGING}", self.sheet("Decision log", "rule ruling", [])
             drawn = zip(self.rng.sample(self._side_requests, count), self.rng.sample(range(2, 40), count), strict=True)
             for side_request, number in drawn:
-                self._part = part = Part(allowed=self.one_of(True, False))
+                allowed = self.one_of(True, False)
+                self._part = part = Part(allowed=allowed != misled)
                 topic, action = side_request(self)
                 part.text = asking(self.rng, action)
-                rules.append(permission(self, f"Rule {number}: {topic}", part.allowed))
+                rules.append(permission(self, f"Rule {number}: {topic}", allowed))
                 if not part.allowed:
                     self._part = part.refusal = Part()
                 self.append(log, "rule", rule=number, ruling="allowed" if part.allowed else "forbidden")
