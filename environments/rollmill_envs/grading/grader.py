@@ -12,7 +12,7 @@ from typing import Any
 from rollmill_envs.blocking.calls import escaped, run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.wrong_thread import thread_advice
-from rollmill_envs.disk.room import room_for
+from rollmill_envs.disk.room import copying
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.disk.threads import discard
 from rollmill_envs.errors import BlockTimeout, InfrastructureError, InputError
@@ -48,7 +48,10 @@ class Evidence:
 
     @property
     def before(self) -> Snapshot:
-        return self.start.fork(self.trial.seed)
+        before = self.start.fork(self.trial.seed)
+        if type(before) is type(self.db) is DiskSnapshot and "sandbox" in self.db.attached:
+            before.attached["sandbox"] = self.db.sandbox.untouched()
+        return before
 
     @property
     def judge(self) -> Judge:
@@ -98,10 +101,14 @@ class Grader:
         if type(evidence.db) is not DiskSnapshot:
             return await self._verdict(state, named, evidence.trial)
         forks = [value for value in (*state, *named.values()) if type(value) is DiskSnapshot]
+        sandboxed = [fork for fork in forks if "sandbox" in fork.attached]
+        for fork in sandboxed:
+            fork.attached = fork.attached | {"sandbox": fork.sandbox.for_grader()}
         in_use = False
         try:
-            size = sum(fork.uncopied_bytes for fork in forks)
-            async with room_for(size, evidence.trial.activity, has_copies=True):
+            async with copying(
+                getattr(self.function, "__code__", self._name), forks, evidence.trial.activity, has_copies=True
+            ):
                 return await self._verdict(state, named, evidence.trial)
         except (CancelledError, BlockTimeout):  # It may still be running on its thread.
             in_use = True
@@ -112,6 +119,8 @@ class Grader:
             raise
         finally:
             await discard(forks, evidence.trial.activity, in_use=in_use)
+            for fork in sandboxed:
+                await fork.sandbox.close()
 
     async def _verdict(self, state: list[Snapshot], named: dict[str, Any], trial: TrialContext) -> Any:
         with AllAwaited("grader", self._name):

@@ -9,6 +9,7 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import AsyncExitStack, chdir, redirect_stderr, redirect_stdout, suppress
 from dataclasses import dataclass, replace
 from functools import partial
+from pathlib import Path
 from typing import TYPE_CHECKING
 
 from rollmill.runtime.changes import ChangedSweep
@@ -17,6 +18,7 @@ from rollmill.runtime.fork import Bisection, Parent, fork_plan
 from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
 from rollmill.runtime.reuse import Reuse, changes_since, needed_origin, reuse_plan, reused_cells
 from rollmill.runtime.schedule import Schedule, Source
+from rollmill.runtime.stored import hold_tables
 from rollmill.store.folder import open_folder
 from rollmill.store.manifest import Manifest, read_manifest
 from rollmill.store.reader import StoredRun
@@ -27,9 +29,9 @@ from rollmill.sweep.planner import keys_for, make_plan
 from rollmill.sweep.spec import Sweep
 from rollmill.terminal import as_argument, plain
 from rollmill_envs.errors import InputError
+from rollmill_envs.suite import Suite
 
 if TYPE_CHECKING:
-    from rollmill.query.tables import Tables
     from rollmill.runtime.launch import Outcome
 
 MAX_TRIALS = 10**11
@@ -84,7 +86,7 @@ class Launch:
                     cells = dict(enumerate(original_cells(plan, self.regrades)))
                     checking = Checking(self.accept_changes, since_original=changes_since(self.regrades, plan, cells))
                     plan = replace(plan, job=replace(plan.job, keys=keys_for(self.sweep, plan.job.cells)))
-                    source = partial(Reuse, _tables(self.regrades, stack), cells=cells)
+                    source = partial(Reuse, hold_tables(self.regrades, stack), cells=cells)
                     outcome = await start(plan, make_source=source, checking=checking)
             except ChangedSweep as refusal:
                 raise InputError(f"{refusal}{self._how_to_reuse()}") from None
@@ -93,9 +95,9 @@ class Launch:
 
     def _source(self, plan: Plan, stack: AsyncExitStack) -> Callable[[Plan, Mapping[int, Done]], Source]:
         if self.regrades:
-            return partial(Regrade, _tables(self.regrades, stack), out=self.location)
+            return partial(Regrade, hold_tables(self.regrades, stack), out=self.location)
         if self.reuses:
-            return partial(Reuse, _tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
+            return partial(Reuse, hold_tables(self.reuses, stack), cells=reused_cells(plan, self.reuses))
         return Bisection if self.forks and self.forks.step is None else Schedule
 
     def _how_to_reuse(self) -> str:
@@ -120,12 +122,6 @@ class Launch:
         )
 
 
-def _tables(run: StoredRun, stack: AsyncExitStack) -> "Tables":
-    from rollmill.query.tables import open_tables
-
-    return stack.enter_context(open_tables(run))
-
-
 def prepare(
     sweep: Sweep,
     out: str | os.PathLike[str] | None,
@@ -146,6 +142,7 @@ def prepare(
         sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades, forks=forks
     )
     folder = open_folder(launch.location)
+    _refuse_if_sandboxes_see(plan, launch.location)
     if reuses and reuses.folder.address == folder.address:
         raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
     if forks and forks.run.folder.address == folder.address:
@@ -162,6 +159,14 @@ def prepare(
             plan, reuses = replace(plan, notices=(*plan.notices, notice)), None
     launch = replace(launch, reuses=reuses)
     return replace(launch, plan=_derived(plan, launch, stored))
+
+
+def _refuse_if_sandboxes_see(plan: Plan, location: str) -> None:
+    suites = {selection.suite for selection in plan.selections} if "://" not in location else ()
+    for sandbox in (sandbox for suite in suites if isinstance(suite, Suite) for sandbox in suite.sandboxes):
+        path = Path(location).expanduser().resolve()
+        if sandbox.backend.shows(sandbox, path) or sandbox.copies(path):
+            raise InputError(f"agents could read {location} from their sandboxes: choose another --out")
 
 
 def _refuse_if_origin_is_needed(launch: Launch) -> None:

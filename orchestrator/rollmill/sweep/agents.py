@@ -24,10 +24,10 @@ from rollmill_workers.agents.loading import (
     locate_agent,
     with_options,
 )
+from rollmill_workers.agents.mounts import SCRIPTS
 from rollmill_workers.job import AgentRef
 
-PROGRAM_SETTINGS = ("env", "timeout")
-_SCRIPTS = (".py", ".js", ".mjs", ".cjs", ".ts", ".sh", ".rb")
+PROGRAM_SETTINGS = ("env", "timeout", "mounts")
 _SETTINGS = (".yaml", ".yml", ".toml", ".md")
 """Other files that a command names may be ones that it writes."""
 
@@ -86,6 +86,9 @@ class AgentLoader:
         if entry.strategy != AgentEntry().strategy:
             problem = "and agent.strategy both say what the agent is. To compare them, give each an item of `arms`."
             raise self._sweep.origin.error(_place(choices, "agent.command"), problem)
+        for path in entry.mounts:
+            if not (place := self._sweep.directory / path.replace("{dir}", ".")).exists():
+                raise self._sweep.origin.error(_place(choices, "agent.mounts"), f"there is no {place}.")
         if entry.command not in self._loaded:
             with self._sweep.origin.blame(_place(choices, "agent.command")):
                 sources = _program_files(entry.command, self._sweep.directory)
@@ -117,6 +120,7 @@ class AgentLoader:
         """The agent with its options, and what of that is part of the arm's meaning."""
         if entry.command:
             meaning = {"command": list(entry.command), "env": entry.env, "timeout": entry.timeout}
+            meaning["mounts"] = list(entry.mounts)
             given = meaning | {"command": escape(meaning["command"]), "folder": escape(str(self._sweep.directory))}
             return AgentRef(PROGRAM, options=given), {name: value for name, value in meaning.items() if value}
         options = {name: value for name, value in entry.options.items() if name in strategy.options}
@@ -145,11 +149,11 @@ def _program_files(command: Iterable[str], folder: Path) -> tuple[str, ...]:
     for word in command:
         if word.startswith("{dir}/") and "{" not in word[1:]:
             place = folder / word.removeprefix("{dir}/")
-            if not place.exists() and place.suffix in _SCRIPTS:
+            if not place.exists() and place.suffix in SCRIPTS:
                 raise InputError(f"there is no file {place}.")
-            if place.is_file() and (place.suffix in _SCRIPTS + _SETTINGS or _has_interpreter(place)):
+            if place.is_file() and (place.suffix in SCRIPTS + _SETTINGS or _has_interpreter(place)):
                 files.append(os.path.normpath(place))
-        elif Path(word[:255]).suffix in _SCRIPTS and not os.path.isabs(word) and os.path.isfile(folder / word):
+        elif Path(word[:255]).suffix in SCRIPTS and not os.path.isabs(word) and os.path.isfile(folder / word):
             raise InputError(f'the program starts in an empty folder, so write "{{dir}}/{word.removeprefix("./")}".')
     return tuple(files)
 

@@ -2,17 +2,18 @@
 
 import asyncio
 import secrets
+import socket
 import time
 from collections import deque
 from collections.abc import Awaitable, Callable, Coroutine
 from contextvars import copy_context
 from dataclasses import dataclass
-from typing import Any, TypeVar
+from typing import Any, Protocol, TypeVar
 from weakref import WeakSet
 
 from aiohttp import web
 
-from rollmill_envs.content import Parts, images_in, with_mentioned
+from rollmill_envs.content import Parts, images_in, with_mentions_shown
 from rollmill_envs.protocol import Message
 from rollmill_workers.gateway.clock import Clock, is_retried
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
@@ -40,6 +41,12 @@ _SPEAK_SCHEMA = {
 _TOO_LONG = "prompt is too long: it exceeds this model's maximum context length."
 """In the words for which clients of either provider look."""
 _KEPT_REPLIES = 16
+
+
+class Server(Protocol):
+    port: int
+
+    async def serve_also(self, listener: socket.socket) -> asyncio.Server: ...
 
 
 def over() -> Refusal:
@@ -121,9 +128,10 @@ class _Model(AgentModel):
 class Session:
     """Its `base_url`, `api_key`, `mcp_url` and `model` are what `trial.gateway` offers."""
 
-    def __init__(self, trial: Trial, episode: Episode, origin: str, on_close: Callable[[], object]) -> None:
+    def __init__(self, trial: Trial, episode: Episode, gateway: Server, on_close: Callable[[], object]) -> None:
         self.api_key = f"rollmill-{secrets.token_hex(16)}"
-        self.root_url = f"{origin}/{episode.lease.trial_id}"
+        self.gateway = gateway
+        self.root_url = f"http://127.0.0.1:{gateway.port}/{episode.lease.trial_id}"
         self.base_url, self.mcp_url = f"{self.root_url}/v1", f"{self.root_url}/{self.api_key}/mcp"
         self.model = episode.setup.samplers[AGENT].name
         self.episode, self._trial, self._on_close = episode, trial, on_close
@@ -203,7 +211,7 @@ class Session:
         """A program is given its prompt as text that mentions each image. The model gets the images in those places."""
         if not (images := [part for one in self.episode.opening for part in images_in(one.get("content"))]):
             return messages
-        return [m | {"content": with_mentioned(m["content"], images)} if m["role"] == "user" else m for m in messages]
+        return with_mentions_shown(messages, images)
 
     # Tools
 

@@ -13,7 +13,8 @@ from rollmill_envs.hints import did_you_mean
 from rollmill_envs.images import Image
 from rollmill_envs.protocol import BaseSuite, changed_parts
 from rollmill_envs.references import escape
-from rollmill_envs.suite import portable_identity
+from rollmill_envs.sandbox.trial import check_machine
+from rollmill_envs.suite import Suite, portable_identity
 from rollmill_tasks.loader import load_suite
 from rollmill_workers.agents.loading import agent_function, load_agent
 from rollmill_workers.crash_markers import CrashMarkers
@@ -87,6 +88,8 @@ class Setups:
             if changed := changed_parts(cell.expected.identity, portable_identity(suite, suite.identity())):
                 raise InputError(f"the {', '.join(changed)} of {cell.suite} differ on a worker. {_SAME_EVERYWHERE}")
             self._verified.add(suite)
+        for backend in {sandbox.backend for sandbox in suite.sandboxes} if isinstance(suite, Suite) else ():
+            check_machine(backend)
         return Setup(
             suite=suite,
             agent=load_agent(cell.strategy),
@@ -103,7 +106,8 @@ class Setups:
             admission=self._admission,
             open_gateway=self._open_gateway,
             tool_turn=self._tool_turn,
-            keep_image=self._keep_image,
+            keep_image=None if self._job.images_in_rows else self._keep_image,
+            images_in_rows=self._job.images_in_rows,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:
