@@ -86,7 +86,7 @@ class TokenInServer:
         self.aborts_after = None
         """So many tokens of each request."""
         self.on_abort = lambda: None
-        self.takes_ids = True
+        self.takes_ids = self.parses = self.constrains = True
 
     def render(self, body):
         messages = json.loads(json.dumps(body["messages"]))
@@ -108,8 +108,10 @@ class TokenInServer:
         prompt = (self.takes_ids and given) or self.render(body)
         text = self.tokenizer.decode(prompt)
         whole = self.TURNS[families.turn_in(text)]
+        if self.constrains and (pattern := body.get("structured_outputs", body).get("regex")):
+            whole = re.sub(r"\\(.)", r"\1", pattern)
         rest = self.tokenizer.encode(whole + "<end>")[len(text.rpartition("<start>assistant\n")[2]) :]
-        probe = body["messages"][0]["content"] == "Hello."
+        probe = body["messages"][0]["content"] in ("Hello.", "Go.")
         output = rest[: min(body["max_tokens"], (not probe and self.aborts_after) or len(rest))]
         finish = "stop" if output == rest else "length" if len(output) == body["max_tokens"] else "abort"
         logprobs = [-(len(prompt) + at) / 1000 for at in range(len(output))]
@@ -119,8 +121,11 @@ class TokenInServer:
         if finish == "abort":
             self.on_abort()
         delta = {"content": self.tokenizer.decode(output, skip_special_tokens=True)}
-        if "tools" in body and finish == "stop" and self.CALL in delta["content"]:
-            function = json.loads(self.CALL)
+        call = re.search("<tool_call>(.*)</tool_call>", delta["content"])
+        if self.parses and "tools" in body and finish == "stop" and call:
+            function = json.loads(call[1])
+            if not isinstance(function["arguments"], str):
+                function["arguments"] = json.dumps(function["arguments"])
             delta = {"content": whole.partition("<tool_call>")[0], "tool_calls": [{"id": "c", "function": function}]}
         choice = {"delta": delta, "finish_reason": finish, "logprobs": {"content": [{"logprob": p} for p in logprobs]}}
         chunks = [{"choices": [choice], "usage": {"prompt_tokens": len(prompt), "completion_tokens": len(output)}}]

@@ -1,22 +1,34 @@
 """A tokenizer's chat template, given messages in OpenAI chat form."""
 
+import re
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from rollmill_envs.content import as_text
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.tokens.formats import Schemas, UnreadableError
 from rollmill_workers.models.wire.codec import parse_arguments
+
+_BREAK = "\ufdd0\ufdef"
+"""Two noncharacters. No token reaches across them, and `encode` leaves them out."""
 
 
 class Template:
     def __init__(self, tokenizer: Any, options: Mapping[str, Any]) -> None:
         self._tokenizer, self._options = tokenizer, options
         self._arguments_as_text = False
-        self._added = frozenset(getattr(tokenizer, "added_tokens_decoder", ()))
+        added = getattr(tokenizer, "added_tokens_decoder", {})
+        self._added = frozenset(added)
+        self._special = {number: token.content for number, token in added.items() if token.special}
+        self._spelled_special = re.compile("|".join(map(re.escape, self._special.values())) or "(?!)")
+        # Some tokenizers would turn `cd ./a` into `cd./a`.
+        tidies = getattr(tokenizer, "clean_up_tokenization_spaces", False)
+        self._verbatim = {"clean_up_tokenization_spaces": False} if tidies else {}
 
     def render(self, messages: Sequence[Message], tools: Schemas, prompting: bool) -> str:
+        opening = next((at for at, message in enumerate(messages) if message["role"] == "assistant"), len(messages))
         text: str = self._tokenizer.apply_chat_template(
-            [self._message(message) for message in messages],
+            [self._message(message, at < opening) for at, message in enumerate(messages)],
             tools=[dict(tool) for tool in tools] or None,
             tokenize=False,
             add_generation_prompt=prompting,
@@ -34,11 +46,23 @@ class Template:
                 return await self.probe(messages, tools, prompting)
             raise UnreadableError(f"the chat template fails on a conversation with tools ({error})") from None
 
-    def encode(self, text: str) -> list[int]:
-        return list(self._tokenizer.encode(text, add_special_tokens=False))
+    def encode(self, text: str, after: str = "") -> list[int]:
+        """The ids that `text` has when it follows `after`. On its own, SentencePiece would begin it with a space."""
+        ids = []
+        for piece in text.split(_BREAK):
+            before, whole = self._encode(after) if after else [], self._encode(after + piece)
+            ids += whole[len(before) :] if whole[: len(before)] == before else self._encode(piece)
+            after = "\n"
+        return ids
 
     def decode(self, ids: list[int]) -> str:
-        text: str = self._tokenizer.decode(ids, skip_special_tokens=False)
+        text: str = self._tokenizer.decode(ids, skip_special_tokens=False, **self._verbatim)
+        return text
+
+    def without_special(self, text: str, ids: Sequence[int]) -> str:
+        """As a server leaves them out of a reply's content. One that the sample only spelled is text."""
+        for token in self._special.keys() & ids:
+            text = text.replace(self._special[token], "")
         return text
 
     def closing(self, ids: Sequence[int]) -> str:
@@ -52,10 +76,16 @@ class Template:
     def spells(self, text: str) -> bool:
         return text.strip() in self.decode(self.encode(text))
 
-    def _message(self, message: Message) -> Message:
+    def _encode(self, text: str) -> list[int]:
+        return list(self._tokenizer.encode(text, add_special_tokens=False))
+
+    def _message(self, message: Message, in_opening: bool) -> Message:
+        content = as_text(message.get("content"))  # Many templates drop a list of parts, or print it as Python does.
         if message["role"] != "assistant":
-            return message
-        message = {**message, "content": message.get("content") or ""}
+            if not in_opening:  # A tool or a user who spells a special token must not end the message with it.
+                content = self._spelled_special.sub(lambda found: found[0][0] + _BREAK + found[0][1:], content)
+            return {**message, "content": content}
+        message = {**message, "content": content}
         if reasoning := message.get("reasoning"):
             message["reasoning_content"] = reasoning
             if not (message["content"] and message.get("tool_calls")):  # gpt-oss takes one or the other with a call

@@ -128,7 +128,7 @@ class LocalPolicy:
         except UnreadableError as error:
             remedy = _WITHOUT_PARSE if given else _OTHER_FORMAT
             self._refusal = f"cannot train this policy on tasks with tools: {error}. {remedy}"
-            if await _offers_tools(plan):
+            if await offers_tools(plan):
                 raise InputError(self._refusal) from None
 
     def with_sampling(self, sampling: Sampling) -> "LocalPolicy":
@@ -170,7 +170,7 @@ class LocalPolicy:
 
         end = template.closing(history.ids)
         if end and (rest := await history.after_sample(render, end, template.first_token)) is not None:
-            return [*history.ids, *template.encode(rest)]
+            return [*history.ids, *template.encode(rest, after=end)]
         return template.encode(template.render(chat.system + chat.messages, tools, True))
 
     async def _attempt(self, chat: _TokenChat, prompt: list[int], caller: Caller, asker: Asker) -> Turn:
@@ -206,6 +206,7 @@ class LocalPolicy:
         end = end_text(self._policy.tokenizer, ids)
         written = Written(decode(ids).removesuffix(end), end, decode(prompt[-_PROMPT_END:]), chat.prompt.tools, ids)
         turn = await read(self._parse, written, cut=cut)
+        turn.text = self._template.without_special(turn.text, ids)
         turn.finish, turn.usage, turn.tokens = "length" if cut else "stop", Usage(len(prompt), len(ids)), tokens
         turn.cost_usd, turn.policy_version = 0.0, sample.policy_version
         return turn
@@ -239,7 +240,7 @@ def _blanked(message: Message) -> Message:
     return {**message, "content": "" if message.get("tool_calls") else ".", "reasoning": None}
 
 
-async def _offers_tools(plan: Plan) -> bool:
+async def offers_tools(plan: Plan) -> bool:
     """Whether the default agent has tools in the first task of any suite."""
     offered: list[object] = []
 

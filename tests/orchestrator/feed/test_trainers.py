@@ -154,6 +154,8 @@ async def test_settings_that_cannot_be_honoured_are_refused(tmp_path):
     for config in ({"batched": True}, {"chat_template": {"name_or_path": "x"}}, {"sampling_params": {"stop": ["."]}}):
         with pytest.raises(InputError, match=rf"generator\.{next(iter(config))}"):
             await sky_output(tmp_path, False, {}, **config)
+    with pytest.raises(InputError, match=r"pass generator_cfg=cfg\.generator"):
+        skyrl.Generator(sweep(), SkyEngine(), Tokenizer(), out=tmp_path)
 
 
 async def sky_output(tmp_path, step_wise, batch, engine=None, **config):

@@ -1,12 +1,15 @@
 """Every chat template in TRL's wheel, on a byte-level tokenizer that has the template's markers as special tokens."""
 
+import json
 import re
 from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
 
-from rollmill import Feed, InputError, TokenPolicy
+from rollmill import Feed, InputError, TokenPolicy, Tool
+from rollmill.feed.template import Template
+from rollmill_workers.models.tokens.formats import Written, find_parser, read
 from tests.support import families
 from tests.support.counter import serving
 from tests.support.function_model import FunctionModel
@@ -85,3 +88,25 @@ def test_a_response_template_on_the_tokenizer_adds_a_family(tmp_path):
     exec(re.search(r"```python\n(tokenizer.response_template.*?)```", page, re.DOTALL)[1], {"tokenizer": tokenizer})
     trial = play(tokenizer, families.Perfect(tokenizer), tmp_path)
     assert (trial.reward, len(trial.sequences)) == (1, 1)
+
+
+INDENTED, NAMED = ("", "paint", {"colour": "  blue\n"}), ("", "paint-it", {"coats": 2})
+PARAMETER = "<parameter=colour>\n  blue\n\n</parameter>"
+PREAMBLE = "<|channel|>commentary<|message|>Wait.<|end|><|start|>assistant<|channel|>commentary to=functions.paint"
+
+
+@pytest.mark.parametrize(
+    ("name", "text", "expected"),
+    [
+        ("qwen3_6", f"</think><tool_call>\n<function=paint>\n{PARAMETER}\n</function>\n</tool_call>", INDENTED),
+        ("glm4moe", "<tool_call>paint<arg_key>colour</arg_key><arg_value>  blue\n</arg_value></tool_call>", INDENTED),
+        ("gemma4", "<|tool_call>call:paint-it{coats:2}<tool_call|>", NAMED),
+        ("gptoss", PREAMBLE + " json<|message|>{}<|call|>", ("Wait.", "paint", {})),
+    ],
+)
+async def test_a_call_is_read_as_its_model_writes_it(name, text, expected):
+    tokenizer, tools = families.trl_tokenizer(name), [Tool.from_function(families.paint).schema]
+    template = Template(tokenizer, {})
+    prompt = template.render(families.conversation(0), tools, True)
+    turn = await read(await find_parser(template.probe, tokenizer), Written(text, "", prompt, tools), cut=False)
+    assert [(turn.text, call.name, json.loads(call.arguments)) for call in turn.calls] == [expected]

@@ -34,7 +34,7 @@ class Proxy:
             response = web.StreamResponse(status=answer.status, headers={"Content-Type": answer.content_type})
             await response.prepare(request)
             async for line in answer.content:
-                if line.startswith(b"data: {") and body["messages"][0]["content"] != "Hello.":
+                if line.startswith(b"data: {") and body["messages"][0]["content"] not in ("Hello.", "Go."):
                     chunk = json.loads(line[6:])
                     context = chunk.get("prompt_token_ids") or context
                     for choice in chunk["choices"]:

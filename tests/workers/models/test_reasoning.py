@@ -95,7 +95,7 @@ async def test_a_cut_reply_is_reasoning_once_the_template_is_known_to_open_it():
 async def test_the_token_route_of_llama_cpp(prompt, text, speech, calls):
     def server(request):
         if request.target == "/apply-template":
-            return response(200, {"prompt": prompt})
+            return response(200, {"prompt": f"{request.body['messages'][2:]}{prompt}"})
         if request.target == "/tokenize":
             pieces = [{"piece": text}, {"piece": "<end>"}]
             return response(200, {"tokens": pieces if request.body.get("with_pieces") else [1]})

@@ -1,10 +1,13 @@
 """One attempt at one model call, on any of the three APIs."""
 
+import asyncio
 import json
 import time
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
+import structlog
 from yarl import URL
 
 from rollmill_envs.protocol import Prompt
@@ -23,10 +26,12 @@ from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.providers import server_of
 from rollmill_workers.models.reasoning import Parts, separate, split
+from rollmill_workers.models.tokens import probe
 from rollmill_workers.models.tokens.chat_route import ChatTokens
+from rollmill_workers.models.tokens.formats import UnreadableError
 from rollmill_workers.models.tokens.history import Interrupted
 from rollmill_workers.models.tokens.llama_cpp import LlamaTokens
-from rollmill_workers.models.tokens.server import Server, TokenChat
+from rollmill_workers.models.tokens.server import Server, TokenChat, UnsupportedError
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
@@ -38,6 +43,12 @@ _DIALECTS: dict[str, type[Dialect]] = {
     "anthropic": Anthropic,
 }
 _MAX_CORRECTIONS = 8
+_PROBE_TOKENS = 400
+_OTHER_PARSER = (
+    "Start the server with a chat template that has tools, and with its model's parser (vLLM: "
+    "--enable-auto-tool-choice --tool-call-parser; SGLang: --tool-call-parser; llama.cpp: --jinja, with assistant "
+    "prefill). `agent.strategy: react` needs neither."
+)
 
 
 class Client:
@@ -52,6 +63,9 @@ class Client:
         self._dialect = _dialect_of(spec)(spec if self._simulated else _expanded(spec), capture_tokens)
         self._use_key((key or "").strip())
         self._token_in: dict[Route, LlamaTokens | ChatTokens] = {}
+        self._call_faults: dict[str, str | None] = {}
+        """By replica, once that is known: why it cannot be given tools."""
+        self._checking = asyncio.Lock()
         self._starts_in_reasoning = False
         """The latest whole reply showed that the model's template opens its reasoning."""
         self._may_drop_images = self._dialect.server == "ollama"
@@ -81,7 +95,9 @@ class Client:
 
     def for_model(self, name: str) -> "Client":
         """A client for other weights at the same endpoint. It can go on with this one's chats."""
-        return type(self)(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
+        other = type(self)(replace(self._spec, name=name), self._key, self._connections, self._dialect.capture_tokens)
+        other._call_faults = self._call_faults
+        return other
 
     def chat(self, prompt: Prompt) -> Chat:
         return (TokenChat if self._dialect.capture_tokens else Chat)(self._dialect, self._dialect.opening(prompt))
@@ -156,7 +172,36 @@ class Client:
             raise failure  # Out here it is not chained to the original, whose text may hold the key.
         turn.dropped = dialect.dropped
         turn.latency_s = time.monotonic() - started - turn.queued_s
+        if self._token_in and chat.opening.tools.schemas:
+            if turn.calls:
+                self._call_faults.setdefault(base_url, None)
+            elif _may_have_called(turn, chat) and (fault := await self.fault_with_calls(caller, base_url)):
+                raise CallError(fault, Remedy.STOP_RUN)
         return turn
+
+    async def fault_with_calls(self, caller: Caller, base_url: str) -> str | None:
+        """Why a feed's replica would lose a call that its model wrote well. Each is tried once."""
+        async with self._checking:
+            if base_url not in self._call_faults:
+                route = self._routes.get(base_url) or self._route(base_url)
+                chat, fault = self.chat(Prompt((), probe.TOOLS)), None
+                chat.add(probe.ASKED)
+                request, post = self._dialect.request(chat, caller, _PROBE_TOKENS), partial(self._post, route, caller)
+                try:
+                    known = self._simulated or await self._token_in[route].reads_calls(request, post)
+                except UnreadableError as error:
+                    known, fault = (
+                        True,
+                        f"cannot train {self._spec.alias} on tasks with tools: {error}. {_OTHER_PARSER}",
+                    )
+                except (UnsupportedError, RejectionError):
+                    known = False
+                except CallError:
+                    return None  # It is tried again. Raising would have the turn before it drawn again.
+                if not known:
+                    structlog.get_logger().warning(f"the tool parser at {route.shown} could not be checked")
+                self._call_faults[base_url] = fault
+        return self._call_faults[base_url]
 
     async def _in_tokens(
         self,
@@ -170,27 +215,30 @@ class Client:
     ) -> Turn:
         assert isinstance(chat, TokenChat)
         token_in = self._token_in[route]
-
-        async def post(body: list[bytes]) -> tuple[Turn, bool]:
-            extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
-            reply, queued_s = await self._http.post(
-                route, body, self._reply, on_headers, extra_header=extra, streamed=streamed
-            )
-            turn, aborted = reply.turn(caller.calls), getattr(reply, "aborted", False)
-            turn.queued_s = queued_s
-            if not aborted:
-                _refuse_if_hollow(turn, caller)
-            return turn, aborted
-
         if isinstance(token_in, LlamaTokens):
             turn = await token_in.turn(chat, caller, request, limit or self._dialect.max_output_tokens)
         else:
-            turn = await token_in.turn(chat, caller, request, limit, post)
+            turn = await token_in.turn(
+                chat, caller, request, limit, partial(self._post, route, caller, on_headers=on_headers, header=header)
+            )
             if not (turn.tokens and turn.tokens.spans):
                 self._separate(turn)
             chat.opening.tools.restore(turn)
         self._price(turn, None)
         return turn
+
+    async def _post(
+        self, route: Route, caller: Caller, body: list[bytes], on_headers: OnHeaders | None = None, header: bytes = b""
+    ) -> tuple[Turn, bool]:
+        extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
+        reply, queued_s = await self._http.post(
+            route, body, self._reply, on_headers, extra_header=extra, streamed=streamed
+        )
+        turn, aborted = reply.turn(caller.calls), getattr(reply, "aborted", False)
+        turn.queued_s = queued_s
+        if not aborted:
+            _refuse_if_hollow(turn, caller)
+        return turn, aborted
 
     def _reply(self) -> Reply[Any]:
         """The server has taken a request."""
@@ -261,6 +309,12 @@ def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:
     # A user's or judge's silence is dealt with in the trial, whoever caused it.
     if turn.usage.input == 0 or (unproven and caller.role.startswith("agent")):
         raise CallError("the reply is empty, and the server counted no tokens for it", Remedy.RETRY, billable=True)
+
+
+def _may_have_called(turn: Turn, chat: Chat) -> bool:
+    """A parser that does not fit leaves a call in the text, or swallows it."""
+    named = any(schema["function"]["name"] in turn.text for schema in chat.opening.tools.schemas)
+    return turn.finish == "stop" and (named or not turn.text)
 
 
 def _trial_header(caller: Caller) -> bytes:

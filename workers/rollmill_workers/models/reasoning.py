@@ -79,7 +79,16 @@ def split(text: str, opened: str = "", *, cut: bool = False) -> Parts:
             start = position = end + len(closer)
     if not thoughts:
         return Parts(text, [])
-    return Parts(_FRAMING.sub("", "".join(speech) + text[start:]).strip(), thoughts, opener_missing)
+    return Parts(unframed("".join(speech) + text[start:]).strip(), thoughts, opener_missing)
+
+
+def only_quoted(text: str, calls: Sequence[ToolCall]) -> bool:
+    """Whether each marker in a reply is part of an argument of its calls."""
+    return bool(calls) and len(_MARKER.findall(text)) == sum(len(_MARKER.findall(call.arguments)) for call in calls)
+
+
+def unframed(speech: str) -> str:
+    return _FRAMING.sub("", speech)
 
 
 def opening_marker(written: str) -> str | None:

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
+from rollmill_workers.models.tokens.history import shared_length
 from rollmill_workers.models.turn import Tokens, Turn
 
 NO_IDS = "the server gave no token ids"
@@ -67,7 +68,8 @@ class TokenLog:
         if tokens is None or whole is None:
             record = TurnRecord(NO_IDS, False, version, turn.finish, len(held), [], [], [])
         else:
-            shared = _shared_length(held, whole[: len(tokens.prompt_ids)])
+            prompt = whole[: len(tokens.prompt_ids)]
+            shared = len(held) if prompt[: len(held)] == held else shared_length(held, prompt)
             problem = problem_with(tokens, turn.usage.output)
             logprobs = [] if problem else [logprob for logprob in tokens.logprobs if logprob is not None]
             new_ids, forks = tokens.prompt_ids[shared:], shared < len(held)
@@ -106,10 +108,3 @@ def _packed(ids: list[int]) -> "array[int] | None":
         return array("I", ids)
     except OverflowError:  # placeholders such as -1
         return None
-
-
-def _shared_length(first: "array[int]", second: "array[int]") -> int:
-    if second[: len(first)] == first:
-        return len(first)
-    pairs = enumerate(zip(first, second, strict=False))
-    return next((position for position, (one, other) in pairs if one != other), len(second))

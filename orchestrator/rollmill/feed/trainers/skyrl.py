@@ -8,8 +8,6 @@ from dataclasses import dataclass, field
 from statistics import fmean
 from typing import Any
 
-import structlog
-
 from rollmill.feed.api import Feed
 from rollmill.feed.groups import Trial
 from rollmill.feed.token_policy import Sample, TokenPolicy, TokenRequest
@@ -54,10 +52,9 @@ class Generator:
 
     Args:
         engine: SkyRL's inference engine client.
-        generator_cfg: SkyRL's `cfg.generator`.
+        generator_cfg: SkyRL's `cfg.generator`. It is required.
         model: The name to ask the engine for, which it needs when a LoRA adapter is trained.
-        step_wise: Give a row for each sequence. Default: `generator_cfg.step_wise_trajectories`.
-        on_fork: Otherwise, which sequence to train on when a trial has several. Default: raise.
+        on_fork: Outside step-wise mode, which sequence to train on when a trial has several. Default: raise.
         parse, template_options, max_response_tokens: As for `TokenPolicy`.
         options: For `Feed`.
     """
@@ -71,7 +68,6 @@ class Generator:
         out: str | os.PathLike[str],
         generator_cfg: Any = None,
         model: str | None = None,
-        step_wise: bool = False,
         on_fork: ForkRule | None = None,
         parse: Any = None,
         template_options: dict[str, Any] | None = None,
@@ -79,10 +75,10 @@ class Generator:
         **options: Any,
     ) -> None:
         if generator_cfg is None:
-            structlog.get_logger().warning("none of SkyRL's generator settings apply: pass generator_cfg=cfg.generator")
+            raise InputError("pass generator_cfg=cfg.generator, or none of SkyRL's generator settings would apply.")
         refuse_changes(generator_cfg, "generator", _FIXED)
         self._engine, self._config, self._model, self._on_fork = engine, generator_cfg, model, check_rule(on_fork)
-        self._step_wise = self._setting("step_wise_trajectories", step_wise)
+        self._step_wise = self._setting("step_wise_trajectories", False)
         self._routes = self._setting("inference_engine.enable_return_routed_experts", False)
         if self._routes and self._step_wise:
             raise InputError("generator.step_wise_trajectories does not go with enable_return_routed_experts.")

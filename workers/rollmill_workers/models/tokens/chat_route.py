@@ -1,6 +1,7 @@
 """Token-in requests to vLLM and SGLang, whose chat routes take a prompt's ids in place of rendering its messages."""
 
 import asyncio
+import re
 from collections.abc import Awaitable, Callable, Sequence
 from typing import Any
 
@@ -11,8 +12,17 @@ from rollmill_envs.protocol import Message
 from rollmill_workers.logs import log
 from rollmill_workers.models.apis.dialect import request_seed
 from rollmill_workers.models.apis.reply import aborted, name_calls
-from rollmill_workers.models.tokens.formats import Parser, Schemas, UnreadableError, Written, find_parser, read
-from rollmill_workers.models.tokens.history import Span, seed_after
+from rollmill_workers.models.tokens import probe
+from rollmill_workers.models.tokens.formats import (
+    Parser,
+    Schemas,
+    UnreadableError,
+    Written,
+    find_parser,
+    parse_tagged,
+    read,
+)
+from rollmill_workers.models.tokens.history import Span, seed_after, shared_length
 from rollmill_workers.models.tokens.server import Server, TokenChat, UnsupportedError
 from rollmill_workers.models.turn import Caller, CallError, Turn, Usage
 from rollmill_workers.models.wire.codec import encode, members
@@ -23,6 +33,7 @@ Post = Callable[[list[bytes]], Awaitable[tuple[Turn, bool]]]
 _CONSTRAINTS = {"tool_choice", "response_format", "structured_outputs", "regex", "ebnf", "stop", "min_tokens"}
 """A server would apply these to the rest of a turn as if it were a whole one."""
 _PROMPT_END = 32
+_SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")
 
 
 class _Ids(Struct):
@@ -56,6 +67,45 @@ class ChatTokens:
             raise self._abort(chat, turn.tokens.prompt_ids if self._continues and turn.tokens else [], turn)
         return turn
 
+    async def reads_calls(self, request: list[bytes], post: Post) -> bool:
+        """Have the server sample the probe's call as its template writes it. False if that could not be done.
+
+        Raises:
+            UnreadableError: The server does not give the call back.
+        """
+        body = msgspec.json.decode(b"".join(request))
+        answered = await self._detokenize(await self._tokenize(body | {"messages": probe.ANSWERED}, True))
+        if probe.drops_tools(answered):
+            raise UnreadableError(probe.LEFT_OUT)
+        called, said = [
+            await self._tokenize(body | {"messages": [probe.ASKED, reply]}, False)
+            for reply in (probe.CALLING, probe.SPEAKING)
+        ]
+        # What both replies begin with, such as empty reasoning, goes in the prompt: a constraint holds only after that.
+        start = shared_length(called, said)
+        ids = called[start : len(called) - shared_length(called[::-1], said[::-1])]
+        text = await self._detokenize(ids)
+        if probe.NAME not in text or _CONSTRAINTS & body.keys():
+            return False
+        pattern = {"regex": _SYNTAX.sub(r"\\\g<0>", text).replace("\n", r"\n")}
+        body |= pattern if self._server.dialect.server == "sglang" else {"structured_outputs": pattern}
+        # The bias keeps a marker from being spelled in other tokens, which a parser may rightly take for text.
+        body |= {"logit_bias": dict.fromkeys(map(str, ids), 100), **self._token_fields(called[:start])}
+        try:
+            turn, was_aborted = await post([encode(body)])
+        except CallError as error:
+            if "tool-call-parser" in str(error):
+                raise UnreadableError("the server has no tool parser") from None
+            raise
+        if was_aborted:
+            raise aborted("finish reason abort")
+        if probe.is_call(turn):
+            return True
+        sampled = turn.tokens.output_ids[:-1] if turn.tokens and turn.finish == "stop" and not turn.reasoning else []
+        if sampled[:1] + sampled[-1:] == [ids[0], ids[-1]] and await self._detokenize(sampled) == text:
+            raise UnreadableError(f"the server does not read back this call, as its chat template writes it: {text!r}")
+        return False
+
     async def _prompt(self, chat: TokenChat, request: list[bytes]) -> list[int] | None:
         """None leaves the rendering to the chat route."""
 
@@ -78,7 +128,7 @@ class ChatTokens:
         prompt, sampled, dialect = history.prompt, history.sampled_ids, self._server.dialect
         rest = Turn("", [], "length", Usage(output=0))
         try:
-            parse = await self._find_parser(body) if chat.opening.tools.schemas else _as_text
+            parse = await self._find_parser(body) if chat.opening.tools.schemas else parse_tagged
             if limit is None or limit > len(sampled):
                 # Without tools, the server neither parses nor constrains what may be half a call.
                 own = {name: value for name, value in body.items() if name not in ("tools", "parallel_tool_calls")}
@@ -145,7 +195,3 @@ class ChatTokens:
             return ""
         said = await self._server.ask_if_able("/detokenize", {"tokens": ids, "skip_special_tokens": False}, _Text)
         return said.prompt or said.text or ""
-
-
-async def _as_text(written: Written) -> Message:
-    return {"content": written.text}

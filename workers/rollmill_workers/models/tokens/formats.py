@@ -1,6 +1,7 @@
 """Reading a sample in its model family's format. The parser is the first that reads back what the template writes."""
 
 import asyncio
+import json
 import re
 from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
@@ -10,25 +11,28 @@ from typing import Any, NamedTuple
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.dialect import as_turn
-from rollmill_workers.models.reasoning import left_open, separate, split
+from rollmill_workers.models.reasoning import Parts, left_open, only_quoted, separate, split, unframed
+from rollmill_workers.models.tokens import probe
 from rollmill_workers.models.tokens.history import shared_length
-from rollmill_workers.models.turn import Turn, call_as_dict
-from rollmill_workers.models.wire.codec import encode, parse_arguments
+from rollmill_workers.models.turn import Turn
+from rollmill_workers.models.wire.codec import parse_arguments
 
 Schemas = Sequence[Mapping[str, Any]]
 
-_TAGGED = re.compile(r"<tool_call>((?:(?!<tool_call>).)*?)</tool_call>", re.DOTALL)
+_TAGGED = re.compile(r'<tool_call>((?:"(?:[^"\\]|\\.)*+"|(?!</?tool_call>)[^"])*+)</tool_call>', re.DOTALL)
+"""A tag inside a JSON string is part of an argument."""
 _HARMONY_CALL = re.compile(
     r"(?:<\|channel\|>\w+)? ?(to=functions\.[^\s<]+)(?:<\|channel\|>\w+)? ?(?:<\|constrain\|>)?\w*(?=<\|message\|>)"
 )
 """gpt-oss names a tool before or after the channel. Its template, and so its response template, know only one way."""
-_SPEECH, _RESULT = "It is 3, or so.", "Probe result 7."
-_ARGUMENTS = {"text": 'It\'s "é",\nor so', "code": "75001", "count": 3, "sure": False, "items": [{"key": "a"}]}
-_TYPES = {"text": "string", "code": "string", "count": "integer", "sure": "boolean", "items": "array"}
-_PARAMETERS: dict[str, Any] = {name: {"type": kind, "description": name} for name, kind in _TYPES.items()}
-_PARAMETERS["items"]["items"] = {"type": "object", "properties": {"key": {"type": "string"}}}
-_FUNCTION = {"name": "probe_tool", "description": "Probe.", "parameters": {"type": "object", "properties": _PARAMETERS}}
-_TOOLS = [{"type": "function", "function": _FUNCTION}]
+_HARMONY_PREAMBLE = re.compile(r"<\|channel\|>commentary<\|message\|>(.*?)<\|end\|>", re.DOTALL)
+"""What gpt-oss says to the user before a call, which its response template drops."""
+_MENDED = {
+    r"\\s*(?P<value>.*?)\\s*": r"\\n?(?P<value>.*?)\\n?",
+    '"value_parser": {"name": "text"}': '"value_parser": {"name": "text", "args": {"strip": false}}',
+    r"(?P<name>\\w+)": r"(?P<name>[\\w.-]+)",
+}
+"""In a response template's JSON. As published, some strip an argument's indentation, or miss a tool like `get-user`."""
 
 
 class Written(NamedTuple):
@@ -52,9 +56,10 @@ class UnreadableError(Exception):
 
 async def read(parse: Parser, written: Written, *, cut: bool) -> Turn:
     """The sample's speech, reasoning and calls. A call in reasoning, or in a sample that was cut off, is none."""
-    parts = split(written.text, left_open(written.prompt), cut=cut)
     message = {"content": written.text} if cut else await parse(written)
-    turn = _as_turn(message)
+    turn, opened = _as_turn(message), left_open(written.prompt)
+    quoted = only_quoted(opened + written.text, turn.calls)
+    parts = Parts(written.text, []) if quoted else split(written.text, opened, cut=cut)
     if parts.may_hold(turn.calls) or (parts.thoughts and not (turn.calls or cut)):
         spoken = _as_turn(await parse(written._replace(text=parts.blank(written.text), ids=None)))
         turn = turn if len(spoken.calls) == len(turn.calls) else spoken
@@ -64,6 +69,7 @@ async def read(parse: Parser, written: Written, *, cut: bool) -> Turn:
         whole = all(thought.strip() in turn.text for thought in parts.thoughts) and turn.text.strip() != parts.speech
         parts = parts._replace(speech=parts.blank(turn.text).strip() if whole and parts.thoughts else turn.text)
     if not parts.thoughts:
+        turn.text = unframed(turn.text)
         turn.reasoning = message.get("reasoning_content") or message.get("thinking") or None
     separate(turn, parts)
     return turn
@@ -77,16 +83,12 @@ async def find_parser(
     Raises:
         UnreadableError: The template loses a call or its result, or no parser gets the call back.
     """
-    asked: Message = {"role": "user", "content": "Go."}
-    call = call_as_dict("c00000000", "probe_tool", encode(_ARGUMENTS).decode())
-    calling: Message = {"role": "assistant", "content": "", "tool_calls": [call]}
-    result = {"role": "tool", "tool_call_id": "c00000000", "name": "probe_tool", "content": _RESULT}
-    prompt = await render([asked], _TOOLS, True)
-    called = _reply_in(await render([asked, calling], _TOOLS, False), prompt)
-    if "probe_tool" not in called.text or _RESULT not in await render([asked, calling, result], _TOOLS, True):
-        raise UnreadableError("the chat template leaves out tool calls or their results")
-    said = _reply_in(await render([asked, {"role": "assistant", "content": _SPEECH}], _TOOLS, False), prompt)
-    ending = said.text.partition(_SPEECH)[2]
+    prompt = await render([probe.ASKED], probe.TOOLS, True)
+    called = _reply_in(await render([probe.ASKED, probe.CALLING], probe.TOOLS, False), prompt)
+    if probe.NAME not in called.text or probe.RESULT not in await render(probe.ANSWERED, probe.TOOLS, True):
+        raise UnreadableError(probe.LEFT_OUT)
+    said = _reply_in(await render([probe.ASKED, probe.SPEAKING], probe.TOOLS, False), prompt)
+    ending = said.text.partition(probe.SPEECH)[2]
     samples = [one._replace(text=one.text.removesuffix(ending), end=ending) if one.text.endswith(ending) else one
                for one in (called, said)]  # fmt: skip
 
@@ -96,10 +98,7 @@ async def find_parser(
             call_turn, speech_turn = [await read(parse, sample, cut=False) for sample in samples]
         except Exception as error:
             raise UnreadableError(f"the parser fails on {called.text!r} ({error!r})") from error
-        calls = [(made.name, parse_arguments(made.arguments)) for made in call_turn.calls]
-        if calls == [("probe_tool", _ARGUMENTS)] and (
-            given or (speech_turn.text.strip(), speech_turn.calls) == (_SPEECH, [])
-        ):
+        if probe.is_call(call_turn) and (given or (speech_turn.text.strip(), speech_turn.calls) == (probe.SPEECH, [])):
             return parse
     tried = "`parse` does not read" if given else "no parser reads"
     raise UnreadableError(f"{tried} back this call, as the chat template writes it: {called.text!r}")
@@ -107,7 +106,7 @@ async def find_parser(
 
 async def parse_tagged(written: Written) -> Message:
     """JSON in `<tool_call>` tags, which needs no library. A call that is not well formed stays text, as in vLLM."""
-    calls = [parse_arguments(body) for body in _TAGGED.findall(written.text)]
+    calls = [parse_arguments(body) for body in _TAGGED.findall(written.text) if written.tools]
     if not calls or not all(call and isinstance(call.get("name"), str) for call in calls):
         return {"content": written.text}
     return {"content": _TAGGED.sub("", written.text).strip(), "tool_calls": [{"function": call} for call in calls]}
@@ -143,12 +142,19 @@ def _has_library() -> bool:
 def _library_parser(template: Mapping[str, Any], ending: str) -> Parser:
     from transformers.utils.chat_parsing import parse_response
 
+    source = json.dumps(template)
+    for published, mended in _MENDED.items():
+        source = source.replace(published, mended)
+    template = json.loads(source)
+
     async def parse(written: Written) -> Message:
         text = _HARMONY_CALL.sub(r" \1<|channel|>commentary json", written.text)
+        text = _HARMONY_PREAMBLE.sub(r"<|channel|>final<|message|>\1<|return|>", text)
         for end in dict.fromkeys((written.end, ending)):  # A model may have more end tokens than its template.
             with suppress(ValueError, TypeError, KeyError, AttributeError, RecursionError):
                 message = parse_response(text + end, template, prefix=written.prompt, tools=list(written.tools))
-                if all(isinstance(call["function"]["name"], str) for call in message.get("tool_calls", ())):
+                calls = message.get("tool_calls", ())
+                if all(written.tools and isinstance(call["function"]["name"], str) for call in calls):
                     return {**message, "content": (message.get("content") or "").removesuffix(end)}
         return {"content": written.text}
 
@@ -159,7 +165,7 @@ def _reply_in(conversation: str, prompt: str) -> Written:
     """A generation prompt may begin the reply otherwise than the history does, as with an open `<think>`."""
     shared = prompt[: shared_length(prompt, conversation)]
     shared = shared if shared == prompt else re.sub(r"<[^<>]*\Z", "", shared)
-    return Written(conversation[len(shared) :].rstrip(), "", shared, _TOOLS)
+    return Written(conversation[len(shared) :].rstrip(), "", shared, probe.TOOLS)
 
 
 def _as_turn(message: Message) -> Turn:

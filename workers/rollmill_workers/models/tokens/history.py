@@ -117,8 +117,8 @@ def seed_after(seed: int, sampled: int) -> int:
     return (seed + sampled * 0x9E3779B1) & 0x7FFF_FFFF
 
 
-def shared_length(first: str, second: str) -> int:
-    return bisect_left(range(len(first)), True, key=lambda at: not second.startswith(first[: at + 1]))
+def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
+    return bisect_left(range(len(first)), True, key=lambda at: second[: at + 1] != first[: at + 1])
 
 
 def _stand_in(turn: Turn, digit: str) -> Turn:

@@ -17,11 +17,12 @@ from rollmill_workers.models.apis.openai_chat_reply import real_logprob
 from rollmill_workers.models.apis.reply import name_calls
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
-from rollmill_workers.models.reasoning import left_open, separate, split
+from rollmill_workers.models.reasoning import Parts, left_open, only_quoted, separate, split
+from rollmill_workers.models.tokens import probe
+from rollmill_workers.models.tokens.formats import UnreadableError
 from rollmill_workers.models.tokens.server import Server, TokenChat
-from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage
+from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage, call_as_dict
 
-_PROBE = "rollmill_probe"
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
 _JSON_GRAMMAR = r"""
 object ::= "{" ws (string ":" ws value ws ("," ws string ":" ws value ws)*)? "}"
@@ -116,9 +117,12 @@ class LlamaTokens:
         turn = Turn(sampled.content, [], "length" if sampled.stop_type == "limit" else "stop", usage, sampled.model)
         # Unlike the content, the pieces spell out special tokens, which some families' markers are.
         text = b"".join(pieces[:-1] if sampled.stop_type == "eos" else pieces).decode(errors="replace")
-        parts = split(text, left_open(rendered.prompt), cut=turn.finish != "stop")
+        opened = left_open(rendered.prompt)
+        parts = split(text, opened, cut=turn.finish != "stop")
         if chat.opening.tools.schemas and sampled.stop_type == "eos" and sampled.content:
             read = await self._read_calls(request, text, sampled.tokens[-1])
+            if read and only_quoted(opened + text, read.calls):
+                parts = Parts(text, [])
             if read and parts.may_hold(read.calls):
                 spoken = await self._read_calls(request, parts.blank(text), sampled.tokens[-1])
                 read = read if spoken and len(spoken.calls) == len(read.calls) else spoken
@@ -129,6 +133,21 @@ class LlamaTokens:
         separate(turn, parts)
         turn.tokens = Tokens(prompt, sampled.tokens, await self._logprobs(prompt, sampled, pieces))
         return turn
+
+    async def reads_calls(self, request: list[bytes], post: object) -> bool:
+        """As in `ChatTokens`, but this server can simply be given the call."""
+        body = msgspec.json.decode(b"".join(request))
+        if probe.drops_tools(
+            (await self._ask("/apply-template", body | {"messages": probe.ANSWERED}, _Rendered)).prompt
+        ):
+            raise UnreadableError(probe.LEFT_OUT)
+        text, ending = await self._written(probe.CALLING)
+        if probe.NAME not in text:
+            return False
+        end_token = (await self._ask("/tokenize", {"content": ending}, _Ids)).tokens[0]
+        if not ((turn := await self._read_calls(request, text, end_token)) and probe.is_call(turn)):
+            raise UnreadableError(f"the server does not read back this call, as its chat template writes it: {text!r}")
+        return True
 
     async def _tokenize(self, rendered: _Rendered) -> list[int]:
         return (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
@@ -191,22 +210,23 @@ class LlamaTokens:
 
     async def _learn_call_format(self) -> tuple[str, ...]:
         """What the template writes around a call's name and JSON arguments, if it opens the call with a tag."""
-        function = {"name": _PROBE, "arguments": '{"k":"v"}'}
-        call = {"id": "c00000000", "type": "function", "function": function}
-        renderings = []
-        for said in ({"content": _PROBE}, {"content": "", "tool_calls": [call]}):
-            user = {"role": "user", "content": "?"}
-            body = {"messages": [user, {"role": "assistant", **said}, user]}
-            try:
-                renderings.append((await self._ask("/apply-template", body, _Rendered)).prompt)
-            except RejectionError:
-                return ()
-        opening, _, ending = renderings[0].partition(_PROBE)
-        if not (renderings[1].startswith(opening) and renderings[1].endswith(ending)):
-            return ()
-        written = renderings[1].removeprefix(opening).removesuffix(ending).lstrip()
-        match = re.fullmatch(rf'({_TAG.pattern})(.*){_PROBE}(.*)\{{"k": ?"v"\}}(.*)', written, re.DOTALL)
+        written, _ = await self._written(
+            {**probe.CALLING, "tool_calls": [call_as_dict("c00000000", probe.NAME, '{"k":"v"}')]}
+        )
+        match = re.fullmatch(rf'({_TAG.pattern})(.*){probe.NAME}(.*)\{{"k": ?"v"\}}(.*)', written, re.DOTALL)
         return (match[1] + match[2], match[3], match[4]) if match else ()
+
+    async def _written(self, calling: Message) -> tuple[str, str]:
+        """What the template writes for a message with a call, and after it. Empty if that cannot be told."""
+        bodies = ({"messages": [probe.ASKED, reply, probe.ASKED]} for reply in (probe.SPEAKING, calling))
+        try:
+            said, called = [(await self._ask("/apply-template", body, _Rendered)).prompt for body in bodies]
+        except RejectionError:
+            return "", ""
+        opening, _, ending = said.partition(probe.SPEECH)
+        if not (called.startswith(opening) and called.endswith(ending)):
+            return "", ""
+        return called.removeprefix(opening).removesuffix(ending).lstrip(), ending
 
 
 def _literal(text: str) -> str:
