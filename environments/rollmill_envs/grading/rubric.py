@@ -40,7 +40,7 @@ class Rubric:
         self._checks = [(item, Grader(item.test, scope)) for item in checks]
         self._grade = None if task.grade is None else Grader(task.grade, scope)
         self._expected: Expected | None = None
-        self._solving: asyncio.Event | None = None
+        self._solving: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
         self._holds_at_start: dict[int, bool] = {}
 
     @property
@@ -63,12 +63,14 @@ class Rubric:
 
     async def expected(self, solve: Callable[[], Awaitable[Snapshot]], activity: Activity) -> Expected | None:
         """Run the solution, once for all trials unless it draws from a trial's random numbers."""
-        while self._solving:
+        # Feeds in one process share a suite but not a loop, and an event wakes only its own loop.
+        while (solving := self._solving) and solving[0] is asyncio.get_running_loop():
             with queueing(activity):
-                await self._solving.wait()
+                await solving[1].wait()
         if self._expected or not self._compares_state:
             return self._expected
-        self._solving = solved = asyncio.Event()
+        solved = asyncio.Event()
+        self._solving = asyncio.get_running_loop(), solved
         try:
             db = await solve()
             expected = db.changes(), db

@@ -7,7 +7,8 @@ from itertools import islice
 import pytest
 
 import rollmill
-from rollmill import Feed, FeedError, InputError, NoSignalError
+from rollmill import Feed, FeedError, InputError, NoSignalError, Sample, Suite, Task, TokenPolicy, call
+from tests.support.chat_formats import Tagged
 from tests.support.counter import wait_until
 from tests.support.sweeps import write_sweep
 from tests.support.token_server import END, logprob, sweep_for, task_of, turn_of
@@ -242,3 +243,23 @@ async def test_feeds_can_share_a_suite(server, tmp_path):
 
     feeds = [Feed(sweep_for(server, tasks=500), out=tmp_path / name) for name in "abc"]
     assert len({groups[0].trials[0].trial_id for groups in await asyncio.gather(*map(sample, feeds))}) == 1
+
+
+async def test_feeds_that_share_a_task_may_run_its_solution_at_once(tmp_path):
+    entered = set()
+
+    async def pick(db, n: int) -> str:
+        """Pick a number."""
+        entered.add(asyncio.get_running_loop())
+        while len(entered) < 2:
+            await asyncio.sleep(0.01)
+        db["picks"]["last"] = {"n": n}
+        return "ok"
+
+    async def sample(name):
+        policy = TokenPolicy(lambda request: Sample([257], [-1.0]), Tagged())
+        async with Feed({"suites": [{"use": shared}]}, out=tmp_path / name, policy=policy) as feed:
+            return (await feed.rollout(["t"], 1))[0].trials[0].reward
+
+    shared = Suite("shared", state={"picks": {}}, tools=[pick], tasks=[Task("t", "?", solution=[call("pick", n=1)])])
+    assert await asyncio.gather(sample("a"), sample("b")) == [0, 0]
