@@ -7,6 +7,7 @@ from typing import Any
 
 import msgspec
 
+from rollmill.feed.token_policy import offers_tools
 from rollmill.runtime.runner import MAX_TRIALS
 from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import load_sweep
@@ -137,7 +138,7 @@ def with_local_agent(sweep: Sweep, job: Job, agent: ChatModel) -> LocalAgentJob:
 
 
 async def require_token_ids(plan: Plan) -> None:
-    """Make one short call. A server that is merely down is left to the run, which retries and reports it."""
+    """Make one short call, and try the tool parser. A server that is merely down is left to the run."""
     cell = plan.job.cells[0]
     spec = cell.agent
     if spec.endpoint.api != "openai-chat":
@@ -147,9 +148,12 @@ async def require_token_ids(plan: Plan) -> None:
     chat = client.chat(Prompt(()))
     chat.add({"role": "user", "content": "Hello."})
     caller = Caller(cell.suite, plan.selections[0].task_ids[0], cell.arm, 0, "agent", plan.seed)
+    url, with_tools = spec.endpoint.replicas[0], await offers_tools(plan)
     try:
         async with asyncio.timeout(_PROBE_S):
-            turn = await client.send(chat, caller, spec.endpoint.replicas[0], max_output=_PROBE_TOKENS)
+            turn = await client.send(chat, caller, url, max_output=_PROBE_TOKENS)
+            if with_tools and turn.tokens and (fault := await client.fault_with_calls(caller, url)):
+                raise InputError(fault)
     except (CallError, TimeoutError) as error:
         if isinstance(error, CallError) and error.remedy in (Remedy.FAIL_ATTEMPT, Remedy.STOP_RUN):
             raise _no_ids(spec, f"a request for token ids was refused ({error})") from None
