@@ -80,7 +80,7 @@ def _spell(value: Any) -> str:
 def _object(value: Any, within: tuple[int, ...]) -> Any:
     kind = type(value)
     if isinstance(value, Fixture):
-        return [kind.__name__, value.original.digest]
+        return [kind.__name__, value.original.digest, *filter(None, [value.now])]
     if isinstance(value, PurePath):
         return value.name if value.is_absolute() else str(value)
     if isinstance(value, str | int | float | Fraction | range):

@@ -1,5 +1,6 @@
 """A trial's verdict and the evidence for it. Stored as JSON in the `grade` column."""
 
+from collections.abc import Iterable
 from typing import Any, Literal
 
 from msgspec import Struct
@@ -8,6 +9,7 @@ LARGEST_METRIC = 1e100
 """The squares of larger ones could not be added up."""
 MORE = "(more)"
 """The key of a change or a difference that stands for the rest of its table's."""
+_SHOWN_CHARS = 300
 
 
 class CheckResult(Struct, omit_defaults=True):
@@ -61,3 +63,12 @@ class Grade(Struct, omit_defaults=True):
     """The replies that the grader was given. The trial fills this in."""
     metrics: dict[str, float] = {}
     """Further numbers to report, by name. They count for nothing in the reward."""
+
+
+def unmet(checks: Iterable[CheckResult]) -> str:
+    """The failed checks, each with the end of its detail, which is where a command's output names the cause."""
+    failed = ((one.name, " ".join(one.detail.split())) for one in checks if not one.passed and one.kind != "ignored")
+    return "; ".join(
+        f"{name}: {'...' * (len(detail) > _SHOWN_CHARS)}{detail[-_SHOWN_CHARS:]}" if detail else name
+        for name, detail in failed
+    )

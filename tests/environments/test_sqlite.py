@@ -142,6 +142,70 @@ async def test_writes_count_however_a_tool_leaves_the_connection(shop):
     assert [change.key for change in grade.changes] == ["4", "5", "6", "7"]
 
 
+WIPE, NOTE = "DELETE FROM tags", "INSERT INTO log VALUES (1, 1)"
+
+
+@pytest.mark.parametrize("isolation_level", ["", "IMMEDIATE", None])
+@pytest.mark.parametrize(
+    "statements",
+    [
+        ["BEGIN", WIPE, "SELECT * FROM tags", "ROLLBACK", NOTE],
+        [NOTE, "-- try; see\nbegin immediate transaction;", WIPE, "rollback", "BEGIN", WIPE, "ROLLBACK"],
+        ["SAVEPOINT a", NOTE, "SAVEPOINT b", WIPE, "ROLLBACK TO b", "RELEASE a", "VACUUM"],
+        ["BEGIN", NOTE, "COMMIT", "BEGIN", WIPE, "ROLLBACK"],
+        ["BEGIN", NOTE],
+    ],
+)
+async def test_the_models_transaction_spans_calls(shop, statements, isolation_level):
+    suite = suite_on(shop, [NOTE], lambda connection: setattr(connection, "isolation_level", isolation_level))
+    seen, grade = await play(suite, steps(*statements))
+    assert grade.passed and not any(one.error for one in seen)
+
+
+async def test_a_tools_own_transaction_ends_with_its_call_unless_it_is_all_that_the_tool_does(shop):
+    def begin(db):
+        db["shop"].execute("BEGIN")
+
+    def several(db, script: str):
+        cursor = db["shop"].cursor()
+        for statement in script.split(";"):
+            cursor.execute(statement)
+
+    def note(db, really: bool):
+        db["shop"].execute("BEGIN")
+        if really:
+            db["shop"].execute(NOTE)
+
+    calls = [call("note", really=False), call("note", really=True), call("begin"), *steps(WIPE, "ROLLBACK")]
+    calls += [call("several", script=f"BEGIN; {WIPE}"), *steps("ROLLBACK")]
+    seen, grade = await play(suite_on(shop, [NOTE], tools=[sql, begin, several, note]), calls)
+    assert grade.passed and not any(one.error for one in seen)
+
+
+async def test_a_transaction_that_is_left_open_and_breaks_a_constraint_is_undone(shop):
+    suite = suite_on(shop, on_connect=lambda connection: connection.execute("PRAGMA foreign_keys = ON"))
+    _, grade = await play(suite, steps("BEGIN", "INSERT INTO \"line items\" VALUES (9, 'z', 1)"))
+    assert grade.changes == []
+
+
+async def test_a_stopped_clock_is_read_by_defaults_triggers_queries_and_graders(tmp_path):
+    script = """
+        CREATE TABLE t (id INTEGER PRIMARY KEY, made DEFAULT CURRENT_TIMESTAMP, seen);
+        CREATE INDEX by_day ON t (date(made));
+        CREATE TRIGGER s AFTER INSERT ON t BEGIN UPDATE t SET seen = strftime('%H:%M:%f', 'now'); END;
+    """
+    path, insert = make_database(tmp_path / "t.db", script), "INSERT INTO t (id) VALUES (1)"
+    today = [lambda db: sql(db, "SELECT date(made) = CURRENT_DATE FROM t").fetchone() == (1,)]
+    task = Task("t", "Go.", solution=steps(insert), checks=today)
+    suite = Suite("s", state={"shop": Sqlite(path, now="2025-03-01T10:00:00.25+01:00")}, tools=[sql], tasks=[task])
+    query = "SELECT *, date('NOW', '-1 day'), time(), strftime('%Y'), date('2001-01-31', '+1 day'), date(NULL) FROM t"
+    seen, grade = await play(suite, steps(insert, query))
+    assert seen[1].text == '[[1,"2025-03-01 09:00:00","09:00:00.250","2025-02-28","09:00:00","2025","2001-02-01",null]]'
+    assert grade.passed
+    with pytest.raises(InputError, match="now must be a date"):
+        Sqlite(path, now="noon")
+
+
 async def test_one_connection_serves_a_trial_and_a_deferred_constraint_undoes_its_call(shop):
     def connect(connection):
         connection.execute("PRAGMA foreign_keys = ON")

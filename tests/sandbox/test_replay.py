@@ -111,6 +111,10 @@ def test_reuse_goes_on_from_todays_output_and_a_fork_from_the_stored_one(tmp_pat
     arguments = ["fork", tmp_path / "old", old[0]["trial_id"], "--at", 1, "--repeats", 2, "--out", tmp_path / "forks"]
     assert cli(*arguments).code == 0
     assert [shown(row) for row in rows(rollmill.open(tmp_path / "forks"))] == [shown(old[0])] * 2
+    code, _, err = cli(
+        "fork", tmp_path / "old", old[1]["trial_id"], "--at", 2, "--repeats", 1, "--out", tmp_path / "no"
+    )
+    assert code == 3 and "the sandbox's files or the command's status differ" in err and "--at 0." in err
 
 
 @pytest.mark.parametrize("kept", [upper.MOST_SAVED, 0])

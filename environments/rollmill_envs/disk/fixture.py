@@ -3,7 +3,7 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from pathlib import Path
 from typing import Any, Self
 
@@ -93,8 +93,8 @@ class Copy(ABC):
     def copy(self, folder: Path) -> "Copy":
         """For a grader, in an empty folder. Called after `close`."""
 
-    def commit(self) -> None:  # noqa: B027
-        """Keep what a tool call wrote, or undo it and raise ToolError."""
+    def commit(self, arguments: Sequence[object]) -> None:  # noqa: B027
+        """Keep what a tool call wrote, or undo it and raise ToolError. `arguments`: the values that it was given."""
 
     def close(self, *, in_use: bool = False) -> None:  # noqa: B027
         """It is `in_use` if a call that was given up on may still be running."""
@@ -103,6 +103,7 @@ class Copy(ABC):
 class Fixture(ABC):
     _path: Path
     exclude: tuple[str, ...] = ()
+    now: str | None = None
     _senders_digest: str | None = None
 
     def __getstate__(self) -> dict[str, Any]:

@@ -9,7 +9,7 @@ from pathlib import Path
 
 from rollmill_envs.disk.files import leads_out, walk
 from rollmill_envs.disk.fixture import Copy, Fixture, Limit, Original, beside_caller
-from rollmill_envs.disk.tree import Tree, copy_for_reading, version_of
+from rollmill_envs.disk.tree import Modes, Tree, copy_for_reading, version_of
 from rollmill_envs.errors import InfrastructureError, InputError
 from rollmill_envs.state.edits import Edits, Place
 
@@ -76,6 +76,11 @@ def _common_write_bits(tree: Tree) -> int | None:
     return modes[0] & _WRITE if found <= {modes[0] & _WRITE} else None
 
 
+def modes_of_a_copy(tree: Tree, write_bits: int) -> Modes:
+    """`write_bits` are those that a new file gets where the copy is used."""
+    return partial(_as_if_made_here, _common_write_bits(tree), write_bits)
+
+
 def _as_if_made_here(common: int | None, here: int, mode: int) -> int:
     """Otherwise a tool could not edit a write-protected fixture, and writing a file anew would change its mode."""
     return stat.S_IMODE(mode & ~_WRITE | here if mode & stat.S_IROTH and mode & _WRITE == common else mode)
@@ -100,7 +105,7 @@ class _FolderCopy(FolderForReading):
     def __init__(self, tree: Tree, path: Path) -> None:
         super().__init__(path)
         self._tree = tree
-        self._modes = partial(_as_if_made_here, _common_write_bits(tree), path.parent.stat().st_mode & _WRITE)
+        self._modes = modes_of_a_copy(tree, path.parent.stat().st_mode & _WRITE)
         tree.copy(path, self._modes)
         self._inodes = array("Q", (os.lstat(f"{path}/{name}").st_ino for name in tree.entries))
         os.utime(path.parent)

@@ -2,7 +2,7 @@
 
 import errno
 import threading
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import ExitStack
 from pathlib import Path
 from typing import Any
@@ -115,11 +115,11 @@ class DiskSnapshot(Snapshot):
         if isinstance(self._base.get(name), Fixture):
             raise InfrastructureError(f"db[{name!r}] cannot be replaced or removed. Change what it holds.")
 
-    def commit(self) -> None:
+    def commit(self, arguments: Sequence[object]) -> None:
         """Call it after each tool call. Raises ToolError if a database refused what the call wrote."""
         with ExitStack() as stack:
             for copy in self._copies.values():
-                stack.callback(copy.commit)
+                stack.callback(copy.commit, arguments)
 
     @property
     def uncopied(self) -> dict[str, int]:

@@ -2,8 +2,9 @@
 
 import os
 import sqlite3
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing, contextmanager, suppress
+from datetime import datetime
 from pathlib import Path
 from typing import Any
 
@@ -11,6 +12,8 @@ from rollmill_envs.disk import sql_rows
 from rollmill_envs.disk.files import copy_file, reading
 from rollmill_envs.disk.fixture import Copy, Fixture, Limit, Original, beside_caller, edited_meanwhile
 from rollmill_envs.disk.scratch import scratch
+from rollmill_envs.disk.sql_clock import in_utc, stop_clock
+from rollmill_envs.disk.sql_connection import Connection
 from rollmill_envs.errors import InfrastructureError, InputError, ToolError
 from rollmill_envs.state.edits import Edits, Place
 
@@ -25,6 +28,8 @@ _REFUSED_PRAGMAS = frozenset(
 _STEPS_BETWEEN_CHECKS = 1_000_000
 _MOST_STEPS = 1_000_000_000
 """Of SQLite's, in one tool call. Unlike seconds, they are the same on a busy machine and in a replay."""
+_STEPS_OF_A_DATE = 500
+"""As many take about as long as a date function under `now`, which goes through Python."""
 
 
 class Sqlite(Fixture):
@@ -33,10 +38,14 @@ class Sqlite(Fixture):
     Args:
         path: Relative to the suite's file. The database is only ever read.
         on_connect: Called with each new connection, to set pragmas or a `row_factory`, or add functions.
+        now: A time at which SQLite's clock stands still, so that trials that read what it stamped can be replayed.
     """
 
-    def __init__(self, path: str | os.PathLike[str], *, on_connect: OnConnect | None = None) -> None:
+    def __init__(
+        self, path: str | os.PathLike[str], *, on_connect: OnConnect | None = None, now: str | datetime | None = None
+    ) -> None:
         self._path, self._on_connect = beside_caller(path), on_connect
+        self.now = None if now is None else in_utc(now)
         self._refuse_unless(self.path.is_file(), "database")
         if sqlite3.sqlite_version_info < _OLDEST:
             raise InputError(f"Sqlite needs SQLite 3.37 or later, and this Python has {sqlite3.sqlite_version}.")
@@ -61,7 +70,7 @@ class Sqlite(Fixture):
         original = self.original
         assert isinstance(original, _Database)
         with original.unedited():
-            return _DatabaseCopy(_copy(original.path, folder), original, self._on_connect)
+            return _DatabaseCopy(_copy(original.path, folder), original, self._on_connect, self.now)
 
 
 def _parts(path: Path) -> dict[str, tuple[int, int]]:
@@ -143,20 +152,6 @@ def _for_reading(address: str, on_connect: OnConnect | None) -> sqlite3.Connecti
     return connection
 
 
-class _Connection(sqlite3.Connection):
-    is_closed = False
-
-    def close(self) -> None:
-        """Its writes count, whether or not they were committed."""
-        if not self.is_closed:
-            self.commit()
-            self.abandon()
-
-    def abandon(self) -> None:
-        self.is_closed = True
-        super().close()
-
-
 def _authorize(action: int, first: str | None, second: str | None, *_: object) -> int:
     """SQL that a model wrote may reach neither other files nor the settings that all connections share."""
     if action == sqlite3.SQLITE_ATTACH:
@@ -169,10 +164,10 @@ def _authorize(action: int, first: str | None, second: str | None, *_: object) -
 class _DatabaseCopy(Copy):
     """One connection serves the whole trial, since pragmas, temporary tables and `last_insert_rowid` belong to it."""
 
-    def __init__(self, path: Path, original: _Database, on_connect: OnConnect | None) -> None:
-        self._path, self._original, self._on_connect = path, original, on_connect
+    def __init__(self, path: Path, original: _Database, on_connect: OnConnect | None, now: str | None) -> None:
+        self._path, self._original, self._on_connect, self._now = path, original, on_connect, now
         self._steps = 0
-        self._connection: _Connection | None = None
+        self._connection: Connection | None = None
         os.utime(path, ns=(0, 0))  # So that any write shows.
 
     def value(self) -> sqlite3.Connection:
@@ -183,34 +178,39 @@ class _DatabaseCopy(Copy):
                 raise InfrastructureError(f"Connecting to a copy of {self._path.name} failed: {error!r}") from error
         return self._connection
 
-    def _connect(self) -> _Connection:
-        connection = sqlite3.connect(self._path, factory=_Connection, check_same_thread=False, cached_statements=16)
+    def _connect(self) -> Connection:
+        connection = sqlite3.connect(self._path, factory=Connection, check_same_thread=False, cached_statements=16)
         # A copy need not survive a crash, and a journal in memory takes no descriptor.
         connection.executescript("PRAGMA synchronous = OFF; PRAGMA journal_mode = MEMORY")
         connection.set_authorizer(_authorize)
         connection.set_progress_handler(self._has_run_too_long, _STEPS_BETWEEN_CHECKS)
+        if self._now:
+            stop_clock(connection, self._now, self._count_date)
         if self._on_connect:
             self._on_connect(connection)
             connection.commit()
         return connection
+
+    def _count_date(self) -> None:
+        self._steps += _STEPS_OF_A_DATE
 
     def _has_run_too_long(self) -> bool:
         """It is also where `run.block_timeout`, which can interrupt only Python, gets at a query."""
         self._steps += _STEPS_BETWEEN_CHECKS
         return self.serves_tools and self._steps > _MOST_STEPS
 
-    def commit(self) -> None:
+    def commit(self, arguments: Sequence[object]) -> None:
         steps, self._steps = self._steps, 0
-        self._commit()
+        self._commit(arguments)
         if steps > _MOST_STEPS:
             raise ToolError("Error: the query took too long, and was stopped.")
 
-    def _commit(self) -> None:
+    def _commit(self, arguments: Sequence[object]) -> None:
         connection = self._connection
         if connection is None or connection.is_closed:
             return
         try:
-            connection.commit()
+            connection.end_call(arguments)
         except sqlite3.IntegrityError as error:  # A deferred constraint.
             connection.rollback()
             raise ToolError(f"Error: {error}") from error
@@ -220,8 +220,17 @@ class _DatabaseCopy(Copy):
 
     def close(self, *, in_use: bool = False) -> None:
         connection, self._connection = self._connection, None
-        if connection and not connection.is_closed:
-            connection.interrupt() if in_use else connection.abandon()  # Closing it under a query could crash.
+        if connection is None or connection.is_closed:
+            return
+        if in_use:  # Closing it under a query could crash.
+            connection.interrupt()
+            return
+        try:
+            if connection.spans_calls:  # These writes too count without a commit, unless they break a constraint.
+                with suppress(sqlite3.IntegrityError):
+                    connection.commit()
+        finally:
+            connection.abandon()
 
     def changes(self, name: str, limit: Limit) -> dict[Place, Edits]:
         if (parts := _parts(self._path)).keys() == {""} and parts[""][1] == 0:
@@ -236,4 +245,4 @@ class _DatabaseCopy(Copy):
             return sql_rows.changes(connection, name, limit)
 
     def copy(self, folder: Path) -> Copy:
-        return _DatabaseCopy(_copy(self._path, folder), self._original, self._on_connect)
+        return _DatabaseCopy(_copy(self._path, folder), self._original, self._on_connect, self._now)

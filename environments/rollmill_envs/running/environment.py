@@ -121,7 +121,7 @@ class WorkspaceEnvironment(TableEnvironment):
         await self._workspace.open(self._shared.task, self._shared.attachments)
 
     def _call(self, toolbox: Toolbox, name: str, arguments: dict[str, Any]) -> Coroutine[Any, Any, Observation]:
-        return self._workspace.call(name, partial(toolbox.call, self.db, name, arguments, self._trial))
+        return self._workspace.call(name, arguments, partial(toolbox.call, self.db, name, arguments, self._trial))
 
     async def _finish_solution(self) -> None:
         await self._workspace.finish(lambda *_: None)

@@ -67,24 +67,24 @@ def has_bad_picture_of_its_own(error: BaseException, arguments: dict[str, Any], 
             else:
                 in_its_copy = isinstance(db, DiskSnapshot) and db.without_own_paths(link.path) != link.path
                 chosen = in_its_copy or any(
-                    os.path.normpath(str(value)) in os.path.normpath(link.path) for value in _leaves(arguments)
+                    os.path.normpath(str(value)) in os.path.normpath(link.path) for value in leaves(arguments)
                 )
             if not chosen:
                 return True
     return False
 
 
-def _leaves(value: Any) -> Iterator[Any]:
+def leaves(value: Any) -> Iterator[Any]:
     if isinstance(value, dict | list):
         for item in value.values() if isinstance(value, dict) else value:
-            yield from _leaves(item)
+            yield from leaves(item)
     else:
         yield value
 
 
 def _holds_word(value: Any, word: str) -> bool:
     pattern = re.compile(rf"\b{re.escape(word)}\b", re.IGNORECASE)
-    return any(isinstance(leaf, str) and pattern.search(leaf) for leaf in _leaves(value))
+    return any(isinstance(leaf, str) and pattern.search(leaf) for leaf in leaves(value))
 
 
 def _chain(error: BaseException) -> Iterator[BaseException]:

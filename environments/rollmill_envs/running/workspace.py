@@ -16,6 +16,7 @@ from rollmill_envs.disk.threads import discard, on_disk, to_the_end
 from rollmill_envs.errors import BlockTimeout, InfrastructureError, ToolError
 from rollmill_envs.images import with_texts
 from rollmill_envs.protocol import Observation, TrialContext
+from rollmill_envs.running.failures import leaves
 from rollmill_envs.state.edits import Edits, Place
 from rollmill_envs.task import Task
 
@@ -73,7 +74,9 @@ class Workspace:
         except SystemExit as error:
             raise escaped("The suite's resources", error) from error
 
-    async def call(self, name: str, call: Callable[[], Awaitable[Observation]]) -> Observation:
+    async def call(
+        self, name: str, arguments: dict[str, Any], call: Callable[[], Awaitable[Observation]]
+    ) -> Observation:
         async with copying(name, [self.db], self._trial.activity, has_copies=self.db.is_on_disk):
             try:
                 seen = await call()
@@ -81,7 +84,7 @@ class Workspace:
                 self._in_use = True
                 raise
         try:
-            self.db.commit()
+            self.db.commit(list(leaves(arguments)))
         except ToolError as error:
             return Observation(str(error), error=True)
         return replace(seen, text=with_texts(seen.text, self.db.without_own_paths)) if seen.text else seen

@@ -28,7 +28,7 @@ class Sandbox:
     """Gives each trial a shell of its own, as `db.sandbox`. Paths are relative to the suite's file.
 
     Args:
-        files: The folder in whose copy commands start.
+        files: The folder in whose copy commands start. Like `hidden`, it may be a `Folder`, to exclude paths.
         root: An unpacked image or its tar file. Without one, commands see the host's programs, read-only.
         network: True shares the host's network, its loopback too.
         hidden: A folder that only graders' commands see, read-only, as /hidden.
@@ -44,11 +44,11 @@ class Sandbox:
 
     def __init__(
         self,
-        files: PathLike | None = None,
+        files: PathLike | Folder | None = None,
         root: PathLike | None = None,
         network: bool = False,
         *,
-        hidden: PathLike | None = None,
+        hidden: PathLike | Folder | None = None,
         workdir: str = "/sandbox",
         env: Mapping[str, str] | None = None,
         timeout: float = 60,
@@ -58,8 +58,8 @@ class Sandbox:
         output_kb: int = 1024,
         backend: "Backend | None" = None,
     ) -> None:
-        self.files = None if files is None else Folder(beside_caller(files))
-        self.hidden = None if hidden is None else Folder(beside_caller(hidden))
+        self.files = files if files is None or isinstance(files, Folder) else Folder(beside_caller(files))
+        self.hidden = hidden if hidden is None or isinstance(hidden, Folder) else Folder(beside_caller(hidden))
         self.root = None if root is None else beside_caller(root)
         self.suite_folder = beside_caller(".")
         self.network, self.env, self.timeout = network, dict(env or {}), timeout

@@ -63,7 +63,11 @@ def _lines(name: str, tasks: "list[TaskAudit]", judged: bool) -> Iterator[str]:
     solved, solutions = (sum(task.solution_passes in kinds for task in tasks) for kinds in ([True], [True, False]))
     yield f"{name}: {len(tasks)} tasks, {solutions} with a solution, of which {solved} pass."
     findings = {
-        "fail with their own solution": [task.task_id for task in tasks if task.solution_passes is False],
+        "fail with their own solution": [
+            task.task_id + f" (not met: {task.unmet})" * bool(task.unmet)
+            for task in tasks
+            if task.solution_passes is False
+        ],
         "pass by doing nothing": [task.task_id for task in tasks if task.noop_passes],
         "pay partial credit for doing nothing": [
             f"{task.task_id} ({task.noop_reward:.3g})" for task in tasks if task.noop_reward and not task.noop_passes

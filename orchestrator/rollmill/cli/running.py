@@ -41,6 +41,7 @@ def run_to_the_end(launch: "Launch", address: str | None = None, show: Callable[
     import uvloop
 
     from rollmill.runtime.runner import shortfall
+    from rollmill_workers.trial.fork_replay import NO_FORK
 
     resume = ["rollmill", "resume", as_argument(launch.out), *(["--address", address] if address else [])]
     command = plain(shlex.join(resume))
@@ -52,7 +53,8 @@ def run_to_the_end(launch: "Launch", address: str | None = None, show: Callable[
         show() if show else report.command([launch.location])
     if not outcome.complete:
         raising = ", with --set run.budget_usd=AMOUNT added" if "run.budget_usd" in str(outcome.reason) else ""
-        print(f"{shortfall(outcome)}\nTo go on{raising}:\n  {command}", file=sys.stderr)
+        in_vain = not stop.is_set() and not raising and NO_FORK in (outcome.progress.last_error or "")
+        print(shortfall(outcome) + f"\nTo go on{raising}:\n  {command}" * (not in_vain), file=sys.stderr)
         raise typer.Exit(WORK_LEFT)
     if outcome.progress.estimate_note:
         print(outcome.progress.estimate_note, file=sys.stderr)

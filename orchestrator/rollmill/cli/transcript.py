@@ -1,7 +1,8 @@
 """One trial as lines of text. Whatever a model or tool wrote is indented, so it cannot pass for a heading."""
 
 import json
-from collections.abc import Iterator, Mapping, Sequence
+from collections import Counter
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from difflib import unified_diff
 from itertools import islice
 from textwrap import indent
@@ -18,6 +19,8 @@ Line = tuple[str, str | None]
 """Text that is safe to print, and its colour."""
 
 _ROLE_COLOURS = {"system": "blue", "user": "cyan", "assistant": "magenta", "tool": "yellow"}
+_MOST_LISTED = 20
+"""Changes or differences of one table."""
 
 
 def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any]]) -> Iterator[Line]:
@@ -81,8 +84,8 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
         "Checks": [*map(_check, grade.checks)],
         "Metrics": [f"{name}: {value:g}" for name, value in (row.get("metrics") or {}).items()],
         "Judge": [f"{said.question or 'Reply:'}\n{indent(said.reply, '  ')}" for said in grade.judge],
-        "Changes to the state": [] if grade.changes is None else [*map(_change, grade.changes)] or ["none"],
-        "Differences from the expected state": [*map(_difference, grade.differences)],
+        "Changes to the state": [] if grade.changes is None else [*_some(_change, grade.changes)] or ["none"],
+        "Differences from the expected state": [*_some(_difference, grade.differences)],
     }
     for title, lines in sections.items():
         if lines:
@@ -97,6 +100,8 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
         "tool_calls": "{} tool calls",
         "tool_errors": "{} tool errors",
     }
+    if sum(len(message.get("tool_calls") or ()) for message in json.loads(row["messages"])) > (row["tool_calls"] or 0):
+        facts["tool_calls"] = "{} calls reached the suite's tools"
     costs = {
         "model": "model {}",
         "input_tokens": "{:,} tokens in",
@@ -106,6 +111,19 @@ def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
     }
     for forms in (facts, costs):
         yield from _body(", ".join(form.format(row[name]) for name, form in forms.items() if row[name] is not None))
+
+
+def _some(describe: Callable[[Any], str], items: Sequence[Change] | Sequence[Difference]) -> Iterator[str]:
+    counts: Counter[str] = Counter()
+    for item in items:
+        counts[item.table] += item.key != MORE
+        if counts[item.table] <= _MOST_LISTED:
+            yield describe(item)
+    cut = {item.table for item in items if item.key == MORE}
+    for table, count in counts.items():
+        if count > _MOST_LISTED:
+            more = f"{'over ' * (table in cut)}{count - _MOST_LISTED:,} more"
+            yield f"{table}: and {more}. The `grade` column has {'some of ' * (table in cut)}them."
 
 
 def _check(check: CheckResult) -> str:
@@ -140,7 +158,10 @@ def _changed_lines(before: Any, after: Any) -> str:
     """For texts of several lines, such as a file's."""
     if not (isinstance(before, str) and isinstance(after, str) and "\n" in before.rstrip() + after.rstrip()):
         return ""
-    lines = unified_diff(before.split("\n"), after.split("\n"), lineterm="", n=2)
+    old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (before, after))
+    if old and new and before.endswith("\n") != after.endswith("\n"):
+        (new if before.endswith("\n") else old)[-1] += " (no newline at the end)"
+    lines = unified_diff(old, new, lineterm="", n=2)
     return indent("\n".join(islice(lines, 2, None)), "  ")
 
 

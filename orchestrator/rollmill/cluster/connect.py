@@ -29,6 +29,8 @@ _LEAVE_S = 3.0
 _LEAVING = "rollmill-leaving-ray"
 _PATIENT = {"RAY_gcs_rpc_server_reconnect_timeout_s": "1000000"}
 """Or Ray kills this process a minute after losing its head. The fleet notices sooner, and stops only the run."""
+_OWN_SIGNALS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
+"""Or Ray answers SIGTERM, on which a run stops cleanly, with the stack dump of a crash."""
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -149,7 +151,10 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
         print_logs(data, sys.stderr, *options)
 
     # Under `uv run`, Ray would upload the working directory and rebuild the environment.
-    with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False), _variables(_PATIENT):
+    with (
+        patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        _variables(_PATIENT | _OWN_SIGNALS),
+    ):
         try:
             ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:

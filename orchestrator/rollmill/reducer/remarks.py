@@ -26,8 +26,10 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
     """About one run, whose `lines` of a suite these are."""
     location, can_run = run.location.rstrip("/"), run.manifest.kind != "import"
     if crashed := _labels(lines, "stop_reason")["agent_error"]:
+        are_programs = [_is_a_program(line) for line in lines if line.labels["stop_reason"]["agent_error"]]
+        who = "The agent's program" if all(are_programs) else "The agent" if any(are_programs) else "The agent function"
         yield (
-            f"The agent function crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
+            f"{who} crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
             f"To list them and read a traceback: `{shlex.join(['rollmill', 'show', location])}`"
         )
     if source := run.manifest.reused_from:
@@ -126,11 +128,21 @@ def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
             f"{arm}: in {counted(count, 'failed trial')} the model wrote tool calls as text, and none ran. Switch on "
             "the server's tool-call parser (vLLM: --enable-auto-tool-choice --tool-call-parser; llama.cpp: --jinja)."
         )
-    elif symptoms[NO_TOOL_CALLED] and not any(part.sums["tool_calls"] or len(part.errors) for part in parts):
+    elif symptoms[NO_TOOL_CALLED] and not any(map(_may_have_called_a_tool, parts)):
         yield (
             f"{arm} never called a tool. Check that the model and its chat template support tools, and that the agent "
             "passes them; or use `agent.strategy: react`."
         )
+
+
+def _is_a_program(line: Tally) -> bool:
+    return bool(line.cell.settings.get("agent.command"))
+
+
+def _may_have_called_a_tool(line: Tally) -> bool:
+    """`tool_calls` leaves out a program's own tools, so there only the symptom tells."""
+    own = _is_a_program(line) and line.labels["symptom"][NO_TOOL_CALLED] < len(line.trials)
+    return bool(own or line.sums["tool_calls"] or len(line.errors))
 
 
 def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:

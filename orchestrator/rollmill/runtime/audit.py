@@ -5,9 +5,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 
 from msgspec import Struct
+from msgspec.structs import replace
 
 from rollmill.sweep.plan import trial_seed
-from rollmill_envs.grade import Grade
+from rollmill_envs.grade import Grade, unmet
 from rollmill_envs.protocol import BaseSuite
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Script
@@ -24,6 +25,8 @@ class TaskAudit(Struct):
     noop_reward: float | None = None
     error: str | None = None
     """Why the task could not be played or graded."""
+    unmet: str | None = None
+    """The checks that the solution failed, with their details."""
 
     @property
     def is_sound(self) -> bool:
@@ -35,7 +38,10 @@ async def audit_task(suite: BaseSuite, task_id: str) -> TaskAudit:
     with _noting_errors(audit):
         if suite.describe(task_id).solution is not None:
             audit.solution_passes = False
-            audit.solution_passes = bool((await _play(suite, task_id, "solution")).passed)
+            solved = await _play(suite, task_id, "solution")
+            audit.solution_passes = bool(solved.passed)
+            if not solved.passed:
+                audit.unmet = unmet(replace(one, detail=hide_in_error(one.detail)) for one in solved.checks) or None
     with _noting_errors(audit):
         idle = await _play(suite, task_id, "idle")
         audit.noop_passes, audit.noop_reward = bool(idle.passed), float(idle.reward)

@@ -13,6 +13,7 @@ from rollmill.runtime.schedule import Source, lease_for
 from rollmill.sweep.plan import Plan, Selection
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import FailedSolution
+from rollmill_envs.grade import CheckResult, unmet
 from rollmill_envs.grading.rubric import FINAL_STATE
 from rollmill_envs.protocol import Call
 from rollmill_envs.sandbox.backend import SandboxError
@@ -92,7 +93,7 @@ class _Sample:
         idle = self.results["idle"][task_id]
         if not (isinstance(idle, Row) and idle.passed and self.solutions.get(task_id)):
             return False
-        return list(_checks(idle)) == [FINAL_STATE]
+        return [check.name for check in _checks(idle)] == [FINAL_STATE]
 
     def _failed_solutions(self) -> Iterator[tuple[str, str]]:
         """An outage or a grader's bug says nothing about the solution, and nor does a stand-in judge's verdict."""
@@ -101,8 +102,8 @@ class _Sample:
             if isinstance(end, ErrorRow) and _names(end, FailedSolution):
                 yield task_id, end.error.partition(": ")[2]
             elif isinstance(end, Row) and not (end.passed or end.traceback) and end.judge_input_tokens == 0:
-                failed = [name for name, passed in _checks(end).items() if not passed]
-                yield task_id, f"not met: {_listed(failed)}" if failed else f"its reward is {end.reward:g}"
+                failed = unmet(_checks(end))
+                yield task_id, f"not met: {failed}" if failed else f"its reward is {end.reward:g}"
 
     def _needs_more_than_its_solution(self, task_id: str) -> bool:
         suite, solved, idle = self.selection.suite, self.results["solution"][task_id], self.results["idle"][task_id]
@@ -182,8 +183,8 @@ def _names(row: ErrorRow, kind: type[Exception]) -> bool:
     return kind.__name__ in row.error.partition(":")[0]
 
 
-def _checks(row: Row) -> dict[str, bool]:
-    return {check["name"]: check["passed"] for check in json.loads(row.grade).get("checks", ())}
+def _checks(row: Row) -> list[CheckResult]:
+    return [CheckResult(**check) for check in json.loads(row.grade).get("checks", ())]
 
 
 def _listed(names: Iterable[str]) -> str:

@@ -152,6 +152,7 @@ def test_a_start_that_no_longer_replays_gets_no_score_and_calls_no_model(cli, pa
     old = parent(suite=SUITE.replace("db.rng.random()", "__import__('uuid').uuid4()"))
     code, _, err = cli("fork", "old", old["trial_id"], "--at", 2, "--out", "new")
     assert (code, forks(), model.requests) == (3, [], []) and "do not replay" in err
+    assert "The last step that does is --at 0." in err and "rollmill resume" not in err
 
 
 def test_bad_input_is_named(cli, parent):

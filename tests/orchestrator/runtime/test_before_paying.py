@@ -6,6 +6,7 @@ import random
 import pytest
 
 from rollmill import InputError, Suite, Task, ToolError, call
+from rollmill.runtime.audit import audit_task
 from rollmill.runtime.breaker import WINDOW, CircuitBreaker
 from tests.support.counter import cli, serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
@@ -43,6 +44,7 @@ def warnings_of(result):
         (Task("t", "Go.", solution=[call("refuse")]), "t fails with its own solution.*closed"),
         (Task("t", "Go.", solution=[call("refund")], grade=lambda db: db["refunds"] == 2), "t fails with its own"),
         (Task("t", "Go.", solution=[call("refund")], answer="41", says=["42"]), "not met: says 42"),
+        (Task("t", "Go.", solution=[call("refund")], grade=lambda db: (False, "no\npytest")), "grade: no pytest"),
     ],
 )
 def test_an_unsound_suite_is_refused_each_time_before_any_call(tmp_path, task, message):
@@ -144,6 +146,11 @@ def test_a_broken_setup_gets_one_line_with_its_fix(tmp_path, said, most, line):
     with serving(FunctionModel(lambda body: counting(body, said, most))) as model:
         lines = warnings_of(run(sweep_on(model, suite), tmp_path)).splitlines()
     assert len(lines) == 1 and line in lines[0]
+
+
+async def test_an_audit_says_why_a_solution_fails():
+    task = Task("t", "Go.", solution=[call("refund")], grade=lambda db: (False, f"{'x' * 999} no pytest"))
+    assert (await audit_task(shop(task), "t")).unmet == f"grade: ...{'x' * 290} no pytest"
 
 
 @pytest.mark.parametrize(("step", "code"), [("refund", 0), ("look", 1), ("refuse", 1)])

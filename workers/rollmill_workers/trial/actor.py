@@ -26,7 +26,6 @@ from rollmill_workers.trial.watch import AGENT_CODE
 
 _MAX_ERROR_CHARS = 8000
 _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
-_NO_FORK = "The steps that the fork keeps do not replay, so it cannot go on from them"
 
 
 class TrialActor:
@@ -97,7 +96,7 @@ class TrialActor:
             if replay.mode == "resume" and not replay.ended:
                 self._restart(str(error))
                 return None
-            advice = {"resume": f". {_NO_SECOND_DRAW}.", "fork": f". {_NO_FORK}."}.get(replay.mode, "")
+            advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
             role, failure = episode.failed_call

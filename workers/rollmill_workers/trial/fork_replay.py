@@ -1,6 +1,7 @@
 """The start of a fork: its parent's record, replayed up to the call for which the fork gets a reply of its own."""
 
 from collections.abc import Sequence
+from typing import Any
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.job import Fork
@@ -20,6 +21,8 @@ from rollmill_workers.trial.events import (
     unpack,
 )
 from rollmill_workers.trial.record_replay import RecordReplay
+
+NO_FORK = "The steps that the fork keeps do not replay, so it cannot go on from them"
 
 
 def replies_in(events: Sequence[Event]) -> list[int]:
@@ -72,6 +75,12 @@ class ForkReplay(RecordReplay):
             call.key, self._calls[key] = key, position
             self._unmatched.remove(position)
             return
+
+    def _differ(self, subject: str, detail: str, got: Any = None) -> None:
+        # A fork that keeps a reply also keeps all up to the next one.
+        step = len(replies_in(self._events[: len(self._record.events) + 1])) - 1
+        last = f" The last step that does is --at {step}." if step >= 0 and self._record.events else ""
+        super()._differ(subject, f"{detail}. {NO_FORK}.{last}", got)
 
     def _contrast(self, stored: Event, event: Opening | Action | End, shown: Sequence[Message]) -> str | None:
         if self._changed and type(stored) is Opening and type(event) is Opening:

@@ -5,6 +5,7 @@ from the stored record; tools really run again.
 """
 
 import asyncio
+import re
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -37,6 +38,7 @@ _BLOCKED_S = 1.0
 _SETTLING_TURNS = 8
 """Of the event loop, in which the agent acts on one reply before it gets the next, as it did when they took time."""
 _LOOK_S = 0.2
+_SQL_TIME = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
 
 
 class RecordReplay(Replay):
@@ -219,7 +221,7 @@ class RecordReplay(Replay):
             if not _same_deed(stored, event):
                 return f"it stands where {_subject(stored)} stood"
             if stored.result != event.result:
-                return self._was([stored.result], shown)
+                return self._was([stored.result], shown) + _cause(stored.commands, event.commands, shown)
             if self._restores and self._takes_stored_output and _may_have_copied(stored.commands, event.commands):
                 return "the sandbox's files have come out otherwise, and so may what it changed outside them"
             if (stored.error, stored.stop) != (event.error, event.stop):
@@ -335,6 +337,17 @@ class RecordReplay(Replay):
 
 def _same(old: str | None, new: str | None) -> bool:
     return old is not None and old == new
+
+
+def _cause(old: Commands | None, new: Commands | None, shown: Sequence[Message]) -> str:
+    """Why a tool's result may have changed, or the stored one cannot stand for it."""
+    if old and new and None in (old.effects, new.effects):
+        return "; the sandbox's files cannot be compared, since they are too many or a process stayed in the background"
+    if old and new and old.effects != new.effects:
+        return "; the sandbox's files or the command's status differ too, as after a git commit, which stores the time"
+    if not old and any(_SQL_TIME.search(str(message.get("content"))) for message in shown):
+        return "; if the time is SQLite's, Sqlite(..., now=) keeps it the same in new runs"
+    return ""
 
 
 def _may_have_copied(old: Commands | None, new: Commands | None) -> bool:

@@ -40,9 +40,9 @@ def asks_for_reasoning(prompts: Sequence[object], raw_reply: str) -> bool:
 
 
 def why_no_tool(turns: Sequence[Turn], tools: Toolset) -> str | None:
-    """For a failed trial in which no tool ran."""
+    """For a failed trial in which none of the suite's tools ran. An agent may have tools of its own."""
     names = {schema["function"]["name"] for schema in tools.schemas}
-    if not names:
+    if not names or any(turn.calls for turn in turns):
         return None
     text = "\n".join(turn.text for turn in turns)
     named = [*_CALL_AS_JSON.findall(text), *_CALL_AS_PYTHON.findall(text)]

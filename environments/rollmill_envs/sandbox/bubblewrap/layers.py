@@ -3,6 +3,7 @@
 import atexit
 import os
 import shutil
+import stat
 import subprocess
 import threading
 from collections.abc import Callable
@@ -12,7 +13,7 @@ from functools import partial
 from pathlib import Path
 
 from rollmill_envs.disk.files import walk
-from rollmill_envs.disk.folder import Folder
+from rollmill_envs.disk.folder import Folder, modes_of_a_copy
 from rollmill_envs.disk.scratch import scratch
 from rollmill_envs.disk.tree import Tree
 from rollmill_envs.sandbox.backend import SandboxError
@@ -116,7 +117,7 @@ def _give_away(folder: Path) -> None:
 
 def _copy(folder: Folder, target: Path) -> None:
     assert isinstance(folder.original, Tree)
-    folder.original.copy(target)
+    folder.original.copy(target, modes_of_a_copy(folder.original, stat.S_IWUSR))  # Commands have the umask 022.
 
 
 def _unpack(root: Path, target: Path) -> None:
