@@ -9,7 +9,13 @@ from typing import Any
 
 from rollmill_envs.errors import InputError
 
-_TIMES_AT = {"date": (0,), "time": (0,), "datetime": (0,), "julianday": (0,), "strftime": (1,)}
+_TIMES_AT: dict[str, tuple[int, ...]] = {
+    "date": (0,),
+    "time": (0,),
+    "datetime": (0,),
+    "julianday": (0,),
+    "strftime": (1,),
+}
 """Which arguments of each function are times."""
 _TIMES_AT |= {"unixepoch": (0,)} if sqlite3.sqlite_version_info >= (3, 38) else {}
 _TIMES_AT |= {"timediff": (0, 1)} if sqlite3.sqlite_version_info >= (3, 43) else {}

@@ -29,8 +29,6 @@ _LEAVE_S = 3.0
 _LEAVING = "rollmill-leaving-ray"
 _PATIENT = {"RAY_gcs_rpc_server_reconnect_timeout_s": "1000000"}
 """Or Ray kills this process a minute after losing its head. The fleet notices sooner, and stops only the run."""
-_OWN_SIGNALS = {"RAY_DISABLE_FAILURE_SIGNAL_HANDLER": "1"}
-"""Or Ray answers SIGTERM, on which a run stops cleanly, with the stack dump of a crash."""
 _PRIVATE = {
     "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # listen on loopback, on Linux too
     "RAY_USAGE_STATS_ENABLED": "0",
@@ -150,10 +148,12 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
         """Ray prints news of nodes and of the autoscaler on stdout, which is for results."""
         print_logs(data, sys.stderr, *options)
 
-    # Under `uv run`, Ray would upload the working directory and rebuild the environment.
     with (
+        # Under `uv run`, Ray would upload the working directory and rebuild the environment.
         patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
-        _variables(_PATIENT | _OWN_SIGNALS),
+        # It would answer SIGTERM, on which a run stops cleanly, with the stack dump of a crash.
+        patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        _variables(_PATIENT),
     ):
         try:
             ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
