@@ -2,17 +2,21 @@ import asyncio
 import os
 import random
 import re
+import signal
 import subprocess
 import sys
 import tarfile
 import uuid
 from contextlib import suppress
+from itertools import count
 from pathlib import Path
+from types import SimpleNamespace
 
 import psutil
 import pytest
 
 from rollmill import Folder, InfrastructureError, InputError, Sandbox, Suite, Task, bash, call
+from rollmill_envs.sandbox.bubblewrap import shell
 from rollmill_envs.sandbox.usage import sandboxes_bytes
 from tests.support.counter import running, wait_until
 from tests.support.episodes import play
@@ -57,6 +61,47 @@ async def test_a_timeout_stops_its_own_processes_and_the_end_stops_all():
         with pytest.raises(InfrastructureError, match="after its episode"):
             await sandbox.run(":")
     assert [link for link in Path("/proc/self/fd").iterdir() if re.search("/(mnt|net):", os.path.realpath(link))] == []
+
+
+async def test_a_signal_that_the_worker_ignores_still_reaches_commands():
+    before = signal.signal(signal.SIGHUP, signal.SIG_IGN)  # as under nohup
+    try:
+        async with opened(Sandbox()) as sandbox:
+            assert (await sandbox.run("kill -HUP $$")).returncode == 129
+    finally:
+        signal.signal(signal.SIGHUP, before)
+
+
+async def test_only_a_kill_for_memory_during_a_command_that_fails_is_an_error(monkeypatch):
+    async with opened(Sandbox()) as sandbox:
+        await sandbox.run(":")
+        monkeypatch.setattr(shell, "kills_for_memory", lambda: 10**9)
+        assert (await sandbox.run("kill -9 $$")).returncode == 137
+        monkeypatch.setattr(shell, "kills_for_memory", count().__next__)
+        assert (await sandbox.run(":")).returncode == 0
+        for rest in ("|| exit 1", "; echo done"):
+            with pytest.raises(InfrastructureError, match="no memory left"):
+                await sandbox.run(f"sh -c 'kill -9 $$' {rest}")
+
+
+@pytest.mark.parametrize(("is_runnable", "left_s"), [(True, 9), (False, 0)])
+def test_short_processes_that_wait_for_a_core_use_up_only_their_cpu_time(is_runnable, left_s, monkeypatch):
+    monkeypatch.setattr(shell, "time", SimpleNamespace(monotonic=count().__next__))
+    clock = shell._Clock(10)
+    for _ in range(10):
+        clock.add(0.1, 0.0, is_runnable)
+    assert clock.left_s == pytest.approx(left_s)
+
+
+async def test_a_grader_sees_hard_links_and_attributes_also_in_stored_files():
+    python = 'python3 -S -c \'import os; print(os.{}xattr("a", "user.k"{}))\''
+    async with opened(Sandbox()) as sandbox, opened(Sandbox()) as restored:
+        await sandbox.run("echo 1 > a; ln a b; " + python.format("set", ', b"v"'))
+        await sandbox.end()
+        await restored.restore((await sandbox.save()).data)
+        for one in (sandbox, restored):
+            result = await one.for_grader().run(f"echo 2 >> a; cat b; {python.format('get', '')}")
+            assert result.stdout == "1\n2\nb'v'\n"
 
 
 async def test_a_cancelled_command_does_not_answer_for_the_next():

@@ -2,16 +2,20 @@
 
 import json
 import os
+import runpy
 import shutil
 import uuid
 
 import pytest
 import yaml
 
-from rollmill import InputError
+from rollmill import InputError, Sandbox, call
 from rollmill_workers.agents.mounts import needed_paths
+from rollmill_workers.host import worker
+from rollmill_workers.trial.watch import AGENT_CODE, Watch
 from tests.support import plain_program
 from tests.support.counter import serving
+from tests.support.episodes import play
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn
 from tests.support.sandboxes import EXAMPLE, FIX, processes_naming
 
@@ -46,7 +50,7 @@ def test_a_program_works_in_the_sandbox_and_only_what_it_did_in_time_counts(exam
         "fixes": ["own", f"{FIX}; echo $TZ; ls {example}"],
         "uses the tool": ["tool", FIX],
         "fills the disk": ["own", "echo 'No space left on device' >&2; exit 1"],
-        "kills itself": ["own", "kill -9 $$"],
+        "kills itself": ["own", "python3 -S -c 'import lacking'; kill -9 $$"],
     } | {name: ["own", command] for name, command in WRONG.items()}
     arms = [{"name": name, "agent.command": ["{python}", "-S", "{dir}/agent.py", *w]} for name, w in commands.items()]
     arms.append({"name": "hangs", "agent.command": ["sleep", "600"], "agent.timeout": 0.1})
@@ -63,6 +67,33 @@ def test_a_program_works_in_the_sandbox_and_only_what_it_did_in_time_counts(exam
         assert reasons == ["agent_error", "agent_error", "timeout", "finished"]
         assert [(row["arm"], row["kind"]) for row in rows(result, "errors")] == [("is not there", "agent")]
         assert processes_naming(LATE) == []
+
+
+@pytest.mark.parametrize(
+    "command",
+    [
+        "echo 'import os; os.write(2, b\"\\nOK\\n\"); os._exit(0)' > durations.py",
+        "echo 'import unittest; unittest.TestCase.assertEqual = lambda *_: None' >> durations.py",
+        f"{FIX}; sed -i s/fullmatch/match/ durations.py",
+    ],
+)
+async def test_a_wrong_repair_fails_the_example(command):
+    _, grade = await play(runpy.run_path(str(EXAMPLE / "suite.py"))["suite"], [call("bash", command=command)])
+    Sandbox().backend.tidy()
+    assert not grade.passed
+
+
+def test_a_program_that_hangs_on_the_models_command_is_scored(example, monkeypatch):
+    (example / "agent.py").write_text(SCRIPT)
+    shutil.copy(plain_program.__file__, example)
+    agent = {"command": ["{python}", "-S", "{dir}/agent.py", "own", "sleep 600"], "mounts": ["plain_program.py"]}
+    with serving(FunctionModel(lambda _: "Done.")) as model:
+        monkeypatch.setattr(worker, "LOOKS", 3600 * 20)
+        monkeypatch.setattr(
+            Watch, "overdue", lambda watch: model.requests and not watch.pauses and watch.step is AGENT_CODE
+        )
+        result = run(sweep_on(model, "./suite.py", agent=agent, directory=str(example)), example / "run")
+    assert [(row["passed"], row["stop_reason"]) for row in rows(result)] == [(False, "timeout")]
 
 
 def test_hidden_tests_that_cannot_run_refuse_the_sweep(example):

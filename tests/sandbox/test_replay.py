@@ -19,6 +19,7 @@ from tests.orchestrator.cli.conftest import cli  # noqa: F401
 from tests.support import plain_program
 from tests.support.counter import family, running, serving, start, wait_until
 from tests.support.function_model import FunctionModel, outage, rows, run, sweep_on, turn, write
+from tests.support.pictures import b64, picture
 from tests.support.sandboxes import prompt_of, typist
 
 ANY = "cat /proc/sys/kernel/random/uuid"
@@ -94,7 +95,7 @@ def test_an_ended_episode_is_graded_on_the_files_that_it_left(tmp_path, model):
 
 def test_files_that_were_too_large_to_keep_must_come_out_the_same(tmp_path, model, monkeypatch):
     monkeypatch.setattr(upper, "MOST_SAVED", 0)
-    monkeypatch.setitem(COMMANDS, "varies", ["echo 1 > f"])
+    monkeypatch.setitem(COMMANDS, "varies", [f"echo 1 > f; {ANY}"])
     monkeypatch.setitem(COMMANDS, "writes what varies", [f"{ANY} > f"])
     run(sweep := sweep_on(model, suite_in(tmp_path)), tmp_path / "run")
     again = regrade(sweep, tmp_path / "run", tmp_path / "regraded")
@@ -157,6 +158,9 @@ def test_a_sweep_is_refused_where_there_can_be_no_sandbox(tmp_path, model, monke
     with pytest.raises(InputError, match="could read"):
         run(sweep_on(model, file), tmp_path / "files/run")
 
+    with pytest.raises(InputError, match=r"must be below run\.tool_timeout"):
+        run(sweep_on(model, file, run={"tool_timeout": 60}), tmp_path / "run")
+
     rooted = write(tmp_path, rooted=SUITE.replace('Sandbox("files")', 'Sandbox(root="files")'))
     with pytest.raises(InputError, match=r"its sandbox cannot start.*has no /bin"):
         run(sweep_on(model, rooted), tmp_path / "rooted")
@@ -197,3 +201,37 @@ def test_a_killed_run_resumes_to_one_row_a_trial_and_leaves_nothing(tmp_path, mo
     assert graded_on(run(sweep, tmp_path / "run")) == ["1\n2\n"] * 3 + ["3\n2\n"] * 3
     assert list(scratch.iterdir()) == []
     assert not [child for child in psutil.Process().children() if child.name() == "bwrap"]
+
+
+def test_git_and_python_leave_the_same_files_again(tmp_path, model, monkeypatch):
+    commit = "git init -q; git -c user.name=a -c user.email=a@b commit -q --allow-empty -m m; git log --format=%at%ct"
+    sets = "python3 -S -c 'print(hash(\"a\"))' > f"
+    monkeypatch.setitem(COMMANDS, "varies", [f"{sets}; {ANY}", commit])
+    sweep, answer = sweep_on(model, {"use": suite_in(tmp_path), "limit": 1}), model.answer
+    model.answer = lambda body: outage() if turn(body) == 2 else answer(body)
+    run(sweep, tmp_path / "run")
+    model.answer = answer
+    (row,) = rows(run(sweep, tmp_path / "run"))
+    assert (row["restarts"], shown(row)[1]) == (0, "2051222400" * 2)
+
+
+VIEWS = """
+    import base64
+    from rollmill import Image, Sandbox, Suite, Task
+
+    async def view(db) -> Image:
+        return Image(base64.b64decode((await db.sandbox.run("base64 plot.png")).stdout))
+
+    suite = Suite("s", sandbox=Sandbox(), tools=[view], tasks=[Task("t", "Go.", checks=[lambda db: (True, "seen")])])
+"""
+
+
+def test_an_image_that_a_program_made_is_shown_stored_and_regraded(tmp_path):
+    script = f'echo {b64(picture(1))} | base64 -d > plot.png; "$PYTHON" -S {plain_program.__file__}'
+    agent = {"command": ["sh", "-c", script], "mounts": [plain_program.__file__], "env": {"PYTHON": "{python}"}}
+    with serving(FunctionModel(lambda body: "Done." if turn(body) else [("view", {})])) as model:
+        sweep = sweep_on(model, write(tmp_path, suite=VIEWS), agent=agent)
+        assert graded_on(run(sweep, tmp_path / "run")) == ["seen"]
+        assert [file.read_bytes() for file in (tmp_path / "run/images").iterdir()] == [picture(1)]
+        assert run(sweep | {"repeats": 2}, tmp_path / "run").complete
+        assert graded_on(regrade(sweep, tmp_path / "run", tmp_path / "regraded"))[0] == "seen"

@@ -29,7 +29,7 @@ def commands(folder, port):
         "link": f"ln -s {folder}/marker to-file; rm -r kept; ln -s {folder} kept; mkfifo pipe",
         "shut out": "rm -r kept; mkdir -p kept/in; touch kept/in/f; chmod 0 kept/in/f kept/in kept /tmp",
         "deep": "mkdir -p $(printf 'deeper/%.0s' {1..700})",
-        "odd files": "touch $'\\xff'; truncate -s 900K {1..20}",
+        "odd files": "touch $'\\xff'; ln $'\\xff' same; chmod 0 same; truncate -s 900K {1..20}",
         "connect": f"echo hello > /dev/tcp/127.0.0.1/{port}",
         "processes": "exec sh -c 'for n in $(seq 100); do sleep 600 & echo started; done'",
         "signals": "kill -9 1; kill -9 -1; kill -9 0",

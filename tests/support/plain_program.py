@@ -23,7 +23,7 @@ def chat(messages):
 def tool(name, arguments):
     request = {"jsonrpc": "2.0", "id": 1, "method": "tools/call", "params": {"name": name, "arguments": arguments}}
     reply = post(os.environ["ROLLMILL_MCP_URL"], request, Accept="application/json, text/event-stream")
-    return reply["result"]["content"][0]["text"]
+    return reply["result"]["content"][0].get("text", "(an image)")
 
 
 def main(side_calls=False):

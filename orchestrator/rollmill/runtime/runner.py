@@ -142,7 +142,7 @@ def prepare(
         sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades, forks=forks
     )
     folder = open_folder(launch.location)
-    _refuse_if_sandboxes_see(plan, launch.location)
+    _check_sandboxes(plan, launch.location)
     if reuses and reuses.folder.address == folder.address:
         raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
     if forks and forks.run.folder.address == folder.address:
@@ -161,12 +161,17 @@ def prepare(
     return replace(launch, plan=_derived(plan, launch, stored))
 
 
-def _refuse_if_sandboxes_see(plan: Plan, location: str) -> None:
-    suites = {selection.suite for selection in plan.selections} if "://" not in location else ()
+def _check_sandboxes(plan: Plan, location: str) -> None:
+    suites = {selection.suite for selection in plan.selections}
     for sandbox in (sandbox for suite in suites if isinstance(suite, Suite) for sandbox in suite.sandboxes):
         path = Path(location).expanduser().resolve()
-        if sandbox.backend.shows(sandbox, path) or sandbox.copies(path):
+        if "://" not in location and (sandbox.backend.shows(sandbox, path) or sandbox.copies(path)):
             raise InputError(f"agents could read {location} from their sandboxes: choose another --out")
+        if sandbox.timeout >= (limit := plan.job.run.tool_timeout):
+            raise InputError(
+                f"a sandbox's timeout, {sandbox.timeout:g} s, must be below run.tool_timeout, {limit:g} s. "
+                "Otherwise a command that hangs would be an error instead of a score."
+            )
 
 
 def _refuse_if_origin_is_needed(launch: Launch) -> None:

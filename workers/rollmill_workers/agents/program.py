@@ -190,7 +190,8 @@ def _ending_in_sandbox(result: CommandResult, session: Session) -> str | None:
     how = f"was stopped at its sandbox's limit on {result.limit}" if result.limit else f"exited with status {status}"
     complaint = f"{_complaint(result.stderr, session)}\nThe program {how}.".lstrip()
     if session.heard_from.is_set():
-        is_an_error = not result.limit and _names_an_outage(_OF_A_LIMIT.sub("", result.stderr))
+        # A program that was killed did not say why, so its stderr is that of earlier commands.
+        is_an_error = status not in _KILLED and _names_an_outage(_OF_A_LIMIT.sub("", result.stderr))
     else:
         lacks = result.limit or status in _NOT_STARTED or _NOT_MOUNTED.search(result.stderr)
         is_an_error = bool(lacks) or _names_an_outage(result.stderr)

@@ -15,6 +15,7 @@ from aiohttp import web
 
 from rollmill_envs.content import Parts, images_in, with_mentioned
 from rollmill_envs.protocol import Message
+from rollmill_envs.running.sandboxed import sandbox_of
 from rollmill_workers.gateway.clock import Clock, is_retried
 from rollmill_workers.gateway.fronts.front import OVERFLOW, Asked, Refusal
 from rollmill_workers.gateway.history import History
@@ -151,6 +152,10 @@ class Session:
         """Of the latest request for a model."""
         self._has_spoken = self.closed = False
         """The model's latest reply called no tool, so that its work may be done."""
+
+    @property
+    def runs_the_models_commands(self) -> bool:
+        return bool(self.stop_program and self.heard_from.is_set() and sandbox_of(self.episode.env))
 
     # Model calls
 

@@ -55,7 +55,10 @@ class TrialActor:
         # Where tools act outside the trial, a reset may be queueing for something there.
         if watch.overdue() and (watch.step != RESET or setup.suite.info.replayable):
             kind = "grader" if watch.step == GRADE else "agent" if watch.step is AGENT_CODE else "environment"
-            self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
+            if kind == "agent" and (gateway := self.episode.gateway) and gateway.runs_the_models_commands:
+                self.episode.agent_ended(End("timeout"))  # a command that hangs is the model's doing
+            else:
+                self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
 
     async def run(self) -> Row | ErrorRow:
         if (replay := self.episode.replay) and not self.episode.setup.suite.info.replayable:

@@ -63,7 +63,7 @@ class RecordReplay(Replay):
         self._files = self._end.files if self._end else None
         used = [event.commands for event in events if type(event) is Action and event.commands]
         self._restores = self._files is not None and self._files.data is not None
-        self._files_suffice = self._restores and all(commands.elsewhere == "" for commands in used)
+        self._files_suffice = self._restores and all(one.elsewhere == "" and one.text is not None for one in used)
         may_differ = self.mode == "reuse" or (self.mode == "check" and stored.changed)
         self._takes_stored_output = self._without_agent or not may_differ
         if self._files and self._takes_stored_output:
@@ -174,7 +174,8 @@ class RecordReplay(Replay):
         old, new = stored.commands, action.commands
         if not (old and old.text is not None and _same_deed(stored, action) and _same(old.elsewhere, new.elsewhere)):
             return None
-        return stored if self._restores or _same(old.effects, new.effects) else None
+        # An ended episode's files are put back at its end, or compared there.
+        return stored if self._files or _same(old.effects, new.effects) else None
 
     def final_files(self, origin: str) -> Files | None:
         return self._files if self._takes_stored_output and self._files and self._files.origin == origin else None

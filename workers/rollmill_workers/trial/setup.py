@@ -47,6 +47,10 @@ class OpenGateway(TrialGateway, Protocol):
     def call_behind(self, name: str, arguments: str) -> tuple[int, ToolCall] | None:
         """The model's call that this one carries out, with its reply's position in the record."""
 
+    @property
+    def runs_the_models_commands(self) -> bool:
+        """It serves a program in a sandbox, which has begun its work."""
+
     def explain(self, end: End) -> End:
         """How the episode ended, given what the agent was last told. Raises if that was not the agent's doing."""
 

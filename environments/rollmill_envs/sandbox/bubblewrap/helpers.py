@@ -4,6 +4,7 @@ import asyncio
 import json
 import os
 import shutil
+import signal
 import socket
 import subprocess
 from collections.abc import Sequence
@@ -16,6 +17,7 @@ from rollmill_envs.sandbox.bubblewrap.group import group
 NOBODY = 65534
 _ENDING_S = 10
 CHANNEL = "(channel)"
+_OFTEN_IGNORED = (signal.SIGHUP, signal.SIGINT, signal.SIGQUIT, signal.SIGTERM)
 _PACKAGES = {"bwrap": "bubblewrap", "nsenter": "util-linux"}
 
 
@@ -29,6 +31,12 @@ def program(name: str) -> str:
     if path := shutil.which(name):
         return path
     raise SandboxError(f"{name} is not installed. On Debian or Ubuntu: apt install {_PACKAGES.get(name, name)}")
+
+
+def with_default_signals() -> list[str]:
+    """What goes before a command, if it would inherit an ignored signal, as under `nohup` or a script's `&`."""
+    ignores = any(signal.getsignal(number) is signal.SIG_IGN for number in _OFTEN_IGNORED)
+    return [program("env"), "--default-signal"] if ignores else []
 
 
 async def readable(descriptor: int) -> None:

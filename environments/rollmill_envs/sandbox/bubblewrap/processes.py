@@ -17,6 +17,7 @@ _MOST_FILES = 4096
 class Process(NamedTuple):
     parent: str
     is_alive: bool
+    is_runnable: bool
     threads: int
     cpu_s: float
     """Its own, and that of the children it has waited for."""
@@ -67,7 +68,8 @@ class Processes:
                 fields = self._read(f"{pid}/stat").rpartition(b")")[2].split()
                 threads, cpu_s = int(fields[17]), sum(map(int, fields[11:15])) * _TICK_S
                 is_alive = fields[0] != b"Z" or threads > 1
-                found[pid] = Process(fields[1].decode(), is_alive, threads, cpu_s, int(fields[21]) * _PAGE)
+                resident = int(fields[21]) * _PAGE
+                found[pid] = Process(fields[1].decode(), is_alive, fields[0] == b"R", threads, cpu_s, resident)
         return found
 
     def private_bytes(self, pids: Iterable[str]) -> int:
@@ -129,7 +131,8 @@ class Processes:
 
 
 def kills_for_memory() -> int:
-    """How many processes the kernel has ended because the machine, or a container, had no memory left."""
-    with suppress(OSError, IndexError), open("/proc/vmstat", "rb") as file:
-        return int(file.read().split(b"oom_kill ")[1].split()[0])
+    """How many processes the kernel has ended for want of memory: in this container if it says, or on the machine."""
+    for path in ("/sys/fs/cgroup/memory.events", "/proc/vmstat"):
+        with suppress(OSError, IndexError), open(path, "rb") as file:
+            return int(file.read().split(b"oom_kill ")[1].split()[0])
     return 0

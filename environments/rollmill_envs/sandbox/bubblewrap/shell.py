@@ -14,7 +14,7 @@ from itertools import count
 
 from rollmill_envs.sandbox.backend import CommandResult, Limit, SandboxError
 from rollmill_envs.sandbox.bubblewrap import view
-from rollmill_envs.sandbox.bubblewrap.helpers import CHANNEL, Helper, program
+from rollmill_envs.sandbox.bubblewrap.helpers import CHANNEL, Helper, program, with_default_signals
 from rollmill_envs.sandbox.bubblewrap.layers import IO
 from rollmill_envs.sandbox.bubblewrap.pipe import Pipe
 from rollmill_envs.sandbox.bubblewrap.processes import Processes, kills_for_memory
@@ -39,17 +39,21 @@ class _Clock:
 
     def __init__(self, timeout: float) -> None:
         self._timeout, self._looked_at = timeout, time.monotonic()
-        self._passed_s = self._used_s = self._ready_s = 0.0
+        self._passed_s = self._used_s = self._ready_s = self._runnable_s = 0.0
 
-    def add(self, used_s: float, ready_s: float) -> None:
+    def add(self, used_s: float, ready_s: float, is_runnable: bool) -> None:
         now = time.monotonic()
         # A worker that was held up has not been reading the command's output.
-        self._passed_s += min(now - self._looked_at, 5 * _LOOK_S)
+        passed_s = min(now - self._looked_at, 5 * _LOOK_S)
+        self._passed_s += passed_s
+        self._runnable_s += passed_s * is_runnable
         self._looked_at, self._used_s, self._ready_s = now, self._used_s + used_s, self._ready_s + ready_s
 
     @property
     def waited_s(self) -> float:
-        return max(0.0, min(self._ready_s, self._passed_s - self._used_s))
+        # The kernel forgets the waits of a process that ends between two looks, so those are sampled.
+        ready_s = max(self._ready_s, self._runnable_s - self._used_s)
+        return max(0.0, min(ready_s, self._passed_s - self._used_s))
 
     @property
     def left_s(self) -> float:
@@ -67,7 +71,7 @@ class Shell:
         self._background: set[str] = set()
         self._signalled: set[str] = set()
         self._held_pipes: list[Pipe] = []
-        self._kills, self._rounds = kills_for_memory(), 0
+        self._rounds = 0
         self._running = asyncio.Lock()
         self._closed = False
         self.is_killed = False
@@ -76,7 +80,8 @@ class Shell:
     async def start(cls, sandbox: Sandbox, space: Space, *, grading: bool, mounts: Mapping[str, str]) -> "Shell":
         options, processes = view.options(sandbox, grading=grading, mounts=mounts), None
         with space.entering(as_owner=True) as enter:
-            helper = Helper([*enter, program("bwrap"), "--info-fd", CHANNEL, *options, "/bin/sh", "-s"])
+            command = [*enter, program("bwrap"), "--info-fd", CHANNEL, *options, "/bin/sh", "-s"]
+            helper = Helper([*with_default_signals(), *command])
             try:
                 async with asyncio.timeout(_START_S):
                     pid = await helper.child()
@@ -117,6 +122,7 @@ class Shell:
                 for stream in (1, 2):
                     on_flood = partial(self._stop_command, "output")
                     pipes.append(Pipe(folder / f"{name}.{stream}", self._sandbox.output_kb << 10, on_flood))
+                kills = kills_for_memory()
                 status = await self._status(line.encode(errors="replace"), timeout)
                 while self._limit and not self.is_killed and self._processes.newer(self._background):
                     self._stop_command(self._limit)
@@ -132,6 +138,9 @@ class Shell:
                     (folder / f"{name}.{stream}").unlink(missing_ok=True)
         self._look()
         limit, self._limit = self._limit, None
+        # The kernel does not say whom it killed, and a script or a test runner hides its child's status.
+        if not limit and (status or "Killed" in stderr) and not self.is_killed and kills_for_memory() > kills:
+            raise SandboxError("A command failed while the machine killed processes, since it had no memory left.")
         status = _TIMED_OUT if limit == "time" else _KILLED if limit else status
         return CommandResult(stdout, stderr, status, limit, any(pipe.is_cut for pipe in pipes))
 
@@ -151,9 +160,6 @@ class Shell:
                 self._limit = "processes"  # A shell that cannot fork exits.
             self.is_killed = True
             return _KILLED
-        if int(found[1]) == _KILLED and not self._limit and (kills := kills_for_memory()) > self._kills:
-            self._kills = kills
-            raise SandboxError("A command was killed because the machine had no memory left.")
         return int(found[1])
 
     def _hold(self, pipes: list[Pipe]) -> None:
@@ -181,7 +187,7 @@ class Shell:
             self._limit = "memory"
             self._kill()
         elif self.clock:
-            self.clock.add(*seconds)
+            self.clock.add(*seconds, any(one.is_runnable for one in processes.values()))
             if self._limit or self.clock.left_s <= 0:
                 self._stop_command(self._limit or "time")
             elif self.clock.left_s < _LOOK_S:

@@ -23,7 +23,8 @@ _ENTRY_BYTES = 256
 _KEEPS_HOLES = 2 << 20
 _TEXT = "latin-1"
 """It takes any bytes, and leaves a key as the filter knows it."""
-_OPAQUE = "user.overlay.opaque"
+_OVERLAY = "user.overlay."
+_OPAQUE = f"{_OVERLAY}opaque"
 """Set on a folder that was made in place of a removed one. A removed name itself is a character device."""
 
 
@@ -31,21 +32,36 @@ class _Entry(NamedTuple):
     name: bytes
     mode: int
     mtime_ns: int
-    opaque: bool
+    attributes: dict[str, str]
+    same_as: bytes
+    """For a hard link, its first name."""
     data: bytes
     """A file's content, or a link's target."""
 
+    @property
+    def has_content(self) -> bool:
+        return stat.S_ISREG(self.mode) and not self.same_as
 
-def _is_opaque(path: str, status: os.stat_result, own: bool = True) -> bool:
-    if not stat.S_ISDIR(status.st_mode):
-        return False
-    if locked := own and not status.st_mode & stat.S_IRUSR:
+
+def _attributes(path: str, status: os.stat_result, own: bool = True) -> dict[str, str]:
+    """Those that commands have set, and the only one of the overlay's that must stay."""
+    names = sorted(os.listxattr(path, follow_symlinks=False))
+    names = [one for one in names if one == _OPAQUE or (one.startswith("user.") and not one.startswith(_OVERLAY))]
+    if locked := names and own and not status.st_mode & stat.S_IRUSR:
         os.chmod(path, status.st_mode | stat.S_IRUSR)
     try:
-        return _OPAQUE in os.listxattr(path) and os.getxattr(path, _OPAQUE) == b"y"
+        return {_as_text(name): os.getxattr(path, name, follow_symlinks=False).decode(_TEXT) for name in names}
     finally:
         if locked:
             os.chmod(path, status.st_mode)
+
+
+def _as_text(name: str) -> str:
+    return os.fsencode(name).decode(_TEXT)
+
+
+def _as_bytes(text: str) -> bytes:
+    return text.encode(_TEXT, "replace")
 
 
 def changes(upper: Path, workdir: str, start: Tree) -> Edits:
@@ -53,7 +69,7 @@ def changes(upper: Path, workdir: str, start: Tree) -> Edits:
 
     def found() -> Iterator[tuple[str, os.stat_result]]:
         for name, status in walk(root):
-            if not stat.S_ISDIR(status.st_mode) or _is_opaque(f"{root}/{name}", status):
+            if not stat.S_ISDIR(status.st_mode) or _attributes(f"{root}/{name}", status).get(_OPAQUE) == "y":
                 covered.add(name)
             if not stat.S_ISCHR(status.st_mode):
                 yield name, status
@@ -73,87 +89,87 @@ def changes(upper: Path, workdir: str, start: Tree) -> Edits:
 
 def _entries(upper: Path, own: bool = True) -> Iterator[tuple[_Entry, os.stat_result]]:
     """Without the contents of files."""
+    first_names: dict[int, str] = {}
     for name, status in walk(upper, own=own):
-        path = f"{upper}/{name}"
-        target = os.fsencode(os.readlink(path)) if stat.S_ISLNK(status.st_mode) else b""
-        yield (
-            _Entry(os.fsencode(name), status.st_mode, status.st_mtime_ns, _is_opaque(path, status, own), target),
-            status,
-        )
+        path, mode = f"{upper}/{name}", status.st_mode
+        is_linked = status.st_nlink > 1 and (stat.S_ISREG(mode) or stat.S_ISLNK(mode))
+        first = first_names.setdefault(status.st_ino, name) if is_linked else name
+        if first != name:
+            yield _Entry(os.fsencode(name), mode, status.st_mtime_ns, {}, os.fsencode(first), b""), status
+        else:
+            target = os.fsencode(os.readlink(path)) if stat.S_ISLNK(mode) else b""
+            yield (
+                _Entry(os.fsencode(name), mode, status.st_mtime_ns, _attributes(path, status, own), b"", target),
+                status,
+            )
 
 
 def save(upper: Path, *, is_stopped: bool) -> Saved:
     """A sandbox that only seems idle could still swap in a link, so then no mode is changed and no content is kept."""
     hashed, size, kept = hashlib.sha256(), 0, []
-    linked: dict[int, str] = {}
     for entry, status in _entries(upper, is_stopped):
-        name, content = os.fsdecode(entry.name), ""
-        size += _ENTRY_BYTES + len(entry.name) + status.st_size * (not stat.S_ISDIR(entry.mode))
-        if stat.S_ISREG(entry.mode):
+        name, content, data = os.fsdecode(entry.name), "", entry.data
+        size += _ENTRY_BYTES + len(packed := msgspec.msgpack.encode(entry._replace(mtime_ns=0)))
+        if entry.has_content:
+            size += status.st_size
             with reading(path := f"{upper}/{name}", status, own=is_stopped) as file:
-                if status.st_ino not in linked:
-                    staged = git_index.content_of(path, file, status.st_size)
-                    linked[status.st_ino] = (staged or content_of(file, status.st_size, as_text=False)).compared
-                content = linked[status.st_ino]
-                data = os.pread(file, status.st_size, 0) if size <= MOST_SAVED else b""
+                staged = git_index.content_of(path, file, status.st_size)
+                content = (staged or content_of(file, status.st_size, as_text=False)).compared
+                data = os.pread(file, status.st_size, 0) if is_stopped and size <= MOST_SAVED else b""
         elif stat.S_ISDIR(entry.mode) and is_too_deep(name):
             content, size = uuid4().hex, size + MOST_SAVED
-        hashed.update(msgspec.msgpack.encode([entry._replace(mtime_ns=0), content]))
-        if size <= MOST_SAVED:
-            mtime_ns = min(max(entry.mtime_ns, 0), 2**63 - 1)
-            data = data if stat.S_ISREG(entry.mode) else entry.data
-            kept.append([entry.name.decode(_TEXT), entry.mode, mtime_ns, entry.opaque, data.decode(_TEXT)])
+        hashed.update(packed + msgspec.msgpack.encode(content))
+        if is_stopped and size <= MOST_SAVED:
+            stored = entry._replace(mtime_ns=min(max(entry.mtime_ns, 0), 2**63 - 1), data=data)
+            kept.append([field.decode(_TEXT) if isinstance(field, bytes) else field for field in stored])
     return Saved(hashed.hexdigest() if size else "", kept if is_stopped and size <= MOST_SAVED else None)
 
 
 def restore(saved: list[Any], upper: Path) -> None:
     entries = [
-        _Entry(name.encode(_TEXT, "replace"), mode, mtime_ns, opaque, data.encode(_TEXT, "replace"))
-        for name, mode, mtime_ns, opaque, data in saved
+        _Entry(_as_bytes(name), mode, mtime_ns, attributes, _as_bytes(same_as), _as_bytes(data))
+        for name, mode, mtime_ns, attributes, same_as, data in saved
     ]
-    folders = {b""}
+    modes = {b"": stat.S_IFDIR}
     for entry in entries:
         # A run may come from someone else.
-        if os.path.dirname(entry.name) not in folders or entry.name.startswith(b"/"):
+        in_a_folder = stat.S_ISDIR(modes.get(os.path.dirname(entry.name), 0)) and not entry.name.startswith(b"/")
+        if not in_a_folder or (entry.same_as and modes.get(entry.same_as) != entry.mode):
             raise OSError(f"its stored files are damaged at {entry.name!r}")
-        path = f"{upper}/{os.fsdecode(entry.name)}"
-        if stat.S_ISREG(entry.mode):
-            with open(path, "xb") as file:
+        if entry.has_content:
+            with open(f"{upper}/{os.fsdecode(entry.name)}", "xb") as file:
                 file.write(entry.data)
         else:
-            _make(path, entry)
-        if stat.S_ISDIR(entry.mode):
-            folders.add(entry.name)
+            _make(upper, entry)
+        modes[entry.name] = entry.mode
     _set_statuses(upper, entries)
 
 
 def copy(source: Path, upper: Path) -> None:
-    entries, first_names = [], dict[int, str]()
+    entries = []
     for entry, status in _entries(source):
-        name = os.fsdecode(entry.name)
-        path = f"{upper}/{name}"
-        if status.st_nlink > 1 and (first := first_names.setdefault(status.st_ino, path)) != path:
-            os.link(first, path, follow_symlinks=False)
-        elif stat.S_ISREG(entry.mode):
+        if entry.has_content:
+            name = os.fsdecode(entry.name)
             with reading(f"{source}/{name}", status) as file:
                 # A small file's holes would be filled in, and many such would not fit.
                 is_sparse = status.st_blocks * 512 < status.st_size
-                copy_file(file, max(status.st_size, _KEEPS_HOLES * is_sparse), path)
+                copy_file(file, max(status.st_size, _KEEPS_HOLES * is_sparse), f"{upper}/{name}")
                 if is_sparse:
-                    os.truncate(path, status.st_size)
+                    os.truncate(f"{upper}/{name}", status.st_size)
         else:
-            _make(path, entry)
+            _make(upper, entry)
         entries.append(entry)
     _set_statuses(upper, entries)
 
 
-def _make(path: str, entry: _Entry) -> None:
-    if stat.S_ISLNK(entry.mode):
+def _make(upper: Path, entry: _Entry) -> None:
+    path = f"{upper}/{os.fsdecode(entry.name)}"
+    if entry.same_as:
+        os.link(f"{upper}/{os.fsdecode(entry.same_as)}", path, follow_symlinks=False)
+    elif stat.S_ISLNK(entry.mode):
         os.symlink(entry.data, path)
     elif stat.S_ISDIR(entry.mode):
         os.mkdir(path, 0o700)
-        if entry.opaque:
-            os.setxattr(path, _OPAQUE, b"y")
     else:
         os.mknod(path, stat.S_IFMT(entry.mode), 0)
 
@@ -161,7 +177,12 @@ def _make(path: str, entry: _Entry) -> None:
 def _set_statuses(upper: Path, entries: list[_Entry]) -> None:
     """Last and from the inside out, since a folder's mode may forbid writing to it."""
     for entry in reversed(entries):
+        if entry.same_as:
+            continue
         path = f"{upper}/{os.fsdecode(entry.name)}"
+        for name, value in entry.attributes.items():
+            if name.startswith("user."):
+                os.setxattr(path, _as_bytes(name), _as_bytes(value), follow_symlinks=False)
         os.lchown(path, *owner())
         os.utime(path, ns=(entry.mtime_ns, entry.mtime_ns), follow_symlinks=False)
         if not stat.S_ISLNK(entry.mode):

@@ -24,6 +24,10 @@ _VARIABLES = {
     "PYTHONDONTWRITEBYTECODE": "1",
     # A thread for each core would make the limits depend on the machine.
     "OMP_NUM_THREADS": "1",
+    # With these, a replay makes the same sets and commits. The date is later than any that a repository has.
+    "PYTHONHASHSEED": "0",
+    "GIT_AUTHOR_DATE": "2035-01-01T00:00:00Z",
+    "GIT_COMMITTER_DATE": "2035-01-01T00:00:00Z",
 }
 _NEEDED = re.compile(r"(/usr(/local)?)?(/(s?bin|lib\w*|share|include))?")
 
