@@ -2,6 +2,7 @@ import asyncio
 import os
 import random
 import re
+import resource
 import signal
 import subprocess
 import sys
@@ -82,6 +83,14 @@ async def test_only_a_kill_for_memory_during_a_command_that_fails_is_an_error(mo
         for rest in ("|| exit 1", "; echo done"):
             with pytest.raises(InfrastructureError, match="no memory left"):
                 await sandbox.run(f"sh -c 'kill -9 $$' {rest}")
+
+
+async def test_a_shell_that_the_machine_does_not_let_fork_is_an_error():
+    async with opened(Sandbox()) as sandbox:
+        await sandbox.run(":")
+        resource.prlimit(sandbox._instance._shell._processes._pid, resource.RLIMIT_NPROC, (1, 1))
+        with pytest.raises(InfrastructureError, match="no room for another process"):
+            await sandbox.run(":")
 
 
 @pytest.mark.parametrize(("is_runnable", "left_s"), [(True, 9), (False, 0)])

@@ -88,10 +88,13 @@ def test_a_program_that_hangs_on_the_models_command_is_scored(example, monkeypat
     shutil.copy(plain_program.__file__, example)
     agent = {"command": ["{python}", "-S", "{dir}/agent.py", "own", "sleep 600"], "mounts": ["plain_program.py"]}
     with serving(FunctionModel(lambda _: "Done.")) as model:
+        verdicts = iter([True])
+
+        def overdue(watch):
+            return model.requests and not watch.pauses and watch.step is AGENT_CODE and next(verdicts, False)
+
         monkeypatch.setattr(worker, "LOOKS", 3600 * 20)
-        monkeypatch.setattr(
-            Watch, "overdue", lambda watch: model.requests and not watch.pauses and watch.step is AGENT_CODE
-        )
+        monkeypatch.setattr(Watch, "overdue", overdue)
         result = run(sweep_on(model, "./suite.py", agent=agent, directory=str(example)), example / "run")
     assert [(row["passed"], row["stop_reason"]) for row in rows(result)] == [(False, "timeout")]
 

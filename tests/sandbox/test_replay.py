@@ -5,6 +5,7 @@ import json
 import os
 import subprocess
 import tempfile
+from pathlib import Path
 
 import psutil
 import pytest
@@ -176,7 +177,7 @@ def test_a_sweep_is_refused_where_there_can_be_no_sandbox(tmp_path, model, monke
 def test_a_killed_run_resumes_to_one_row_a_trial_and_leaves_nothing(tmp_path, model, monkeypatch):
     (scratch := tmp_path / "tmp").mkdir()
     monkeypatch.setitem(COMMANDS, "writes what varies", ["echo 3 > f; setsid sleep 600 &", "echo 2 >> f"])
-    held, answer, mounts = [], model.answer, open("/proc/self/mountinfo").read  # noqa: SIM115
+    held, answer = [], model.answer
 
     async def hold(body):
         held.append(body)
@@ -194,13 +195,14 @@ def test_a_killed_run_resumes_to_one_row_a_trial_and_leaves_nothing(tmp_path, mo
             process.kill()
     assert len(processes) >= 6 * 2 + 3
     wait_until(lambda: not running(processes))
-    assert list(scratch.iterdir()) != [] and " sandbox " not in mounts()
+    assert list(scratch.iterdir()) != [] and " sandbox " not in Path("/proc/self/mountinfo").read_text()
 
     model.answer = answer
     monkeypatch.setattr(tempfile, "tempdir", str(scratch))
     assert graded_on(run(sweep, tmp_path / "run")) == ["1\n2\n"] * 3 + ["3\n2\n"] * 3
     assert list(scratch.iterdir()) == []
-    assert not [child for child in psutil.Process().children() if child.name() == "bwrap"]
+    children = (one.info for one in psutil.process_iter(["ppid", "name"]))
+    assert {"ppid": os.getpid(), "name": "bwrap"} not in children
 
 
 def test_git_and_python_leave_the_same_files_again(tmp_path, model, monkeypatch):

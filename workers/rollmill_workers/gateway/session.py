@@ -155,7 +155,8 @@ class Session:
 
     @property
     def runs_the_models_commands(self) -> bool:
-        return bool(self.stop_program and self.heard_from.is_set() and sandbox_of(self.episode.env))
+        is_at_work = self.stop_program and self.heard_from.is_set() and not self.closed
+        return bool(is_at_work and sandbox_of(self.episode.env))
 
     # Model calls
 

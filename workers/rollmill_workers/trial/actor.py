@@ -57,6 +57,7 @@ class TrialActor:
             kind = "grader" if watch.step == GRADE else "agent" if watch.step is AGENT_CODE else "environment"
             if kind == "agent" and (gateway := self.episode.gateway) and gateway.runs_the_models_commands:
                 self.episode.agent_ended(End("timeout"))  # a command that hangs is the model's doing
+                watch.begin(AGENT_CODE)  # stopping it has a time of its own
             else:
                 self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
 

@@ -73,6 +73,8 @@ class Shell:
         self._held_pipes: list[Pipe] = []
         self._rounds = 0
         self._running = asyncio.Lock()
+        self._was_alone = True
+        """Of other processes, dead ones too, the last look found none."""
         self._closed = False
         self.is_killed = False
 
@@ -152,11 +154,13 @@ class Shell:
             await self._helper.send(line)
             while not (found := _STATUS.search(await self._helper.until(b">\n"))):
                 pass
-        except (EOFError, ConnectionError):
+        except (EOFError, ConnectionError) as said:
             status = await self._helper.wait()
             if not self.is_killed:
                 if status < 0 or status == _KILLED:
                     raise SandboxError("The sandbox was killed from outside, perhaps for want of memory.") from None
+                if self._was_alone and "fork" in str(said):
+                    raise SandboxError(f"The machine has no room for another process: {said}") from None
                 self._limit = "processes"  # A shell that cannot fork exits.
             self.is_killed = True
             return _KILLED
@@ -178,6 +182,7 @@ class Shell:
             return
         self._look_in(_LOOK_S)  # also if this look fails
         processes = self._processes.all()
+        self._was_alone = len(processes) <= 1
         for pipe in self._held_pipes:
             pipe.drain()
         self._space.measure()
