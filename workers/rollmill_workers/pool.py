@@ -13,7 +13,7 @@ from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.client import Client
 from rollmill_workers.models.first_call import FirstCall
 from rollmill_workers.models.renewal import client_type
-from rollmill_workers.models.retries import Replicas, Retries
+from rollmill_workers.models.retries import MissingPolicy, Replicas, Retries
 from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.quota.client import QuotaClient
@@ -118,6 +118,9 @@ class Model:
 
     def _failed(self, call: Call, caller: Caller, error: CallError, retries: Retries, began_at: float) -> float:
         now = time.monotonic()
+        if isinstance(error, MissingPolicy):  # not a failure of the endpoint, of which many would stop the run
+            self._calls.interrupted(call, error.billable, now)
+            raise error
         self._calls.failed(call, error, now)
         if error.remedy in (Remedy.RETRY, Remedy.SLOW_DOWN):
             self._replicas.failed(caller.replica, now)

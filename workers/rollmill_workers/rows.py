@@ -111,7 +111,7 @@ class ErrorRow(Attempt, kw_only=True, gc=False):
     """One attempt that ended without a score. A retry replays its replies, and counts their usage again."""
 
     kind: str
-    """agent_endpoint, user_endpoint, judge_endpoint, agent, environment, grader, crash, cancelled or diverged."""
+    """A role's `ROLE_endpoint`, agent, parse, environment, grader, crash, cancelled or diverged."""
     error: str
     stop_reason: str | None = None
     """Set when the conversation had ended and only grading was left."""

@@ -19,6 +19,7 @@ from rollmill.feed.engine.mix import Mix
 from rollmill.feed.engine.records import MAX_GROUP_SIZE, Options, Position
 from rollmill.feed.engine.scheduler import Controls
 from rollmill.feed.engine.scoring import Score, Scorer
+from rollmill.feed.engine.spool import Spool
 from rollmill.feed.engine.stats import Stats
 from rollmill.feed.engine.tasks import Tasks
 from rollmill.feed.engine.thread import Host
@@ -30,6 +31,7 @@ from rollmill.reducer.report import Report
 from rollmill.runtime.display import log_to_stderr
 from rollmill.runtime.runner import default_out
 from rollmill.simulator import serve
+from rollmill.store.folder import open_folder
 from rollmill.sweep.load import SweepSource, load_sweep
 from rollmill_envs.errors import InputError
 from rollmill_tasks.origin import Origin
@@ -273,7 +275,9 @@ class Feed:
     def stats(self) -> Stats:
         if self._closed_engine:
             return self._closed_engine.scheduler.stats()
-        return self._open_host.call(lambda: deepcopy(self._engine.scheduler.stats()))
+        return self._open_host.call(
+            lambda: replace(deepcopy(self._engine.scheduler.stats()), stopped=self._engine.stopped)
+        )
 
     @property
     def group_size(self) -> int:
@@ -309,7 +313,7 @@ class Feed:
                 await local.check(plan)
                 plan = replace(plan, job=planning.with_local_agent(self._sweep, plan.job, local))
             else:
-                await planning.require_token_ids(plan)
+                await planning.check_policy(plan, self._state or Spool(open_folder(self.out)).position())
             for notice in (*plan.notices, *self._mix.notices()):
                 structlog.get_logger().info(notice)
             scorer = None if self._score is None else Scorer(self._score, caller_loop)

@@ -52,6 +52,8 @@ class _Suite(msgspec.Struct):
     flat_share: float = 0.0
     """Among the latest groups of other tasks."""
     credit: float = 0.0
+    graded: bool = False
+    """The grader has told a group's trials apart, so `score` is not the only source of a signal."""
 
 
 class SignalSampler:
@@ -75,7 +77,12 @@ class SignalSampler:
 
     def observe(self, group: Group) -> None:
         known, task_id = self._suites.setdefault(group.suite, _Suite()), group.task_id
-        flat = is_flat([trial.reward for trial in group.trials])
+        # A penalty for length makes every group unequal, also those in which all trials did the same.
+        alike = is_flat([trial.task_reward for trial in group.trials])
+        if not (alike or known.graded):
+            # All earlier groups were flat by the grader.
+            known.graded, known.useful, known.flat_share = True, {}, float(known.others > 0)
+        flat = (alike and known.graded) or is_flat([trial.reward for trial in group.trials])
         if task_id in known.useful:
             known.useful[task_id] = known.useful[task_id] + 1 if flat else 0
             if known.useful[task_id] == _FLAT_IN_A_ROW:

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from rollmill.feed.policy_calls import Loop, call_generate, call_parse
 from rollmill.feed.template import Template, end_text
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
@@ -34,8 +36,6 @@ _OTHER_FORMAT = (
 )
 _WITHOUT_PARSE = "Without `parse` (in verl, `multi_turn.format`), the feed looks for a parser that fits."
 _MAX_ABORTS = 8
-
-Loop = asyncio.AbstractEventLoop | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -190,7 +190,7 @@ class LocalPolicy:
         )
         sample = Sample([], [], "overflow")
         if request.max_tokens > 0:
-            sample = Sample(*await self._generate(request, asker.loop))
+            sample = Sample(*await call_generate(partial(self._policy.generate, request), self._thread, asker.loop))
         logprobs = [] if sample.logprobs is None else sample.logprobs
         span = Span(list(map(int, sample.token_ids)), list(map(float, logprobs)), sample.policy_version)
         if sample.finish == "abort":
@@ -213,23 +213,9 @@ class LocalPolicy:
     async def _parse_as_given(self, written: Written) -> Message:
         assert self._policy.parse
         ids = self._template.encode(written.text + written.end) if written.ids is None else written.ids
-        message = self._policy.parse(ids, **({"tools": list(written.tools)} if self._parse_takes_tools else {}))
-        return await message if isinstance(message, Awaitable) else message
-
-    async def _generate(self, request: TokenRequest, home: Loop) -> Sample:
-        generate = self._policy.generate
-        if inspect.iscoroutinefunction(self._policy.generate):
-            result = generate(request)
-        else:
-            result = await asyncio.wrap_future(self._thread.submit(generate, request))
-        if not isinstance(result, Awaitable):
-            return result
-
-        async def finish() -> Sample:
-            return await result
-
-        # The trainer's clients and locks belong to its own loop.
-        return await (asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(), home)) if home else result)
+        tools = {"tools": list(written.tools)} if self._parse_takes_tools else {}
+        message: Message = await call_parse(partial(self._policy.parse, ids, **tools))
+        return message
 
 
 def _blanked(message: Message) -> Message:

@@ -15,6 +15,7 @@ from rollmill.store.labels import read_labels
 from rollmill.store.manifest import Manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.results import TABLES, Table
+from rollmill.store.rewinds import read_rewinds
 from rollmill.store.schema import BULKY
 from rollmill.store.shards import SCHEMAS
 from rollmill.terminal import plain
@@ -59,6 +60,8 @@ class Tables:
         self._database.execute("SET GLOBAL TimeZone = 'UTC'; CREATE SCHEMA source; CREATE SCHEMA numbered; USE source")
         for name, rows in (*self.sources.items(), ("cells", _cells(run.manifest)), ("labels", labels)):
             self._database.from_arrow(rows).create_view(name)
+        rewound = [f"(version > {one.version} AND number < {one.repeat})" for one in read_rewinds(run.folder)]
+        self._database.execute(f"CREATE MACRO rewound(version, number) AS {' OR '.join(rewound) or 'false'}")
         self._database.execute("USE main")
         self._database.execute((files("rollmill.query") / "views.sql").read_text("utf-8"))
 

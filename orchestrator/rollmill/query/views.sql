@@ -1,6 +1,6 @@
 -- The views of a run, on source.trials and source.errors (the stored rows, each with its position), source.cells (the
--- manifest's cells) and source.labels (labels.json). The right side of a join is held in memory and the left is
--- streamed, so trials and transcripts are always on the left.
+-- manifest's cells) and source.labels (labels.json). source.rewound tells a feed's discarded weights (feed/rewinds.json).
+-- The right side of a join is held in memory and the left is streamed, so trials and transcripts are always on the left.
 
 -- The last stored attempt of each trial that has no row. Not by started_at, which a crash row lacks.
 CREATE VIEW source.latest AS
@@ -27,7 +27,8 @@ LEFT JOIN source.labels l ON r.suite = l.suite AND r.arm = l.stored_arm AND r.ta
 WHERE (c.repeats IS NULL OR r.repeat < c.repeats) AND l.dropped IS NOT TRUE;
 
 -- The views in `numbered` keep `position` and `cell`.
-CREATE VIEW numbered.trials AS FROM source.relabelled('source.trials');
+CREATE VIEW numbered.trials AS
+FROM source.relabelled('source.trials') WHERE source.rewound(policy_version, repeat) IS NOT TRUE;
 
 -- An error row of format 1 or of a crash has no labels, so takes them from any row of its task.
 CREATE VIEW numbered.errors AS

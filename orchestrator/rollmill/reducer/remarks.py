@@ -12,6 +12,7 @@ from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
 from rollmill.store.reader import StoredRun
+from rollmill.store.rewinds import read_rewinds
 from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, REQUESTED_REASONING, TRUNCATED_PROMPT
 
 
@@ -42,7 +43,13 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
         yield _stopped_early(label, lines) + f" To run the rest: `{lift}`" * can_run
     yield from run.manifest.unchecked_changes
-    if left_out:
+    if left_out and (rewinds := read_rewinds(run.folder)):
+        versions = some(str(rewind.version) for rewind in rewinds)
+        yield (
+            f"Left out: {counted(left_out, 'trial')} stored in {label}, of weights that were discarded when the feed "
+            f"went back to version {versions}, or of arms or tasks that its sweep no longer has."
+        )
+    elif left_out:
         yield (
             f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
             "longer has. They count again if the sweep takes them back."

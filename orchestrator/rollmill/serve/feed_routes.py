@@ -74,7 +74,7 @@ class FeedRoutes:
             web.post("/feed/mix", _handler(_Mix, lambda body: self._feed.set_mix(body.weights))),
             web.post("/feed/policy", _handler(_Policy, self._policy)),
             web.post("/feed/pause", _handler(_Body, lambda _: self._feed.pause())),
-            web.post("/feed/resume", _handler(_Body, lambda _: self._feed.resume())),
+            web.post("/feed/resume", _handler(_Body, self._resume)),
             web.get("/feed/state", _handler(_Body, self._state)),
             web.get("/feed/stats", _handler(_Body, self._stats)),
         ]
@@ -105,7 +105,7 @@ class FeedRoutes:
         for group in groups:
             timer = asyncio.get_running_loop().call_later(self._ack_timeout, self._recall, group.group_id)
             self._loans[group.group_id] = timer
-        return {"groups": groups}
+        return {"groups": groups} | self._pause_notice()
 
     async def _ack(self, body: _Ack) -> Any:
         known = []
@@ -120,7 +120,19 @@ class FeedRoutes:
         lent = list(self._loans)
         for group_id in lent:
             self._recall(group_id)
-        return {"released": lent}
+        return {"released": lent} | self._pause_notice()
+
+    def _pause_notice(self) -> dict[str, bool]:
+        """A trainer that died in its pause may have left half an update, so only its successor can resume."""
+        return {"paused": True} if self._feed.stats.paused else {}
+
+    async def _resume(self, _: _Body) -> None:
+        await self._feed.resume()
+        self._refuse_if_stopped()
+
+    def _refuse_if_stopped(self) -> None:
+        if stopped := self._feed.stats.stopped:
+            raise FeedError(stopped)
 
     async def _rollout(self, body: _Rollout) -> Any:
         if len(body.task_ids) * (body.n or self._feed.group_size) > _MAX_ROLLOUT_TRIALS:
@@ -139,7 +151,7 @@ class FeedRoutes:
         if self._feed.stats.paused:
             raise FeedError("the feed is paused: send this again after /feed/resume.")
 
-    async def _policy(self, body: _Policy) -> None:
+    async def _policy(self, body: _Policy) -> Any:
         agents = [cell.agent for cell in self._feed.plan.job.cells]
         endpoint = agents[0].endpoint
         in_bodies = referenced([agent.sampling.extra_body for agent in agents])
@@ -150,6 +162,8 @@ class FeedRoutes:
             if has_key and not any(same_host([url, known]) for known in endpoint.replicas):
                 raise InputError("base_url: the endpoint's key goes only to servers that the sweep names.")
         await self._feed.set_policy(body.version, model=body.model, base_url=body.base_url)
+        self._refuse_if_stopped()
+        return {"version": self._feed.stats.policy_version}
 
     async def _state(self, _: _Body) -> Any:
         return self._feed.state_dict()

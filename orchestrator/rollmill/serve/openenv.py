@@ -4,6 +4,7 @@ A client is sent what a model would see, and the reward. Checks, expected state 
 """
 
 import asyncio
+from collections.abc import Callable
 from contextlib import AsyncExitStack
 from functools import partial
 from importlib.metadata import version
@@ -157,7 +158,8 @@ class OpenEnvRoutes:
     def __init__(self, episodes: Episodes) -> None:
         self._episodes = episodes
 
-    def routes(self) -> list[web.RouteDef]:
+    def routes(self, problem: Callable[[], str | None]) -> list[web.RouteDef]:
+        """`problem` says why the server is not healthy."""
         manifest = self._episodes.plan.manifest
         about = {
             "name": manifest.name,
@@ -169,6 +171,8 @@ class OpenEnvRoutes:
         documents = {"/health": {"status": "healthy"}, "/metadata": about, "/schema": schemas}
 
         async def document(path: str, _: web.Request) -> web.Response:
+            if path == "/health" and (error := problem()):
+                return web.json_response({"status": "unhealthy", "error": error}, status=503)
             return web.json_response(documents[path])
 
         return [web.get("/ws", self._converse), *(web.get(path, partial(document, path)) for path in documents)]

@@ -43,7 +43,7 @@ async def serve(
             plan = make_plan(sweep, await stack.enter_async_context(simulated_model(plan.job.cells)))
         episodes = Episodes(sweep, plan)
         await stack.enter_async_context(episodes.running())
-        served = OpenEnvRoutes(episodes).routes()
+        served = OpenEnvRoutes(episodes).routes(lambda: feed.stats.stopped if feed else None)
         if feed:
             routes = FeedRoutes(await stack.enter_async_context(feed), ack_timeout)
             stack.callback(routes.close)

@@ -196,7 +196,7 @@ def useful_share(seed, tasks, chance, lag, groups=600):
     for number in range(groups):
         task = int(sampler.next("s") or next(order))
         signal = task < tasks * 0.2 / chance and rng.random() < chance
-        trials = [SimpleNamespace(reward=reward) for reward in (0, signal)]
+        trials = [SimpleNamespace(reward=reward, task_reward=reward) for reward in (0, signal)]
         started.append(SimpleNamespace(suite="s", task_id=str(task), trials=trials))
         useful += signal
         if number >= lag:
@@ -213,7 +213,7 @@ def test_the_signal_sampler_at_least_doubles_the_useful_groups(tasks, chance, la
 
 
 def test_the_signal_sampler_repeats_nothing_where_every_task_has_a_signal():
-    sampler, trials = SignalSampler(), [SimpleNamespace(reward=reward) for reward in (0, 1)]
+    sampler, trials = SignalSampler(), [SimpleNamespace(reward=reward, task_reward=reward) for reward in (0, 1)]
     for task in range(5000):
         sampler.observe(SimpleNamespace(suite="s", task_id=str(task), trials=trials))
         assert sampler.next("s") is None

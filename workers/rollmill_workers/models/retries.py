@@ -19,6 +19,10 @@ class OutageError(CallError):
     """Trying again might have helped, and did not."""
 
 
+class MissingPolicy(OutageError):
+    """The name or the server that a trainer gave its feed is refused. It can mend that, so the feed lives on."""
+
+
 class Retries:
     """One call's failures. Refusals and failed connections say nothing about the call, so only time bounds them."""
 

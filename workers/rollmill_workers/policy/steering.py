@@ -9,8 +9,9 @@ from rollmill_envs.protocol import Prompt
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Policy
 from rollmill_workers.models.chat import Chat, ChatModel
+from rollmill_workers.models.retries import MissingPolicy
 from rollmill_workers.models.tokens.history import Interrupted
-from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Turn
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Remedy, Turn
 from rollmill_workers.models.wire.http import OnHeaders
 from rollmill_workers.policy.tokens import note_versions
 from rollmill_workers.pool import Model
@@ -107,4 +108,11 @@ class SteeredModel:
                 raise _Overtaken
             return client.send(chat, caller, base_url, on_headers, max_output)
 
-        return await self._steering.attempt(send_under)
+        try:
+            return await self._steering.attempt(send_under)
+        except CallError as error:
+            policy = self._steering.policy
+            if error.remedy is Remedy.STOP_RUN and self._is_policy and (policy.model or policy.replicas):
+                advice = "Load the policy there, or name another with set_policy; then ask again."
+                raise MissingPolicy(f"{error}. {advice}", Remedy.FAIL_ATTEMPT, billable=error.billable) from None
+            raise

@@ -12,7 +12,7 @@ from rollmill_workers.messages import Lease
 from rollmill_workers.models.retries import OutageError
 from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
-from rollmill_workers.trial.crashes import AgentFailed
+from rollmill_workers.trial.crashes import AgentFailed, GenerateFailed, ParseFailed
 from rollmill_workers.trial.episode import GRADE, RESET, Episode
 from rollmill_workers.trial.events import End, join_record, pack
 from rollmill_workers.trial.fork_replay import ForkReplay
@@ -101,9 +101,12 @@ class TrialActor:
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
             role, failure = episode.failed_call
-            row = self._error(f"{role}_endpoint", str(failure))
+            trace = "".join(traceback.format_exception(failure)) if isinstance(failure, GenerateFailed) else None
+            row = self._error(f"{role}_endpoint", str(failure), trace)
             row.outage = isinstance(failure, OutageError)
             return row
+        if isinstance(error, ParseFailed):
+            return self._error("parse", str(error), "".join(traceback.format_exception(error)))
         kind = "agent" if isinstance(error, AgentFailed) else "grader" if episode.ended else "environment"
         summary = str(error) if kind == "agent" else traceback.format_exception_only(error)[-1].strip()
         return self._error(kind, summary, "".join(traceback.format_exception(error)))

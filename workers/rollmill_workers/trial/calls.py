@@ -73,7 +73,9 @@ class Role:
         except CallError as error:
             self._fail(error)
             raise
-        except Exception as error:  # of a policy in this process, or ours: never the agent's or the suite's to catch
+        except (asyncio.CancelledError, GeneratorExit):
+            raise
+        except BaseException as error:  # a tokenizer's panic too: never the agent's or the suite's to catch
             episode.abort(error)
             raise
         finally:

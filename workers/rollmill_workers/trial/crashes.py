@@ -5,6 +5,7 @@ import traceback
 from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.running.failures import is_outage
+from rollmill_workers.models.turn import CallError
 from rollmill_workers.trial.events import NONE, End
 
 AGENT_ERROR = "agent_error"
@@ -18,6 +19,14 @@ class ContextOverflow(Exception):
 
 class AgentFailed(InfrastructureError):
     """The agent met something that is not its own doing."""
+
+
+class GenerateFailed(CallError):
+    """The `generate` of a policy in this process raised."""
+
+
+class ParseFailed(InfrastructureError):
+    """Its `parse` raised on what was sampled."""
 
 
 def outcome_of(error: BaseException) -> End | AgentFailed:

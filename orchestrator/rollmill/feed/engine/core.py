@@ -20,6 +20,7 @@ from rollmill.feed.errors import FeedError
 from rollmill.runtime.check import Checking
 from rollmill.runtime.launch import Session, open_session
 from rollmill.store.folder import open_folder
+from rollmill.store.rewinds import Rewind, add_rewinds
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_workers.messages import Policy
@@ -38,7 +39,10 @@ class Engine:
         settle_killed(folder, session.recorder.ledger)
         position, groups, strays = _recover(session, self._spool, controls.mix, state)
         self.scheduler = GroupScheduler(session.plan, controls, position, self._on_change)
-        self.scheduler.restore(groups)
+        self._rewinds: list[Rewind] = []
+        """Those that are not on disk yet."""
+        if state and (saved := self._spool.position()) and state.version < saved.version:
+            self._rewinds.append(Rewind(state.version, position.next_group_id))
         if (position.version or position.model or position.base_url) and not state:
             structlog.get_logger().warning(
                 "going on from an earlier feed in this directory; if your weights differ, call set_policy first",
@@ -57,6 +61,7 @@ class Engine:
         self._rollouts: set[asyncio.Task[Any]] = set()
         self._evaluations: set[Evaluation] = set()
         self._saving = asyncio.Lock()
+        self.scheduler.restore(groups)
 
     @asynccontextmanager
     async def running(self, address: str | None) -> AsyncIterator[None]:
@@ -132,7 +137,12 @@ class Engine:
 
     async def steer(self, **changes: Any) -> None:
         """Return once every worker follows the changed policy, and a new name or URL is on disk."""
-        policy = self.policy = msgspec.structs.replace(self.policy, **changes)
+        policy = msgspec.structs.replace(self.policy, **changes)
+        if policy.version < self.policy.version:
+            self._rewinds.append(Rewind(policy.version, self.scheduler.position().next_group_id))
+        if changes.keys() & {"model", "replicas"}:
+            self.scheduler.forget_errors()
+        self.policy = policy
         for evaluation in self._evaluations:
             evaluation.follow(policy)
         self.local_steering.follow(policy)
@@ -161,10 +171,18 @@ class Engine:
         if self.scheduler.remaining and self._session.coordinator:
             self._session.coordinator.poke()
 
+    @property
+    def stopped(self) -> str | None:
+        if not self._running.done():
+            return None
+        reason = str(self._session.recorder.failure or self._running.exception() or self._running.result())
+        return f"the feed stopped: {reason.rstrip('.')}. To go on, mend that and start it again on the same directory."
+
     def _check_alive(self) -> None:
-        if self._running.done():
-            reason = self._session.recorder.failure or self._running.result()
-            raise FeedError(f"the feed stopped: {reason}")
+        if stopped := self.stopped:
+            if not self._session.recorder.failure:
+                self._running.result()  # an error of its own keeps its kind
+            raise FeedError(stopped)
 
     async def _keep_saving(self) -> None:
         while not self._stop.is_set():
@@ -187,10 +205,13 @@ class Engine:
         # One moment's picture. Rows become durable first, so that a crash can repeat a group but not lose it.
         position, undelivered, rows = self.position(), self.scheduler.undelivered(), self.scheduler.drain()
         new = self._spool.encode_new(undelivered)
+        rewinds, self._rewinds = self._rewinds, []
         await recorder.add(rows, [], [])
         await recorder.flush()
         if not recorder.failure:
             try:
+                if rewinds:
+                    await asyncio.to_thread(add_rewinds, self._folder, rewinds)
                 await asyncio.to_thread(self._spool.save, position, {group.id for group in undelivered}, new)
             except OSError as error:
                 recorder.failure = f"cannot save the feed's position: {error}"

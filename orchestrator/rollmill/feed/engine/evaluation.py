@@ -68,7 +68,7 @@ class Evaluation:
     def _add_notes(self, plan: Plan) -> None:
         name = f" ({self.policy.model})" if self.policy.model else ""
         for cell, selection in zip(plan.manifest.cells, plan.selections, strict=True):
-            cell.notes.append(f"policy version {self.policy.version}{name}")
+            cell.notes.append(f"policy version {self.policy.version}{name}, stored in evaluations/{self.name}")
             if trained := self._mix.trained_among(selection):
                 cell.notes.append(f"Not held out: the feed trains on {trained:,} of these {cell.tasks:,} tasks.")
 

@@ -34,6 +34,10 @@ class Health:
         else:
             self._fruitless[dropped] += dropped != "rewound"
 
+    def forget_errors(self) -> None:
+        """They were those of a name or a server that is no longer the policy's."""
+        del self._fruitless["error"]
+
     def blames_restart(self, group_id: int, next_id: int, *, restarted: bool) -> bool:
         """Restarts are excused for one interruption, as a lost worker. If they go on, episodes may be causing them."""
         self._since_restart += 1

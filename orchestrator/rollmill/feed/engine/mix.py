@@ -15,6 +15,7 @@ from rollmill_envs.hints import check_choice
 _FLAG = "allow_test_split=True (--allow-test-split)"
 _MOST_SEARCHED = 100_000
 """A generated suite may have no end."""
+_SAMPLED = 1000
 
 
 class Mix:
@@ -48,6 +49,7 @@ class Mix:
             for at, cell in enumerate(records)
             if at not in self.trained and (cell.training != "allowed" or self.suites[cell.suite] == 0)
         ]
+        self._held = held
         self._held_kin = [[at for at in held if _alike(plan.selections[at], own)] for own in plan.selections]
         """For each cell, the held-out ones that may list its tasks."""
         for at in self.trained:
@@ -93,6 +95,11 @@ class Mix:
         for at in (cell, *self._holders(cell, task_id)):
             record = self._plan.manifest.cells[at]
             require_trainable(record.suite, record.training, self._allow_test_split, _FLAG)
+            if record.training == "allowed" and at in self._held:
+                raise InputError(
+                    f"task {task_id!r} is held out, as {record.suite} has weight 0. To measure it, use `evaluate`. "
+                    "To train on it, give the suite a weight with set_mix."
+                )
 
     def trained_among(self, other: Selection) -> int:
         """How many of these tasks the stream has too, under whatever suite's name."""
@@ -108,7 +115,17 @@ class Mix:
             f"The test tasks of {suite} are held out of the stream, for `evaluate`."
             for suite, weight in self.suites.items()
             if suite in held and weight != 0
-        ]
+        ] + list(self._shared_notices())
+
+    def _shared_notices(self) -> dict[str, None]:
+        """A suite that only waits for `set_mix` takes its tasks from the others too, which may not be meant."""
+        records, selections = self._plan.manifest.cells, self._plan.selections
+        return {
+            f"Tasks that {records[at].suite} lists are left out of {records[cell].suite} while it is held out.": None
+            for cell in self.trained
+            for at in self._held_kin[cell]
+            if any(_shared(selections[cell], selections[at], one) for one in islice(selections[at].task_ids, _SAMPLED))
+        }
 
 
 def _alike(one: Selection, other: Selection) -> bool:

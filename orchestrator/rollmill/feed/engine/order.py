@@ -52,6 +52,7 @@ class Order:
                 if fitting and plan.selections[at].has(task_id):
                     self._open[position] = at, task_id
         self._redo = deque(sorted(self._open))
+        self._observed = self._open.keys() & saved.observed
         self._offered = deque(saved.offered, _OFFERS)
         self._offers = Counter(self._offered)
         self.follow(mix.changed({suite: weight for suite, weight in saved.mix.items() if suite in mix.suites}))
@@ -88,13 +89,16 @@ class Order:
         return self.mix.trains(*self._open[position])
 
     def observe(self, group: Finished) -> None:
-        if self._sampler is not None:
+        """Once for each visit, also for one that is made again from a checkpoint."""
+        if self._sampler is not None and group.position is not None and group.position not in self._observed:
+            self._observed.add(group.position)
             seen = make_group(group.id, group.oldest_version, group.rows)
             with self._guard():
                 self._sampler.observe(seen)
 
     def close(self, position: int) -> None:
         del self._open[position]
+        self._observed.discard(position)
 
     def position(self) -> Position:
         cells, pending = self._plan.job.cells, sorted(self._open)
@@ -109,11 +113,13 @@ class Order:
             with self._guard():
                 self._sampler_state = _as_json(self._sampler.state_dict())
             position.sampler, position.sampler_state = type(self._sampler).__name__, self._sampler_state
+            position.observed = sorted(self._observed)
         return position
 
     def _restore_sampler(self, saved: Position) -> None:
         name = None if self._sampler is None else type(self._sampler).__name__
         if saved.sampler not in (None, name):
+            self._observed.clear()
             structlog.get_logger().warning("the saved state of another sampler is not used", sampler=saved.sampler)
         if self._sampler is not None:
             try:

@@ -6,7 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
+import structlog
 
+from rollmill.feed.engine.records import Position
 from rollmill.runtime.runner import MAX_TRIALS
 from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import load_sweep
@@ -134,6 +136,24 @@ def with_local_agent(sweep: Sweep, job: Job, agent: ChatModel) -> LocalAgentJob:
             if model and model.alias == LOCAL_AGENT and not sweep.simulate:
                 raise sweep.origin.error((role, "model"), f"is required: {cell.suite} needs a {role}.")
     return LocalAgentJob(**vars(job), agent=agent)
+
+
+async def check_policy(plan: Plan, saved: Position | None) -> None:
+    """Check the name and the server that trials will use. Saved ones may be mended once the feed is open."""
+    if not (saved and (saved.model or saved.base_url)):
+        await require_token_ids(plan)
+        return
+    cell = plan.job.cells[0]
+    urls = replicas_of(plan, saved.base_url) if saved.base_url else cell.agent.endpoint.replicas
+    endpoint = cell.agent.endpoint.model_copy(update={"base_url": urls})
+    agent = replace(cell.agent, name=saved.model or cell.agent.name, endpoint=endpoint)
+    try:
+        await require_token_ids(replace(plan, job=replace(plan.job, cells=(replace(cell, agent=agent),))))
+    except InputError as error:
+        structlog.get_logger().warning(
+            "the saved policy cannot be sampled: load it, or name another with set_policy",
+            cause=str(error).removesuffix(f" {_SERVERS}"),
+        )
 
 
 async def require_token_ids(plan: Plan) -> None:

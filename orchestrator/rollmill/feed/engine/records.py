@@ -52,6 +52,8 @@ class Position(Struct):
     sampler: str | None = None
     """Its class's name."""
     sampler_state: Any = None
+    observed: list[Count] = []
+    """Those of `pending` whose groups the sampler's state includes."""
 
 
 class Finished(Struct, array_like=True):

@@ -102,7 +102,8 @@ class GroupScheduler:
             visit.failures[lease.repeat] += 1
             if not self._is_outage(visit, lease.repeat, result):
                 visit.own_failures.add(lease.repeat)
-            if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and result.kind != "crash":
+            replayable = result.kind not in ("crash", "parse")  # A turn that was not read is not on record.
+            if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and replayable:
                 self._stats.retried_trials += 1
                 stored = Stored("resume", split_record(result.record)) if result.record else None
                 self._queue.appendleft(structs.replace(lease, stored=stored))
@@ -194,11 +195,15 @@ class GroupScheduler:
 
     def steer(self, version: int, paused: bool) -> None:
         if version < self._pace.version:  # The trainer went back to a checkpoint.
+            self._stats.forget_after(version)
             for visit in self._under_way():
                 visit.doom = visit.doom if visit.request else "rewound"
         self._pace.advance(version)
         self._paused = paused
         self._drop_unfit()
+
+    def forget_errors(self) -> None:
+        self._health.forget_errors()
 
     @property
     def mix(self) -> Mix:
@@ -222,6 +227,7 @@ class GroupScheduler:
         for group in groups:
             scored_alike = (group.rows[0].training_reward is None) == (self._scorer is None)
             if scored_alike and group.newest_version <= self._pace.version and self._order.adopt(group):
+                self._order.observe(group)
                 self._offer(group)
             else:
                 self._store(group.rows, "rewound")
@@ -302,10 +308,10 @@ class GroupScheduler:
 
     def _decide(self, visit: _Visit, group: Finished) -> None:
         rows, health = group.rows, self._health
-        self._stats.count_rewards(rows, group.oldest_version)
+        self._stats.count_rewards(rows, None if visit.doom == "rewound" else group.oldest_version)
         if request := visit.request:
             if visit.doom and not request.failure:
-                cause = f"a trial failed {self._options.retries + 1} times; {health.last_error}"
+                cause = f"a trial failed {max(visit.failures.values(), default=0)} times; {health.last_error}"
                 request.failure = FeedError(f"the rollout is incomplete: {cause}")
             if request.failure:
                 self._settle(group, visit.doom or "abandoned")

@@ -34,10 +34,13 @@ class Spool:
                 found = [_decode(payload) for payload in payloads(self._folder.read(name))]
                 self._files[name] = {group.id for group in found}
                 groups += found
+        return self.position(), groups
+
+    def position(self) -> Position | None:
         try:
-            return msgspec.json.decode(self._folder.read(_POSITION), type=Position), groups
+            return msgspec.json.decode(self._folder.read(_POSITION), type=Position)
         except FileNotFoundError:
-            return None, groups
+            return None
         except msgspec.DecodeError as error:
             place = f"{self._folder.location}/{_POSITION}"
             raise InputError(f"{place} is damaged ({error}). Remove it to begin the tasks' order again.") from error

@@ -38,7 +38,7 @@ class Stats(Rewards):
 
     by_suite: dict[str, Rewards] = field(default_factory=dict)
     by_version: dict[int, Rewards] = field(default_factory=dict)
-    """For the latest versions. A trial counts for its group's."""
+    """For the latest versions. A trial counts for its own, as in a report."""
     delivered: int = 0
     dropped: Counter[str] = field(default_factory=Counter)
     """Groups, by the reason that their rows have in the `dropped` column."""
@@ -52,22 +52,32 @@ class Stats(Rewards):
     live_trials: int = 0
     policy_version: int = 0
     paused: bool = False
+    stopped: str | None = None
+    """Why the feed has stopped for good."""
     mix: dict[str, float] = field(default_factory=dict)
     """Each suite's share of the visits to come."""
 
     @property
     def drop_rate(self) -> float:
-        """Of the groups that have finished."""
+        """Of the groups that have finished, without those that the trainer took back by a rewind or the mix."""
         kept = self.delivered + self.ready + self.unacknowledged
-        return self.dropped.total() / ((kept + self.dropped.total()) or 1)
+        dropped = self.dropped.total() - self.dropped["rewound"] - self.dropped["held_out"]
+        return dropped / ((kept + dropped) or 1)
 
-    def count_rewards(self, rows: list[Row], version: int) -> None:
+    def count_rewards(self, rows: list[Row], version: int | None) -> None:
+        """`version` is for a trial that has none. None keeps a group from before a rewind out of `by_version`."""
         if rows:
-            parts = self.by_suite.setdefault(rows[0].suite, Rewards()), self.by_version.setdefault(version, Rewards())
-            for part in (self, *parts):
-                part.add(rows)
-            if len(self.by_version) > _VERSIONS:
-                del self.by_version[next(iter(self.by_version))]
+            self.add(rows)
+            self.by_suite.setdefault(rows[0].suite, Rewards()).add(rows)
+        if version is not None:
+            for row in rows:
+                own = version if row.policy_version is None else row.policy_version
+                self.by_version.setdefault(own, Rewards()).add([row])
+            while len(self.by_version) > _VERSIONS:
+                del self.by_version[min(self.by_version)]
+
+    def forget_after(self, version: int) -> None:
+        self.by_version = {own: rewards for own, rewards in self.by_version.items() if own <= version}
 
     def count_turns(self, row: Row) -> int:
         """Return how many are trainable."""

@@ -3,7 +3,7 @@
 from bisect import bisect_right
 from collections.abc import Iterator, Sequence
 from hashlib import blake2b
-from itertools import accumulate
+from itertools import accumulate, zip_longest
 
 from rollmill.feed.engine.mix import Mix
 from rollmill.sweep.plan import Plan
@@ -49,11 +49,20 @@ class Tasks:
         self._suites = [cell.suite for cell in plan.job.cells]
 
     def names(self, mix: Mix | None = None) -> Iterator[str]:
-        """Task ids, as `suite/id` where there are several suites."""
-        several = len(set(self._suites)) > 1
+        """Task ids, as `suite/id` where there are several suites. Generated ones may be endless, so come last."""
+        several, selections = len(set(self._suites)) > 1, self._plan.selections
+
+        def of(cell: int) -> Iterator[str]:
+            ids = (task_id for task_id in selections[cell].task_ids if not mix or mix.trains(cell, task_id))
+            return (f"{self._suites[cell]}/{task_id}" if several else task_id for task_id in ids)
+
+        generated = []
         for cell in mix.trained if mix else range(len(self._suites)):
-            ids = (task_id for task_id in self._plan.selections[cell].task_ids if not mix or mix.trains(cell, task_id))
-            yield from (f"{self._suites[cell]}/{task_id}" if several else task_id for task_id in ids)
+            if selections[cell].suite.info.generated:
+                generated.append(of(cell))
+            else:
+                yield from of(cell)
+        yield from (name for names in zip_longest(*generated) for name in names if name is not None)
 
     def matches(self, name: object) -> list[tuple[int, str]]:
         """Each cell that has the task, with its id there."""
