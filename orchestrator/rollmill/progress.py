@@ -4,6 +4,8 @@ from typing import Literal
 
 from msgspec import Struct
 
+INTERRUPTED = "interrupted"
+
 
 class ArmProgress(Struct):
     suite: str
@@ -29,6 +31,9 @@ class LiveTrial(Struct):
 class Progress(Struct, kw_only=True):
     arms: list[ArmProgress]
     state: Literal["starting", "running", "stopping", "finished"] = "starting"
+    stop_reason: str | None = None
+    """Why it finished with trials left to try."""
+    pid: int | None = None
     updated_at: float = 0.0
     elapsed_s: float = 0.0
     live: int = 0

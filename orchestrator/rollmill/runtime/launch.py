@@ -11,7 +11,7 @@ import msgspec
 import structlog
 
 from rollmill.cluster.connect import open_fleet
-from rollmill.progress import Progress
+from rollmill.progress import INTERRUPTED, Progress
 from rollmill.runtime.changes import ChangedSweep
 from rollmill.runtime.check import Checking, ReplayCheck
 from rollmill.runtime.continuation import Continuation, continue_run
@@ -35,6 +35,7 @@ from rollmill.store.results import shard_names
 from rollmill.store.writer import claim
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
+from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Policy, Stored
 
 if TYPE_CHECKING:
@@ -42,7 +43,6 @@ if TYPE_CHECKING:
 
 _FLUSH_S = 0.25
 _TICKS_PER_PROGRESS = 2
-_INTERRUPTED = "interrupted"
 
 OnProgress = Callable[[Progress], None]
 
@@ -162,7 +162,7 @@ class Session:
                     self._store_plan()
                 coordinator.poke()
         finally:
-            coordinator.stop(self.recorder.failure or _INTERRUPTED)
+            coordinator.stop(self.recorder.failure or INTERRUPTED)
 
     async def run(
         self, source: Source, address: str | None, on_progress: OnProgress | None, stop: asyncio.Event
@@ -194,14 +194,20 @@ class Session:
                 ticks += 1
                 await recorder.flush()
                 if stop.is_set() or recorder.failure:
-                    halt(recorder.failure or _INTERRUPTED)
+                    halt(recorder.failure or INTERRUPTED)
                 await asyncio.wait([working], timeout=_FLUSH_S)
         finally:
-            halt(_INTERRUPTED)
+            halt(INTERRUPTED)
             await asyncio.wait([working])
             self.tally.progress.state = "finished"
             publish()
-        return _INTERRUPTED if working.cancelled() else working.result()
+        return self.stopped(INTERRUPTED if working.cancelled() else working.result())
+
+    def stopped(self, reason: str | None) -> str | None:
+        """Store the reason, for `status` and the viewer."""
+        self.tally.progress.stop_reason = reason and hide_in_error(reason)
+        self.recorder.announce(self.tally.progress)
+        return reason
 
     @property
     def _has_to_replay(self) -> bool:
@@ -267,12 +273,12 @@ async def execute(
             session.follow(source)
         session.done.clear()
         reason = await session.run(source, address, on_progress, stop or asyncio.Event())
+        if not reason and schedule and schedule.stopped:
+            cells = [session.plan.manifest.cells[position] for position in schedule.stopped]
+            names = ", ".join(f"{cell.arm} on {cell.suite}" for cell in cells)
+            reason = session.stopped(f"nearly every trial of {names} ended in an error, so the rest were not tried")
     if isinstance(source, Preflight) and source.refusal:
         raise InputError(source.refusal)
-    if not reason and schedule and schedule.stopped:
-        cells = [session.plan.manifest.cells[position] for position in schedule.stopped]
-        names = ", ".join(f"{cell.arm} on {cell.suite}" for cell in cells)
-        reason = f"nearly every trial of {names} ended in an error, so the rest were not tried"
     progress, errors = session.tally.progress, session.tally.errors
     if session.recorder.failure:
         with suppress(OSError, InputError):

@@ -1,4 +1,4 @@
-"""The viewer's HTTP server: read-only, on loopback behind a token, and with no address that names a file."""
+"""The viewer's HTTP server: read-only, on loopback behind a token, and serving no file but runs' images."""
 
 import asyncio
 import errno
@@ -7,14 +7,14 @@ import re
 from collections.abc import AsyncIterator
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import asynccontextmanager
-from typing import Any
 
 from aiohttp import web
 
+from rollmill.query.images import read_image
 from rollmill.reducer.html.rendering import asset
 from rollmill.url_token import new_token, path_after
 from rollmill.viewer.data.snapshot import SnapshotCache
-from rollmill.viewer.pages import overview, progress, tasks, trials
+from rollmill.viewer.pages import overview, progress, tasks, trial_list, trials
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.rendering import render
 from rollmill_envs.errors import InputError
@@ -23,9 +23,10 @@ DEFAULT_PORT = 7878
 
 _PAGES = {
     "/": ("overview.html", overview.overview),
+    "/compare": ("compare.html", overview.old_and_new),
     "/tasks": ("tasks.html", tasks.tasks),
     "/task": ("task.html", trials.task),
-    "/trials": ("trials.html", trials.trials),
+    "/trials": ("trials.html", trial_list.trials),
     "/trial": ("trial.html", trials.trial),
     "/progress": ("progress.html", progress.progress),
 }
@@ -34,7 +35,7 @@ _ASSETS = {"/viewer.css": "text/css", "/viewer.js": "text/javascript"}
 _LOOPBACK_HOST = re.compile(r"(localhost|127\.0\.0\.1|\[::1\])(:\d+)?", re.IGNORECASE)
 _HEADERS = {
     "Content-Security-Policy": (
-        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src data:; "
+        "default-src 'none'; style-src 'self'; script-src 'self'; connect-src 'self'; img-src 'self' data:; "
         "form-action 'self'; base-uri 'none'; frame-ancestors 'none'"
     ),
     "Cross-Origin-Resource-Policy": "same-origin",
@@ -105,6 +106,9 @@ def respond(snapshots: SnapshotCache, query: Query) -> web.Response:
         snapshot = snapshots.current()
         if query.path == "/trial.json":
             return web.json_response(text=json.dumps(trials.stored_record(snapshot, query), indent=2, default=str))
+        if query.path == "/image":
+            data, media_type = read_image(snapshot.runs[query.choice("run", list(snapshot.runs))], query.text("name"))
+            return web.Response(body=data, content_type=media_type)
         if query.path == "/trial" and not query.text("id"):
             return web.Response(status=302, headers={"Location": trials.address_of_worst(snapshot, query)})
         if query.path not in _PAGES:
@@ -113,11 +117,8 @@ def respond(snapshots: SnapshotCache, query: Query) -> web.Response:
             raise InputError("This run plans no trials, so there is nothing to show.")
         template, page = _PAGES[query.path]
         values = page(snapshot, query)
-        running = any(run.holder() for run in snapshot.runs.values())
-        return _html(template, query=query, snapshot=snapshot, running=running, behind=snapshots.behind, **values)
+        values |= {"query": query, "link": query.link, "snapshot": snapshot, "behind": snapshots.behind}
+        page_text = render(template, query.search, activities=snapshot.activities(), **values)
+        return web.Response(text=page_text, content_type="text/html")
     except InputError as error:
-        return _html("problem.html", 404, problem=str(error))
-
-
-def _html(template: str, status: int = 200, **values: Any) -> web.Response:
-    return web.Response(status=status, text=render(template, **values), content_type="text/html")
+        return web.Response(status=404, text=render("problem.html", problem=str(error)), content_type="text/html")
