@@ -219,5 +219,7 @@ def test_a_suite_with_weight_0_is_off_until_the_mix_turns_it_on():
 
 def test_task_ids_reach_every_suite_beside_endless_ones():
     endless = [{"use": "office", "split": "train", "name": name} for name in ("x", "y")]
-    feed = Feed(sweep_for(NOWHERE, suites=[*endless, *suites_of(a={"size": 2})], user={"model": "u"}))
+    suites = [*endless, *suites_of(a={"size": 2}), {"use": "office", "limit": 2, "weight": 0}]
+    feed = Feed(sweep_for(NOWHERE, suites=suites, user={"model": "u"}))
+    assert not feed._mix.notices()  # the splits share no task
     assert [name.partition("/")[0] for name in islice(feed.task_ids(), 6)] == list("aaxyxy")

@@ -124,7 +124,7 @@ class Mix:
             f"Tasks that {records[at].suite} lists are left out of {records[cell].suite} while it is held out.": None
             for cell in self.trained
             for at in self._held_kin[cell]
-            if any(_shared(selections[cell], selections[at], one) for one in islice(selections[at].task_ids, _SAMPLED))
+            if any(_shared(selections[at], selections[cell], one) for one in islice(selections[at].task_ids, _SAMPLED))
         }
 
 
