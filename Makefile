@@ -12,7 +12,7 @@ test: .venv/.installed-dev
 
 # Needs root, iproute2 and nftables.
 test-nodes: .venv/.installed-cluster
-	ROLLMILL_TEST_NODES=1 $(BIN)/pytest -q -n 2 --dist worksteal tests/cluster/test_nodes.py tests/cluster/test_jobs.py
+	ROLLMILL_TEST_NODES=1 $(BIN)/pytest -q -n 2 --dist loadgroup tests/cluster/test_nodes.py tests/cluster/test_jobs.py
 
 lint: .venv/.installed-dev
 	$(BIN)/ruff check .

@@ -12,7 +12,7 @@ from tests.cluster.lab import METRICS_PORT, from_afar, kill_all
 from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
 
 pytest.importorskip("opencensus", reason="needs the cluster extra")
-pytestmark = pytest.mark.timeout(1200)
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("nodes")]
 DASHBOARD_PORT = 8265
 
 

@@ -23,8 +23,8 @@ from rollmill_workers.settings import Limits
 from tests.cluster.lab import HUB, from_afar
 from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
 
-pytestmark = pytest.mark.timeout(1200)
-CALLS_PER_S = 15
+pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("nodes")]
+CALLS_PER_S = 24
 WORKERS_PACKAGE = Path(rollmill_workers.__file__).parent
 
 
@@ -56,6 +56,7 @@ def in_memory(process, marker):
     return False
 
 
+@pytest.mark.xdist_group("replay")  # it takes as long as all the others together
 async def test_the_airline_replay_gives_the_published_row_while_nodes_come_and_go(benchmark_data, lab):
     replay, out = benchmark_data("tau-bench") / "airline_gpt4o_replay.jsonl.gz", lab.project / "run"
     head, (doomed, flaky, _) = lab.start_head(), lab.start_nodes(3)
