@@ -7,12 +7,11 @@ from itertools import islice
 from textwrap import indent
 from typing import Any
 
-import msgspec
-
-from rollmill.query.images import reference_in
 from rollmill.terminal import plain
+from rollmill.viewer.evidence.conversation import turns_of
+from rollmill.viewer.evidence.texts import grade_of
+from rollmill.viewer.evidence.turns import SIDE_CALL, Turn
 from rollmill_envs.grade import MORE, Change, CheckResult, Difference, Grade
-from rollmill_workers.rows import user_calls_by_message
 
 Line = tuple[str, str | None]
 """Text that is safe to print, and its colour."""
@@ -25,21 +24,17 @@ def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any
     shown = row or errors[-1]
     yield _heading(f"Trial {shown['trial_id']}{' (simulated)' * bool(shown['simulated'])}")
     yield from _body(f"suite {shown['suite']}, task {shown['task_id']}, arm {shown['arm']}, repeat {shown['repeat']}")
-    messages, user_calls = json.loads(shown["messages"]), user_calls_by_message(shown.get("user_calls"))
-    for position in range(len(messages) + 1):
-        for call in user_calls.get(position, ()):
-            yield _heading("user's own tool, unseen by the agent", _ROLE_COLOURS["user"], gap=True)
-            yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
-        for message in messages[position : position + 1]:
-            yield from _message(message)
+    for turn in turns_of(shown):
+        if turn.role != SIDE_CALL:
+            yield from _turn(turn)
     if row and row.get("output"):
         yield _heading("The program's output", gap=True)
         yield from _body(row["output"])
     if row and row["traceback"]:
         yield _heading("Traceback", "red", gap=True)
         yield from _body(row["traceback"])
-    if row:
-        yield from _verdict(row)
+    if row and (grade := grade_of(row)):
+        yield from _verdict(row, grade)
     for number, error in enumerate(errors, 1):
         yield _heading(f"Attempt {number} ended in an error: {error['kind']}", "red", gap=True)
         yield from _body(f"{error['error']}\n{error['traceback'] or ''}")
@@ -56,27 +51,30 @@ def _body(text: str) -> Iterator[Line]:
         yield f"  {line}".rstrip(), None
 
 
-def _message(message: Mapping[str, Any]) -> Iterator[Line]:
-    role = str(message.get("role"))
-    yield _heading(f"{role} {message.get('name') or ''}".rstrip(), _ROLE_COLOURS.get(role, "reset"), gap=True)
-    if reasoning := message.get("reasoning_content") or message.get("reasoning"):
-        yield from _body(f"(reasoning) {reasoning}")
-    if content := message.get("content"):
-        for part in content if isinstance(content, list) else [content]:
-            yield from _body(_part(part))
-    for call in message.get("tool_calls") or ():
-        yield from _body(f"-> {call['function']['name']}({call['function']['arguments']})")
+def _turn(turn: Turn) -> Iterator[Line]:
+    for call in turn.user_calls:
+        yield _heading("user's own tool, unseen by the agent", _ROLE_COLOURS["user"], gap=True)
+        yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
+    said = [turn.reasoning and f"(reasoning) {turn.reasoning}", turn.text, *_images(turn.images)]
+    said += [f"-> {call.name}({call.arguments})" for call in turn.calls]
+    if any(said) or not turn.user_calls:
+        yield from _message(turn.role, turn.role, said)
+    for call in turn.calls:
+        if call.result is not None:
+            yield from _message("tool", f"tool {call.name}", [call.result, *_images(call.images)])
 
 
-def _part(part: Any) -> str:
-    match part:
-        case str(text) | {"type": "text", "text": str(text)}:
-            return text
-    return f"(image) {name}" if (name := reference_in(part)) else _json(part)
+def _message(role: str, heading: str, parts: Sequence[str]) -> Iterator[Line]:
+    yield _heading(heading, _ROLE_COLOURS.get(role, "reset"), gap=True)
+    for part in filter(None, parts):
+        yield from _body(part)
 
 
-def _verdict(row: Mapping[str, Any]) -> Iterator[Line]:
-    grade = msgspec.convert({"reward": row["reward"], "passed": row["passed"]} | json.loads(row["grade"]), Grade)
+def _images(names: Sequence[str]) -> list[str]:
+    return [f"(image) {name}" for name in names]
+
+
+def _verdict(row: Mapping[str, Any], grade: Grade) -> Iterator[Line]:
     sections = {
         "Checks": [*map(_check, grade.checks)],
         "Metrics": [f"{name}: {value:g}" for name, value in (row.get("metrics") or {}).items()],

@@ -156,7 +156,7 @@ class Comparer:
             unmatched = np.flatnonzero(~np.isin(ours.task_hash[here], np.concatenate(versions)))
             hashes = (ours.task_hash[here[unmatched]], theirs.task_hash[there[unmatched]])
             same[unmatched] = [
-                not _differ(*pair) for pair in zip(*map(self._codes["task_hash"].decode, hashes), strict=True)
+                not hashes_differ(*pair) for pair in zip(*map(self._codes["task_hash"].decode, hashes), strict=True)
             ]
         return here, there, same
 
@@ -183,7 +183,7 @@ def correct(family: Sequence[Comparison]) -> None:
             comparison.verdict = "better" if comparison.delta > 0 else "worse"
 
 
-def _differ(one: str, other: str) -> bool:
+def hashes_differ(one: str, other: str) -> bool:
     """An imported task has no hash, or another tool's as `tool:hash`. Only hashes of one kind can be compared."""
     return bool(one and other) and one != other and one.rpartition(":")[0] == other.rpartition(":")[0]
 

@@ -21,6 +21,7 @@ from rollmill.store.spend import REPORTED, TOTAL
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from rollmill_envs.digest import digest
+from rollmill_envs.grade import Change, CheckResult, Grade
 from tests.support.browser import CHROMIUM, launch
 from tests.support.counter import Model, serving, wait_until, write_sweep
 from tests.support.function_model import run as run_sweep
@@ -42,10 +43,17 @@ async def browser():
         yield await launch(driver)
 
 
+@pytest.fixture(autouse=True)
+def searches_end_in_one_page(monkeypatch):
+    """How far one gets would otherwise depend on how busy the machine is."""
+    monkeypatch.setattr("rollmill.viewer.data.search.SECONDS_A_PAGE", 600)
+
+
 @asynccontextmanager
 async def watched(browser, url, **options):
     """A page that must log nothing, and ask for nothing but what is under `url`."""
     page, complaints, requests = await browser.new_page(**options), [], []
+    page.set_default_timeout(60_000)
     page.on("console", lambda message: complaints.append(message.text))
     page.on("pageerror", lambda error: complaints.append(error.message))
     page.on("request", lambda request: requests.append(request.url))
@@ -85,8 +93,8 @@ async def column(page, selector):
 
 async def test_from_the_overview_to_a_state_difference_within_three_clicks(browser, tmp_path):
     async with viewing(browser, two_arms(tmp_path)) as (page, _):
-        await page.get_by_role("link", name="worse").click()
-        await page.get_by_role("link", name="0/4").click()
+        await follow(page, page.get_by_role("link", name="worse").click())
+        await follow(page, page.get_by_role("link", name="0/4").click())
         wrong = page.locator("#state tr.wrong")
         await expect(wrong).to_be_in_viewport()
         assert (await wrong.inner_text()).split() == [
@@ -111,9 +119,8 @@ async def test_the_keyboard_goes_the_same_way(browser, tmp_path):
                     return
             pytest.fail(f"Tab never reaches {text}")
 
-        async def enter():
-            async with page.expect_navigation():
-                await page.keyboard.press("Enter")
+        def enter():
+            return follow(page, page.keyboard.press("Enter"))
 
         await tab_to("worse")
         await enter()
@@ -125,7 +132,7 @@ async def test_the_keyboard_goes_the_same_way(browser, tmp_path):
             await page.keyboard.press(key)
         await enter()
         await page.keyboard.press("d")
-        assert await page.evaluate("document.activeElement.textContent") == "First divergence"
+        await expect(page.locator("#divergence")).to_be_focused()
         assert await page.locator("h1").inner_text() == "Task 7 ✗ failed wrong update"
         assert await page.locator("#state mark").inner_text() == "cancelled"
 
@@ -150,7 +157,7 @@ async def test_the_html_report_stands_alone(browser, tmp_path):
         assert await page.locator("a, img, body script").count() == 0
         assert await page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(19, 21, 24)"
         await page.locator(".scores tbody tr").first.hover()
-        assert await page.locator("figure .lit").count()
+        await expect(page.locator("figure .lit").first).to_be_attached()
 
 
 @pytest.mark.parametrize("arm", ["react-weak", "act-weak"])
@@ -216,6 +223,33 @@ async def test_shown_text_is_found_whatever_its_case_and_escapes(on_played):
     for phrase in ['"title": "Services billing guide"', "ZOË åberg 😀"]:
         await search(page, phrase)
         assert await page.locator(".excerpt mark").count() == 12
+
+
+async def test_a_search_that_takes_several_pages_fills_its_list(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollmill.viewer.data.search.SECONDS_A_PAGE", -1)
+    async with viewing(browser, two_arms(tmp_path)) as (page, url):
+        await page.goto(f"{url}/trials?task=7&arm=weak&q=cancelled")
+        await expect(page.locator(".excerpt mark")).to_have_count(4)
+
+
+async def test_a_coding_trial_keeps_its_lines_and_the_failures_own_line_is_red(browser, tmp_path):
+    script, detail = 'cat <<END\n  it\'s "so"\nEND', "FAIL: test_sum\n  5 != 125"
+
+    def trial(passed, line):
+        change = Change("repo", "a.py", "content", "changed", "x = 0\ny = 0\n", f"{line}\ny = 0\n")
+        grade = Grade(passed, bool(passed), [CheckResult("tests", bool(passed), "goal", detail)], [change])
+        messages = calling("bash", {"command": script}, "")
+        return row("a", 0, passed, passed, grade=msgspec.json.encode(grade), messages=json.dumps(messages).encode())
+
+    async with viewing(browser, stored_run(tmp_path, [trial(0, "x = 1"), trial(1, "x = 2")])) as (page, url):
+        await page.goto(url + link("/trial", task=0, q=script)[1:])
+        assert await page.inner_text(".call dd") == await page.inner_text("mark") == script
+        assert detail in await page.inner_text("#checks")
+
+        def colour(side, sign):
+            return page.locator(f".from-{side} .{sign}").evaluate("line => getComputedStyle(line).backgroundColor")
+
+        assert await colour("passing", "added") == await colour("before", "removed") != await colour("before", "added")
 
 
 async def test_a_search_covers_every_suite_and_stays_when_the_suite_changes(on_played):
@@ -301,10 +335,10 @@ async def test_the_commonest_fields_and_tools_equal_sql_and_their_lists(browser,
 async def test_progress_moves_while_text_is_selected(browser, tmp_path):
     run = stored_run(tmp_path, [row("a", 0, 0, True)], tasks=3)
     async with viewing(browser, run) as (page, _):
-        await page.get_by_role("link", name="Progress").click()
+        await follow(page, page.get_by_role("link", name="Progress").click())
         await page.locator(".command").click()
         publish_shard(run.folder, "trials", 2, row_groups([row("a", 1, 0, True)], "trials"))
-        await page.get_by_text("2 of 3").wait_for(timeout=60_000)
+        await page.get_by_text("2 of 3").wait_for()
         assert await page.evaluate("getSelection().toString()") == f"rollmill resume {tmp_path}"
 
 

@@ -12,6 +12,7 @@ import pytest
 
 import rollmill
 from rollmill import Feed, Suite, Task
+from rollmill.cli import show
 from rollmill.viewer.data import snapshot
 from rollmill.viewer.evidence.alignment import line_up
 from rollmill.viewer.evidence.conversation import turns_of
@@ -39,6 +40,14 @@ def test_whatever_the_agents_the_marked_call_is_the_first_different_one(played):
     for one, other in permutations(shop, 2):
         marked = [line.different_call for line in line_up([turns_of(one), turns_of(other)]) if line.different_call]
         assert marked == [2] * (one["passed"] != other["passed"]), (one["arm"], other["arm"])
+
+
+@pytest.mark.parametrize("arm", ["weak", "react-weak", "act-weak", "own"])
+def test_show_gives_a_tools_result_to_the_tool(played, arm, capsys):
+    (one,) = (one for one in rows(rollmill.open(played["old"])) if (one["arm"], one["task_id"]) == (arm, "refund"))
+    show.command(played["old"], one["trial_id"])
+    headings = re.findall(r"^(?:user|assistant|tool).*", capsys.readouterr().out, re.MULTILINE)
+    assert headings == ["user", "assistant", "tool search", "assistant", "tool set_status", "assistant"]
 
 
 def test_an_own_agent_has_its_side_calls_and_other_models_in_their_places(site):

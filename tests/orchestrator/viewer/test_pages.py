@@ -2,6 +2,7 @@ import html
 import json
 import re
 from functools import cache
+from urllib.parse import urlencode
 
 import msgspec
 import pytest
@@ -11,6 +12,7 @@ from rollmill.store.manifest import CellRecord, Manifest
 from rollmill.store.shards import publish_shard, row_groups
 from rollmill.store.writer import claim, write_run
 from rollmill.viewer.data import search, snapshot
+from rollmill_envs.grade import Change, Grade
 from tests.support.site import Site
 from tests.support.synthetic_runs import error, relabelled, row, rows_of, stored_run
 from tests.support.viewed_runs import calling, refund_trial, two_arms
@@ -305,3 +307,30 @@ def test_an_arm_that_stopped_early_says_so_on_every_page(tmp_path):
     for address in ("/", "/tasks", "/task?task=0", "/trial?task=0&arm=b", "/progress"):
         assert site.get(address).count('title="After 2 of its repeats">stopped early') == 1, address
     assert "complete" in site.text("/progress")
+
+
+def test_a_sort_by_an_arm_may_be_taken_to_a_suite_with_fewer_arms(tmp_path):
+    site = Site(
+        stored_run(tmp_path, [row("a", 0, 0, True), row("b", 0, 0, True), row("a", 1, 0, True, suite="quiz")]).location
+    )
+    (address,) = re.findall(r'href="\./tasks\?([^"]*)">quiz<', site.get("/tasks?suite=shop&sort=arm-2"))
+    assert site.tasks(html.unescape(address)) == ["1"]
+
+
+def test_the_state_of_an_edited_task_is_not_taken_from_the_other_run(tmp_path):
+    def run(name, task_hash, *changes):
+        grade = msgspec.json.encode(Grade(len(changes), bool(changes), [], list(changes)))
+        return stored_run(tmp_path / name, [row("a", 0, 0, bool(changes), task_hash=task_hash, grade=grade)]).location
+
+    failed, change = run("old", "one"), Change("items", "k", "price", "changed", 77, 88)
+    assert "differs price 77 88 77" in Site(failed, run("same", "one", change)).text("/trial?task=0")
+    text = Site(failed, run("edited", "two", change)).text("/trial?task=0")
+    assert "The trial changed nothing" in text and "the task is not the same" in text
+
+
+@pytest.mark.parametrize("calls", [[{"type": "custom", "custom": {"input": "ΟΔΟΣ"}}], ["οδος"], "οδος"])
+def test_imported_calls_of_any_form_are_shown_and_found_in_any_case(tmp_path, calls):
+    messages = json.dumps([{"role": "assistant", "tool_calls": calls}]).encode()
+    site = Site(stored_run(tmp_path, [row("a", 0, 0, True, messages=messages)], kind="import").location)
+    for phrase in ("ΟΔΟΣ", "οδος"):
+        assert "<mark>" in site.get(*site.trials(urlencode({"q": phrase})))

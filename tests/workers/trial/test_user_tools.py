@@ -12,6 +12,7 @@ from rollmill.runtime.audit import audit_task
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.pages.query import Query
 from rollmill.viewer.server import respond
+from rollmill_envs import secret_filter
 from rollmill_envs.errors import InputError
 from tests.support.api_streams import chat_chunk, sse
 from tests.support.scripted_http import serving, stream
@@ -119,3 +120,12 @@ async def test_the_simulated_model_plays_both_sides(tmp_path, strategy):
 def test_tools_without_a_user_are_refused():
     with pytest.raises(InputError, match="user_tools, but no `user`"):
         phone_suite(user=None, prompt="Hi.")
+
+
+async def test_a_secret_in_the_users_instructions_is_not_stored(tmp_path, monkeypatch):
+    monkeypatch.setattr(secret_filter, "_filter", secret_filter._Filter({}))
+    monkeypatch.setenv("OPENAI_API_KEY", secret := "sk-7f3a9c1e5b2d4680aa")
+    row, _ = await run(
+        tmp_path, phone_suite(user=f"Your key is {secret}."), user=["Help!", "###STOP###"], agent=["Hm."]
+    )
+    assert row["user_instructions"].startswith("Your key is ") and secret not in str(row)

@@ -47,8 +47,8 @@ def _read(messages: Iterable[Message], steps: Mapping[int, Step], user_calls: di
             _answer(unanswered, message.get("tool_call_id"), content, step)
             continue
         said, thoughts = [], [message.get("reasoning_content") or message.get("reasoning")]
-        calls = [(call.get("id"), _call(call["function"], "arguments")) for call in message.get("tool_calls") or ()]
-        blocks: list[Any] = content if isinstance(content, list) else [content]
+        calls = list(map(_listed_call, _as_list(message.get("tool_calls") or [])))
+        blocks = _as_list(content)
         for block in blocks:
             kind = block.get("type") if isinstance(block, dict) else None
             if kind == "tool_result" and unanswered:
@@ -73,6 +73,18 @@ def _answer(unanswered: list[tuple[str | None, Call]], call_id: Any, content: An
     ids = [known for known, _ in unanswered]
     _, call = unanswered.pop(ids.index(call_id) if call_id in ids else 0)
     call.result, call.step, call.images = readable(_text(content)), step, _images(content)
+
+
+def _as_list(value: Any) -> list[Any]:
+    return value if isinstance(value, list) else [value]
+
+
+def _listed_call(made: Any) -> tuple[str | None, Call]:
+    """An imported transcript may hold anything here. What is not in OpenAI's form is shown whole."""
+    match made:
+        case {"function": dict(function)}:
+            return made.get("id"), _call(function, "arguments")
+    return None, Call("unknown tool", _text(made))
 
 
 def _call(made: Mapping[str, Any], arguments: str) -> Call:

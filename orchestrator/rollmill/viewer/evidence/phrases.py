@@ -2,6 +2,9 @@
 
 import json
 import re
+from functools import cache
+
+from rollmill.reducer.layout import grouped
 
 _TOKENS = re.compile(r'((?:,\s*)?"(\w+)"\s*:|\w+|\S)')
 _WORD = re.compile(r"\w")
@@ -35,11 +38,17 @@ def _spellings(token: str) -> str:
     def spelled(character: str) -> str:
         if character.isascii():
             return re.escape(character)
-        cases = sorted({character, character.lower(), character.upper()})
+        cases = sorted({character, character.lower(), character.upper(), *_cases().get(character.casefold(), ())})
         escaped = (json.dumps(case)[1:-1].replace("\\", r"\\{1,8}") for case in cases)
         return f"(?:{'|'.join([*cases, *escaped])})"
 
     return "".join(map(spelled, token))
+
+
+@cache
+def _cases() -> dict[str, list[str]]:
+    """Some letters have more than two forms, as the Greek sigma does."""
+    return grouped((letter for letter in map(chr, range(0x10000)) if letter.lower() != letter.upper()), str.casefold)
 
 
 def excerpt(match: re.Match[str]) -> tuple[str, str, str]:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import msgspec
@@ -46,9 +47,13 @@ class Call:
         own = _canonical((self.fields or {})[argument])
         return any(_canonical(rival.fields.get(argument, "")) != own for rival in rivals if rival.fields is not None)
 
+    def shown_fields(self) -> list[tuple[str, str]]:
+        """A string of several lines, such as a script or a file, is laid out as its text."""
+        return [(name, _unfolded(value)) for name, value in (self.fields or {}).items()]
+
     def texts(self) -> Iterator[str]:
         yield self.name
-        yield from [self.arguments] if self.fields is None else (text for pair in self.fields.items() for text in pair)
+        yield from [self.arguments] if self.fields is None else chain.from_iterable(self.shown_fields())
         yield self.result or ""
 
 
@@ -100,6 +105,11 @@ def readable(text: str) -> str:
     except (ValueError, RecursionError):
         return text
     return _ESCAPES.sub(lambda found: found[0] if found[0] == "\\\\" else json.loads(f'"{found[0]}"'), text)
+
+
+def _unfolded(value: str) -> str:
+    text: str = json.loads(value, strict=False) if value.startswith('"') and "\\n" in value else ""
+    return text if "\n" in text.strip() else value
 
 
 def _canonical(text: str) -> str:

@@ -149,7 +149,8 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         kept &= mask(pc.is_in(ids, matched))
 
     sorts = [name for name in SORTS if len(shown) > 1 or name not in ("disagreement", "lost", "gained")]
-    sort = query.choice("sort", [*SORTS, *(f"arm-{arm.number}" for arm in arms)])
+    # The address may come from a suite that has more arms.
+    sort = query.choice("sort", [*SORTS, *(f"arm-{n}" for n in range(1, len(snapshot.report.arms) + 1))])
     by_arm = {f"arm-{arm.number}": at for at, arm in enumerate(shown)}
     sort = sort if sort in sorts or sort in by_arm else sorts[0]
     order = order[kept[order]]

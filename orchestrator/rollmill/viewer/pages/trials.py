@@ -8,6 +8,7 @@ import msgspec
 import numpy as np
 import pyarrow.compute as pc
 
+from rollmill.reducer.comparisons import hashes_differ
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.forks import finding_in_words
 from rollmill.reducer.records import ArmSummary
@@ -88,7 +89,8 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         baselines = [other.line for other in arms if other.summary.baseline]
         nearest = np.lexsort((~np.isin(index.line[passing], baselines), index.line[passing] != arm.line))
         shown += _load(snapshot, arms, passing[nearest[:1]])
-    reference, state = _state([one.grade for one in shown if one.grade])
+    edited = len(shown) > 1 and _edited(*shown)
+    reference, state = _state([one.grade for one in shown[: 1 if edited else 2] if one.grade])
     attempts = index.read(stored[index.outcome[stored] == ERROR], ["kind", "error", "traceback"])
     forks, (parent, marks) = _forks_of(snapshot, shown[0]), _origin(snapshot, shown[0])
     marks |= {step: "The trial was lost here" for one in forks if (step := one.lost_at)}
@@ -97,6 +99,7 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "task_id": task_id,
         "shown": shown,
         "lines": line_up([turns_of(one.record) for one in shown]),
+        "edited": edited,
         "reference": reference,
         "state": state,
         "cut_tables": cut_tables(own_grade) if (own_grade := shown[0].grade) else [],
@@ -107,6 +110,13 @@ def trial(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "parent": parent,
         "marks": marks,
     }
+
+
+def _edited(one: Trial, other: Trial) -> bool:
+    """Between their runs. Then what one trial started from says nothing of the other's state."""
+    return one.summary["run"] != other.summary["run"] and hashes_differ(
+        one.record["task_hash"], other.record["task_hash"]
+    )
 
 
 def _forks_of(snapshot: Snapshot, trial: Trial) -> list[Forks]:

@@ -69,7 +69,7 @@ async function keepFresh() {
   while ((live = document.querySelector("#live[data-refresh]"))) {
     await new Promise((resolve) => setTimeout(resolve, 50 + 1000 * live.dataset.refresh));
     if (document.hidden) continue;
-    const text = await fetch(location.href).then((reply) => reply.text(), () => "");
+    const text = await fetch(location.href).then((reply) => reply.text()).catch(() => "");
     const fresh = new DOMParser().parseFromString(text, "text/html").getElementById("live");
     if (fresh) update(live, fresh);
     else Object.assign(live, { className: "stale" }).dataset.refresh = 5;
