@@ -148,8 +148,13 @@ def _connect(address: str, node_ip: str | None = None) -> Iterator[None]:
         """Ray prints news of nodes and of the autoscaler on stdout, which is for results."""
         print_logs(data, sys.stderr, *options)
 
-    # Under `uv run`, Ray would upload the working directory and rebuild the environment.
-    with patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False), _variables(_PATIENT):
+    with (
+        # Under `uv run`, Ray would upload the working directory and rebuild the environment.
+        patch.object(ray._private.ray_constants, "RAY_ENABLE_UV_RUN_RUNTIME_ENV", False),
+        # It would answer SIGTERM, on which a run stops cleanly, with the stack dump of a crash.
+        patch.object(ray._private.ray_constants, "RAY_DISABLE_FAILURE_SIGNAL_HANDLER", True),
+        _variables(_PATIENT),
+    ):
         try:
             ray.init(address, logging_level=logging.ERROR, _node_ip_address=node_ip)
         except (ConnectionError, ValueError, RuntimeError, ray.exceptions.AuthenticationError) as error:

@@ -8,8 +8,10 @@ from collections.abc import Awaitable, Callable, Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from copy import copy
 from dataclasses import KW_ONLY, dataclass, field
+from functools import partial
 from typing import Any, Literal, NamedTuple
 
+from rollmill.feed.policy_calls import Loop, call_generate, call_parse
 from rollmill.feed.template import Template, end_text
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
@@ -34,8 +36,6 @@ _OTHER_FORMAT = (
 )
 _WITHOUT_PARSE = "Without `parse` (in verl, `multi_turn.format`), the feed looks for a parser that fits."
 _MAX_ABORTS = 8
-
-Loop = asyncio.AbstractEventLoop | None
 
 
 @dataclass(frozen=True, slots=True)
@@ -128,7 +128,7 @@ class LocalPolicy:
         except UnreadableError as error:
             remedy = _WITHOUT_PARSE if given else _OTHER_FORMAT
             self._refusal = f"cannot train this policy on tasks with tools: {error}. {remedy}"
-            if await _offers_tools(plan):
+            if await offers_tools(plan):
                 raise InputError(self._refusal) from None
 
     def with_sampling(self, sampling: Sampling) -> "LocalPolicy":
@@ -170,7 +170,7 @@ class LocalPolicy:
 
         end = template.closing(history.ids)
         if end and (rest := await history.after_sample(render, end, template.first_token)) is not None:
-            return [*history.ids, *template.encode(rest)]
+            return [*history.ids, *template.encode(rest, after=end)]
         return template.encode(template.render(chat.system + chat.messages, tools, True))
 
     async def _attempt(self, chat: _TokenChat, prompt: list[int], caller: Caller, asker: Asker) -> Turn:
@@ -190,7 +190,7 @@ class LocalPolicy:
         )
         sample = Sample([], [], "overflow")
         if request.max_tokens > 0:
-            sample = Sample(*await self._generate(request, asker.loop))
+            sample = Sample(*await call_generate(partial(self._policy.generate, request), self._thread, asker.loop))
         logprobs = [] if sample.logprobs is None else sample.logprobs
         span = Span(list(map(int, sample.token_ids)), list(map(float, logprobs)), sample.policy_version)
         if sample.finish == "abort":
@@ -206,6 +206,7 @@ class LocalPolicy:
         end = end_text(self._policy.tokenizer, ids)
         written = Written(decode(ids).removesuffix(end), end, decode(prompt[-_PROMPT_END:]), chat.prompt.tools, ids)
         turn = await read(self._parse, written, cut=cut)
+        turn.text = self._template.without_special(turn.text, ids)
         turn.finish, turn.usage, turn.tokens = "length" if cut else "stop", Usage(len(prompt), len(ids)), tokens
         turn.cost_usd, turn.policy_version = 0.0, sample.policy_version
         return turn
@@ -213,23 +214,9 @@ class LocalPolicy:
     async def _parse_as_given(self, written: Written) -> Message:
         assert self._policy.parse
         ids = self._template.encode(written.text + written.end) if written.ids is None else written.ids
-        message = self._policy.parse(ids, **({"tools": list(written.tools)} if self._parse_takes_tools else {}))
-        return await message if isinstance(message, Awaitable) else message
-
-    async def _generate(self, request: TokenRequest, home: Loop) -> Sample:
-        generate = self._policy.generate
-        if inspect.iscoroutinefunction(self._policy.generate):
-            result = generate(request)
-        else:
-            result = await asyncio.wrap_future(self._thread.submit(generate, request))
-        if not isinstance(result, Awaitable):
-            return result
-
-        async def finish() -> Sample:
-            return await result
-
-        # The trainer's clients and locks belong to its own loop.
-        return await (asyncio.wrap_future(asyncio.run_coroutine_threadsafe(finish(), home)) if home else result)
+        tools = {"tools": list(written.tools)} if self._parse_takes_tools else {}
+        message: Message = await call_parse(partial(self._policy.parse, ids, **tools))
+        return message
 
 
 def _blanked(message: Message) -> Message:
@@ -239,7 +226,7 @@ def _blanked(message: Message) -> Message:
     return {**message, "content": "" if message.get("tool_calls") else ".", "reasoning": None}
 
 
-async def _offers_tools(plan: Plan) -> bool:
+async def offers_tools(plan: Plan) -> bool:
     """Whether the default agent has tools in the first task of any suite."""
     offered: list[object] = []
 

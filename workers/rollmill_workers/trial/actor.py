@@ -12,7 +12,7 @@ from rollmill_workers.messages import Lease
 from rollmill_workers.models.retries import OutageError
 from rollmill_workers.models.wire.codec import mend
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
-from rollmill_workers.trial.crashes import AgentFailed
+from rollmill_workers.trial.crashes import AgentFailed, GenerateFailed, ParseFailed
 from rollmill_workers.trial.episode import GRADE, RESET, Episode
 from rollmill_workers.trial.events import End, join_record, pack
 from rollmill_workers.trial.fork_replay import ForkReplay
@@ -26,7 +26,6 @@ from rollmill_workers.trial.watch import AGENT_CODE
 
 _MAX_ERROR_CHARS = 8000
 _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
-_NO_FORK = "The steps that the fork keeps do not replay, so it cannot go on from them"
 
 
 class TrialActor:
@@ -55,7 +54,11 @@ class TrialActor:
         # Where tools act outside the trial, a reset may be queueing for something there.
         if watch.overdue() and (watch.step != RESET or setup.suite.info.replayable):
             kind = "grader" if watch.step == GRADE else "agent" if watch.step is AGENT_CODE else "environment"
-            self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
+            if kind == "agent" and (gateway := self.episode.gateway) and gateway.runs_the_models_commands:
+                self.episode.agent_ended(End("timeout"))  # a command that hangs is the model's doing
+                watch.begin(AGENT_CODE)  # stopping it has a time of its own
+            else:
+                self.interrupt(kind, f"{watch.step} took over {setup.run.tool_timeout:g} s (run.tool_timeout)")
 
     async def run(self) -> Row | ErrorRow:
         if (replay := self.episode.replay) and not self.episode.setup.suite.info.replayable:
@@ -97,13 +100,16 @@ class TrialActor:
             if replay.mode == "resume" and not replay.ended:
                 self._restart(str(error))
                 return None
-            advice = {"resume": f". {_NO_SECOND_DRAW}.", "fork": f". {_NO_FORK}."}.get(replay.mode, "")
+            advice = f". {_NO_SECOND_DRAW}." if replay.mode == "resume" else ""
             return self._error("diverged", f"{error}{advice}", error.got if replay.mode.startswith("check") else None)
         if episode.failed_call:
             role, failure = episode.failed_call
-            row = self._error(f"{role}_endpoint", str(failure))
+            trace = "".join(traceback.format_exception(failure)) if isinstance(failure, GenerateFailed) else None
+            row = self._error(f"{role}_endpoint", str(failure), trace)
             row.outage = isinstance(failure, OutageError)
             return row
+        if isinstance(error, ParseFailed):
+            return self._error("parse", str(error), "".join(traceback.format_exception(error)))
         kind = "agent" if isinstance(error, AgentFailed) else "grader" if episode.ended else "environment"
         summary = str(error) if kind == "agent" else traceback.format_exception_only(error)[-1].strip()
         return self._error(kind, summary, "".join(traceback.format_exception(error)))

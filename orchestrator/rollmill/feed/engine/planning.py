@@ -6,7 +6,10 @@ from dataclasses import replace
 from typing import Any
 
 import msgspec
+import structlog
 
+from rollmill.feed.engine.records import Position
+from rollmill.feed.token_policy import offers_tools
 from rollmill.runtime.runner import MAX_TRIALS
 from rollmill.sweep.keys import check_endpoint
 from rollmill.sweep.load import load_sweep
@@ -136,8 +139,26 @@ def with_local_agent(sweep: Sweep, job: Job, agent: ChatModel) -> LocalAgentJob:
     return LocalAgentJob(**vars(job), agent=agent)
 
 
+async def check_policy(plan: Plan, saved: Position | None) -> None:
+    """Check the name and the server that trials will use. Saved ones may be mended once the feed is open."""
+    if not (saved and (saved.model or saved.base_url)):
+        await require_token_ids(plan)
+        return
+    cell = plan.job.cells[0]
+    urls = replicas_of(plan, saved.base_url) if saved.base_url else cell.agent.endpoint.replicas
+    endpoint = cell.agent.endpoint.model_copy(update={"base_url": urls})
+    agent = replace(cell.agent, name=saved.model or cell.agent.name, endpoint=endpoint)
+    try:
+        await require_token_ids(replace(plan, job=replace(plan.job, cells=(replace(cell, agent=agent),))))
+    except InputError as error:
+        structlog.get_logger().warning(
+            "the saved policy cannot be sampled: load it, or name another with set_policy",
+            cause=str(error).removesuffix(f" {_SERVERS}"),
+        )
+
+
 async def require_token_ids(plan: Plan) -> None:
-    """Make one short call. A server that is merely down is left to the run, which retries and reports it."""
+    """Make one short call, and try the tool parser. A server that is merely down is left to the run."""
     cell = plan.job.cells[0]
     spec = cell.agent
     if spec.endpoint.api != "openai-chat":
@@ -147,9 +168,12 @@ async def require_token_ids(plan: Plan) -> None:
     chat = client.chat(Prompt(()))
     chat.add({"role": "user", "content": "Hello."})
     caller = Caller(cell.suite, plan.selections[0].task_ids[0], cell.arm, 0, "agent", plan.seed)
+    url, with_tools = spec.endpoint.replicas[0], await offers_tools(plan)
     try:
         async with asyncio.timeout(_PROBE_S):
-            turn = await client.send(chat, caller, spec.endpoint.replicas[0], max_output=_PROBE_TOKENS)
+            turn = await client.send(chat, caller, url, max_output=_PROBE_TOKENS)
+            if with_tools and turn.tokens and (fault := await client.fault_with_calls(caller, url)):
+                raise InputError(fault)
     except (CallError, TimeoutError) as error:
         if isinstance(error, CallError) and error.remedy in (Remedy.FAIL_ATTEMPT, Remedy.STOP_RUN):
             raise _no_ids(spec, f"a request for token ids was refused ({error})") from None
