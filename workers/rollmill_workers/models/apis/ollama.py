@@ -13,7 +13,7 @@ from rollmill_workers.models.apis.reply import parse_object
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import Caller, CallError, Remedy
 from rollmill_workers.models.wire.codec import encode
-from rollmill_workers.models.wire.http import Http
+from rollmill_workers.models.wire.http import Document, Http
 from rollmill_workers.models.wire.route import Route
 
 _OPTIONS = ("temperature", "top_p", "top_k", "min_p", "seed", "stop", "frequency_penalty", "presence_penalty")
@@ -63,22 +63,11 @@ class _OllamaReply(ChatReply):
         super().take_document({"model": document.get("model"), "choices": [choice], "usage": usage})
 
 
-class _Details:
-    whole = done = False
-    body = b""
-
-    def feed(self, events: list[bytes]) -> bool:
-        return False
-
-    def feed_document(self, body: bytes) -> None:
-        self.body = body
-
-
 async def require_vision(http: Http, route: Route, model: str) -> None:
     """Ollama answers for a model that takes no images as if the request had none."""
     root = re.sub(r"/(api|v1)/[\w/]+$", "", route.url.path)
     show = http.route(route.url.with_path(f"{root}/api/show", keep_query=True))
-    details, _ = await http.post(show, [encode({"model": model})], _Details, streamed=False)
+    details, _ = await http.post(show, [encode({"model": model})], Document, streamed=False)
     if "vision" not in (parse_object(details.body).get("capabilities") or ()):
         raise CallError(
             f"{model} takes no images, and Ollama would leave them out (choose a vision model)", Remedy.STOP_RUN

@@ -14,7 +14,7 @@ from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.tokens.history import History
 from rollmill_workers.models.turn import CallError, Turn, assistant_message
 from rollmill_workers.models.wire.codec import encode, mend
-from rollmill_workers.models.wire.http import Http
+from rollmill_workers.models.wire.http import Document, Http
 from rollmill_workers.models.wire.route import Route
 
 T = TypeVar("T")
@@ -63,19 +63,6 @@ class UnsupportedError(Exception):
         """It lacks the route."""
 
 
-class _Document:
-    """Receives one JSON object."""
-
-    whole = done = False
-    body = b""
-
-    def feed(self, events: list[bytes]) -> bool:
-        return False
-
-    def feed_document(self, body: bytes) -> None:
-        self.body = body
-
-
 class Server:
     """One replica."""
 
@@ -89,7 +76,7 @@ class Server:
             root = route.url.path.removesuffix(self.dialect.path).removesuffix("/v1")
             route = self._http.route(route.url.with_path(root + path, keep_query=True))
         pieces = body if isinstance(body, list) else [encode({"model": self.dialect.spec.name, **body})]
-        document, _ = await self._http.post(route, pieces, _Document, streamed=False)
+        document, _ = await self._http.post(route, pieces, Document, streamed=False)
         try:
             return msgspec.convert(mend(parse_object(document.body)), shape)
         except msgspec.ValidationError as error:

@@ -50,6 +50,19 @@ class Receiver(Protocol):
 Received = TypeVar("Received", bound=Receiver)
 
 
+class Document:
+    """A receiver that keeps the body of a reply that is not streamed."""
+
+    whole = done = False
+    body = b""
+
+    def feed(self, events: list[bytes]) -> bool:
+        return False
+
+    def feed_document(self, body: bytes) -> None:
+        self.body = body
+
+
 class Http:
     def __init__(self, connections: Connections, timeouts: Timeouts, headers: Mapping[str, str]) -> None:
         self._connections = connections
