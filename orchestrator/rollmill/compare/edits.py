@@ -7,6 +7,7 @@ import numpy as np
 from msgspec import Struct
 
 from rollmill.reducer.formats.tables import counted, some
+from rollmill.reducer.layout import grouped
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally
 from rollmill.runtime.changes import changed_settings, compare, match_cells
@@ -102,8 +103,7 @@ def _sentences(edits: Edits) -> Iterator[tuple[str, str]]:
         yield "Changed", edits.settings
     if edits.models:
         yield "Changed", f"the server named its model {some(edits.models[0])}, and now {some(edits.models[1])}"
-    if tasks := edits.edited_tasks:
-        parts = ", ".join(sorted({part for own in tasks.values() for part in own}))
+    for parts, tasks in grouped(edits.edited_tasks, lambda task: ", ".join(sorted(edits.edited_tasks[task]))).items():
         yield "Changed", f"the {parts} of {counted(len(tasks), 'task')} ({some(tasks)}), still paired by id"
     for run, alone in (("new", edits.added_tasks), ("old", edits.removed_tasks)):
         if alone:

@@ -28,7 +28,7 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
     if crashed := _labels(lines, "stop_reason")["agent_error"]:
         yield (
             f"The agent function crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
-            f"To list them and read a traceback: `{shlex.join(['rollmill', 'show', location])}`"
+            + crash_advice(run)
         )
     if source := run.manifest.reused_from:
         fresh = shlex.join(["rollmill", "run", location, "--out", f"{location}-fresh"])
@@ -47,6 +47,11 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
             f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
             "longer has. They count again if the sweep takes them back."
         )
+
+
+def crash_advice(run: StoredRun) -> str:
+    """The viewer puts a link in its place."""
+    return f"To list them and read a traceback: `{shlex.join(['rollmill', 'show', run.location.rstrip('/')])}`"
 
 
 def _stopped_early(label: str, lines: Sequence[Tally]) -> str:

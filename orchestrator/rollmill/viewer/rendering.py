@@ -6,12 +6,15 @@ import msgspec
 
 from rollmill.reducer.formats.tables import SIGNATURES, counted, money
 from rollmill.reducer.html.rendering import template_environment
+from rollmill.reducer.remarks import crash_advice
 from rollmill.terminal import duration
+from rollmill.viewer.data.bounds import METRIC_FORMAT, bounds_in
 from rollmill.viewer.evidence.texts import as_json
 from rollmill.viewer.evidence.turns import SIDE_CALL
 from rollmill.viewer.marking import finished, shown
 from rollmill.viewer.pages.query import LONGEST_SEARCH
 from rollmill_envs.state.values import MISSING
+from rollmill_workers.trial.anatomy import CUT_OFF
 
 _LONGEST_JSON = 50_000
 
@@ -32,6 +35,10 @@ _templates = template_environment("rollmill.viewer")
 _templates.globals |= {
     "counted": counted,
     "zip": zip,
+    "bounds_in": bounds_in,
+    "crash_advice": crash_advice,
+    "CUT_OFF": CUT_OFF,
+    "METRIC_FORMAT": METRIC_FORMAT,
     "MISSING": MISSING,
     "SIDE_CALL": SIDE_CALL,
     "SIGNATURES": SIGNATURES,

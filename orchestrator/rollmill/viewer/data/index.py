@@ -20,11 +20,12 @@ OUTCOMES = ("failed", "passed", "error")
 FAILED, PASSED, ERROR = range(3)
 
 _SHARED = ["position", "cell", "trial_id", "domain", "task_id", "repeat", "started_at", "cost_usd", "metadata"]
-_SCORED = ["passed", "reward", "failure", "steps", "duration_s", "queued_s", "policy_version", "dropped", "metrics"]
+_SCORED = ["passed", "reward", "steps", "duration_s", "queued_s", "policy_version", "dropped", "metrics"]
+_ENDING = ["failure", "stop_reason"]
 _LISTS = ["difference_kinds", "difference_fields", "error_tools"]
-_COLUMNS: dict[Table, list[str]] = {"trials": _SHARED + _SCORED + _LISTS, "errors": [*_SHARED, "kind"]}
+_COLUMNS: dict[Table, list[str]] = {"trials": _SHARED + _SCORED + _ENDING + _LISTS, "errors": [*_SHARED, "kind"]}
 _EVIDENCE = ("messages", "user_calls", "grade", "timeline", "traceback", "output", "record", "user_instructions")
-_CODED = ("task_id", "failure", "dropped")
+_CODED = ("task_id", *_ENDING, "dropped")
 
 
 class StoredTable(NamedTuple):

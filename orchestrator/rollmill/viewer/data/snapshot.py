@@ -36,7 +36,7 @@ class Snapshot:
         started = time.monotonic()
         runs = [StoredRun(location) for location in locations]
         self.runs = label_runs(runs)
-        self.fingerprint = _fingerprint(runs)
+        self.fingerprints = {label: _fingerprint(run) for label, run in self.runs.items()}
         self._tables = tables = {label: Tables(run) for label, run in self.runs.items()}
         for opened in tables.values():
             weakref.finalize(self, opened.close)
@@ -107,20 +107,19 @@ class SnapshotCache:
         return self._snapshot
 
     @property
-    def behind(self) -> bool:
-        """Whether the runs have results that the current snapshot lacks."""
-        return _fingerprint(list(self._snapshot.runs.values())) != self._snapshot.fingerprint
+    def behind(self) -> list[str]:
+        """The runs that have results which the current snapshot lacks."""
+        snapshot = self._snapshot
+        return [label for label, run in snapshot.runs.items() if _fingerprint(run) != snapshot.fingerprints[label]]
 
     def _outdated(self) -> bool:
-        return time.monotonic() >= self._snapshot.fresh_until and self.behind
+        resting = time.monotonic() < self._snapshot.fresh_until
+        return any(not (resting and self._snapshot.runs[label].holder()) for label in self.behind)
 
 
-def _fingerprint(runs: Sequence[StoredRun]) -> list[object]:
-    marks: list[object] = []
-    for run in runs:
-        folder = run.folder
-        files, root = folder.arrow("")
-        changing = ["run.json", labels.NAME, *(names[-1] for names in segments(folder, "results").values())]
-        stats = files.get_file_info([f"{root.rstrip('/')}/{name}" for name in changing])
-        marks += [folder.names("trials"), folder.names("errors"), [(s.path, s.size, s.mtime_ns) for s in stats]]
-    return marks
+def _fingerprint(run: StoredRun) -> list[object]:
+    folder = run.folder
+    files, root = folder.arrow("")
+    changing = ["run.json", labels.NAME, *(names[-1] for names in segments(folder, "results").values())]
+    stats = files.get_file_info([f"{root.rstrip('/')}/{name}" for name in changing])
+    return [folder.names("trials"), folder.names("errors"), [(s.path, s.size, s.mtime_ns) for s in stats]]

@@ -1,6 +1,5 @@
 """Choosing a suite's arms, and the trials that a page's filters leave."""
 
-import re
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -9,16 +8,17 @@ import pyarrow.compute as pc
 
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.records import ArmSummary
-from rollmill.viewer.data.index import OUTCOMES, mask
+from rollmill.viewer.data.bounds import within
+from rollmill.viewer.data.index import OUTCOMES
 from rollmill.viewer.data.search import IN_PROMPTS, PRESENT, Found
 from rollmill.viewer.data.snapshot import Snapshot
 from rollmill.viewer.pages.query import Query
-from rollmill_envs.errors import InputError
 
 MOST_BESIDE = 5
 FILTERS = {
     "task": "task_id",
     "failure": "failure",
+    "stop": "stop_reason",
     "field": "difference_fields",
     "tool": "error_tools",
     "difference": "difference_kinds",
@@ -27,8 +27,6 @@ FILTERS = {
 """The index column that each name in an address filters."""
 _MOST_LABELS = 20
 _MOST_VALUES = 100
-_COMPARISONS = {"<=": pc.less_equal, ">=": pc.greater_equal, "<": pc.less, ">": pc.greater, "=": pc.equal}
-_CONDITION = re.compile(r"(<=|>=|<|>|=|)\s*([^\s,<>=]+)[\s,]*")
 
 
 class Labels(NamedTuple):
@@ -81,23 +79,11 @@ def filtered(snapshot: Snapshot, query: Query, arms: list[Arm]) -> tuple[Array, 
     for name, value in query.named("metadata.").items():
         kept &= index.having(name, value)
     for name, conditions in query.named("metrics.").items():
-        kept &= _meeting(index.column(name), name, conditions.strip())
+        kept &= within(index.column(name).to_numpy(), conditions)
     if not query.search:
         return kept, None
     found = snapshot.find(query.search, kept)
     return found.where >= (PRESENT if query.choice("prompts", ["", "no"]) else IN_PROMPTS), found
-
-
-def _meeting(values: Any, name: str, conditions: str) -> Array:
-    kept = mask(values.is_valid())
-    try:
-        if _CONDITION.sub("", conditions):
-            raise ValueError(conditions)
-        for sign, number in _CONDITION.findall(conditions):
-            kept &= mask(_COMPARISONS[sign or "="](values, float(number)))
-    except ValueError:
-        raise InputError(f"{name} takes a number or bounds, such as 1, >0.5 or >=2 <5, not {conditions!r}.") from None
-    return kept
 
 
 def labels_of(snapshot: Snapshot) -> Labels:

@@ -82,8 +82,12 @@ def _choices(snapshot: Snapshot, suites: list[str]) -> dict[str, list[str]]:
     """What to offer for each filter, the most common first."""
     arms = [arm for arm in snapshot.report.arms if arm.suite in suites]
     causes = [snapshot.report.causes(suite) for suite in suites]
+    index = snapshot.index
+    lines = [line for line, arm in enumerate(snapshot.report.arms) if arm.suite in suites]
+    stops = index.table["stop_reason"].filter(np.isin(index.line, lines)).drop_null().value_counts().to_pylist()
     offered = {
         "failure": [name for arm in arms for name in (*arm.failures.signatures, *arm.error_kinds)],
+        "stop": [one["values"] for one in sorted(stops, key=lambda one: -one["counts"])],
         "field": [name for one in causes for name in one.fields],
         "tool": [name for one in causes for name in one.tools],
     }
