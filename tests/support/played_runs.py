@@ -79,7 +79,8 @@ suite = Suite("desk", system="Help.", state=state, tools=[search, set_status], t
 AGENT = """
 async def agent(trial):
     messages = list(trial.messages)
-    await trial.model.chat([{"role": "user", "content": "Make a plan for the morning."}])
+    plan = await trial.model.chat([{"role": "user", "content": "Make a plan for the morning."}])
+    messages.append({"role": "user", "content": f"Private memo: {plan['content']}"})
     while True:
         messages.append(reply := await trial.model.chat(messages, tools=trial.tools))
         if calls := reply.get("tool_calls"):

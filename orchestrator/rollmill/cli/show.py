@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _LISTED = 20
 _SHORT_ID = 12
-_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output")
+_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output", "timeline", "record")
 
 
 def command(
@@ -42,19 +42,12 @@ def command(
 def _rows(tables: "Tables", schema: str, trial_id: str) -> list[list[dict[str, Any]]]:
     """The trial's row if it has one, and its attempts that ended in an error."""
     from rollmill.query.tables import select_list
-    from rollmill_workers.trial.transcript import RESULT_PREFIX
 
-    def read(*evidence: str) -> list[list[dict[str, Any]]]:
-        query = "SELECT {} FROM {}.{} WHERE trial_id = ? ORDER BY position"
-        return [
-            list(tables.rows(query.format(select_list("trials", evidence), schema, "trials"), [trial_id])),
-            list(tables.rows(query.format(select_list("errors", evidence), schema, "errors"), [trial_id])),
-        ]
-
-    found = read(*_EVIDENCE)
-    # The record is large, and is needed only to tell the result of a call that was written as text from a user's words.
-    written = any(RESULT_PREFIX in (row["messages"] or "") for rows in found for row in rows)
-    return read(*_EVIDENCE, "timeline", "record") if written else found
+    query = "SELECT {} FROM {}.{} WHERE trial_id = ? ORDER BY position"
+    return [
+        list(tables.rows(query.format(select_list("trials", _EVIDENCE), schema, "trials"), [trial_id])),
+        list(tables.rows(query.format(select_list("errors", _EVIDENCE), schema, "errors"), [trial_id])),
+    ]
 
 
 def _listing(tables: "Tables") -> str:

@@ -51,14 +51,16 @@ def _body(text: str) -> Iterator[Line]:
         yield f"  {line}".rstrip(), None
 
 
-def _turn(turn: Turn) -> Iterator[Line]:
+def _turn(turn: Turn, remark: str = "") -> Iterator[Line]:
+    for sent in turn.request:
+        yield from _turn(sent, ", sent only to the model")
     for call in turn.user_calls:
         yield _heading("user's own tool, unseen by the agent", _ROLE_COLOURS["user"], gap=True)
         yield from _body(f"-> {call.name}({call.arguments})\n{call.result}")
     said = [turn.reasoning and f"(reasoning) {turn.reasoning}", turn.text, *_images(turn.images)]
     said += [f"-> {call.name}({call.arguments})" for call in turn.calls]
     if any(said) or not turn.user_calls:
-        yield from _message(turn.role, turn.role, said)
+        yield from _message(turn.role, turn.role + remark, said)
     for call in turn.calls:
         if call.result is not None:
             yield from _message("tool", f"tool {call.name}", [call.result, *_images(call.images)])

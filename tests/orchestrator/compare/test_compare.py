@@ -5,6 +5,7 @@ import pytest
 import typer
 
 from rollmill.cli import compare
+from rollmill.compare.edits import Edits, in_words
 from rollmill.reducer.formats.documents import FORMATS
 from rollmill_envs.errors import InputError
 from tests.support.counter import cli, serving
@@ -174,3 +175,16 @@ def test_the_gate_on_known_truths():
     assert 0.65 < np.mean([gate(World.draw(seed), 4, 2, drop=True) for seed in range(120)]) < 0.93
     assert np.mean([gate(World.draw(seed), 4, 2, drop=True, certain=True) for seed in range(40)]) > 0.6
     assert np.mean([gate(World.draw(seed), 4, 2) for seed in range(120)]) < 0.08
+
+
+def test_each_edited_task_is_named_with_its_own_parts():
+    unchanged = {"suite_parts": [], "agent_code": False, "settings": None, "models": None}
+    tasks = {
+        "edited_tasks": {"a": ["prompt"], "b": ["grader"], "c": ["prompt"]},
+        "added_tasks": [],
+        "removed_tasks": [],
+    }
+    assert list(in_words([Edits(suite="s", arm="x", known=True, **unchanged, **tasks)])) == [
+        "Changed: the prompt of 2 tasks (a, c), still paired by id.",
+        "Changed: the grader of 1 task (b), still paired by id.",
+    ]

@@ -47,18 +47,80 @@ def test_show_gives_a_tools_result_to_the_tool(played, arm, capsys):
     (one,) = (one for one in rows(rollmill.open(played["old"])) if (one["arm"], one["task_id"]) == (arm, "refund"))
     show.command(played["old"], one["trial_id"])
     headings = re.findall(r"^(?:user|assistant|tool).*", capsys.readouterr().out, re.MULTILINE)
-    assert headings == ["user", "assistant", "tool search", "assistant", "tool set_status", "assistant"]
+    memo = ["user, sent only to the model"] * (arm == "own")
+    assert headings == ["user", *memo, "assistant", "tool search", "assistant", "tool set_status", "assistant"]
 
 
 def test_an_own_agent_has_its_side_calls_and_other_models_in_their_places(site):
     text = site.text("/trial?task=refund&arm=old/own")
     plan = "side call step 1", "Make a plan for the morning.", "First search, then act."
-    review = "side call to critic", "Review turn 3 harshly.", "Looks sound to me."
-    assert in_order(text, *plan, "agent step 2", "search call 1", *review, "agent step 3", "set_status call 2")
+    review = "side call to critic", "Review turn 4 harshly.", "Looks sound to me."
+    assert in_order(text, *plan, "agent step 2", "search call 1", *review, "billing guide", "agent step 3")
     assert text.count("side call") == 3
     (found,) = site.trials("arm=old/own&task=refund")
     stored = json.loads(site.get(found.replace("/trial", "/trial.json")))
     assert [one["model"] for one in stored["side_calls"]] == [None, "critic", "critic"]
+
+
+def test_what_an_agent_adds_to_its_main_calls_is_shown_once_and_found(site):
+    memo, own = "Private memo: First search, then act.", site.trials("scope=all&arm=old/own")
+    assert site.count("q=private+memo&run=old") == len(own) == 4
+    for address in own:
+        assert in_order(site.text(address), "agent step 2", f"1 message that the model was also sent user {memo}")
+        (sent,) = json.loads(site.get(address.replace("/trial", "/trial.json")))["also_sent"]
+        assert (sent["step"], [one["text"] for one in sent["messages"]]) == (2, [memo])
+    for arm in ("old/strong", "old/react-weak", "old/act-weak", "new/program"):
+        for address in site.trials(f"scope=all&arm={arm}"):
+            assert json.loads(site.get(address.replace("/trial", "/trial.json")))["also_sent"] == [], arm
+
+
+async def test_a_repeated_side_call_has_its_prompt_and_a_crash_says_what_happened(tmp_path):
+    def pay(db) -> str:
+        """Pay."""
+        db["bills"]["b"] = {"paid": True}
+        return "Paid in full"
+
+    async def agent(trial):
+        vet = [{"role": "user", "content": "Vet this."}]
+        await trial.model.chat(vet)
+        await trial.call({"name": "pay", "arguments": {}})
+        reply = await trial.model.chat(trial.messages)
+        await trial.model.chat(vet)
+        await trial.respond(reply["content"])
+        raise KeyError("late")
+
+    def answer(request):
+        return stream(body_of("anthropic", text="Fine." if "Vet this" in str(request.body) else "Yes."))
+
+    suite = Suite("s", state={"bills": {}}, tools=[pay], tasks=[Task("t", "Pay.", user="Chat.", says=["Yes"])])
+    async with scripted(answer) as server:
+        sweep = {"suites": [{"use": suite}], "endpoints": {"e": {"base_url": f"{server.url}/v1", "api": "anthropic"}}}
+        sweep |= {"agent": {"model": "m", "strategy": agent}, "user": {"model": "m"}, "run": {"workers": 0}}
+        await rollmill.run_async(sweep, out=tmp_path, quiet=True)
+    site = Site(tmp_path)
+    (listing,) = re.findall(r'scored 0\. <a href="\./trials\?([^"]*)">List them', site.get("/"))
+    (address,) = site.trials(html.unescape(listing))
+    text = site.text(address)
+    assert in_order(text, "unfinished (agent_error)", "The agent crashed") and "imported" not in text
+    assert in_order(text, "Vet this.", "Paid in full", "agent step 2", "side call step 3", "Vet this.", "user Yes.")
+    assert (site.count("q=agent_error"), site.count("stop=finished")) == (1, 0)
+    assert '<option value="agent_error">' in site.get("/trials") and "rollmill show" not in site.text("/")
+
+
+def test_after_an_edit_to_the_suite_a_verdict_leads_to_the_tasks_that_changed(site):
+    def grid(query):
+        return site.text(f"/tasks?suite=shop&{query}")
+
+    (query,) = {*re.findall(r'href="\./tasks\?([^"]*old%2Fweak&amp;arm=new[^"]*)"', site.get("/compare"))}
+    text = grid(html.unescape(query))
+    assert (
+        "the suite's code changed" in text and "refund edited 0/1 1/1 +1.00" in text and "phone 0/1 1/1 +1.00" in text
+    )
+    assert "phone 0/1 1/1 - " in grid("arm=old/weak&arm=new/weak")
+    assert "phone 1/1 0/1 1/1 -1.00" in grid("arm=old/strong&arm=old/weak&arm=new/weak")
+    assert site.tasks("show=disputed&sort=task") == ["phone", "refund"]
+    assert site.tasks("show=disputed&arm=old/weak&arm=new/weak") == []
+    assert "Old and new compares each arm" in site.text("/")
 
 
 def test_a_program_has_its_output_and_its_side_calls(site):
@@ -94,9 +156,20 @@ def test_two_runs_are_old_and_new(site, played):
         assert f"{found.arm} {found.baseline_rate:.3f} {found.arm_rate:.3f} {found.delta:+.3f}" in text
     assert comparison.gate_failures[0] in text
     links = {html.unescape(one) for one in re.findall(r'<a [^>]*href="\.(/t[^"]*)"', site.get("/compare"))}
-    assert "/tasks?suite=shop&arm=old%2Fweak&arm=new%2Fweak&sort=gained" in links and all(map(site.get, links))
+    assert "/tasks?suite=shop&arm=old%2Fweak&arm=new%2Fweak&sort=gained&pair=id" in links and all(map(site.get, links))
     assert "Differences of old from new" in site.text("/compare?old=new")
     assert "two different runs" in site.text("/compare?old=new&new=new")
+
+
+def test_the_labels_of_a_trial_find_it(site):
+    for phrase, same in [
+        ("GOLD", "metadata.tier=gold"),
+        ("wrong value", "difference=wrong_value"),
+        ("orders.status", "field=orders.status"),
+        ("orders › o1 status", "task="),
+    ]:
+        scope = "scope=suite&suite=shop&"
+        assert site.count(scope + urlencode({"q": phrase})) == site.count(scope + same) > 0, phrase
 
 
 def test_any_stretch_of_a_trials_own_text_finds_it_and_is_marked(site):

@@ -13,6 +13,7 @@ from rollmill.store.shards import publish_shard, row_groups
 from rollmill.store.writer import claim, write_run
 from rollmill.viewer.data import search, snapshot
 from rollmill_envs.grade import Change, Grade
+from tests.support.counter import wait_until
 from tests.support.site import Site
 from tests.support.synthetic_runs import error, relabelled, row, rows_of, stored_run
 from tests.support.viewed_runs import calling, refund_trial, two_arms
@@ -126,7 +127,6 @@ def test_failed_attempts_are_shown_with_or_without_a_score(site):
         ("/trial?id=nope", "no trial with the id"),
         ("/task?task=99", "No trial of the task"),
         ("/trial?id=shop/weak/7", "Several ids start with"),
-        ("/trials?metrics.x=>>1", "takes a number or bounds"),
         ("/trials?sort=rewrad", "'reward'"),
         ("/?baseline=waek", "'weak'"),
         ("/compare", "name both"),
@@ -325,7 +325,7 @@ def test_the_state_of_an_edited_task_is_not_taken_from_the_other_run(tmp_path):
     failed, change = run("old", "one"), Change("items", "k", "price", "changed", 77, 88)
     assert "differs price 77 88 77" in Site(failed, run("same", "one", change)).text("/trial?task=0")
     text = Site(failed, run("edited", "two", change)).text("/trial?task=0")
-    assert "The trial changed nothing" in text and "the task is not the same" in text
+    assert "The trial changed nothing" in text and "the task or its suite is not the same" in text
 
 
 @pytest.mark.parametrize("calls", [[{"type": "custom", "custom": {"input": "ΟΔΟΣ"}}], ["οδος"], "οδος"])
@@ -334,3 +334,25 @@ def test_imported_calls_of_any_form_are_shown_and_found_in_any_case(tmp_path, ca
     site = Site(stored_run(tmp_path, [row("a", 0, 0, True, messages=messages)], kind="import").location)
     for phrase in ("ΟΔΟΣ", "οδος"):
         assert "<mark>" in site.get(*site.trials(urlencode({"q": phrase})))
+
+
+def test_a_metric_is_filtered_as_it_is_shown_and_a_mistyped_filter_keeps_the_form(tmp_path):
+    values = [7 * 1e-5, 7.00001e-5, 1 / 3, 1234.5]
+    site = Site(stored_run(tmp_path, [row("a", n, 0, True, metrics={"m": m}) for n, m in enumerate(values)]).location)
+    wanted = {"7e-05": "0", "0.00007": "0", "<=7e-05": "0", ">7e-05": "123", "!=7e-05": "123", "0.333333": "2"}
+    for text, tasks in (wanted | {"1,234.5": "3", ">0,<1": "012"}).items():
+        assert "".join(site.tasks(urlencode({"metrics.m": text, "sort": "task"}))) == tasks, text
+    for address in ("/trials?metrics.m=abc", "/tasks?metrics.m=>>1"):
+        assert 'name="metrics.m"' in site.get(address) and "m takes a number or bounds" in site.text(address)
+
+
+def test_progress_does_not_call_a_run_stopped_before_its_last_results_are_read(tmp_path):
+    run = stored_run(tmp_path / "resumed", rows_of("a", [1], 1), tasks=2)
+    site = Site(run.location, stored_run(tmp_path / "other", rows_of("a", [1, 1], 1)).location)
+    old = site.snapshots.current()
+    old.fresh_until = old.searching_until = float("inf")
+    publish_shard(run.folder, "trials", 99, row_groups([row("a", 1, 0, True)], "trials"))
+    text = site.text("/progress")
+    assert "last results are being read. other complete" in text and "To go on" not in text
+    old.searching_until = 0
+    wait_until(lambda: "resumed complete" in site.text("/progress"))

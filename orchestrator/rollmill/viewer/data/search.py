@@ -34,6 +34,13 @@ class Found(NamedTuple):
         return self.searched == self.total
 
 
+def _as_bytes(column: Any) -> Any:
+    if pa.types.is_map(column.type):
+        maps = column.combine_chunks()
+        column = pc.binary_join(pa.ListArray.from_arrays(maps.offsets, maps.items.fill_null("")), "\n")
+    return column.cast(pa.binary())
+
+
 class Search:
     def __init__(self, index: Index, text: str) -> None:
         self._index, self._phrase = index, Phrase(text)
@@ -80,7 +87,7 @@ class Search:
 
     def _having_clues(self, rows: Any) -> Array:
         """Most rows are ruled out by their stored bytes, which is far quicker than reading them."""
-        columns = [rows[name].cast(pa.binary()) for name in SEARCHED if name in rows.column_names]
+        columns = [_as_bytes(rows[name]) for name in SEARCHED if name in rows.column_names]
         likely = np.ones(len(rows), bool)
         for clue in self._phrase.clues:
             found = np.zeros(len(rows), bool)

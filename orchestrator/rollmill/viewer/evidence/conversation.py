@@ -1,12 +1,13 @@
 """A stored trial as turns: its `messages`, and what its record adds to them."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from typing import Any
 
 import msgspec
 
 from rollmill.query.images import reference_in
+from rollmill.viewer.evidence.requests import Requests
 from rollmill.viewer.evidence.turns import SIDE_CALL, Call, Turn, readable
 from rollmill_envs.protocol import Message
 from rollmill_workers.agents.text_actions import RESPOND, parse_action
@@ -135,29 +136,52 @@ def _without_record(turns: list[Turn]) -> list[Turn]:
 def _with_record(turns: list[Turn], events: Sequence[Event]) -> list[Turn]:
     numbers = {position: number for number, position in enumerate(replies_in(events), 1)}
     calls = {at: event for at, event in enumerate(events) if type(event) is ModelCall and event.request}
-    replies = _replies(turns, events, calls)
+    requests, shown = Requests(events, calls), {part for turn in turns for part in _parts(turn)}
+    replies, actions = _replies(turns, events, calls)
     aside = sorted(calls.keys() - set(replies.values()), reverse=True)
-    found = []
+
+    def side_calls_before(limit: int) -> Iterator[Turn]:
+        while aside and aside[-1] < limit:
+            position = aside.pop()
+            yield _side_call(calls[position], numbers.get(position), *requests.of_side_call(position))
+
+    found: list[Turn] = []
     for at, turn in enumerate(turns):
+        acted = actions.get((at, 0), NONE)
         if (position := replies.get(at, NONE)) != NONE:
-            while aside and aside[-1] < position:
-                found.append(_side_call(calls[aside[-1]], numbers.get(aside.pop())))
             turn.number, turn.model = numbers.get(position), _other_model(calls[position])
-        found.append(turn)
-    return found + [_side_call(calls[position], numbers.get(position)) for position in reversed(aside)]
+            sent = (one for message in requests.of_reply(position) for one in _read([message], {}, {}))
+            # A program's own work is in the conversation already, and it may send that in another form.
+            turn.request = [one for one in sent if not shown.issuperset(_parts(one))]
+        found += [*side_calls_before(acted if position == NONE else position), turn]
+        for number, call in enumerate(turn.calls):
+            call.side_calls = list(side_calls_before(actions.get((at, number), NONE)))
+        found += side_calls_before(acted)  # before the user answers
+    return [*found, *side_calls_before(len(events))]
 
 
-def _replies(turns: list[Turn], events: Sequence[Event], calls: Mapping[int, ModelCall]) -> dict[int, int]:
-    """The position in the record of each turn that a model wrote. Results of calls written as text join them."""
+def _parts(turn: Turn) -> Iterator[Hashable]:
+    yield from filter(None, [readable(turn.text).strip(), *turn.images])
+    for call in turn.calls:
+        yield from filter(None, [call.action, call.result and call.result.strip(), *call.images])
+
+
+def _replies(
+    turns: list[Turn], events: Sequence[Event], calls: Mapping[int, ModelCall]
+) -> tuple[dict[int, int], dict[tuple[int, int], int]]:
+    """The position in the record of each turn that a model wrote, and of each action by its turn and its place there.
+
+    Results of calls written as text join their turns.
+    """
     opening = next((len(event.messages) for event in events if type(event) is Opening), 0)
     start = next((at for at, turn in enumerate(turns) if turn.role != "system"), 0)
     # The opening's own tool messages are part of its turns, and no reply has been timed yet.
     at = next((n for n in range(start, min(start + opening, len(turns))) if turns[n].step), start + opening)
-    replies, taken = {}, 0
-    for action in (event for event in events if type(event) is Action):
-        if found := next(_places(turns, at, taken, action), None):
+    replies, actions, taken = {}, {}, 0
+    for position, action in enumerate(events):
+        if type(action) is Action and (found := next(_places(turns, at, taken, action), None)):
             at, taken = found
-            replies[at] = action.reply
+            replies[at], actions[found] = action.reply, position
             if action.call_id is not None:
                 taken += 1
                 continue
@@ -171,7 +195,7 @@ def _replies(turns: list[Turn], events: Sequence[Event], calls: Mapping[int, Mod
         if turn.role == "assistant" and turn.step and at not in replies:
             replies[at] = next((position for position in idle if _is_reply(turn, calls[position])), NONE)
             idle = [position for position in idle if position != replies[at]]
-    return replies
+    return replies, actions
 
 
 def _places(turns: Sequence[Turn], start: int, taken: int, action: Action) -> Iterator[tuple[int, int]]:
@@ -196,11 +220,8 @@ def _other_model(call: ModelCall) -> str | None:
     return call.role.removeprefix(f"{AGENT}.") if call.role != AGENT else None
 
 
-def _side_call(call: ModelCall, number: int | None) -> Turn:
-    assert call.request
-    system = [{"role": "system", "content": text} for text in call.request.system or ()]
-    request = _read([*system, *map(json.loads, call.request.written)], {}, {})
-    turn = Turn(SIDE_CALL, "", number=number, model=_other_model(call), request=request)
+def _side_call(call: ModelCall, number: int | None, sent: list[Message], earlier: int) -> Turn:
+    turn = Turn(SIDE_CALL, "", number=number, model=_other_model(call), request=_read(sent, {}, {}), earlier=earlier)
     if not (reply := call.turn):
         turn.note = "No reply came before the agent or the episode moved on."
         return turn

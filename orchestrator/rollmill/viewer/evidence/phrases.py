@@ -8,7 +8,9 @@ from rollmill.reducer.layout import grouped
 
 _TOKENS = re.compile(r'((?:,\s*)?"(\w+)"\s*:|\w+|\S)')
 _WORD = re.compile(r"\w")
-_STORED_AS_SHOWN = re.compile(r"\\\w+|([0-9A-Za-z]{4,}|[^\x00-\x7f\s]+)")
+_BETWEEN = "\u203a"
+"""A page puts this between a table and a key."""
+_STORED_AS_SHOWN = re.compile(rf"\\\w+|([0-9A-Za-z]{{4,}}|[^\x00-\x7f\s{_BETWEEN}]+)")
 """A page also has short words of its own, such as a list's index, and spells control characters out."""
 _MOST_CLUES = 3
 _BEFORE, _AFTER = 50, 90
@@ -25,6 +27,7 @@ class Phrase:
             exact = r"\s*".join(map(_spellings, re.findall(r"\w+|\S", token)))
             # A call's arguments are shown as names beside values, and looked for as JSON too.
             parts.append(rf"(?:{exact}|(?<![^\n]){_spellings(key)}\n)" if key else exact)
+            parts[-1] += "?" * (token == _BETWEEN and text.strip() != token)
             previous = token
         self.pattern = re.compile("".join(parts), re.IGNORECASE)
         clues = sorted(filter(None, _STORED_AS_SHOWN.findall(text)), key=len, reverse=True)

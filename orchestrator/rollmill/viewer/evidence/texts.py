@@ -12,7 +12,10 @@ from rollmill.viewer.evidence.state import compare
 from rollmill_envs.grade import Grade
 from rollmill_envs.state.values import MISSING
 
-SEARCHED = ("task_id", "messages", "user_calls", "record", "grade", "user_instructions", "output", "error", "traceback")
+SEARCHED = (
+    *("task_id", "messages", "user_calls", "record", "grade", "user_instructions", "output", "error", "traceback"),
+    *("stop_reason", "metadata"),
+)
 """The columns from which it comes."""
 
 
@@ -36,7 +39,8 @@ def shown_text(row: Mapping[str, Any]) -> tuple[str, int]:
     count = next((at for at, turn in enumerate(turns) if turn.role != "system"), len(turns))
     prompts = _joined([row.get("user_instructions"), *(turn.text for turn in turns[:count])])
     conversation = _joined(text for turn in turns[count:] for text in turn.texts())
-    others = map(_joined, [[row.get("output")], *_verdict(grade_of(row)), [row["task_id"]]])
+    labels = [row["task_id"], row.get("stop_reason"), *dict(row.get("metadata") or ()).values()]
+    others = map(_joined, [[row.get("output")], *_verdict(grade_of(row)), *([label] for label in labels)])
     return "\0".join([f"{prompts}\n{conversation}", failure_text(row), *others]), len(prompts)
 
 
@@ -51,6 +55,9 @@ def _verdict(grade: Grade | None) -> Iterator[Iterable[str]]:
         yield (text for check in checks for text in (check.name, check.detail))
         yield (text for said in grade.judge for text in (said.question, said.reply))
         yield _state(grade)
+        # As the overview and the list of trials name them.
+        yield from ([one.kind.replace("_", " ")] for one in grade.differences)
+        yield from ([f"{one.table}.{one.field}"] for one in grade.differences if one.field)
 
 
 def _state(grade: Grade) -> Iterator[str]:

@@ -30,6 +30,8 @@ class Call:
     """Counts the calls that the agent made in its main conversation, from 1."""
     images: list[str] = field(default_factory=list)
     """Those in its result, by their names in the run."""
+    side_calls: list["Turn"] = field(default_factory=list)
+    """Those made between the reply that asked for it and its result."""
 
     @cached_property
     def fields(self) -> dict[str, str] | None:
@@ -54,6 +56,8 @@ class Call:
     def texts(self) -> Iterator[str]:
         yield self.name
         yield from [self.arguments] if self.fields is None else chain.from_iterable(self.shown_fields())
+        for turn in self.side_calls:
+            yield from turn.texts()
         yield self.result or ""
 
 
@@ -73,16 +77,27 @@ class Turn:
     model: str | None = None
     """The name under `agent.models` of the model that wrote it."""
     request: list["Turn"] = field(default_factory=list)
-    """Of a side call: the messages that the agent wrote for it."""
+    """What its model was sent that the conversation lacks: the messages that the agent wrote or changed."""
+    earlier: int = 0
+    """Of a side call: how many more it was sent, which stand before it in the trial."""
     images: list[str] = field(default_factory=list)
     note: str = ""
     continues: bool = False
     """It holds a further call of the reply before it."""
 
+    @property
+    def side_calls(self) -> list["Turn"]:
+        return [turn for call in self.calls for turn in call.side_calls]
+
+    @property
+    def steps(self) -> list[int]:
+        """The numbers of the replies that begin here."""
+        return [turn.number for turn in (self, *self.side_calls) if turn.number and not turn.continues]
+
     @cached_property
     def content(self) -> Hashable:
         calls = tuple((call.action, call.result, *call.images) for call in (*self.user_calls, *self.calls))
-        sent = tuple(turn.content for turn in self.request)
+        sent = tuple(turn.content for turn in (*self.request, *self.side_calls))
         return self.role, self.text, self.reasoning, self.model, self.note, calls, sent, *self.images
 
     def texts(self) -> Iterator[str]:

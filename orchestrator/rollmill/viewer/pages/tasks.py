@@ -1,13 +1,15 @@
 """The grid of tasks by arms."""
 
 from collections.abc import Sequence
-from itertools import groupby
+from contextlib import suppress
+from itertools import groupby, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
+from rollmill.compare.edits import Edits
 from rollmill.reducer.estimates import Array
 from rollmill.reducer.records import ArmSummary, Grid
 from rollmill.viewer.data.index import FAILED, mask
@@ -23,6 +25,8 @@ from rollmill.viewer.pages.selection import (
     natural_order,
     trials_of,
 )
+from rollmill_envs.errors import InputError
+from rollmill_envs.protocol import CONDITIONS
 
 SORTS = {
     "disagreement": "Disagreement between arms",
@@ -61,17 +65,22 @@ class Measures(NamedTuple):
     """The other arms' mean pass rate less the first arm's."""
 
 
-def measure(passes: Array, scored: Array, first: int, edited: Array) -> Measures:
-    """`first` is the column that `change` starts from. Arms are not compared on `edited` tasks."""
+def measure(passes: Array, scored: Array, first: int, runs: Array, refused: Array) -> Measures:
+    """`first` is the column that `change` starts from. On `refused` tasks, only arms of one run are compared."""
     known, rates = scored > 0, passes / np.maximum(scored, 1)
 
     def mean(values: Array, counted: Array) -> Array:
         return np.where(counted.any(1), (values * counted).sum(1) / np.maximum(counted.sum(1), 1), np.nan)
 
-    spread = np.where((known.sum(1) > 1) & ~edited, rates.max(1) - np.where(known, rates, 1).min(1), np.nan)
-    others = known & (np.arange(known.shape[1]) != first)
-    change = np.where(known[:, first] & ~edited, mean(rates, others) - rates[:, first], np.nan)
-    return Measures(mean(rates, known), mean(4 * rates * (1 - rates), scored > 1), spread, change.round(9))
+    def spread(among: Array) -> Array:
+        return np.where(among.sum(1) > 1, (rates * among).max(1) - np.where(among, rates, 1).min(1), np.nan)
+
+    disagreement = spread(known)
+    if refused.any():
+        disagreement[refused] = np.fmax.reduce([spread(known & (runs == run)) for run in set(runs)])[refused]
+    others = known & (np.arange(len(runs)) != first) & (~refused[:, None] | (runs == runs[first]))
+    change = np.where(known[:, first], mean(rates, others) - rates[:, first], np.nan)
+    return Measures(mean(rates, known), mean(4 * rates * (1 - rates), scored > 1), disagreement, change.round(9))
 
 
 def headings(arms: Sequence[ArmSummary]) -> list[tuple[str, list[tuple[str, int]]]]:
@@ -118,6 +127,16 @@ def _reasons(snapshot: Snapshot, arms: list[Arm], ids: Any) -> dict[str, list[tu
     return reasons
 
 
+def _edits(snapshot: Snapshot, suite: str, runs: set[str]) -> tuple[list[str], set[str]]:
+    """Between these runs: the edited parts that all tasks share, and the tasks with edits of their own."""
+    found: list[Edits] = []
+    for old, new in pairwise(label for label in snapshot.comparable if label in runs):
+        with suppress(InputError):  # They have no arm in common.
+            found += [one for one in snapshot.comparison(old, new).changes if one.suite == suite]
+    parts = {part for one in found for part in one.suite_parts} - CONDITIONS
+    return sorted(parts), {task for one in found for task in one.edited_tasks}
+
+
 def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     suite = query.suite(snapshot.report)
     grid, ids, domains, order = snapshot.remember(("tasks", suite), lambda: _tasks(snapshot, suite))
@@ -126,8 +145,10 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     first = next((at for at, arm in enumerate(shown) if arm.summary.baseline and not query.texts("arm")), 0)
     columns = [arm.number - 1 for arm in shown]
     passes, scored, errors = grid.passes[:, columns], grid.scored[:, columns], grid.errors[:, columns]
-    edited = np.isin(grid.codes, snapshot.report.edited_tasks(suite, [arm.name for arm in shown]))
-    measures = measure(passes, scored, first, edited)
+    refused = np.isin(grid.codes, snapshot.report.edited_tasks(suite, [arm.name for arm in shown]))
+    runs, by_id = np.array([arm.summary.run for arm in shown]), query.choice("pair", ["", "id"]) == "id"
+    measures = measure(passes, scored, first, runs, refused & (not by_id))
+    suite_parts, own_edits = _edits(snapshot, suite, set(runs)) if refused.any() else ([], set())
 
     show = query.choice("show", list(SHOWS))
     kept: Any = {
@@ -175,7 +196,7 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
             "domain": grid.domains[task],
             "cells": list(zip(passes[task].tolist(), scored[task].tolist(), errors[task].tolist(), strict=True)),
             "measures": {name: None if np.isnan(of[task]) else of[task] for name, of in measures._asdict().items()},
-            "edited": edited[task],
+            "edited": refused[task] and (not suite_parts or grid.task_ids[task] in own_edits),
             "metadata": metadata.get(grid.task_ids[task], {}),
         }
         for task in order[paging.rows]
@@ -189,6 +210,8 @@ def tasks(snapshot: Snapshot, query: Query) -> dict[str, Any]:
         "reasons": _reasons(snapshot, shown, listed) if len(shown) <= MOST_BESIDE else {},
         "paging": paging,
         "search": search,
+        "refused": int(refused.sum()),
+        "suite_parts": suite_parts,
         "task_count": len(ids),
         "domains": sorted(domains.unique().drop_null().to_pylist()),
         "sort": sort,

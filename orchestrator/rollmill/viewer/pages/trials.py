@@ -155,7 +155,13 @@ def _state(grades: list[Grade]) -> tuple[str | None, list[Value]]:
 def stored_record(snapshot: Snapshot, query: Query) -> dict[str, Any]:
     stored = _stored_rows(snapshot, query)
     record = snapshot.index.row(stored[snapshot.index.current[stored]][0])
-    record["side_calls"] = msgspec.to_builtins([turn for turn in turns_of(record) if turn.role == SIDE_CALL])
+    turns = [one for turn in turns_of(record) for one in (turn, *turn.side_calls)]
+    record["side_calls"] = msgspec.to_builtins([turn for turn in turns if turn.role == SIDE_CALL])
+    record["also_sent"] = [
+        {"step": turn.number, "messages": msgspec.to_builtins(turn.request)}
+        for turn in turns
+        if turn.request and turn.role != SIDE_CALL
+    ]
     del record["record"]
     decoded = ("messages", "user_calls", "grade", "timeline")
     return record | {name: json.loads(record[name]) for name in decoded if record.get(name)}
