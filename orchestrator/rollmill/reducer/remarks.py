@@ -12,6 +12,7 @@ from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
 from rollmill.store.reader import StoredRun
+from rollmill.store.rewinds import read_rewinds
 from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, REQUESTED_REASONING, TRUNCATED_PROMPT
 
 
@@ -26,10 +27,9 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
     """About one run, whose `lines` of a suite these are."""
     location, can_run = run.location.rstrip("/"), run.manifest.kind != "import"
     if crashed := _labels(lines, "stop_reason")["agent_error"]:
-        yield (
-            f"The agent function crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. "
-            + crash_advice(run)
-        )
+        are_programs = [_is_a_program(line) for line in lines if line.labels["stop_reason"]["agent_error"]]
+        who = "The agent's program" if all(are_programs) else "The agent" if any(are_programs) else "The agent function"
+        yield (f"{who} crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. {crash_advice(run)}")
     if source := run.manifest.reused_from:
         fresh = shlex.join(["rollmill", "run", location, "--out", f"{location}-fresh"])
         yield (
@@ -42,7 +42,13 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         lift = shlex.join(["rollmill", "resume", location, "--set", "stop_early=false"])
         yield _stopped_early(label, lines) + f" To run the rest: `{lift}`" * can_run
     yield from run.manifest.unchecked_changes
-    if left_out:
+    if left_out and (rewinds := read_rewinds(run.folder)):
+        versions = some(str(rewind.version) for rewind in rewinds)
+        yield (
+            f"Left out: {counted(left_out, 'trial')} stored in {label}, of weights that were discarded when the feed "
+            f"went back to version {versions}, or of arms or tasks that its sweep no longer has."
+        )
+    elif left_out:
         yield (
             f"Left out: {counted(left_out, 'trial')} stored in {label}, of arms, tasks or repeats that its sweep no "
             "longer has. They count again if the sweep takes them back."
@@ -131,11 +137,21 @@ def _broken_setup(arm: str, parts: Sequence[Tally]) -> Iterator[str]:
             f"{arm}: in {counted(count, 'failed trial')} the model wrote tool calls as text, and none ran. Switch on "
             "the server's tool-call parser (vLLM: --enable-auto-tool-choice --tool-call-parser; llama.cpp: --jinja)."
         )
-    elif symptoms[NO_TOOL_CALLED] and not any(part.sums["tool_calls"] or len(part.errors) for part in parts):
+    elif symptoms[NO_TOOL_CALLED] and not any(map(_may_have_called_a_tool, parts)):
         yield (
             f"{arm} never called a tool. Check that the model and its chat template support tools, and that the agent "
             "passes them; or use `agent.strategy: react`."
         )
+
+
+def _is_a_program(line: Tally) -> bool:
+    return bool(line.cell.settings.get("agent.command"))
+
+
+def _may_have_called_a_tool(line: Tally) -> bool:
+    """`tool_calls` leaves out a program's own tools, so there only the symptom tells."""
+    own = _is_a_program(line) and line.labels["symptom"][NO_TOOL_CALLED] < len(line.trials)
+    return bool(own or line.sums["tool_calls"] or len(line.errors))
 
 
 def _labels(lines: Sequence[Tally], column: str) -> Counter[str]:
