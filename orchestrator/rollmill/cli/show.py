@@ -12,7 +12,7 @@ if TYPE_CHECKING:
 
 _LISTED = 20
 _SHORT_ID = 12
-_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output", "timeline", "record")
+_EVIDENCE = ("messages", "user_calls", "grade", "traceback", "output")
 
 
 def command(
@@ -43,10 +43,15 @@ def _rows(tables: "Tables", schema: str, trial_id: str) -> list[list[dict[str, A
     """The trial's row if it has one, and its attempts that ended in an error."""
     from rollmill.query.tables import select_list
 
+    # The record is large. Only beyond the default agent does it have more: calls written as text, and added messages.
+    manifest = tables.run.manifest
+    settings = [cell.settings for cell in (*manifest.cells, *manifest.dropped_cells)]
+    other = any(one.get("agent.strategy") not in (None, "tool-calling") or one.get("agent.command") for one in settings)
+    evidence = (*_EVIDENCE, "timeline", "record") if other else _EVIDENCE
     query = "SELECT {} FROM {}.{} WHERE trial_id = ? ORDER BY position"
     return [
-        list(tables.rows(query.format(select_list("trials", _EVIDENCE), schema, "trials"), [trial_id])),
-        list(tables.rows(query.format(select_list("errors", _EVIDENCE), schema, "errors"), [trial_id])),
+        list(tables.rows(query.format(select_list("trials", evidence), schema, "trials"), [trial_id])),
+        list(tables.rows(query.format(select_list("errors", evidence), schema, "errors"), [trial_id])),
     ]
 
 

@@ -1,3 +1,4 @@
+import asyncio
 import json
 import re
 import signal
@@ -332,12 +333,21 @@ async def test_the_commonest_fields_and_tools_equal_sql_and_their_lists(browser,
             assert "common" in await column(page, "select :checked")
 
 
-async def test_progress_moves_while_text_is_selected(browser, tmp_path):
-    run = stored_run(tmp_path, [row("a", 0, 0, True)], tasks=3)
+async def test_progress_moves_while_text_is_selected(browser, tmp_path, monkeypatch):
+    monkeypatch.setattr("rollmill.viewer.data.snapshot._WAIT_S", 60)
+    run, published = stored_run(tmp_path, [row("a", 0, 0, True)], tasks=3), asyncio.Event()
+
+    async def refresh_once_published(route):
+        if route.request.resource_type == "fetch":
+            await published.wait()
+        await route.continue_()
+
     async with viewing(browser, run) as (page, _):
+        await page.route("**/progress*", refresh_once_published)
         await follow(page, page.get_by_role("link", name="Progress").click())
         await page.locator(".command").click()
         publish_shard(run.folder, "trials", 2, row_groups([row("a", 1, 0, True)], "trials"))
+        published.set()
         await page.get_by_text("2 of 3").wait_for()
         assert await page.evaluate("getSelection().toString()") == f"rollmill resume {tmp_path}"
 
