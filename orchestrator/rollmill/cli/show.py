@@ -42,19 +42,17 @@ def command(
 def _rows(tables: "Tables", schema: str, trial_id: str) -> list[list[dict[str, Any]]]:
     """The trial's row if it has one, and its attempts that ended in an error."""
     from rollmill.query.tables import select_list
-    from rollmill_workers.trial.transcript import RESULT_PREFIX
 
-    def read(*evidence: str) -> list[list[dict[str, Any]]]:
-        query = "SELECT {} FROM {}.{} WHERE trial_id = ? ORDER BY position"
-        return [
-            list(tables.rows(query.format(select_list("trials", evidence), schema, "trials"), [trial_id])),
-            list(tables.rows(query.format(select_list("errors", evidence), schema, "errors"), [trial_id])),
-        ]
-
-    found = read(*_EVIDENCE)
-    # The record is large, and is needed only to tell the result of a call that was written as text from a user's words.
-    written = any(RESULT_PREFIX in (row["messages"] or "") for rows in found for row in rows)
-    return read(*_EVIDENCE, "timeline", "record") if written else found
+    # The record is large. Only beyond the default agent does it have more: calls written as text, and added messages.
+    manifest = tables.run.manifest
+    settings = [cell.settings for cell in (*manifest.cells, *manifest.dropped_cells)]
+    other = any(one.get("agent.strategy") not in (None, "tool-calling") or one.get("agent.command") for one in settings)
+    evidence = (*_EVIDENCE, "timeline", "record") if other else _EVIDENCE
+    query = "SELECT {} FROM {}.{} WHERE trial_id = ? ORDER BY position"
+    return [
+        list(tables.rows(query.format(select_list("trials", evidence), schema, "trials"), [trial_id])),
+        list(tables.rows(query.format(select_list("errors", evidence), schema, "errors"), [trial_id])),
+    ]
 
 
 def _listing(tables: "Tables") -> str:
