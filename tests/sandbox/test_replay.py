@@ -162,6 +162,10 @@ def test_a_sweep_is_refused_where_there_can_be_no_sandbox(tmp_path, model, monke
     file = suite_in(tmp_path)
     with pytest.raises(InputError, match="could read"):
         run(sweep_on(model, file), tmp_path / "files/run")
+    (tmp_path / "tools").mkdir()
+    agent = {"command": ["true"], "mounts": ["{dir}/tools"]}
+    with pytest.raises(InputError, match="could read"):
+        run(sweep_on(model, file, agent=agent, directory=str(tmp_path)), tmp_path / "tools/run")
 
     with pytest.raises(InputError, match=r"must be below run\.tool_timeout"):
         run(sweep_on(model, file, run={"tool_timeout": 60}), tmp_path / "run")

@@ -23,6 +23,7 @@ from rollmill.store.folder import open_folder
 from rollmill.store.manifest import Manifest, read_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
+from rollmill.sweep.agents import mounted
 from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
 from rollmill.sweep.planner import keys_for, make_plan
@@ -30,6 +31,7 @@ from rollmill.sweep.spec import Sweep
 from rollmill.terminal import as_argument, plain
 from rollmill_envs.errors import InputError
 from rollmill_envs.suite import Suite
+from rollmill_workers.agents.loading import PROGRAM
 
 if TYPE_CHECKING:
     from rollmill.runtime.launch import Outcome
@@ -142,7 +144,7 @@ def prepare(
         sweep, plan, default_out(plan) if out is None else os.fspath(out), started_in, regrades, forks=forks
     )
     folder = open_folder(launch.location)
-    _check_sandboxes(plan, launch.location)
+    _check_sandboxes(plan, launch.location, sweep.directory)
     if reuses and reuses.folder.address == folder.address:
         raise InputError(f"--reuse makes a new run, and leaves {reuses.location} as it is: choose another --out")
     if forks and forks.run.folder.address == folder.address:
@@ -161,11 +163,14 @@ def prepare(
     return replace(launch, plan=_derived(plan, launch, stored))
 
 
-def _check_sandboxes(plan: Plan, location: str) -> None:
+def _check_sandboxes(plan: Plan, location: str, directory: Path) -> None:
+    programs = [cell.strategy for cell in plan.job.cells if cell.strategy.use == PROGRAM]
+    mounts = {mounted(path, directory).resolve() for one in programs for path in one.options["mounts"]}
     suites = {selection.suite for selection in plan.selections}
     for sandbox in (sandbox for suite in suites if isinstance(suite, Suite) for sandbox in suite.sandboxes):
         path = Path(location).expanduser().resolve()
-        if "://" not in location and (sandbox.backend.shows(sandbox, path) or sandbox.copies(path)):
+        seen = sandbox.backend.shows(sandbox, path) or sandbox.copies(path) or any(map(path.is_relative_to, mounts))
+        if "://" not in location and seen:
             raise InputError(f"agents could read {location} from their sandboxes: choose another --out")
         if sandbox.timeout >= (limit := plan.job.run.tool_timeout):
             raise InputError(

@@ -87,7 +87,7 @@ class AgentLoader:
             problem = "and agent.strategy both say what the agent is. To compare them, give each an item of `arms`."
             raise self._sweep.origin.error(_place(choices, "agent.command"), problem)
         for path in entry.mounts:
-            if not (place := self._sweep.directory / path.replace("{dir}", ".")).exists():
+            if not (place := mounted(path, self._sweep.directory)).exists():
                 raise self._sweep.origin.error(_place(choices, "agent.mounts"), f"there is no {place}.")
         if entry.command not in self._loaded:
             with self._sweep.origin.blame(_place(choices, "agent.command")):
@@ -141,6 +141,11 @@ class AgentLoader:
         if isinstance(ref.use, str) and ref.use not in BUILT_IN:
             files.append(getattr(user_code.import_located(ref.use, ref.root), "__file__", None))
         return tuple(filter(None, files))
+
+
+def mounted(path: str, directory: Path) -> Path:
+    """Where an entry of `agent.mounts` lies."""
+    return directory / path.replace("{dir}", ".")
 
 
 def _program_files(command: Iterable[str], folder: Path) -> tuple[str, ...]:
