@@ -1,4 +1,7 @@
-"""A feed on a real llama.cpp server, behind a proxy that notes what the server itself said."""
+"""A feed on a real llama.cpp server, behind a proxy that notes what the server itself said.
+
+Serve it with `--jinja` and a `--chat-template-file` that has tools, which SmolLM2's own template lacks.
+"""
 
 import os
 

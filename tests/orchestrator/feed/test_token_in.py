@@ -181,6 +181,12 @@ def test_a_server_that_loses_calls_is_refused_before_any_score(user, tmp_path, k
         play(sweep, tmp_path)
 
 
+def test_a_policy_that_was_never_shown_its_tools_is_not_scored(user, tmp_path):
+    with served(user, strategy=loop_agent.agent) as (server, sweep), pytest.raises(FeedError, match="leaves out tool"):
+        server.tokenizer, server.TURNS = Deaf(), ["I cannot do that."] * 3
+        play(sweep, tmp_path)
+
+
 @pytest.mark.parametrize("constrains", [True, False])
 def test_a_policys_own_malformed_call_is_scored(user, tmp_path, constrains):
     with served(user, max_steps=2) as (server, sweep):

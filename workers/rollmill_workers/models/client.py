@@ -175,7 +175,7 @@ class Client:
         if self._token_in and chat.opening.tools.schemas:
             if turn.calls:
                 self._call_faults.setdefault(base_url, None)
-            elif _may_have_called(turn, chat) and (fault := await self.fault_with_calls(caller, base_url)):
+            elif fault := await self.fault_with_calls(caller, base_url):
                 raise CallError(fault, Remedy.STOP_RUN)
         return turn
 
@@ -309,12 +309,6 @@ def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:
     # A user's or judge's silence is dealt with in the trial, whoever caused it.
     if turn.usage.input == 0 or (unproven and caller.role.startswith("agent")):
         raise CallError("the reply is empty, and the server counted no tokens for it", Remedy.RETRY, billable=True)
-
-
-def _may_have_called(turn: Turn, chat: Chat) -> bool:
-    """A parser that does not fit leaves a call in the text, or swallows it."""
-    named = any(schema["function"]["name"] in turn.text for schema in chat.opening.tools.schemas)
-    return turn.finish == "stop" and (named or not turn.text)
 
 
 def _trial_header(caller: Caller) -> bytes:
