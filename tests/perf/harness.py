@@ -77,13 +77,13 @@ def total_rss(processes):
     return total
 
 
-async def measure(command, *, timeout=900):
+async def measure(command, *, timeout=900, stdout=None):
     """Run a command that must succeed. One at a time: every descendant of this process counts as its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
     cpu, names, peak, started = {}, {}, 0, time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
-        child = subprocess.Popen([str(word) for word in command], cwd=ROOT, stdout=log, stderr=log)
+        child = subprocess.Popen([str(word) for word in command], cwd=ROOT, stdout=stdout or log, stderr=log)
         main, samples = psutil.Process(child.pid), 0
         try:
             while True:

@@ -5,7 +5,6 @@ import json
 import os
 import re
 import shutil
-import socket
 import sys
 from collections.abc import Callable
 from dataclasses import replace
@@ -59,7 +58,7 @@ class Bench:
         self.inputs = root / "inputs"
         """Shared by all rows."""
         self.folder = root / f"{row}-{size}"
-        self.out = self.folder / "out"
+        self.out, self.printed = self.folder / "out", self.folder / "stdout"
         shutil.rmtree(self.folder, ignore_errors=True)
         self.folder.mkdir(parents=True)
 
@@ -71,7 +70,8 @@ class Bench:
         """Samples would miss the peak of a short command, so the process also leaves the kernel's own figure."""
         status = self.folder / "status"
         prelude = f"import atexit, shutil; atexit.register(shutil.copyfile, '/proc/self/status', {str(status)!r})"
-        usage = await harness.measure([sys.executable, "-c", f"{prelude}\n{code}", *arguments])
+        with self.printed.open("w") as stdout:
+            usage = await harness.measure([sys.executable, "-c", f"{prelude}\n{code}", *arguments], stdout=stdout)
         peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) << 10
         return replace(usage, peak_rss=max(peak, usage.peak_rss))
 
@@ -91,20 +91,14 @@ class Bench:
 
     async def serve(self, arguments, client):
         """Measure a server from its start to its end, while `client(url)` uses it."""
-        with socket.create_server(("127.0.0.1", 0)) as probe:
-            port = probe.getsockname()[1]
 
         async def use():
-            while True:
-                try:
-                    (await asyncio.open_connection("127.0.0.1", port))[1].close()
-                    break
-                except ConnectionRefusedError:
-                    await asyncio.sleep(0.1)
-            await client(f"http://127.0.0.1:{port}")
+            while not (url := self.printed.read_text()).endswith("\n"):
+                await asyncio.sleep(0.1)
+            await client(url.strip())
             harness.descendants()[0].terminate()
 
         async with asyncio.TaskGroup() as tasks:
-            usage = tasks.create_task(self.rollmill(*arguments, "--port", port))
+            usage = tasks.create_task(self.rollmill(*arguments, "--port", 0))
             tasks.create_task(use())
         return usage.result()

@@ -43,7 +43,8 @@ async def copied(bench, trials, along="repeats"):
         manifest, copies = source.manifest, range(trials // PLAYED)
         if along == "arms":
             cells = [(copy, cell) for copy in copies for cell in manifest.cells]
-            manifest.cells = [replace(cell, **arm_of(cell, n), baseline=cell.baseline and not n) for n, cell in cells]
+            renamed = [replace(cell, **arm_of(cell, n), baseline=cell.baseline and not n) for n, cell in cells]
+            manifest.cells = [replace(cell, stored_arm=cell.arm) for cell in renamed]
         else:
             manifest.cells = [replace(cell, **{along: getattr(cell, along) * len(copies)}) for cell in manifest.cells]
         write_run(location, manifest, (copy_of(row, copy, along) for copy in copies for row in originals))
