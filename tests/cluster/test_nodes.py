@@ -24,7 +24,7 @@ from tests.cluster.lab import HUB, from_afar
 from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("nodes")]
-CALLS_PER_S = 24
+CALLS_PER_S = 20  # slow enough that the run outlasts the two minutes of changes to its nodes
 WORKERS_PACKAGE = Path(rollmill_workers.__file__).parent
 
 
