@@ -28,7 +28,7 @@ class Repeatable:
     def __init__(self, task: Task) -> None:
         self._task = task
         self._first_at = self._latest_at = time.monotonic()
-        self._playing: asyncio.Event | None = None
+        self._playing: tuple[asyncio.AbstractEventLoop, asyncio.Event] | None = None
         """Not a lock, which would be tied to the first run's event loop."""
         self._problem: str | None = None
 
@@ -39,12 +39,13 @@ class Repeatable:
     async def confirm(self, solved: Snapshot, solve: Callable[[], Awaitable[Snapshot]], activity: Activity) -> None:
         """For a trial that has failed: play the solution again, unless a later play has answered for it."""
         enough_at = min(time.monotonic(), self._first_at + _TICK_S)
-        while self._playing:
+        while (playing := self._playing) and playing[0] is asyncio.get_running_loop():  # as in `Rubric.expected`
             with queueing(activity):
-                await self._playing.wait()
+                await playing[1].wait()
         if self._latest_at < enough_at and not self._problem:
             began_at = time.monotonic()
-            self._playing = played = asyncio.Event()
+            played = asyncio.Event()
+            self._playing = asyncio.get_running_loop(), played
             try:
                 if differences := real_differences(self._task, solved, await solve()):
                     self._problem = (
