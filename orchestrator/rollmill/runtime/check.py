@@ -145,7 +145,7 @@ class ReplayCheck(Replays):
         change = self._changes[position]
         stored.changed = change.agent_settings or bool({*change.parts(task_id)} - {"hidden files"})
         timed = self._timed or stored.stop_reason == "timeout"
-        stored.paced = stored.mode == "check" and timed and self._changes[position].of_agent
+        stored.paced = stored.mode == "check" and timed and change.of_agent
         return stored
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:

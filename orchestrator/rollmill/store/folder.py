@@ -5,10 +5,14 @@ import re
 from abc import ABC, abstractmethod
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
+
+import msgspec
 
 from rollmill.store.ray_jobs import lasting
 from rollmill_envs.errors import InputError
+
+T = TypeVar("T")
 
 
 class Folder(ABC):
@@ -166,3 +170,13 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     if "://" in location and not location.startswith("file://"):
         return ObjectFolder(location)
     return LocalFolder(location.removeprefix("file://"))
+
+
+def read_list(folder: Folder, name: str, shape: type[list[T]], advice: str) -> list[T]:
+    """A JSON file that a run need not have. `advice` ends the message if it is damaged."""
+    try:
+        return msgspec.json.decode(folder.read(name), type=shape)
+    except FileNotFoundError:
+        return []
+    except msgspec.DecodeError as error:
+        raise InputError(f"{name} in {folder.location} is damaged ({error}){advice}") from error

@@ -2,8 +2,7 @@
 
 import msgspec
 
-from rollmill.store.folder import Folder
-from rollmill_envs.errors import InputError
+from rollmill.store.folder import Folder, read_list
 
 NAME = "labels.json"
 
@@ -23,14 +22,7 @@ class TaskLabels(msgspec.Struct):
 
 
 def read_labels(folder: Folder) -> list[TaskLabels]:
-    try:
-        return msgspec.json.decode(folder.read(NAME), type=list[TaskLabels])
-    except FileNotFoundError:
-        return []
-    except msgspec.DecodeError as error:
-        raise InputError(
-            f"{NAME} in {folder.location} is damaged ({error}): `rollmill resume` writes it again"
-        ) from error
+    return read_list(folder, NAME, list[TaskLabels], ": `rollmill resume` writes it again")
 
 
 def write_labels(folder: Folder, labels: list[TaskLabels]) -> None:

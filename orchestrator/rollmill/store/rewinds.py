@@ -2,8 +2,7 @@
 
 import msgspec
 
-from rollmill.store.folder import Folder
-from rollmill_envs.errors import InputError
+from rollmill.store.folder import Folder, read_list
 
 _NAME = "feed/rewinds.json"
 
@@ -16,12 +15,7 @@ class Rewind(msgspec.Struct):
 
 
 def read_rewinds(folder: Folder) -> list[Rewind]:
-    try:
-        return msgspec.json.decode(folder.read(_NAME), type=list[Rewind])
-    except FileNotFoundError:
-        return []
-    except msgspec.DecodeError as error:
-        raise InputError(f"{_NAME} in {folder.location} is damaged ({error}). Remove it to count all rows.") from error
+    return read_list(folder, _NAME, list[Rewind], ". Remove it to count all rows.")
 
 
 def add_rewinds(folder: Folder, new: list[Rewind]) -> None:

@@ -13,6 +13,7 @@ from pathlib import Path
 from typing import Any, TypeVar
 from weakref import WeakKeyDictionary
 
+from rollmill_envs.disk.threads import to_the_end
 from rollmill_envs.sandbox.backend import Backend, CommandResult, Instance, Program, SandboxError, Saved
 from rollmill_envs.sandbox.bubblewrap import upper
 from rollmill_envs.sandbox.bubblewrap.group import group
@@ -45,11 +46,8 @@ async def _in_thread(work: Callable[[], T], undo: Callable[[T], None] = lambda _
     """A cancellation waits for it, since it reaches its files through a descriptor that would then be closed."""
     done = asyncio.get_running_loop().run_in_executor(None, work)
     try:
-        return await asyncio.shield(done)
+        return await to_the_end(done)
     except asyncio.CancelledError:
-        while not done.done():
-            with suppress(asyncio.CancelledError):
-                await asyncio.wait([done])
         if not done.exception():
             undo(done.result())
         raise
