@@ -151,6 +151,37 @@ def test_an_equal_value_of_another_type_is_a_write(base, key, value):
     assert type(change.after) is type(db["t"][key]["n"]) is type(value)
 
 
+@pytest.mark.parametrize(
+    "edit",
+    [
+        lambda log: None,
+        lambda log: log[3].update(n=3.0),
+        lambda log: log[3].update(n=log[3].pop("n")),
+        lambda log: log[3].update(by=log[3].pop("to")),
+        lambda log: log[4].update({"to": log[3].pop("to")} | {"n": log[4].pop("n")}),
+        lambda log: log[3].update(to=["B"]),
+        lambda log: log.__setitem__(3, defaultdict(int, log[3])),
+        lambda log: log.append({"to": ["B"]}),
+        lambda log: log.append({"B"}),
+        list.pop,
+        list.reverse,
+    ],
+)
+def test_a_long_list_of_records_keeps_every_edit_and_shares_nothing(edit):
+    log = [{"n": n, "to": "A"} for n in range(20)]
+    base, start = BaseState({"t": {"row": {"log": log}}}), repr(log)
+    db = base.fork()
+    for step in (edit, lambda log: log.append({"n": 20})):
+        step(log)
+        step(db["t"]["row"]["log"])
+        db.settle()
+        for record in db.fork()["t"]["row"]["log"]:
+            for part in [*(record.values() if isinstance(record, dict) else ()), record]:
+                getattr(part, "clear", int)()
+        assert repr(db["t"]["row"]["log"]) == repr(log)
+    assert repr(base.fork()["t"]["row"]["log"]) == start
+
+
 def test_a_new_key_order_is_kept_but_is_no_change(base):
     db = base.fork()
     db["t"]["a"]["n"] = db["t"]["a"].pop("n")

@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from datetime import date, datetime, time, timedelta
 from decimal import Decimal
 from enum import Enum
+from itertools import chain
 from operator import is_
 from typing import Any, NoReturn
 from uuid import UUID
@@ -23,6 +24,8 @@ ATOMS = frozenset({str, int, float, bool, type(None), bytes, date, datetime, tim
 MISSING: Any = object()
 
 _LENT, _WRITTEN = 1, 2
+_RECORDS = 2
+_MANY_RECORDS = 8
 
 _DICT_WRITES = ("__setitem__", "__delitem__", "__ior__", "clear", "pop", "popitem", "setdefault", "update")
 _LIST_WRITES = ("__setitem__", "__delitem__", "__iadd__", "__imul__", "append", "clear", "extend", "insert", "pop")
@@ -54,7 +57,8 @@ class FrozenDict(DictLike):
 
 class FrozenList(list[Any]):
     __slots__ = ("nested", "writable")
-    nested: bool
+    nested: int
+    """False if it holds only atoms, _RECORDS if many dicts of atoms, as a log does, and otherwise True."""
     writable: bool
 
     def __reduce_ex__(self, protocol: Any) -> tuple[Any, ...]:
@@ -153,7 +157,7 @@ def thaw(value: Any) -> Any:
             copy[key] = thaw(copy[key])
         return copy
     if kind is FrozenList:
-        return list(map(thaw, value)) if value.nested else value[:]
+        return list(map(dict.copy if value.nested == _RECORDS else thaw, value)) if value.nested else value[:]
     return value if kind in ATOMS else private_copy(value)
 
 
@@ -226,12 +230,27 @@ def _freeze_dict(fields: dict[Any, Any], old: Any) -> FrozenDict:
 
 def _freeze_list(items: list[Any], old: Any) -> FrozenList:
     comparable = type(old) is FrozenList
-    nested = not ATOMS.issuperset(map(type, items))
-    if nested:
+    nested: int = not ATOMS.issuperset(map(type, items))
+    unchecked = items
+    if comparable and old.nested == _RECORDS and _are_copies(items[: len(old)], old):
+        unchecked = list(map(freeze, items[len(old) :]))
+        items = old + unchecked
+    elif nested:
         earlier = old if comparable else ()
-        items = [*map(freeze, items, earlier), *map(freeze, items[len(earlier) :])]
+        unchecked = items = [*map(freeze, items, earlier), *map(freeze, items[len(earlier) :])]
     if comparable and len(items) == len(old) and all(map(is_, items, old)):
         return old  # type: ignore[no-any-return]
     frozen = FrozenList(items)
-    frozen.nested, frozen.writable = nested, nested and any(map(is_writable, items))
+    if len(items) >= _MANY_RECORDS and all(type(item) is FrozenDict and not item.nested for item in unchecked):
+        nested = _RECORDS
+    frozen.nested, frozen.writable = nested, bool(nested) and any(map(is_writable, unchecked))
     return frozen
+
+
+def _are_copies(records: list[Any], old: FrozenList) -> bool:
+    """Whether dicts still hold the very same keys and atoms. No Python code runs for each, as a log may be long."""
+    if {*map(type, records)} != {dict} or [*map(len, records)] != [*map(len, old)]:
+        return False
+    flat = chain.from_iterable
+    keys = map(is_, flat(records), flat(old))
+    return all(keys) and all(map(is_, flat(map(dict.values, records)), flat(map(dict.values, old))))

@@ -7,7 +7,7 @@ from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
 from copy import deepcopy
 from dataclasses import replace
-from typing import Any, Self, TypeVar
+from typing import TYPE_CHECKING, Any, Self, TypeVar
 
 import msgspec
 import structlog
@@ -27,7 +27,6 @@ from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import Group, make_group
 from rollmill.feed.samplers import Sampler, check_sampler
 from rollmill.feed.token_policy import Asker, LocalPolicy, TokenPolicy
-from rollmill.reducer.report import Report
 from rollmill.runtime.display import log_to_stderr
 from rollmill.runtime.runner import default_out
 from rollmill.simulator import serve
@@ -36,6 +35,9 @@ from rollmill.sweep.load import SweepSource, load_sweep
 from rollmill_envs.errors import InputError
 from rollmill_tasks.origin import Origin
 from rollmill_workers.policy.steering import Steering
+
+if TYPE_CHECKING:
+    from rollmill.reducer.report import Report
 
 T = TypeVar("T")
 
@@ -185,7 +187,7 @@ class Feed:
 
     async def evaluate(
         self, suites: Any, repeats: int = 1, temperature: float | None = 0, *, context: Any = None
-    ) -> Report:
+    ) -> "Report":
         """A report on the current policy. Its trials are a run in `OUT/evaluations`, and never enter the stream.
 
         Args:
@@ -198,8 +200,8 @@ class Feed:
         """
         return await self._evaluate(suites, repeats, temperature, Asker(asyncio.get_running_loop(), context))
 
-    async def _evaluate(self, suites: Any, repeats: int, temperature: float | None, asker: Asker) -> Report:
-        async def work() -> Report:
+    async def _evaluate(self, suites: Any, repeats: int, temperature: float | None, asker: Asker) -> "Report":
+        async def work() -> "Report":
             async with self._engine.evaluation() as evaluation, AsyncExitStack() as stack:
                 sweep = planning.evaluation_sweep(self._sweep, self.plan, suites, repeats, temperature)
                 plan = await asyncio.to_thread(planning.evaluation_plan, sweep, temperature)

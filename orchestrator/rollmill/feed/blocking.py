@@ -7,10 +7,10 @@ from typing import TYPE_CHECKING, Any, Self, TypeVar
 from rollmill.feed.engine.stats import Stats
 from rollmill.feed.groups import Group
 from rollmill.feed.token_policy import Asker
-from rollmill.reducer.report import Report
 
 if TYPE_CHECKING:
     from rollmill.feed.api import Feed
+    from rollmill.reducer.report import Report
 
 T = TypeVar("T")
 
@@ -35,7 +35,9 @@ class BlockingFeed:
     def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
         return self._block(self._feed._rollout(task_ids, n, Asker(None, context)))
 
-    def evaluate(self, suites: Any, repeats: int = 1, temperature: float | None = 0, *, context: Any = None) -> Report:
+    def evaluate(
+        self, suites: Any, repeats: int = 1, temperature: float | None = 0, *, context: Any = None
+    ) -> "Report":
         return self._block(self._feed._evaluate(suites, repeats, temperature, Asker(None, context)))
 
     def set_mix(self, weights: Mapping[str, float]) -> None:

@@ -12,10 +12,10 @@ from pathlib import Path
 import uvloop
 
 from tests.perf import harness
-from tests.perf.features import running, serving, stored
+from tests.perf.features import agents, replaying, running, serving, states, stored, viewing
 from tests.perf.features.bench import Bench, Unavailable
 
-ROWS = running.ROWS | serving.ROWS | stored.ROWS
+ROWS = running.ROWS | agents.ROWS | states.ROWS | serving.ROWS | replaying.ROWS | stored.ROWS | viewing.ROWS
 GROWTH = 10
 HEADER = """\
 | Row | Usual size | CPU s | at 10x | Ratio | One more | Peak MiB | at 10x | Ratio |

@@ -18,6 +18,13 @@ from rollmill_tasks.loader import resolve_ref, suite_options
 from tests.perf import harness
 
 LIVE = 256
+LEAVE_FIGURES = """
+import atexit, os
+@atexit.register
+def leave_figures():
+    with open({file!r}, "w") as file, open("/proc/self/status") as status:
+        print(sum(os.times()[:4]), status.read(), file=file)
+"""
 
 
 class Row(NamedTuple):
@@ -42,9 +49,10 @@ def expect(what, found, wanted):
         raise RuntimeError(f"{found} {what}, not {wanted}")
 
 
-def sweep_for(suite, base_url, *, repeats=1, endpoint=None, **rest):
+def sweep_for(suite, base_url, *, repeats=1, endpoint=None, run=None, **rest):
     sweep = harness.sweep_for(suite, base_url, repeats=repeats, concurrency=LIVE, workers=0)
     sweep["endpoints"]["mock"] |= endpoint or {}
+    sweep["run"] |= run or {}
     return sweep | rest
 
 
@@ -67,21 +75,25 @@ class Bench:
         return self.folder / name
 
     async def python(self, code, *arguments):
-        """Samples would miss the peak of a short command, so the process also leaves the kernel's own figure."""
+        """Samples would miss a short peak and short-lived children, so the process also leaves the kernel's figures."""
         status = self.folder / "status"
-        prelude = f"import atexit, shutil; atexit.register(shutil.copyfile, '/proc/self/status', {str(status)!r})"
+        prelude = LEAVE_FIGURES.format(file=str(status))
         with self.printed.open("w") as stdout:
             usage = await harness.measure([sys.executable, "-c", f"{prelude}\n{code}", *arguments], stdout=stdout)
-        peak = int(re.search(r"VmHWM:\s*(\d+)", status.read_text())[1]) << 10
-        return replace(usage, peak_rss=max(peak, usage.peak_rss))
+        cpu_s, peak_kib = re.match(r"(?s)(\S+).*VmHWM:\s*(\d+)", status.read_text()).groups()
+        return replace(usage, cpu_s=max(float(cpu_s), usage.cpu_s), peak_rss=max(int(peak_kib) << 10, usage.peak_rss))
 
     async def rollmill(self, *arguments):
         return await self.python(harness.ROLLMILL[-1], *arguments)
 
-    async def run(self, sweep, *, trials, passes=None, out=None):
-        usage = await self.rollmill("run", self.save("sweep.json", sweep), "--out", out or self.out)
+    async def run(self, sweep, *options, trials, passes=None, out=None):
+        usage = await self.rollmill("run", self.save("sweep.json", sweep), "--out", out or self.out, *options)
         self.check(trials, passes, out)
         return usage
+
+    def said(self, text):
+        if text not in self.printed.read_text():
+            raise RuntimeError(f"{text!r} is not in {self.printed.read_text()[-3000:]}")
 
     def check(self, trials, passes=None, run=None):
         passed = StoredRun(run or self.out).trials.to_table(columns=["passed"])["passed"].to_pylist()

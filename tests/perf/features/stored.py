@@ -1,10 +1,9 @@
-"""Commands that read a run or go on with one, and `audit`. The runs are simulated, of the office suite."""
+"""Commands that read a run, and `audit`. The runs are simulated, of the office suite unless a format needs another."""
 
-import re
 import shutil
 from functools import partial
+from random import Random
 
-import aiohttp
 from msgspec.structs import replace
 
 from rollmill.interchange.exporting import Export
@@ -13,6 +12,7 @@ from rollmill.store.writer import write_run
 from rollmill_envs.digest import digest
 from rollmill_workers import rows
 from tests.perf.features.bench import Row, expect, simulating, sweep_for
+from tests.perf.features.running import tau2_suite
 
 TASKS, ARMS = 25, 2
 BLOCK = TASKS * ARMS
@@ -20,25 +20,24 @@ OFFICE = {"use": "office", "split": "train", "limit": TASKS}
 MATRIX = {"agent.temperature": [0, 1]}
 PLAYED_REPEATS = 2
 PLAYED = PLAYED_REPEATS * BLOCK
-PAGES = ["/", "/tasks", "/trials", "/trials?q=zebra", "/progress"]
 JSON_COLUMNS = ("messages", "user_turns", "grade", "timeline")
 
 
-async def played(bench, trials):
+async def played(bench, trials, suite=OFFICE):
     """A run whose every trial was really played."""
-    location = bench.inputs / f"played-{trials}"
+    location = bench.inputs / f"played-{suite['use']}-{trials}"
     if not location.exists():
-        async with simulating(OFFICE) as url:
-            sweep = sweep_for(OFFICE, url, repeats=trials // BLOCK, matrix=MATRIX)
+        async with simulating(suite) as url:
+            sweep = sweep_for(suite, url, repeats=trials // BLOCK, matrix=MATRIX)
             await bench.run(sweep, trials=trials, out=location)
     return location
 
 
-async def copied(bench, trials, along="repeats"):
+async def copied(bench, trials, along="repeats", suite=OFFICE):
     """A larger run, whose further repeats, arms or tasks are copies of played ones."""
-    location = bench.inputs / f"copied-{along}-{trials}"
+    location = bench.inputs / f"copied-{suite['use']}-{along}-{trials}"
     if not location.exists():
-        source = StoredRun(await played(bench, PLAYED))
+        source = StoredRun(await played(bench, PLAYED, suite))
         originals = [row_of(columns) for columns in source.trials.to_table().to_pylist(maps_as_pydicts="strict")]
         manifest, copies = source.manifest, range(trials // PLAYED)
         if along == "arms":
@@ -61,7 +60,13 @@ def copy_of(row, copy, along):
         "tasks": {"task_id": f"{row.task_id}.{copy}"},
         "arms": arm_of(row, copy),
     }
-    return replace(row, trial_id=digest([row.trial_id, copy]), **changes[along])
+    trial_id = digest([row.trial_id, copy])
+    draw = Random(trial_id).random
+    labels = {
+        "metrics": {"helpful": draw(), "brief": draw()},
+        "metadata": {"team": f"team-{copy * (along == 'tasks')}"},
+    }
+    return replace(row, trial_id=trial_id, **labels, **changes[along])
 
 
 def row_of(columns):
@@ -69,32 +74,22 @@ def row_of(columns):
     return rows.Row(**columns | evidence | {"started_at": columns["started_at"].timestamp()})
 
 
-async def resume(bench, trials):
-    """One more repeat for a finished run."""
-    shutil.copytree(await played(bench, trials), bench.out)
-    async with simulating(OFFICE) as url:
-        changes = ["--set", f"repeats={trials // BLOCK + 1}", "--set", f"endpoints.mock.base_url={url}"]
-        usage = await bench.rollmill("resume", bench.out, *changes)
-    bench.check(trials + BLOCK)
-    return usage
-
-
-async def regrade(bench, trials):
-    usage = await bench.rollmill("regrade", await played(bench, trials), "--out", bench.out)
-    bench.check(trials)
-    return usage
-
-
 async def audit(bench, tasks):
     return await bench.rollmill("audit", "office", "--set", "split=train", "--set", f"limit={tasks}")
 
 
+async def exportable(to, bench, trials, along="repeats"):
+    return await copied(
+        bench, trials, along, tau2_suite("telecom") | {"limit": TASKS} if to == "tau2-bench" else OFFICE
+    )
+
+
 async def export(to, bench, trials, along="repeats"):
-    return await bench.rollmill("export", await copied(bench, trials, along), "--to", to, "--out", bench.out)
+    return await bench.rollmill("export", await exportable(to, bench, trials, along), "--to", to, "--out", bench.out)
 
 
 async def import_(source, bench, trials):
-    files = Export(StoredRun(await copied(bench, trials)), source).save(bench.folder / "files")
+    files = Export(StoredRun(await exportable(source, bench, trials)), source).save(bench.folder / "files")
     usage = await bench.rollmill("import", *files, "--out", bench.out)
     bench.check(trials)
     return usage
@@ -110,48 +105,48 @@ def wide(along, measure):
     return lambda bench, size: measure(bench, size * trials_each, along)
 
 
-async def show(bench, trials):
-    location = await copied(bench, trials)
-    ids = StoredRun(location).trials.to_table(columns=["trial_id"])["trial_id"]
-    return await bench.rollmill("show", location, ids[-1].as_py()[:12])
+async def figures(bench, trials, along):
+    usage = await read("report", ["--figures", bench.out], bench, trials, along)
+    expect("is whether there are figures", any(bench.out.iterdir()), True)
+    return usage
 
 
-async def view(bench, trials, along="repeats"):
-    async def browse(url):
-        async with aiohttp.ClientSession(raise_for_status=True) as session:
-
-            async def get(page):
-                async with session.get(url + page) as response:
-                    return await response.text()
-
-            text = "".join([await get(page) for page in PAGES])
-            for link in ("/task", "/trial"):
-                page = await get(re.search(rf'href="\.({link}\?[^"]+)"', text)[1].replace("&amp;", "&"))
-                expect("is whether a conversation is shown", "assistant" in page, True)
-
-    return await bench.serve(["view", await copied(bench, trials, along), "--no-browser"], browse)
+async def compare(bench, trials, along="repeats"):
+    old = await copied(bench, trials, along)
+    return await bench.rollmill("compare", old, shutil.copytree(old, bench.out), "--fail-on", "worse")
 
 
-FORMATS = ("tau-bench", "thinkingbox", "automationbench")
+async def from_python(bench, trials):
+    old = await copied(bench, trials)
+    usage = await bench.python(ANALYST, old, shutil.copytree(old, bench.out))
+    bench.said(f"{trials:,} of {trials:,} trials scored")
+    return usage
+
+
+ANALYST = """
+import sys, rollmill
+old, new = map(rollmill.open, sys.argv[1:])
+print(old, old.report(by="domain").to_dict(), old.compare(new), old.trials.to_table(columns=["reward"]))
+"""
+FORMATS = ("tau-bench", "tau2-bench", "thinkingbox", "automationbench", "jsonl")
 QUERY = "SELECT arm, domain, avg(reward), sum(length(messages)) FROM trials GROUP BY ALL"
 report = partial(read, "report", [])
 ROWS = {
-    "resume": Row(100, "trials", resume),
-    "regrade": Row(100, "trials", regrade),
     "audit": Row(50, "tasks", audit),
     **{f"import-{name}": Row(500, "trials", partial(import_, name)) for name in FORMATS},
-    **{
-        f"export-{name}": Row(500, "trials", partial(export, name)) for name in (*FORMATS, "jsonl", "sft", "preference")
-    },
+    **{f"export-{name}": Row(500, "trials", partial(export, name)) for name in (*FORMATS, "sft", "preference")},
     "export-many-arms": Row(10, "arms", wide("arms", partial(export, "tau-bench"))),
     "report": Row(2000, "trials", report),
     "report-html": Row(2000, "trials", partial(read, "report", ["--format", "html"])),
     "report-many-arms": Row(10, "arms", wide("arms", report)),
     "report-many-tasks": Row(500, "tasks", wide("tasks", report)),
+    "report-by-metadata": Row(500, "tasks", wide("tasks", partial(read, "report", ["--by", "metadata.team"]))),
+    "report-figures": Row(4, "arms", wide("arms", figures)),
+    "report-latex": Row(10, "arms", wide("arms", partial(read, "report", ["--format", "latex"]))),
+    "compare": Row(2000, "trials", compare),
+    "compare-many-arms": Row(10, "arms", wide("arms", compare)),
+    "compare-many-tasks": Row(500, "tasks", wide("tasks", compare)),
+    "python-read": Row(2000, "trials", from_python),
     "sql": Row(2000, "trials", partial(read, "sql", [QUERY])),
     "status": Row(2000, "trials", partial(read, "status", [])),
-    "show": Row(2000, "trials", show),
-    "view": Row(2000, "trials", view),
-    "view-many-arms": Row(10, "arms", wide("arms", view)),
-    "view-many-tasks": Row(500, "tasks", wide("tasks", view)),
 }

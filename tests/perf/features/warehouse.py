@@ -1,6 +1,6 @@
 """A user's own suite, with an option for each way in which one can be large."""
 
-from rollmill import Suite, Task, call
+from rollmill import Suite, Task, Tool, call
 
 MARK = "moved-to-bay"
 """In each tool result once, so that a mock can tell the turn in any API's request."""
@@ -29,7 +29,9 @@ def pallet(number):
     }
 
 
-def suite(lists: int = 10, turns: int = 4, rows: int = 1000, writes: int = 1, unordered: bool = False):
+def suite(
+    lists: int = 10, turns: int = 4, rows: int = 1000, writes: int = 1, unordered: bool = False, rpm: int | None = None
+):
     solution = [call("move", **arguments_of(turn, writes)) for turn in range(turns)]
     return Suite(
         "warehouse",
@@ -38,7 +40,7 @@ def suite(lists: int = 10, turns: int = 4, rows: int = 1000, writes: int = 1, un
             "pallets": {f"p{number}": pallet(number) for number in range(max(rows, turns * writes))},
             "log": {"today": {"moves": []}},
         },
-        tools=[move],
+        tools=[Tool.from_function(move, rpm=rpm)],
         tasks=[Task(id=f"t{n}", prompt=f"Work through list {n}.", solution=solution) for n in range(lists)],
         unordered=["log.today.moves"] if unordered else [],
     )

@@ -5,6 +5,7 @@ import math
 import time
 from collections import Counter
 from collections.abc import Callable
+from heapq import heappop, heappush
 
 from rollmill_workers.job import Job, ModelSpec
 from rollmill_workers.quota.budget import BudgetShare
@@ -201,8 +202,14 @@ class QuotaClient:
                         ready.append(queue)
             if not ready:
                 return soonest
-            queue = min(ready, key=lambda queue: (not queue.under_way, queue.served_at))
-            queue.release(now)
+            # In turn, and without a look at every model's queue for each call.
+            turns = sorted((not queue.under_way, queue.served_at, at) for at, queue in enumerate(ready))
+            while turns:
+                queue = ready[at := heappop(turns)[-1]]
+                if (call := queue.head()) and not queue.wait(call, now):
+                    queue.release(now)
+                    heappush(turns, (not queue.under_way, queue.served_at, at))
+                    now = time.monotonic()
 
     def _ask_for_more(self) -> float:
         """Wake the coordinator if a larger grant may be had, or give the seconds until one may."""

@@ -5,14 +5,13 @@ from collections.abc import AsyncIterator
 from contextlib import asynccontextmanager
 from dataclasses import replace
 from itertools import count
+from typing import TYPE_CHECKING
 
 import msgspec
 import structlog
 
 from rollmill.feed.engine.mix import Mix
 from rollmill.feed.errors import FeedError
-from rollmill.query.tables import open_tables
-from rollmill.reducer.report import Report
 from rollmill.runtime.launch import Session, execute
 from rollmill.spend import Ledger
 from rollmill.store.folder import Folder, open_folder
@@ -21,6 +20,9 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.spend import read_spend
 from rollmill.sweep.plan import Plan
 from rollmill_workers.messages import Policy
+
+if TYPE_CHECKING:
+    from rollmill.reducer.report import Report
 
 _SHARE = "feed/share-"
 """With an evaluation's name, a file of the USD that the feed's stored spending holds for it."""
@@ -48,7 +50,7 @@ class Evaluation:
                 "Change them inside `feed.paused()`, which waits for evaluations"
             )
 
-    async def run(self, plan: Plan, address: str | None, retries: int) -> Report:
+    async def run(self, plan: Plan, address: str | None, retries: int) -> "Report":
         await asyncio.to_thread(self._add_notes, plan)
         async with self._funded(plan) as plan:
             for _ in range(retries + 1):  # a further try replays what the policy did
@@ -72,7 +74,11 @@ class Evaluation:
             if trained := self._mix.trained_among(selection):
                 cell.notes.append(f"Not held out: the feed trains on {trained:,} of these {cell.tasks:,} tasks.")
 
-    def _report(self) -> Report:
+    def _report(self) -> "Report":
+        # Here, as a feed that never evaluates would hold DuckDB for nothing.
+        from rollmill.query.tables import open_tables
+        from rollmill.reducer.report import Report
+
         with open_tables(StoredRun(self.out)) as tables:
             return Report([tables])
 

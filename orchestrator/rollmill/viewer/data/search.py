@@ -101,7 +101,8 @@ class Search:
         for position, row in self._pending:
             current = self._index.current[position]
             text, own = shown_text(row) if current else (failure_text(row), 0)
-            match = self._phrase.pattern.search(text, own) or self._phrase.pattern.search(text)
+            if (match := self._phrase.pattern.search(text)) and match.start() < own:
+                match = self._phrase.pattern.search(text, own) or match
             self._where[position] = ABSENT if not match else PRESENT if match.end() > own else IN_PROMPTS
             trial = position if current else self._index.owner_of(position)
             if match and (len(self._excerpts) < _EXCERPTS_KEPT or trial in self._listed):

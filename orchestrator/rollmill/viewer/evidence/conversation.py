@@ -136,7 +136,8 @@ def _without_record(turns: list[Turn]) -> list[Turn]:
 def _with_record(turns: list[Turn], events: Sequence[Event]) -> list[Turn]:
     numbers = {position: number for number, position in enumerate(replies_in(events), 1)}
     calls = {at: event for at, event in enumerate(events) if type(event) is ModelCall and event.request}
-    requests, shown = Requests(events, calls), {part for turn in turns for part in _parts(turn)}
+    requests = Requests(events, calls)
+    shown = {part for turn in turns for part in _parts(turn)} if requests.has_own else set()
     replies, actions = _replies(turns, events, calls)
     aside = sorted(calls.keys() - set(replies.values()), reverse=True)
 
@@ -190,7 +191,8 @@ def _replies(
             at, taken = at + 1, 0
     # What is left never acted: the reply in which the episode ended, and a program's work with its own tools.
     last = [event.reply for event in events if type(event) is End and event.reply != NONE]
-    idle = [position for position in dict.fromkeys([*last, *calls]) if position not in replies.values()]
+    placed = set(replies.values())
+    idle = [position for position in dict.fromkeys([*last, *calls]) if position not in placed]
     for at, turn in enumerate(turns):
         if turn.role == "assistant" and turn.step and at not in replies:
             replies[at] = next((position for position in idle if _is_reply(turn, calls[position])), NONE)

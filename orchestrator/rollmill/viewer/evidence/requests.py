@@ -13,13 +13,13 @@ class Requests:
         self._events, self._calls = events, calls
         requests = [call.request for call in calls.values() if call.request]
         self._written = {digest_of(one): one for request in requests for one in map(json.loads, request.written)}
-        self._has_own = bool(self._written) or len({one.system for one in requests if one.base == NONE}) > 1
+        self.has_own = bool(self._written) or len({one.system for one in requests if one.base == NONE}) > 1
         self._system: tuple[str, ...] | None = None
         self._previous: list[int] = []
 
     def of_reply(self, position: int) -> list[Message]:
         """Those that are new since the last reply that was asked about."""
-        if not self._has_own:
+        if not self.has_own:
             return []
         system, sent = request_at(self._events, position)
         pairs = zip(sent, self._previous, strict=False)
