@@ -173,12 +173,15 @@ def _unmatched(
         return
     query = f"SELECT {_selected(table)} FROM {table.source} a"
     if other and _comparable(table, other):
-        # `+` and BINARY keep a column's type and collation from making unlike values equal.
-        alike = [f"+b.{name} IS +a.{name} COLLATE BINARY" for name in map(_quoted, table.columns)]
         # By rowid first, which is quicker, and finds rows whose key is NULL.
-        ways = filter(None, [[table.rowid] if table.rowid else [], list(map(_quoted, table.key))])
-        matches = (_all([*(f"b.{name} = a.{name}" for name in way), *alike]) for way in ways)
-        query += " WHERE " + " AND ".join(f"NOT EXISTS (SELECT 1 FROM {other.source} b WHERE {one})" for one in matches)
+        both = {"by_rowid": [table.rowid] if table.rowid else [], "by_key": list(map(_quoted, table.key))}
+        ways = {b: way for b, way in both.items() if way}
+        for b, way in ways.items():
+            # `+` and BINARY keep a column's type and collation from making unlike values equal.
+            alike = [f"+{b}.{name} IS +a.{name} COLLATE BINARY" for name in map(_quoted, table.columns)]
+            # NOT EXISTS takes twice as long: it opens the other table again for each row.
+            query += f" LEFT JOIN {other.source} {b} ON {_all([*(f'{b}.{name} = a.{name}' for name in way), *alike])}"
+        query += " WHERE " + " AND ".join(f"{b}.{way[0]} IS NULL" for b, way in ways.items())
     for rowid, *values in connection.execute(query):
         row = dict(zip(table.columns, map(_value, values), strict=True))
         key = [row[name] for name in table.key]
