@@ -11,15 +11,18 @@ ToolTurn = Callable[[str, float], Awaitable[None]]
 AGENT_CODE = "the agent's own code"
 LOOKS = 8
 """A worker looks at its trials so often within `run.tool_timeout`. A process that was paused has not been looking."""
+_SLACK, _MOST_SLACK_S = 0.2, 0.01
+"""The first synchronous call after a reply may wait for this share of the time that the reply took, up to this limit."""
 
 
 class Watch(Activity):
-    __slots__ = ("_looks", "_markers", "_paused", "_slot", "_trial_id", "_turn", "caller", "step")
+    __slots__ = ("_looks", "_markers", "_paused", "_slack_s", "_slot", "_trial_id", "_turn", "caller", "step")
 
     def __init__(self, trial_id: str, markers: CrashMarkers, turn: ToolTurn | None = None) -> None:
         self._trial_id, self._markers, self._turn = trial_id, markers, turn
         self._slot: int | None = None
         self._paused = self._looks = 0
+        self._slack_s = 0.0
         self.step: str | None = None
         self.caller: Caller | None = None
         """Of the latest model call, while it lasts."""
@@ -38,6 +41,13 @@ class Watch(Activity):
         if self.step is AGENT_CODE:
             self._looks = 0
         self._mark()
+
+    def replied(self, latency_s: float) -> None:
+        self._slack_s = min(_MOST_SLACK_S, latency_s * _SLACK)
+
+    def take_slack(self) -> float:
+        slack_s, self._slack_s = self._slack_s, 0.0
+        return slack_s
 
     @property
     def pauses(self) -> int:

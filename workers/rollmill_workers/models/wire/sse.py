@@ -4,6 +4,8 @@ from rollmill_workers.models.turn import CallError, Remedy
 
 MAX_EVENT_BYTES = 64 << 20
 _BOM = b"\xef\xbb\xbf"
+_LINE_FEED, _RETURN = b"\n\r"
+"""As numbers, which are several times quicker to look for than bytes."""
 
 
 class Framer:
@@ -16,7 +18,7 @@ class Framer:
         self._after_cr = False
 
     def feed(self, block: bytes) -> list[bytes]:
-        if self._after_cr or b"\r" in block:
+        if self._after_cr or _RETURN in block:
             ends_in_cr = block.endswith(b"\r")
             if self._after_cr:
                 block = block.removeprefix(b"\n")
@@ -38,7 +40,7 @@ class Framer:
         if not blank_line:
             return []
         events = whole[6:].split(b"\n\ndata: ")
-        if whole[:6] == b"data: " and whole.count(b"\n") == 2 * len(events) - 2 and all(events):
+        if whole[:6] == b"data: " and _LINE_FEED not in b"".join(events) and all(events):
             return events  # Each was one line of data, as is usual.
         return list(filter(None, map(_data_of, whole.split(b"\n\n"))))
 
@@ -54,8 +56,7 @@ def too_large() -> CallError:
 
 
 def _data_of(event: bytes) -> bytes:
-    # 10 is the line feed: looking for a number is several times quicker than looking for bytes.
-    if 10 not in event and event[:6] == b"data: ":
+    if _LINE_FEED not in event and event[:6] == b"data: ":
         return event[6:]
     lines = event.removeprefix(_BOM).split(b"\n")
     return b"\n".join([line[5:].removeprefix(b" ") for line in lines if line[:5] == b"data:"]).strip()
