@@ -81,7 +81,7 @@ async def peer_ms(command):
 
 async def loop8(options):
     async with (mock := Mock()).listen() as base_url:
-        loop, floors, ours, own, crowded = Loop8(mock, base_url), [], [], [], []
+        loop, floors, ours, own = Loop8(mock, base_url), [], [], []
         sizes = CPU_SIZES if TURNS == 8 else LONG_SIZES
         for _ in range(options.rounds):
             floors.append(await loop.cpu_ms(loop.bare, sizes=sizes))
@@ -90,8 +90,6 @@ async def loop8(options):
             if TURNS == 8:
                 own.append(await loop.cpu_ms(partial(loop.rollmill, strategy=loop_agent.__file__)))
                 print(f"  with an agent function: {own[-1]:.2f} ms", flush=True)
-                crowded.append(await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000)))
-                print(f"  rollmill at 10,000 live: {crowded[-1]:.2f} ms", flush=True)
         ratio = median(map(truediv, ours, floors))
         met = [harness.verdict(f"{TURNS} turns, CPU against the bare loop", ratio, "x", options.limit)]
         if TURNS != 8:
@@ -99,10 +97,13 @@ async def loop8(options):
         met.append(
             harness.verdict("the same with an agent function", median(map(truediv, own, floors)), "x", options.limit)
         )
-        met.append(harness.verdict("CPU at 10,000 live against 100", median(map(truediv, crowded, ours)), "x", 1.3))
         if options.peer:
             peer = await peer_ms(options.peer)
-            met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", median(ours) / peer, "x", 0.1))
+            met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", 100 * median(ours) / peer, "%", 5))
+        crowded = await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000))
+        met.append(
+            harness.verdict(f"CPU at 10,000 live ({crowded:.2f} ms) against 100", crowded / median(ours), "x", 1.3)
+        )
         print(f"a live trial: bare loop {await loop.live_kb(loop.bare):.0f} KB, ", end="")
         print(f"rollmill {await loop.live_kb(loop.rollmill):.0f} KB", flush=True)
     long = [sys.executable, "-m", __spec__.name, "--only", "loop8", "--rounds", "1", "--limit", str(ratio)]
@@ -134,7 +135,7 @@ async def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=3, help="measurements of loop8's CPU")
     parser.add_argument("--only", choices=("loop8", "airline"))
-    parser.add_argument("--limit", type=float, default=1.5, help="the most CPU allowed, against the bare loop")
+    parser.add_argument("--limit", type=float, default=1.2, help="the most CPU allowed, against the bare loop")
     parser.add_argument("--peer", help="a command that runs {trials} of loop8 at {live} and prints JSON with cpu_s")
     options = parser.parse_args()
     met = [options.only == "airline" or await loop8(options), options.only == "loop8" or await airline()]

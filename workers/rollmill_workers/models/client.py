@@ -3,6 +3,7 @@
 import asyncio
 import json
 import time
+from collections.abc import Awaitable
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -132,14 +133,7 @@ class Client:
                 if self._token_in:
                     turn = await self._in_tokens(chat, caller, request, limit, route, on_headers, header)
                 else:
-                    reply, queued_s = await self._http.post(
-                        route,
-                        request,
-                        self._reply,
-                        on_headers,
-                        extra_header=header + dialect.extra_header,
-                        streamed=dialect.streamed,
-                    )
+                    reply, queued_s = await self._exchange(route, request, on_headers, header)
                     turn = reply.turn(caller.calls)
                     turn.queued_s = queued_s
                     _refuse_if_hollow(turn, caller)
@@ -230,15 +224,18 @@ class Client:
     async def _post(
         self, route: Route, caller: Caller, body: list[bytes], on_headers: OnHeaders | None = None, header: bytes = b""
     ) -> tuple[Turn, bool]:
-        extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
-        reply, queued_s = await self._http.post(
-            route, body, self._reply, on_headers, extra_header=extra, streamed=streamed
-        )
+        reply, queued_s = await self._exchange(route, body, on_headers, header)
         turn, aborted = reply.turn(caller.calls), getattr(reply, "aborted", False)
         turn.queued_s = queued_s
         if not aborted:
             _refuse_if_hollow(turn, caller)
         return turn, aborted
+
+    def _exchange(
+        self, route: Route, body: list[bytes], on_headers: OnHeaders | None, header: bytes
+    ) -> Awaitable[tuple[Reply[Any], float]]:
+        extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
+        return self._http.post(route, body, self._reply, on_headers, extra_header=extra, streamed=streamed)
 
     def _reply(self) -> Reply[Any]:
         """The server has taken a request."""

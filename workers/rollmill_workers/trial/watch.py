@@ -12,7 +12,7 @@ AGENT_CODE = "the agent's own code"
 LOOKS = 8
 """A worker looks at its trials so often within `run.tool_timeout`. A process that was paused has not been looking."""
 _SLACK, _MOST_SLACK_S = 0.2, 0.01
-"""The first synchronous call after a reply may wait for this share of the time that the reply took, up to this limit."""
+"""The first synchronous call after a reply may wait for this share of its latency, up to this limit."""
 
 
 class Watch(Activity):

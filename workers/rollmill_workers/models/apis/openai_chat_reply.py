@@ -244,6 +244,9 @@ class ChatReply(Reply[_Chunk]):
     def _take_finish(self, choice: _Choice) -> None:
         if choice.error:
             raise classify_event(choice.error)
+        if choice.finish_reason in ("stop", "tool_calls"):
+            self.finish = self.finish or "stop"
+            return
         reason, _, detail = str(choice.finish_reason).lower().partition(":")
         if unparsed := UNPARSED_CALL.search(f"{reason} {detail}"):
             # It is the model's own mistake, so it is answered like any call with broken arguments and not drawn again.
