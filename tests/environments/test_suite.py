@@ -3,6 +3,7 @@ import json
 import sys
 import urllib.error
 from datetime import date
+from decimal import Decimal
 from typing import Literal
 
 import aiohttp
@@ -188,6 +189,24 @@ async def test_new_rows_of_an_unordered_table_may_have_any_keys():
     suite = suite_of(solution=[add("1", 5), add("2", 6)], unordered="new", ignore="new.*.id")
     assert await reward(suite, add("1", 6), add("9", 5)) == 1
     assert await reward(suite, add("1", 6), add("2", 6)) == 0
+
+
+@pytest.mark.parametrize(
+    ("wanted", "done", "wrong"),
+    [
+        ([250, 0.3, "a", None, float("nan")], [float("nan"), None, "a", 0.1 + 0.2, 250.0], 0),
+        ([250, 7], [7.0, Decimal("250.00")], 0),
+        ([[1], [2]], [[2.0], [1]], 0),
+        ([1, 5, 5], [5, True, 5], 1),
+        ([None, 5, 5], [5, 6, float("nan")], 2),
+    ],
+)
+async def test_new_rows_are_paired_off_by_value(wanted, done, wrong):
+    def fill(db, side: int):
+        db["new"] = {f"{side}.{key}": {"n": value} for key, value in enumerate((wanted, done)[side])}
+
+    _, grade = await play(suite_of([fill], solution=[call("fill", side=0)], unordered="new"), [call("fill", side=1)])
+    assert (grade.passed, len(grade.differences)) == (not wrong, wrong)
 
 
 async def test_checks_give_partial_credit_and_nothing_for_idling():

@@ -2,8 +2,10 @@
 
 import json
 import re
+from collections import defaultdict
 from collections.abc import Iterator
 from fnmatch import fnmatchcase
+from itertools import chain
 from pathlib import PurePosixPath
 from typing import Any, NamedTuple
 
@@ -13,7 +15,7 @@ from rollmill_envs.grade import MORE, Change, Difference
 from rollmill_envs.state.diff import by_key, edit_changes, label, shown, split_rows
 from rollmill_envs.state.edits import Edits, Place, to_store
 from rollmill_envs.state.equality import Equality
-from rollmill_envs.state.parts import Fields, Items, alias, kind_of, opened
+from rollmill_envs.state.parts import PLAIN_DICTS, Fields, Items, alias, kind_of, opened
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.state.values import MISSING
 from rollmill_envs.task import StatePath, Task
@@ -25,6 +27,7 @@ _UNORDERED = ((), False)
 _IGNORED = ((), True)
 _ALL_ROWS_IGNORED = (("*",), True)
 _SPARE_ROWS = 10_000
+_SIMPLE = frozenset({str, int, float, bool, type(None)})
 
 
 def _rounded(value: Any) -> Any:
@@ -201,7 +204,7 @@ def _without_new_keys(sides: _Sides) -> _Sides:
         sorted((row for key, row in after.items() if key not in before), key=_rough_order)
         for before, after in (tables[:2], tables[2:])
     )
-    wanted = list(_FAIR.unmatched(wanted, done))
+    wanted, done = _unpaired(wanted, done)
 
     def renamed(before: Any, after: Any, new_rows: list[Any]) -> Any:
         if after is MISSING:
@@ -212,6 +215,27 @@ def _without_new_keys(sides: _Sides) -> _Sides:
     return sides._replace(
         expected=renamed(tables[0], sides.expected, wanted), actual=renamed(tables[2], sides.actual, done)
     )
+
+
+def _unpaired(wanted: list[Any], done: list[Any]) -> tuple[list[Any], list[Any]]:
+    """Each side's rows that have no equal on the other. Only rows that agree in their simple fields are compared."""
+    rows, simple = wanted + done, []
+    if rows and PLAIN_DICTS.issuperset(map(type, rows)):
+        simple = [name for name in rows[0] if _SIMPLE.issuperset(type(row.get(name)) for row in rows)]
+
+    def gist(row: Any) -> tuple[Any, ...]:
+        return tuple(_rounded(value) for name in simple if (value := row.get(name)) == value)  # NaN is left out
+
+    pools, left = defaultdict(list), []
+    for place, row in enumerate(done):
+        pools[gist(row)].append(place)
+    for row in wanted:
+        pool = pools[gist(row)]
+        if (at := next((at for at, place in enumerate(pool) if _alike(row, done[place])), None)) is None:
+            left.append(row)
+        else:
+            del pool[at]
+    return left, [done[place] for place in sorted(chain.from_iterable(pools.values()))]
 
 
 def _rules(task: Task) -> _Rules:

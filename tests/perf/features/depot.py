@@ -11,6 +11,7 @@ PHOTO = picture(0, side=180)
 
 def in_database(db, first: int, count: int, bay: str):
     db["depot"].execute("UPDATE pallets SET bay = ? WHERE id >= ? AND id < ?", (bay, first, first + count))
+    db["depot"].executemany("INSERT INTO moves VALUES (?, ?)", ((first + n, bay) for n in range(count)))
     return MARK
 
 
@@ -18,6 +19,16 @@ def in_folder(db, first: int, count: int, bay: str):
     for number in range(first, first + count):
         (db["depot"] / f"{number // 50}/{number}.txt").write_text(f"bay: {bay}\n")
     return MARK
+
+
+def in_one_file(db, first: int, count: int, bay: str):
+    """Every other line changes, so that a diff has the most to do."""
+    (db["depot"] / "ledger.txt").write_text(ledger(count, bay))
+    return MARK
+
+
+def ledger(pallets, bay):
+    return "".join(f"pallet {number}\nbay: {bay}\n" for number in range(pallets))
 
 
 async def in_sandbox(db, first: int, count: int, bay: str):
@@ -46,6 +57,7 @@ def suite(kind: str, lists: int, turns: int, writes: int, path: str = ""):
     tool, settings = {
         "sqlite": (in_database, lambda: {"state": {"depot": Sqlite(path)}}),
         "folder": (in_folder, lambda: {"state": {"depot": Folder(path)}}),
+        "file": (in_one_file, lambda: {"state": {"depot": Folder(path)}}),
         "sandbox": (in_sandbox, lambda: {"sandbox": Sandbox(files=path)}),
         "resources": (by_crane, lambda: {"state": {"bays": {}}, "resources": crane}),
         "images": (with_photo, lambda: {"state": {"bays": {}}}),

@@ -3,10 +3,12 @@
 import json
 import shutil
 from contextlib import asynccontextmanager
+from functools import partial
 from pathlib import Path
 
 from rollmill.store.reader import StoredRun
 from tests.perf.features import warehouse
+from tests.perf.features.agents import function
 from tests.perf.features.bench import Row, expect, simulating, sweep_for
 from tests.perf.features.running import warehouse_sweep
 from tests.perf.features.stored import BLOCK, MATRIX, OFFICE, played
@@ -47,18 +49,19 @@ async def reuse(bench, trials):
 
 
 @asynccontextmanager
-async def two_trials(bench, turns):
+async def two_trials(bench, turns, strategy=None):
     """A run with a pass and a failure of one task, the id of the failure, and the sweep while its model listens."""
-    location = bench.inputs / f"two-trials-{turns}"
-    async with warehouse_sweep(tasks=1, turns=turns, matrix={"agent.model": ["careful", "careless"]}) as sweep:
+    location = bench.inputs / f"two-trials-{strategy}-{turns}"
+    agent, matrix = strategy and function(strategy), {"agent.model": ["careful", "careless"]}
+    async with warehouse_sweep(tasks=1, turns=turns, agent=agent, matrix=matrix) as sweep:
         if not location.exists():
             await bench.run(sweep, trials=2, passes=1, out=location)
         rows = StoredRun(location).trials.to_table(columns=["trial_id", "passed"]).to_pylist()
         yield location, next(row["trial_id"] for row in rows if not row["passed"]), sweep
 
 
-async def reuse_long(bench, turns):
-    async with two_trials(bench, turns) as (old, _, sweep):
+async def reuse_long(bench, turns, strategy=None):
+    async with two_trials(bench, turns, strategy) as (old, _, sweep):
         return await bench.run(sweep, "--reuse", old, trials=2, passes=1)
 
 
@@ -87,6 +90,7 @@ ROWS = {
     "regrade": Row(100, "trials", regrade),
     "reuse": Row(100, "trials", reuse),
     "reuse-long-episode": Row(100, "turns", reuse_long),
+    "reuse-concurrent": Row(30, "turns", partial(reuse_long, strategy="concurrent")),
     "fork": Row(100, "forks", fork_at),
     "fork-long-episode": Row(100, "turns", lambda bench, turns: fork_at(bench, turns=turns)),
     "bisect": Row(10, "turns", bisect),

@@ -113,6 +113,7 @@ async def openenv(bench, episodes, turns=4):
 ROWS = {
     **feed_rows("feed", feed),
     "feed-many-tasks": row(feed, 2000, "tasks", "tasks", groups=16, steered=True, suites=3),
+    "feed-many-suites": row(feed, 10, "suites", "suites", groups=16, steered=True),
     "token-policy": row(feed, 8, "groups", "groups", in_process=True),
     "token-policy-long-episode": row(feed, 20, "turns", "turns", group_size=2, in_process=True),
     **feed_rows("serve-feed", served_feed),

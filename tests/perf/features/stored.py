@@ -38,7 +38,7 @@ async def copied(bench, trials, along="repeats", suite=OFFICE):
     location = bench.inputs / f"copied-{suite['use']}-{along}-{trials}"
     if not location.exists():
         source = StoredRun(await played(bench, PLAYED, suite))
-        originals = [row_of(columns) for columns in source.trials.to_table().to_pylist(maps_as_pydicts="strict")]
+        originals = list(rows_of(source))
         manifest, copies = source.manifest, range(trials // PLAYED)
         if along == "arms":
             cells = [(copy, cell) for copy in copies for cell in manifest.cells]
@@ -69,9 +69,10 @@ def copy_of(row, copy, along):
     return replace(row, trial_id=trial_id, **labels, **changes[along])
 
 
-def row_of(columns):
-    evidence = {name: columns[name] and columns[name].encode() for name in JSON_COLUMNS}
-    return rows.Row(**columns | evidence | {"started_at": columns["started_at"].timestamp()})
+def rows_of(run):
+    for columns in run.trials.to_table().to_pylist(maps_as_pydicts="strict"):
+        evidence = {name: columns[name] and columns[name].encode() for name in JSON_COLUMNS}
+        yield rows.Row(**columns | evidence | {"started_at": columns["started_at"].timestamp()})
 
 
 async def audit(bench, tasks):
@@ -116,6 +117,14 @@ async def compare(bench, trials, along="repeats"):
     return await bench.rollmill("compare", old, shutil.copytree(old, bench.out), "--fail-on", "worse")
 
 
+async def many_metrics(bench, names):
+    source = StoredRun(await played(bench, PLAYED))
+    draw = Random(0).random
+    scored = (replace(row, metrics={f"m{n}": draw() for n in range(names)}) for row in rows_of(source))
+    write_run(bench.out, source.manifest, scored)
+    return await bench.rollmill("report", bench.out)
+
+
 async def from_python(bench, trials):
     old = await copied(bench, trials)
     usage = await bench.python(ANALYST, old, shutil.copytree(old, bench.out))
@@ -141,6 +150,7 @@ ROWS = {
     "report-many-arms": Row(10, "arms", wide("arms", report)),
     "report-many-tasks": Row(500, "tasks", wide("tasks", report)),
     "report-by-metadata": Row(500, "tasks", wide("tasks", partial(read, "report", ["--by", "metadata.team"]))),
+    "report-many-metrics": Row(20, "metrics", many_metrics),
     "report-figures": Row(4, "arms", wide("arms", figures)),
     "report-latex": Row(10, "arms", wide("arms", partial(read, "report", ["--format", "latex"]))),
     "compare": Row(2000, "trials", compare),

@@ -10,6 +10,7 @@ import aiohttp
 from rollmill.store.reader import StoredRun
 from tests.perf.features.bench import Row, expect
 from tests.perf.features.replaying import two_trials
+from tests.perf.features.states import wrong_file
 from tests.perf.features.stored import copied, wide
 
 
@@ -61,18 +62,34 @@ async def view_two_runs(bench, trials, along):
     return await viewed(bench, [old, shutil.copytree(old, bench.out)], lambda get: tour(get, "/compare"))
 
 
-async def view_long(bench, turns):
-    async with two_trials(bench, turns) as (location, failed, _):
+async def view_long(bench, turns, strategy=None):
+    async with two_trials(bench, turns, strategy) as (location, failed, _):
         return await viewed(bench, [location], lambda get: tour(get, f"/trial?id={failed}&q=pallet"))
+
+
+async def show_diff(bench, lines):
+    await wrong_file(bench, lines)
+    (trial_id,) = StoredRun(bench.out).trials.to_table(columns=["trial_id"])["trial_id"].to_pylist()
+    usage = await bench.rollmill("show", bench.out, trial_id)
+    bench.said("+bay: C1")
+    return usage
+
+
+async def view_diff(bench, lines):
+    await wrong_file(bench, lines)
+    return await viewed(bench, [bench.out], tour)
 
 
 ROWS = {
     "show": Row(2000, "trials", show),
     "show-long-trial": Row(100, "turns", show_long),
+    "show-file-diff": Row(200, "lines", show_diff),
     "view": Row(2000, "trials", partial(view, tour)),
     "view-many-arms": Row(10, "arms", wide("arms", partial(view, tour))),
     "view-many-tasks": Row(500, "tasks", wide("tasks", partial(view, tour))),
     "view-search": Row(500, "trials", partial(view, searches)),
     "view-two-runs": Row(500, "tasks", wide("tasks", view_two_runs)),
     "view-long-trials": Row(100, "turns", view_long),
+    "view-side-calls": Row(30, "turns", partial(view_long, strategy="concurrent")),
+    "view-file-diff": Row(200, "lines", view_diff),
 }

@@ -1,12 +1,11 @@
 """A trial's state change beside the expected one, down to the single values that differ."""
 
 from collections.abc import Iterator, Sequence
-from difflib import unified_diff
-from itertools import islice
 from typing import Any, NamedTuple
 
 from msgspec.structs import replace
 
+from rollmill.viewer.evidence.diffs import diff_lines
 from rollmill_envs.grade import MORE, Change, Difference, Grade
 from rollmill_envs.state.equality import same
 from rollmill_envs.state.values import MISSING
@@ -48,7 +47,7 @@ class Value(NamedTuple):
         texts = getattr(self, side), self.actual
         end = "\n" * all(text is MISSING or text.endswith("\n") for text in texts)
         old, new = (list[str]() if text is MISSING else text.removesuffix(end).split("\n") for text in texts)
-        return [(line[0], line[1:]) for line in islice(unified_diff(old, new, lineterm="", n=2), 2, None)]
+        return [(line[0], line[1:]) for line in diff_lines(old, new)]
 
 
 def cut_tables(grade: Grade) -> list[str]:
