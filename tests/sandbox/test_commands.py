@@ -73,16 +73,39 @@ async def test_a_signal_that_the_worker_ignores_still_reaches_commands():
         signal.signal(signal.SIGHUP, before)
 
 
-async def test_only_a_kill_for_memory_during_a_command_that_fails_is_an_error(monkeypatch):
+async def test_a_kill_for_memory_during_a_command_is_an_error_whatever_hides_it(monkeypatch):
     async with opened(Sandbox()) as sandbox:
         await sandbox.run(":")
         monkeypatch.setattr(shell, "kills_for_memory", lambda: 10**9)
         assert (await sandbox.run("kill -9 $$")).returncode == 137
         monkeypatch.setattr(shell, "kills_for_memory", count().__next__)
-        assert (await sandbox.run(":")).returncode == 0
-        for rest in ("|| exit 1", "; echo done"):
+        for rest in ("|| exit 1", "; echo done", "| cat", "; sleep 600"):
             with pytest.raises(InfrastructureError, match="no memory left"):
-                await sandbox.run(f"sh -c 'kill -9 $$' {rest}")
+                await sandbox.run(f"sh -c 'kill -9 $$' {rest}", timeout=0.05 if "sleep" in rest else None)
+
+
+async def test_a_kill_for_memory_between_commands_is_an_error_if_a_background_process_is_gone(monkeypatch):
+    kills = [0]
+    monkeypatch.setattr(shell, "kills_for_memory", lambda: kills[0])
+    async with opened(Sandbox()) as sandbox:
+        await sandbox.run("sleep 600 &")
+        kills[0] += 1
+        assert (await sandbox.run(":")).returncode == 0
+        kills[0] += 1
+        processes = sandbox._instance._shell._processes
+        processes.kill_these(processes.newer(()))
+        wait_until(lambda: not processes.newer(()))
+        with pytest.raises(InfrastructureError, match="no memory left"):
+            await sandbox.run(":")
+
+
+async def test_a_fork_that_the_machine_refuses_is_an_error_and_one_past_the_sandboxs_limit_is_not(monkeypatch):
+    async with opened(Sandbox(processes=5)) as sandbox:
+        assert "fork" in (await sandbox.run("sh -c 'for _ in 1 2 3 4 5 6; do sleep 600 & done'")).stderr.lower()
+    monkeypatch.setattr(shell, "refused_forks", count().__next__)
+    async with opened(Sandbox()) as sandbox:
+        with pytest.raises(InfrastructureError, match="no room for another process"):
+            await sandbox.run("false | cat")
 
 
 async def test_a_shell_that_the_machine_does_not_let_fork_is_an_error():

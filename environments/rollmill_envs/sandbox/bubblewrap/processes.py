@@ -5,6 +5,8 @@ import resource
 import signal
 from collections.abc import Collection, Iterable
 from contextlib import suppress
+from functools import cache
+from pathlib import Path
 from typing import NamedTuple
 
 from rollmill_envs.sandbox.settings import Sandbox
@@ -136,3 +138,24 @@ def kills_for_memory() -> int:
         with suppress(OSError, IndexError), open(path, "rb") as file:
             return int(file.read().split(b"oom_kill ")[1].split()[0])
     return 0
+
+
+def refused_forks() -> int:
+    """A count that rises when a control group, as of a container, refuses a fork. A sandbox's own limit does not."""
+    total = 0
+    for path in _fork_counters():
+        with suppress(OSError, IndexError):
+            total += int(path.read_bytes().split()[1])
+    return total
+
+
+@cache
+def _fork_counters() -> list[Path]:
+    """Those of this process's group and of all above it, since kernels differ in which one counts a refusal."""
+    found = []
+    with suppress(OSError):
+        for line in Path("/proc/self/cgroup").read_text().splitlines():
+            _, controller, own = line.split(":", 2)
+            if controller in ("", "pids"):
+                found += [Path(f"/sys/fs/cgroup/{controller}{at}/pids.events") for at in (own, *Path(own).parents)]
+    return list(filter(os.path.exists, dict.fromkeys(found)))

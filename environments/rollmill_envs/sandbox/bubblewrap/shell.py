@@ -17,7 +17,7 @@ from rollmill_envs.sandbox.bubblewrap import view
 from rollmill_envs.sandbox.bubblewrap.helpers import CHANNEL, Helper, program, with_default_signals
 from rollmill_envs.sandbox.bubblewrap.layers import IO
 from rollmill_envs.sandbox.bubblewrap.pipe import Pipe
-from rollmill_envs.sandbox.bubblewrap.processes import Processes, kills_for_memory
+from rollmill_envs.sandbox.bubblewrap.processes import Processes, kills_for_memory, refused_forks
 from rollmill_envs.sandbox.bubblewrap.space import Space
 from rollmill_envs.sandbox.settings import Sandbox
 from rollmill_envs.sandbox.usage import held
@@ -69,6 +69,8 @@ class Shell:
         """Of the command under way."""
         self._limit: Limit | None = None
         self._background: set[str] = set()
+        self._left_behind: tuple[set[str], int] = set(), 0
+        """The background processes as the last command ended, and the machine's kills for memory until then."""
         self._signalled: set[str] = set()
         self._held_pipes: list[Pipe] = []
         self._rounds = 0
@@ -124,7 +126,7 @@ class Shell:
                 for stream in (1, 2):
                     on_flood = partial(self._stop_command, "output")
                     pipes.append(Pipe(folder / f"{name}.{stream}", self._sandbox.output_kb << 10, on_flood))
-                kills = kills_for_memory()
+                kills, forks = self._kills_so_far(), refused_forks()
                 status = await self._status(line.encode(errors="replace"), timeout)
                 while self._limit and not self.is_killed and self._processes.newer(self._background):
                     self._stop_command(self._limit)
@@ -140,11 +142,22 @@ class Shell:
                     (folder / f"{name}.{stream}").unlink(missing_ok=True)
         self._look()
         limit, self._limit = self._limit, None
-        # The kernel does not say whom it killed, and a script or a test runner hides its child's status.
-        if not limit and (status or "Killed" in stderr) and not self.is_killed and kills_for_memory() > kills:
-            raise SandboxError("A command failed while the machine killed processes, since it had no memory left.")
+        self._left_behind = self._background, kills
+        # The kernel does not say whom it struck, and a pipe, a script or a test runner hides its child's status.
+        if limit != "memory" and (limit or not self.is_killed):
+            if kills_for_memory() > kills:
+                raise SandboxError("While a command ran, the machine killed processes, since it had no memory left.")
+            if refused_forks() > forks:
+                raise SandboxError("While a command ran, the machine had no room for another process.")
         status = _TIMED_OUT if limit == "time" else _KILLED if limit else status
         return CommandResult(stdout, stderr, status, limit, any(pipe.is_cut for pipe in pipes))
+
+    def _kills_so_far(self) -> int:
+        """Without any since the last command, if a process that it left in the background may have been among them."""
+        background, kills = self._left_behind
+        if background and not background <= {pid for pid, one in self._processes.all().items() if one.is_alive}:
+            return kills
+        return kills_for_memory()
 
     async def _status(self, line: bytes, timeout: float) -> int:
         self.clock, self._limit, self._rounds = _Clock(timeout), None, 0
