@@ -67,18 +67,16 @@ def _generators() -> tuple[Any, Any]:
             return described
 
         def dataclass_schema(self, schema: Any) -> dict[str, Any]:
-            described = super().dataclass_schema(schema)
-            if schema.get("config", {}).get("extra_fields_behavior") == "forbid":
-                described["additionalProperties"] = False
-            return described
+            return super().dataclass_schema(schema) | _without_extras(schema)
 
         def typed_dict_schema(self, schema: Any) -> dict[str, Any]:
-            described = super().typed_dict_schema(schema)
-            if schema.get("config", {}).get("extra_fields_behavior") == "forbid":
-                described["additionalProperties"] = False
-            return described
+            return super().typed_dict_schema(schema) | _without_extras(schema)
 
     return Plain, Exact
+
+
+def _without_extras(schema: Any) -> dict[str, Any]:
+    return {"additionalProperties": False} if schema.get("config", {}).get("extra_fields_behavior") == "forbid" else {}
 
 
 def _typed_dict(function: Callable[..., Any], notes: Mapping[str, str | None]) -> Any:

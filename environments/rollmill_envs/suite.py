@@ -191,9 +191,8 @@ class Suite(BaseSuite):
                 *(task.unordered, task.ignore, task.says, task.answer, without_folders(task.metadata)),
             ],
         }
-        return {name: fingerprint(part) for name, part in parts.items() if part is not None} | _sandbox_identity(
-            task.sandbox
-        )
+        digests = {name: fingerprint(part) for name, part in parts.items() if part is not None}
+        return digests | _sandbox_identity(task.sandbox)
 
     def functions(self) -> Iterator[Callable[..., Any]]:
         """The tools, graders and generator that the suite was given."""

@@ -65,11 +65,9 @@ class Tool:
     @property
     def identity(self) -> dict[str, Any]:
         """The schema as it was declared."""
-        return (
-            self.schema
-            if self._arguments is None
-            else function_schema(self.name, self.description, self._arguments.declared)
-        )
+        if self._arguments is None:
+            return self.schema
+        return function_schema(self.name, self.description, self._arguments.declared)
 
     @property
     def validates(self) -> bool:

@@ -128,7 +128,7 @@ def _prepare(
 
     started_in = os.getcwd()
     old = None if reuse is None else open(reuse)
-    loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
+    loaded = load_sweep(sweep, overrides, simulate=simulate)
     return replace(prepare(loaded, out, reuses=old, started_in=started_in), accept_changes=accept_changes)
 
 

@@ -46,6 +46,12 @@ _appended: list[Path] = []
 """The folders that we added to `sys.path`, latest first."""
 
 
+def split_name(reference: str, default: str) -> tuple[str, str]:
+    """A file or a module, and the name in it, from `PLACE` or `PLACE:NAME`."""
+    place, colon, name = reference.rpartition(":")
+    return (place, name) if colon and name.isidentifier() else (reference, default)
+
+
 def locate(use: str, base_dir: Path) -> tuple[str, str | None]:
     """A file's absolute path; or a module's name, and the folder that holds it unless it is installed."""
     if use.endswith(".py") or "/" in use or "\\" in use:

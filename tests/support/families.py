@@ -6,7 +6,7 @@ from importlib.util import find_spec
 from pathlib import Path
 
 from rollmill import Sample, Suite, Task, Tool, call
-from rollmill_workers.models.tokens.history import shared_length
+from rollmill_workers.prefix import shared_length
 from tests.support.function_model import sweep_on
 
 ANSWER, RESULT = "Blue, two coats.", "It is painted."

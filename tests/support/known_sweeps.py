@@ -124,7 +124,7 @@ def sweep(world, kinds, repeats, errors=0.0):
     lines = [line(world, str(at), outcomes[at], stop) for at, stop in enumerate(stops(world, outcomes, errors))]
     early = _comparisons(world, lines)
     full = _comparisons(world, [line(world, str(at), own) for at, own in enumerate(outcomes)])
-    rates = [summarise(one, False).ci95 for one in lines]
+    rates = [summarise(one).ci95 for one in lines]
     arms = list(zip(kinds, effects, early, full, strict=True))
 
     def found(comparison, effect):

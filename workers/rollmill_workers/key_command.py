@@ -96,6 +96,9 @@ keys = Keys()
 class Relay:
     """A Ray worker's requests for keys, which the driver polls for."""
 
+    _answer: Future[str]
+    """To the request that the driver has now."""
+
     def __init__(self) -> None:
         self._loop = asyncio.get_running_loop()
         self._requests: asyncio.Queue[tuple[KeyCommand, str, Future[str]]] = asyncio.Queue()
@@ -109,6 +112,5 @@ class Relay:
         """Take the answer to the last request, and wait for the next."""
         if answer is not None:
             self._answer.set_result(answer) if isinstance(answer, str) else self._answer.set_exception(answer)
-        self._answer: Future[str]
         command, refused, self._answer = await self._requests.get()
         return command, refused

@@ -162,7 +162,7 @@ class DiskSnapshot(Snapshot):
                 self._copies[name].close()
                 self.captured |= self._copies[name].changes(name, limit)
 
-    def remove(self, *, in_use: bool = False) -> None:
+    def remove(self, *, in_use: bool) -> None:
         """Remove the copies. This blocks."""
         with self._lock:
             self._removed_from_disk = True

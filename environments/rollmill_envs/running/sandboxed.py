@@ -6,14 +6,11 @@ from contextlib import asynccontextmanager
 from rollmill_envs.digest import digest
 from rollmill_envs.protocol import Environment, TrialContext
 from rollmill_envs.running.environment import WorkspaceEnvironment
-from rollmill_envs.running.workspace import Graded
 from rollmill_envs.sandbox.bash import bash
 from rollmill_envs.sandbox.settings import Sandbox
 from rollmill_envs.sandbox.trial import TrialSandbox, check_start
 from rollmill_envs.state.snapshot import Snapshot
 from rollmill_envs.task import Task
-
-Graded.register(TrialSandbox)
 
 
 @asynccontextmanager

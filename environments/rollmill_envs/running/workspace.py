@@ -1,7 +1,6 @@
 """What one play of a task holds outside memory: copies of databases and folders, and whatever is attached to `db`."""
 
 import asyncio
-from abc import ABC, abstractmethod
 from collections.abc import Awaitable, Callable, Iterable, Mapping
 from contextlib import AbstractAsyncContextManager, AsyncExitStack, suppress
 from dataclasses import replace
@@ -17,7 +16,6 @@ from rollmill_envs.errors import BlockTimeout, InfrastructureError, ToolError
 from rollmill_envs.images import with_texts
 from rollmill_envs.protocol import Observation, TrialContext
 from rollmill_envs.running.failures import leaves
-from rollmill_envs.state.edits import Edits, Place
 from rollmill_envs.task import Task
 
 Attachment = Callable[[Task, TrialContext], AbstractAsyncContextManager[Any]]
@@ -29,14 +27,6 @@ _open: dict["Workspace", asyncio.Task[Any] | None] = {}
 def yet_to_close(trials: Iterable[asyncio.Task[Any]]) -> set[asyncio.Task[Any]]:
     """Those whose teardown has not ended. A worker should wait for them before it ends."""
     return {task for task in trials if not task.done()} & {task for task in _open.copy().values() if task}
-
-
-class Graded(ABC):
-    """An attachment's value whose changes are graded like those of the state."""
-
-    @abstractmethod
-    async def finish(self) -> dict[Place, Edits]:
-        """Called once, when the episode has ended and before any grader runs."""
 
 
 class Workspace:
@@ -91,9 +81,8 @@ class Workspace:
 
     async def finish(self, limit: Limit) -> None:
         """Fill in `db.captured`."""
-        for value in self.db.attached.values():
-            if isinstance(value, Graded):
-                self.db.captured |= await value.finish()
+        if sandbox := self.db.attached.get("sandbox"):
+            self.db.captured |= await sandbox.finish()
         if self.db.is_on_disk:
             await on_disk(partial(self.db.capture, limit), self._trial.activity)
 

@@ -70,6 +70,7 @@ class TrialSandbox:
                 await instance.stop()
 
     async def finish(self) -> dict[Place, Edits]:
+        """Its changes, once the episode has ended and before any grader runs."""
         await self.end()
         if not self._instance:
             return {}

@@ -186,9 +186,9 @@ def _is_table(value: Any) -> bool:
 
 def _rows(value: Any, keys: Collection[Any] | None) -> Any:
     if keys is None or not (type(value) is Table or _is_table(value)):
-        return (
-            dict(value.current_items()) if type(value) is Table else dict(value) if type(value) is _Layered else value
-        )
+        if type(value) is Table:
+            return dict(value.current_items())
+        return dict(value) if type(value) is _Layered else value
     if type(value) is Table:
         return {key: row for key in keys if (row := value._settled(key)) is not MISSING}
     return {key: value[key] for key in keys if key in value}

@@ -45,7 +45,7 @@ def command(
     from rollmill.threads import closing_loop
 
     log_to_stderr()
-    loaded = load_sweep(sweep, parse_assignments(assignments or []) | ({"simulate": True} if simulate else {}))
+    loaded = load_sweep(sweep, parse_assignments(assignments or []), simulate=simulate)
     feed = None
     if out is None and (score or sampler):
         raise InputError("--score and --sampler are for the feed: add --out RUN.")
@@ -84,10 +84,9 @@ def _sampler(reference: str) -> Any:
 
 def _load(reference: str, option: str) -> Any:
     """A file's or a module's object, whose name is the option's unless it follows a colon."""
-    from rollmill_tasks.user_code import import_located, locate
+    from rollmill_tasks.user_code import import_located, locate, split_name
 
-    place, colon, name = reference.rpartition(":")
-    place, name = (place, name) if colon and name.isidentifier() else (reference, option)
+    place, name = split_name(reference, option)
     if (found := getattr(import_located(*locate(place, Path.cwd())), name, None)) is None:
         raise InputError(f"--{option}: {place} is not a Python file or module that defines `{name}`.")
     return found

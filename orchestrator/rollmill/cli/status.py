@@ -1,12 +1,11 @@
 """`rollmill status`."""
 
 from collections.abc import Iterator
-from datetime import timedelta
 from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rollmill.terminal import columns, plain
+from rollmill.terminal import columns, duration, plain
 
 if TYPE_CHECKING:
     from rollmill.query.status import Status
@@ -49,7 +48,7 @@ def _lines(status: "Status", live: bool) -> Iterator[str]:
     elif status.holder:
         yield f"Running: {status.holder}."
         if progress := status.progress:
-            left = f", about {timedelta(seconds=round(progress.seconds_left))} left" if progress.seconds_left else ""
+            left = f", about {duration(progress.seconds_left)} left" if progress.seconds_left else ""
             yield f"{progress.live} live on {progress.workers} workers, {progress.trials_per_s:.3g} a second{left}."
             if live and progress.slowest:
                 slow = [

@@ -3,13 +3,12 @@
 import json
 from collections import Counter
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from difflib import unified_diff
-from itertools import islice
 from textwrap import indent
 from typing import Any
 
 from rollmill.terminal import plain
 from rollmill.viewer.evidence.conversation import turns_of
+from rollmill.viewer.evidence.state import diff_lines
 from rollmill.viewer.evidence.texts import grade_of
 from rollmill.viewer.evidence.turns import SIDE_CALL, Turn
 from rollmill_envs.grade import MORE, Change, CheckResult, Difference, Grade
@@ -161,8 +160,7 @@ def _changed_lines(before: Any, after: Any) -> str:
     old, new = (text.removesuffix("\n").split("\n") if text else [] for text in (before, after))
     if old and new and before.endswith("\n") != after.endswith("\n"):
         (new if before.endswith("\n") else old)[-1] += " (no newline at the end)"
-    lines = unified_diff(old, new, lineterm="", n=2)
-    return indent("\n".join(islice(lines, 2, None)), "  ")
+    return indent("\n".join(diff_lines(old, new)), "  ")
 
 
 def _json(value: Any) -> str:

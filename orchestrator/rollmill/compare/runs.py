@@ -61,7 +61,7 @@ class RunComparison(Report):
         alone = [line for line in lines if line not in paired]
         self._earlier |= {now: earlier[now] for now in new if now in earlier}
         self._lines += [*paired, *alone]
-        mark_frontier(arms := [summarise(line, baseline=False) for line in (*paired, *alone)])
+        mark_frontier(arms := [summarise(line) for line in (*paired, *alone)])
         self.arms += arms
         return [f"Not compared, as only one run has them: {some(line.arm for line in alone)}."] if alone else []
 

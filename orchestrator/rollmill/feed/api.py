@@ -5,7 +5,6 @@ import os
 from collections.abc import AsyncIterator, Coroutine, Iterable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from copy import deepcopy
 from dataclasses import replace
 from typing import Any, Self, TypeVar
 
@@ -22,7 +21,7 @@ from rollmill.feed.engine.scoring import Score, Scorer
 from rollmill.feed.engine.spool import Spool
 from rollmill.feed.engine.stats import Stats
 from rollmill.feed.engine.tasks import Tasks
-from rollmill.feed.engine.thread import Host
+from rollmill.feed.engine.thread import LoopThread
 from rollmill.feed.errors import FeedError
 from rollmill.feed.groups import Group, make_group
 from rollmill.feed.samplers import Sampler, check_sampler
@@ -97,7 +96,7 @@ class Feed:
             raise InputError(f"score: should be a function of a group, not {score!r:.200}.")
         if sampler is not None:
             check_sampler(sampler)
-        loaded = load_sweep(sweep, {**(overrides or {}), **({"simulate": True} if simulate else {})})
+        loaded = load_sweep(sweep, overrides, simulate=simulate)
         self._sweep = planning.training_sweep(planning.for_local_agent(loaded) if policy else loaded)
         self._policy, self._address, self._score, self._sampler = policy, address, score, sampler
         self.plan = planning.training_plan(self._sweep)
@@ -106,34 +105,34 @@ class Feed:
         self._own_pause: ContextVar[int | None] = ContextVar("pause", default=None)
         """The number of the last pause that the caller, or the task that started it, asked for."""
         self.out = f"{default_out(self.plan)}-feed" if out is None else os.fspath(out)
-        self._host: Host[Engine] | None = None
+        self._thread: LoopThread[Engine] | None = None
         self._closed_engine: Engine | None = None
 
     async def __aenter__(self) -> Self:
-        host = self._start(asyncio.get_running_loop())
+        thread = self._start(asyncio.get_running_loop())
         try:
-            await asyncio.wrap_future(host.opened)
+            await asyncio.wrap_future(thread.opened)
         except BaseException:
             await self.__aexit__()
             raise
         return self
 
     async def __aexit__(self, *_: object) -> None:
-        with self._stopping() as host:
-            await asyncio.wrap_future(host.close())
+        with self._stopping() as thread:
+            await asyncio.wrap_future(thread.close())
 
     def __enter__(self) -> BlockingFeed:
-        host = self._start(None)
+        thread = self._start(None)
         try:
-            host.opened.result()
+            thread.opened.result()
         except BaseException:
             self.__exit__()
             raise
         return BlockingFeed(self)
 
     def __exit__(self, *_: object) -> None:
-        with self._stopping() as host:
-            host.close().result()
+        with self._stopping() as thread:
+            thread.close().result()
 
     def __aiter__(self) -> Self:
         return self
@@ -143,7 +142,7 @@ class Feed:
 
     def __iter__(self) -> Iterator[Group]:
         """Outside a `with` block, the feed is open for as long as the loop lasts."""
-        if self._host:
+        if self._thread:
             yield from BlockingFeed(self)
         else:
             with self as feed:
@@ -155,15 +154,15 @@ class Feed:
 
     def acknowledge(self, group_id: int) -> bool:
         """Return False if the group was already acknowledged, or was given back and has since been dropped."""
-        return self._open_host.call(lambda: self._engine.scheduler.acknowledge(group_id))
+        return self._open_thread.call(lambda: self._engine.scheduler.acknowledge(group_id))
 
     def give_back(self, group_id: int) -> None:
         """Have a borrowed group delivered again, unless it is stale by now."""
-        self._open_host.call(lambda: self._engine.scheduler.take_back(group_id))
+        self._open_thread.call(lambda: self._engine.scheduler.take_back(group_id))
 
     def keep_if_fresh(self, group_id: int) -> bool:
         """Drop a borrowed group that has turned stale. Return whether it is still borrowed."""
-        return self._open_host.call(lambda: self._engine.scheduler.keep_if_fresh(group_id))
+        return self._open_thread.call(lambda: self._engine.scheduler.keep_if_fresh(group_id))
 
     async def rollout(self, task_ids: Iterable[str], n: int | None = None, *, context: Any = None) -> list[Group]:
         """A group of `n` trials for each task, in order and unfiltered. `context` is handed to a `TokenPolicy`.
@@ -268,16 +267,14 @@ class Feed:
     def state_dict(self) -> dict[str, Any]:
         """The position, the policy, the mix and the sampler's state as JSON data, for `Feed(state=...)`."""
         engine = self._closed_engine
-        position = engine.position() if engine else self._open_host.call(self._engine.position)
+        position = engine.position() if engine else self._open_thread.call(self._engine.position)
         return msgspec.structs.asdict(position)
 
     @property
     def stats(self) -> Stats:
         if self._closed_engine:
             return self._closed_engine.scheduler.stats()
-        return self._open_host.call(
-            lambda: replace(deepcopy(self._engine.scheduler.stats()), stopped=self._engine.stopped)
-        )
+        return self._open_thread.call(lambda: replace(self._engine.scheduler.stats(), stopped=self._engine.stopped))
 
     @property
     def group_size(self) -> int:
@@ -285,22 +282,22 @@ class Feed:
 
     def task_ids(self) -> Iterator[str]:
         """The tasks that are not held out, written as `suite/id` where the sweep has several suites."""
-        return Tasks(self.plan).names(self._engine.scheduler.mix if self._host else self._mix)
+        return Tasks(self.plan).names(self._engine.scheduler.mix if self._thread else self._mix)
 
-    def _start(self, caller_loop: asyncio.AbstractEventLoop | None) -> Host[Engine]:
-        if self._host or self._closed_engine:
+    def _start(self, caller_loop: asyncio.AbstractEventLoop | None) -> LoopThread[Engine]:
+        if self._thread or self._closed_engine:
             raise FeedError("a feed can be opened only once: make another, with the same `out`.")
         log_to_stderr()
-        self._host = Host(self._open(caller_loop))
-        return self._host
+        self._thread = LoopThread(self._open(caller_loop))
+        return self._thread
 
     @contextmanager
-    def _stopping(self) -> Iterator[Host[Engine]]:
-        host = self._open_host
-        self._host = None
-        yield host
-        if host.opened.exception() is None:
-            self._closed_engine = host.opened.result()
+    def _stopping(self) -> Iterator[LoopThread[Engine]]:
+        thread = self._open_thread
+        self._thread = None
+        yield thread
+        if thread.opened.exception() is None:
+            self._closed_engine = thread.opened.result()
 
     @asynccontextmanager
     async def _open(self, caller_loop: asyncio.AbstractEventLoop | None) -> AsyncIterator[Engine]:
@@ -327,17 +324,17 @@ class Feed:
             yield engine
 
     @property
-    def _open_host(self) -> Host[Engine]:
-        if self._host is None:
+    def _open_thread(self) -> LoopThread[Engine]:
+        if self._thread is None:
             raise FeedError("the feed is not open: use it inside `async with rollmill.Feed(...) as feed:`, or `with`.")
-        return self._host
+        return self._thread
 
     @property
     def _engine(self) -> Engine:
-        return self._open_host.opened.result()
+        return self._open_thread.opened.result()
 
     async def _await(self, work: Coroutine[Any, Any, T]) -> T:
-        return await asyncio.wrap_future(self._open_host.submit(work))
+        return await asyncio.wrap_future(self._open_thread.submit(work))
 
     async def _next(self, *, acknowledge: bool) -> Group:
         while (group := self._poll(acknowledge=acknowledge)) is None:
@@ -357,5 +354,5 @@ class Feed:
         if self._options.drop_flat and self.group_size == 1:
             raise InputError("a group of one is always flat: raise group_size, or pass drop_flat=False.")
         scheduler = self._engine.scheduler
-        group = self._open_host.call(scheduler.deliver if acknowledge else scheduler.lend)
+        group = self._open_thread.call(scheduler.deliver if acknowledge else scheduler.lend)
         return None if group is None else make_group(group.id, group.oldest_version, group.rows)

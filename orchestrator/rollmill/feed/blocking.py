@@ -70,7 +70,7 @@ class BlockingFeed:
         return group
 
     def _block(self, work: Coroutine[Any, Any, T]) -> T:
-        future = self._feed._open_host.submit(work)
+        future = self._feed._open_thread.submit(work)
         try:
             return future.result()
         finally:

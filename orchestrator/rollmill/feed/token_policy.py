@@ -11,8 +11,8 @@ from dataclasses import KW_ONLY, dataclass, field
 from functools import partial
 from typing import Any, Literal, NamedTuple
 
-from rollmill.feed.policy_calls import Loop, call_generate, call_parse
 from rollmill.feed.template import Template, end_text
+from rollmill.feed.trainer_calls import Loop, call_generate, call_parse
 from rollmill.sweep.plan import Plan
 from rollmill_envs.errors import InputError
 from rollmill_envs.protocol import Message, Prompt
@@ -21,15 +21,21 @@ from rollmill_workers.models.apis.dialect import DEFAULT_OUTPUT_TOKENS, request_
 from rollmill_workers.models.apis.reply import aborted, name_calls
 from rollmill_workers.models.chat import Chat, MessageChat
 from rollmill_workers.models.retries import Retries
-from rollmill_workers.models.tokens.formats import Parser, UnreadableError, Written, find_parser, parse_tagged, read
+from rollmill_workers.models.tokens.formats import (
+    PROMPT_END,
+    Parser,
+    UnreadableError,
+    Written,
+    find_parser,
+    parse_tagged,
+    read,
+)
 from rollmill_workers.models.tokens.history import STAND_IN, History, Span, seed_after
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage, assistant_message
 from rollmill_workers.policy.steering import Steering
 from rollmill_workers.settings import Sampling
-from rollmill_workers.trial.api import Trial
-from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
+from rollmill_workers.trial.offline import offered_tools
 
-_PROMPT_END = 32
 _OTHER_FORMAT = (
     "Give the tokenizer a chat template with tools and a `response_template`, or pass `parse=`. "
     "`agent.strategy: react` needs neither."
@@ -204,7 +210,7 @@ class LocalPolicy:
         tokens, cut = history.joined(prompt, span), sample.finish != "stop"
         ids, decode = tokens.output_ids, self._template.decode
         end = end_text(self._policy.tokenizer, ids)
-        written = Written(decode(ids).removesuffix(end), end, decode(prompt[-_PROMPT_END:]), chat.prompt.tools, ids)
+        written = Written(decode(ids).removesuffix(end), end, decode(prompt[-PROMPT_END:]), chat.prompt.tools, ids)
         turn = await read(self._parse, written, cut=cut)
         turn.text = self._template.without_special(turn.text, ids)
         turn.finish, turn.usage, turn.tokens = "length" if cut else "stop", Usage(len(prompt), len(ids)), tokens
@@ -228,14 +234,8 @@ def _blanked(message: Message) -> Message:
 
 async def offers_tools(plan: Plan) -> bool:
     """Whether the default agent has tools in the first task of any suite."""
-    offered: list[object] = []
-
-    async def look(trial: Trial) -> None:
-        offered.extend(trial.tools)
-
     for cell, selection in zip(plan.job.cells, plan.selections, strict=True):
-        if cell.strategy.use == "tool-calling" and not offered:
-            suite = load_suite(cell.source)
-            setup = offline_setup(suite, look, FixedReply(suite.info.simulated_user[0]))
-            await play_offline(setup, selection.task_ids[0], plan.seed, graded=False)
-    return bool(offered)
+        is_default = cell.strategy.use == "tool-calling"
+        if is_default and await offered_tools(load_suite(cell.source), selection.task_ids[0], plan.seed):
+            return True
+    return False

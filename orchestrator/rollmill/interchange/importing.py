@@ -88,20 +88,19 @@ class _Collection:
         for position, result in enumerate(read_results(path)):
             suite = self._suite or (result.origin or result).suite
             arm, columns = self._arm_of(result, fallback_name), _columns(result)
+            origin = result.origin
             try:
-                msgspec.json.encode(
-                    (suite, arm, result.task_id, result.source, result.origin and result.origin.reused_from)
-                )
+                msgspec.json.encode((suite, arm, result.task_id, result.source, origin and origin.reused_from))
             except UnicodeError as error:
                 raise InputError(f"{path}: the name {error.args[1]!a} is not valid text. Change it.") from error
-            if not result.origin and columns.get("task_hash"):
+            if not origin and columns.get("task_hash"):
                 self._check_version(suite, result.task_id, columns["task_hash"], path)
             trial = (suite, arm, result.task_id, position if result.repeat is None else result.repeat)
             slot = (index, trial[-1], earlier[trial])
             earlier[trial] += "error" not in columns  # A result after an error is its retry, in the same slot.
             self._cells[suite, arm].slots[result.task_id].add(slot)
             self._cells[suite, arm].sources[result.source] = None
-            if origin := result.origin:
+            if origin:
                 if origin.forked_from:
                     raise InputError(f"{path}: holds forks of one trial, which are no score of an arm. Leave it out.")
                 self._cells[suite, arm].add_origin(origin)

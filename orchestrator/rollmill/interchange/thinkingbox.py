@@ -21,6 +21,7 @@ from rollmill.interchange.common import (
 )
 from rollmill_envs.protocol import Message
 from rollmill_tasks.thinkingbox.benchmark import DOMAIN_OF_SCENARIO
+from rollmill_workers.models.turn import call_as_dict
 
 _THEIR_ENDINGS = ("done", "end_turn_tool", "agent_error", "agent_limit", "user_limit", "user_done", "no_user_llm")
 _NEAREST_ENDING = {
@@ -165,8 +166,7 @@ def _extend(reply: Message, event: _Text | _ToolCall | _ParallelToolCall) -> Non
         reply[key] = f"{reply[key]}\n{event.content}" if reply.get(key) else event.content
         return
     for call in event.tool_calls if isinstance(event, _ParallelToolCall) else [event]:
-        function = {"name": call.name, "arguments": json.dumps(call.arguments)}
-        reply.setdefault("tool_calls", []).append({"id": call.id, "type": "function", "function": function})
+        reply.setdefault("tool_calls", []).append(call_as_dict(call.id, call.name, json.dumps(call.arguments)))
 
 
 def write(trials: Iterable[Trial]) -> Iterator[str]:

@@ -22,8 +22,7 @@ from rollmill_envs.references import map_texts
 from rollmill_envs.secret_filter import hide
 from rollmill_tasks.loader import BUILT_IN
 from rollmill_workers.models.wire.codec import encode
-from rollmill_workers.trial.api import Trial as AgentTrial
-from rollmill_workers.trial.offline import FixedReply, offline_setup, play_offline
+from rollmill_workers.trial.offline import offered_tools
 
 TRAINING_FORMATS = ("sft", "preference")
 _ALLOW = "--allow-test-split"
@@ -83,15 +82,8 @@ class TrainingData:
     def _read_tools(self, suite: str, arm: str, task_id: str) -> list[dict[str, Any]]:
         if (suite, arm) in self._tools_in_text:
             return []
-
-        tools: list[dict[str, Any]] = []
-
-        async def look(trial: AgentTrial) -> None:
-            tools.extend(map_texts(msgspec.json.decode(encode(trial.tools)), hide))
-
-        setup = offline_setup(self._suites[suite, arm], look, FixedReply("Hello."))
-        asyncio.run(play_offline(setup, task_id, 0, graded=False))
-        return tools
+        tools = asyncio.run(offered_tools(self._suites[suite, arm], task_id))
+        return [map_texts(tool, hide) for tool in msgspec.json.decode(encode(tools))]
 
 
 def _planned_suites(manifest: Manifest, cells: Sequence[CellRecord]) -> dict[tuple[str, str], BaseSuite]:

@@ -99,13 +99,10 @@ def _interval(found: Spread, values: Array, scale: Scale) -> tuple[float, float]
     """Student's, with Johnson's correction on the side of the long tail, which counts and durations have."""
     if found.samples < 2:
         return None
-    if sqrt(found.variance) <= _ROUNDING * abs(
-        found.mean
-    ):  # tasks that the samples missed may lie anywhere on the scale
-        missed = missed_share(found.samples)
-        return found.mean - missed * max(found.mean - scale.low, 0), found.mean + missed * max(
-            scale.high - found.mean, 0
-        )
+    if sqrt(found.variance) <= _ROUNDING * abs(found.mean):
+        missed = missed_share(found.samples)  # such tasks may lie anywhere on the scale
+        below, above = max(found.mean - scale.low, 0), max(scale.high - found.mean, 0)
+        return found.mean - missed * below, found.mean + missed * above
     critical, deviation = t_quantile(1 - ALPHA / 2, found.freedom), float(values.std())
     skew = float(np.mean(((values - found.mean) / deviation) ** 3)) if deviation else 0.0
     shift, error = skew * (2 * critical**2 + 1) / (6 * sqrt(found.balanced_samples)), sqrt(found.variance)

@@ -42,13 +42,10 @@ class Report:
         runs = [one.run for one in tables]
         labelled = layout.label_runs(runs)
         factors = [factor for run in runs for cell in run.manifest.cells for factor in cell.factors]
-        if (
-            by is not None
-            and not by.startswith(METADATA)
-            and by not in (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, *factors)
-        ):
+        columns = (*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS)
+        if by is not None and not by.startswith(METADATA) and by not in (*columns, *factors):
             by = next((name for name in (f"agent.{by}", f"suite.{by}") if name in factors), by)  # As in arms' names.
-            check_choice("by", by, [*layout.TASK_COLUMNS, *layout.TRIAL_COLUMNS, f"{METADATA}KEY", *factors])
+            check_choice("by", by, [*columns, f"{METADATA}KEY", *factors])
         if baseline is not None:
             check_choice("baseline", baseline, layout.arm_names(labelled).values())
         self._factor = by if by in factors else None
@@ -101,7 +98,7 @@ class Report:
             if factor and control:
                 rivals = layout.pool_by_factor(rivals, factor)
                 baseline = f"{factor}={control.cell.factors.get(factor, NO_VALUE)}"
-            self._summaries |= {line: summarise(line, False) for line in rivals if line not in self._summaries}
+            self._summaries |= {line: summarise(line) for line in rivals if line not in self._summaries}
             arms = [
                 replace(self._summaries[line], baseline=line.arm == baseline and not line.forked_from)
                 for line in rivals

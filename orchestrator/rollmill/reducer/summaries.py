@@ -13,7 +13,8 @@ from rollmill.reducer.tally import Tally, families, restart_bounds
 MOST_COMMON = 10
 
 
-def summarise(tally: Tally, baseline: bool) -> ArmSummary:
+def summarise(tally: Tally) -> ArmSummary:
+    """The report sets `baseline` and `pareto`, which depend on the other lines."""
     scores, scored = tally.scores, len(tally.trials)
     passes, most_results = int(tally.trials["passed"].sum()), int(scores.scored.max(initial=0))
     repeats = most_results if tally.open_ended else max(tally.cell.repeats, most_results)
@@ -32,7 +33,7 @@ def summarise(tally: Tally, baseline: bool) -> ArmSummary:
         factors=tally.cell.factors,
         slice=tally.slice,
         run=tally.run,
-        baseline=baseline,
+        baseline=False,
         simulated=tally.cell.simulated,
         provisional=tally.provisional,
         reused_from=tally.reused_from,

@@ -147,7 +147,7 @@ def _match_settings(stored: Sequence[CellRecord], planned: Sequence[CellRecord])
     # A changed default of an option that the arm leaves alone is a change of code, on which a replay decides.
     for settings, likeness in product((in_effect, as_written), likenesses):
         keys = {id(cell): (_canonical(settings[id(cell)]), _canonical(likeness(cell))) for cell in cells}
-        _pair(stored, planned, matched, lambda cell, keys=keys: keys[id(cell)])  # type: ignore[misc]
+        _pair(stored, planned, matched, lambda cell: keys[id(cell)])  # noqa: B023
         if len(matched) == min(len(stored), len(planned)):
             break
     return matched

@@ -13,6 +13,7 @@ from rollmill.runtime.changes import Change, ChangedSweep
 from rollmill.runtime.continuation import Continuation
 from rollmill.runtime.coordinator import Coordinator, NoRecorder
 from rollmill.runtime.fresh_replay import replay_afresh
+from rollmill.runtime.schedule import take_first
 from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key, ungraded_trials
 from rollmill.runtime.tally import Tally
 from rollmill.store.recovery import Done
@@ -119,25 +120,19 @@ class ReplayCheck(Replays):
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
         if not (self._ungraded and self.remaining):
             return super().take(admit)
-        if not admit(self._ungraded[0].cell):
-            return None
-        lease = self._ungraded.popleft()
-        self.live[lease.trial_id] = {"trial_id": lease.trial_id}
-        self._untaken -= 1
+        if lease := take_first(self._ungraded, admit):
+            self.live[lease.trial_id] = {"trial_id": lease.trial_id}
+            self._untaken -= 1
         return lease
 
     def stored(self, key: Key, row: dict[str, Any]) -> Stored | None:
         change = self._changes[key[0]]
-        if row["record"] is None and self._mode == "check" and change.hidden_from_format_1(key[1]):
-            raise ChangedSweep(self._location, change.describe(key[1]))
-        if (
-            row["record"] is None
-            and self._plan.job.cells[key[0]].judge
-            and (change.unknown_code or change.parts(key[1]))
-        ):
-            self.notes[f"Format 1 stored no judge's replies, so its verdicts on {change.suite} are kept unchecked."] = (
-                None
-            )
+        if row["record"] is None:  # format 1
+            if self._mode == "check" and change.hidden_from_format_1(key[1]):
+                raise ChangedSweep(self._location, change.describe(key[1]))
+            if self._plan.job.cells[key[0]].judge and (change.unknown_code or change.parts(key[1])):
+                note = f"Format 1 stored no judge's replies, so its verdicts on {change.suite} are kept unchecked."
+                self.notes[note] = None
         stored = super().stored(key, row)
         return stored and self._paced(key[0], key[1], stored)
 
@@ -192,10 +187,8 @@ class ReplayCheck(Replays):
             self._differences, key=lambda one: one.kind in unstable or one.error.kind != "diverged"
         ):
             lease, error = difference.lease, difference.error
-            key, trial = (
-                (lease.cell, lease.task_id, lease.repeat),
-                f"trial {difference.shown_id[:12]} (task {lease.task_id!r})",
-            )
+            key = lease.cell, lease.task_id, lease.repeat
+            trial = f"trial {difference.shown_id[:12]} (task {lease.task_id!r})"
             if error.kind != "diverged":
                 self._cannot_check(key, f"the replay of {trial} failed with {error.error}")
             elif difference.kind in unstable:
@@ -219,9 +212,8 @@ class ReplayCheck(Replays):
             if len(self.notes) < _KEPT_DIFFERENCES:
                 self.notes[f"Resumed with --accept-changes after {said}. Earlier and later trials may differ."] = None
         elif change.unknown_code:
-            self.notes[f"Resumed from format 1: whether the code of {change.suite} changed could not be checked."] = (
-                None
-            )
+            note = f"Resumed from format 1: whether the code of {change.suite} changed could not be checked."
+            self.notes[note] = None
 
 
 def _candidates(is_feed: bool, all_of_them: bool) -> str:

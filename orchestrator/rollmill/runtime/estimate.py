@@ -116,12 +116,10 @@ def _trial_demands(cell: Cell, episode: _TaskSize) -> list[tuple[ModelSpec, _Dem
 async def _typical_episode(selection: Selection) -> _TaskSize:
     if not selection.suite.info.replayable:  # Its tools reach outside the trial, so a dry run must not call them.
         return _TaskSize()
-    ids = selection.task_ids
-    positions = {len(ids) * part // _SAMPLED_TASKS for part in range(_SAMPLED_TASKS)}
     played = []
-    for position in sorted(positions):
-        with blamed_on(f"{selection.suite.info.name}, task {ids[position]}"):
-            played.append(await _play(selection.suite, ids[position]))
+    for task_id in selection.sample(_SAMPLED_TASKS):
+        with blamed_on(f"{selection.suite.info.name}, task {task_id}"):
+            played.append(await _play(selection.suite, task_id))
     return _TaskSize(
         fmean(episode.prompt_tokens for episode in played),
         fmean(episode.solution_calls for episode in played),

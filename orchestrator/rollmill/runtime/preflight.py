@@ -4,7 +4,7 @@ These plays go to the run's own workers ahead of its trials, so they have the sa
 """
 
 import json
-from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from collections.abc import Callable, Collection, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -51,13 +51,13 @@ class _Sample:
     def refusal(self, *, under_way: bool) -> str | None:
         """A run that has scores goes on despite a failing solution, since that makes none of them too high."""
         ends = self.results["idle"].values()
-        if failed := [end.error for end in ends if isinstance(end, ErrorRow) and _names(end, SandboxError)]:
+        if failed := [end.error for end in ends if isinstance(end, ErrorRow) and _is_of_type(end, SandboxError)]:
             return f"{self.name}: its sandbox cannot start. {failed[0].partition(': ')[2]} No model was called."
         if all(map(self._solution_is_vacuous, self.task_ids)):
             return (
                 f"{self.name}: the solution changes nothing in the state in any sampled task "
-                f"({_listed(self.task_ids)}), and nothing else grades them, so an agent that does nothing would pass. "
-                "Have the tools write to the state that they are handed, or add a grade function, checks or says."
+                f"({', '.join(self.task_ids)}), and nothing else grades them, so an agent that does nothing would "
+                "pass. Have the tools write to the state that they are handed, or add a grade function, checks or says."
             )
         for task_id, reason in () if under_way else self._failed_solutions():
             if not self._needs_more_than_its_solution(task_id):
@@ -83,7 +83,7 @@ class _Sample:
         }
         for text, task_ids in found.items():
             if task_ids:
-                which = f"{len(task_ids)} of {len(self.task_ids)} sampled tasks ({_listed(task_ids)})"
+                which = f"{len(task_ids)} of {len(self.task_ids)} sampled tasks ({', '.join(task_ids)})"
                 cause = f" It raised {next(iter(raised.values()))[:200]}." if task_ids is raised else ""
                 if any(map(self._solution_is_vacuous, task_ids)):
                     cause = " Some solutions change nothing: tools must write to the state that they are handed."
@@ -99,7 +99,7 @@ class _Sample:
         """An outage or a grader's bug says nothing about the solution, and nor does a stand-in judge's verdict."""
         for task_id in self.task_ids:
             end = self.results["solution"].get(task_id)
-            if isinstance(end, ErrorRow) and _names(end, FailedSolution):
+            if isinstance(end, ErrorRow) and _is_of_type(end, FailedSolution):
                 yield task_id, end.error.partition(": ")[2]
             elif isinstance(end, Row) and not (end.passed or end.traceback) and end.judge_input_tokens == 0:
                 failed = unmet(_checks(end))
@@ -174,18 +174,12 @@ def _samples(plan: Plan) -> Iterator[_Sample]:
         if selection.suite.info.replayable and cell.source.use not in BUILT_IN:
             cells.setdefault(selection, []).append(position)
     for selection, positions in cells.items():
-        ids = selection.task_ids
-        places = sorted({len(ids) * part // SAMPLE for part in range(SAMPLE)})
-        yield _Sample(plan.job.cells[positions[0]].suite, selection, positions, [ids[place] for place in places])
+        yield _Sample(plan.job.cells[positions[0]].suite, selection, positions, selection.sample(SAMPLE))
 
 
-def _names(row: ErrorRow, kind: type[Exception]) -> bool:
+def _is_of_type(row: ErrorRow, kind: type[Exception]) -> bool:
     return kind.__name__ in row.error.partition(":")[0]
 
 
 def _checks(row: Row) -> list[CheckResult]:
     return [CheckResult(**check) for check in json.loads(row.grade).get("checks", ())]
-
-
-def _listed(names: Iterable[str]) -> str:
-    return ", ".join(names)

@@ -172,11 +172,11 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     return LocalFolder(location.removeprefix("file://"))
 
 
-def read_list(folder: Folder, name: str, shape: type[list[T]], advice: str) -> list[T]:
+def read_json(folder: Folder, name: str, shape: type[T], advice: str) -> T | None:
     """A JSON file that a run need not have. `advice` ends the message if it is damaged."""
     try:
         return msgspec.json.decode(folder.read(name), type=shape)
     except FileNotFoundError:
-        return []
+        return None
     except msgspec.DecodeError as error:
         raise InputError(f"{name} in {folder.location} is damaged ({error}){advice}") from error

@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollmill.store.folder import Folder, read_list
+from rollmill.store.folder import Folder, read_json
 
 NAME = "labels.json"
 
@@ -22,7 +22,7 @@ class TaskLabels(msgspec.Struct):
 
 
 def read_labels(folder: Folder) -> list[TaskLabels]:
-    return read_list(folder, NAME, list[TaskLabels], ": `rollmill resume` writes it again")
+    return read_json(folder, NAME, list[TaskLabels], ": `rollmill resume` writes it again") or []
 
 
 def write_labels(folder: Folder, labels: list[TaskLabels]) -> None:

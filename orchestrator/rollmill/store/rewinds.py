@@ -2,7 +2,7 @@
 
 import msgspec
 
-from rollmill.store.folder import Folder, read_list
+from rollmill.store.folder import Folder, read_json
 
 _NAME = "feed/rewinds.json"
 
@@ -15,7 +15,7 @@ class Rewind(msgspec.Struct):
 
 
 def read_rewinds(folder: Folder) -> list[Rewind]:
-    return read_list(folder, _NAME, list[Rewind], ". Remove it to count all rows.")
+    return read_json(folder, _NAME, list[Rewind], ". Remove it to count all rows.") or []
 
 
 def add_rewinds(folder: Folder, new: list[Rewind]) -> None:

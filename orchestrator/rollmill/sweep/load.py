@@ -23,8 +23,10 @@ SweepSource = str | os.PathLike[str] | Mapping[str, Any] | Sweep
 _TEXT_KEYS = TEXT_KEYS | {"use", "model", "endpoint", "revision", "arm", "label", *(f"{role}.model" for role in ROLES)}
 
 
-def load_sweep(source: SweepSource, overrides: Mapping[str, Any] | None = None) -> Sweep:
+def load_sweep(source: SweepSource, overrides: Mapping[str, Any] | None = None, *, simulate: bool = False) -> Sweep:
     """`overrides` has dotted keys, as `--set` does."""
+    if simulate:
+        overrides = {**(overrides or {}), "simulate": True}
     if isinstance(source, Sweep):
         data, origin = source.as_data(), Origin(source.origin.name, source.origin.lines, {*source.origin.overridden})
     elif isinstance(source, Mapping):

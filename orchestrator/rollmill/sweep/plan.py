@@ -31,6 +31,10 @@ class Selection:
     def has(self, task_id: str) -> bool:
         return task_id in self._selected
 
+    def sample(self, size: int) -> list[str]:
+        """At most so many task ids, evenly spaced."""
+        return [self.task_ids[at] for at in sorted({len(self.task_ids) * part // size for part in range(size)})]
+
     @cached_property
     def _selected(self) -> Container[str]:
         ids = self.task_ids

@@ -16,7 +16,7 @@ from rollmill.sweep.arms import Combination, Pattern, arm_name, baselines, check
 from rollmill.sweep.code import with_imports
 from rollmill.sweep.keys import read_keys
 from rollmill.sweep.plan import Plan
-from rollmill.sweep.roles import ModelFinder, role_settings
+from rollmill.sweep.roles import ModelFinder, role_settings, written_settings
 from rollmill.sweep.secrets import secret_variables
 from rollmill.sweep.shorthand import canonical
 from rollmill.sweep.spec import AgentEntry, RoleEntry, Sweep
@@ -69,9 +69,8 @@ def make_plan(sweep: Sweep, simulated_url: str | None = None, *, with_keys: bool
         for position, (cell, arm, meaning) in enumerate(zip(cells, arms, settings, strict=True))
     ]
     if sweep.stop_early and (sweep.repeats == 1 or len(chosen) == len(cells)):
-        builder.notices["stop_early saves nothing here: it needs several repeats, and an arm beside the baseline."] = (
-            None
-        )
+        notice = "stop_early saves nothing here: it needs several repeats, and an arm beside the baseline."
+        builder.notices[notice] = None
     keys = keys_for(sweep, cells) if with_keys else {}
     job = Job(tuple(cells), sweep.run, keys, secret_variables=secrets)
     require_prices(job)
@@ -163,7 +162,7 @@ class _CellBuilder:
             factors=factors,
             source=arm.suite.source,
             behaviour=AgentSettings(**{field: getattr(arm.agent, field) for field in AgentSettings.model_fields}),
-            agent=self._spec(alias, arm.agent, self._written(arm, "agent"), _model_place(arm, "agent")),
+            agent=self._role_spec(arm, "agent", alias, arm.agent),
             user=self._helper(arm, "user") if "user" in needs else None,
             judge=self._helper(arm, "judge") if "judge" in needs else None,
             faults=arm.suite.faults,
@@ -172,14 +171,14 @@ class _CellBuilder:
             expected=arm.suite.expected,
         )
 
+    def _role_spec(self, arm: _Arm, role: str, alias: str, settings: RoleEntry) -> ModelSpec:
+        place = next((one.place for one in arm.combination.choices if one.key == f"{role}.model"), (role, "model"))
+        return self._spec(alias, settings, written_settings(self._sweep, role, arm.combination), place)
+
     def _spec(self, alias: str, settings: RoleEntry, written: RoleEntry, place: KeyPath) -> ModelSpec:
         spec = self._finder.spec(alias, settings, written, place)
         words = spec.endpoint.api_key_command
         return replace(spec, key_command=KeyCommand(words, str(self._sweep.directory))) if words else spec
-
-    def _written(self, arm: _Arm, role: str) -> RoleEntry:
-        kind = AgentEntry if role == "agent" else RoleEntry
-        return role_settings(self._sweep, role, kind, arm.combination.within(role), {})
 
     def _other_models(self, arm: _Arm) -> dict[str, ModelSpec]:
         specs = {}
@@ -202,7 +201,7 @@ class _CellBuilder:
                 raise self._sweep.origin.error((role, "model"), message)
             alias = self._agent_models[0]
             self.notices[f"{role}.model is not set, so the agent's model, {alias}, also plays the {role}."] = None
-        return self._spec(alias, settings, self._written(arm, role), _model_place(arm, role))
+        return self._role_spec(arm, role, alias, settings)
 
     def _meaning(self, cell: Cell, arm: _Arm) -> dict[str, Any]:
         """All that can change a trial's result, but for the suite's own content."""
@@ -282,10 +281,6 @@ def _plain(value: Any) -> Any:
 
 def _section(role: str) -> str:
     return role.replace("agent.", "agent.models.", 1)
-
-
-def _model_place(arm: _Arm, role: str) -> KeyPath:
-    return next((choice.place for choice in arm.combination.choices if choice.key == f"{role}.model"), (role, "model"))
 
 
 def _record(cell: Cell, arm: _Arm, settings: dict[str, Any], repeats: int, baseline: bool) -> CellRecord:

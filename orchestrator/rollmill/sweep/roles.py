@@ -6,10 +6,10 @@ from difflib import get_close_matches
 from typing import Any, TypeVar
 from urllib.parse import urlsplit
 
-from rollmill.sweep.arms import Choice
+from rollmill.sweep.arms import Choice, Combination
 from rollmill.sweep.keys import same_host
 from rollmill.sweep.shorthand import with_value
-from rollmill.sweep.spec import ModelEntry, RoleEntry, Sweep
+from rollmill.sweep.spec import AgentEntry, ModelEntry, RoleEntry, Sweep
 from rollmill_tasks.origin import KeyPath, Origin, suggest
 from rollmill_workers.job import ModelSpec
 from rollmill_workers.models.prices import price_of
@@ -37,6 +37,11 @@ def role_settings(
     if "extra_body" in inherited:
         own["extra_body"] = {**inherited["extra_body"], **own.get("extra_body", {})}
     return Origin("the suite's defaults").validate(kind, inherited | own, at=(role,))
+
+
+def written_settings(sweep: Sweep, role: str, combination: Combination) -> RoleEntry:
+    """Without the suite's defaults."""
+    return role_settings(sweep, role, AgentEntry if role == "agent" else RoleEntry, combination.within(role), {})
 
 
 class ModelFinder:

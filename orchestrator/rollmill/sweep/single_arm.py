@@ -6,9 +6,9 @@ from typing import Any
 from rollmill.sweep.agents import PROGRAM_SETTINGS
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import arms_of
-from rollmill.sweep.roles import role_settings
+from rollmill.sweep.roles import written_settings
 from rollmill.sweep.shorthand import ROLES, with_value
-from rollmill.sweep.spec import AgentEntry, RoleEntry, Sweep
+from rollmill.sweep.spec import Sweep
 from rollmill_envs.errors import InputError
 
 _KEPT = ("seed", "endpoints", "models", "run", "simulate", "directory")
@@ -24,8 +24,7 @@ def single_arm(sweep: Sweep, suite: str, factors: Mapping[str, str], overrides: 
         entry = with_value(entry, choice.path, choice.value)
     data: dict[str, Any] = {key: whole[key] for key in _KEPT if key in whole} | {"suites": [entry]}
     for role in ROLES:
-        kind = AgentEntry if role == "agent" else RoleEntry
-        data[role] = role_settings(sweep, role, kind, arm.combination.within(role), {}).model_dump(exclude_unset=True)
+        data[role] = written_settings(sweep, role, arm.combination).model_dump(exclude_unset=True)
         # A user or a judge that the agent's model played stays that model, whichever the agent now gets.
         data[role].setdefault("model", arm.agent.model)
     options = data["agent"].get("options", {})

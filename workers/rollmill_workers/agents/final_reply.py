@@ -22,9 +22,9 @@ def final_reply(stdout: str, record: Record) -> str | None:
     for turn in reversed(turns):
         if words and turn.text.strip() == words:
             return turn.text
-    return (
-        _last_words(turns[-1]) if turns and _is_a_log(words, turns, map(as_text, record.results)) else words
-    ) or None
+    if turns and _is_a_log(words, turns, map(as_text, record.results)):
+        words = _last_words(turns[-1])
+    return words or None
 
 
 def _is_a_log(stdout: str, turns: list[Turn], results: Iterable[str]) -> bool:

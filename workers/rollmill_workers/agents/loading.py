@@ -30,8 +30,7 @@ def locate_agent(strategy: str | AgentFunction, base_dir: Path) -> AgentRef:
     """`strategy` is a built-in name, a function, or a file or module, with `:NAME` if its function is not `agent`."""
     if not isinstance(strategy, str) or strategy in BUILT_IN:
         return AgentRef(strategy)
-    place, colon, function = strategy.rpartition(":")
-    place, function = (place, function) if colon and function.isidentifier() else (strategy, "agent")
+    place, function = user_code.split_name(strategy, "agent")
     use, root = user_code.locate(place, base_dir)
     return AgentRef(use, function, root)
 
@@ -58,9 +57,8 @@ def load_agent(ref: AgentRef) -> Callable[[Any], Awaitable[str | None]]:
 
     def agent(trial: Any) -> Awaitable[str | None]:
         scope.apply()
-        return (
-            function(trial, **deepcopy(options)) if options else function(trial)
-        )  # no trial sees what another did to a list
+        # Copied, so that no trial sees what another did to a list.
+        return function(trial, **deepcopy(options)) if options else function(trial)
 
     return agent
 

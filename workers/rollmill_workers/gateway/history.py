@@ -17,7 +17,7 @@ class History:
         """Calls that the model has made and the program has not, with their reply's position in the record."""
 
     def add(self, position: int, turn: Turn) -> None:
-        self._replies.setdefault(_gist(assistant_message(turn)), []).append(turn)
+        self._replies.setdefault(_reply_key(assistant_message(turn)), []).append(turn)
         self._open_calls += [(position, call) for call in turn.calls]
 
     def restored(self, messages: Iterable[Message]) -> list[Message]:
@@ -26,9 +26,9 @@ class History:
         seen: Counter[int] = Counter()
         result = []
         for message in messages:
-            if message["role"] == "assistant" and (turns := self._replies.get(gist := _gist(message))):
-                message = assistant_message(turns[min(seen[gist], len(turns) - 1)])
-                seen[gist] += 1
+            if message["role"] == "assistant" and (turns := self._replies.get(key := _reply_key(message))):
+                message = assistant_message(turns[min(seen[key], len(turns) - 1)])
+                seen[key] += 1
             result.append(message)
         return result
 
@@ -46,7 +46,7 @@ class History:
         return position, ToolCall(call.id, name, call.arguments if exact and arguments is not None else text)
 
 
-def _gist(message: Message) -> int:
+def _reply_key(message: Message) -> int:
     calls: Sequence[Message] = message.get("tool_calls") or ()
     made = [(c["id"], c["function"]["name"], parse_arguments(c["function"]["arguments"]) or {}) for c in calls]
     return digest_of([(message["content"] or "").strip(), made])

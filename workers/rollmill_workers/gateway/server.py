@@ -18,7 +18,7 @@ from rollmill_workers.gateway.fronts.chat import ChatFront
 from rollmill_workers.gateway.fronts.front import Asked, Front, Refusal, unsupported
 from rollmill_workers.gateway.fronts.messages import MessagesFront
 from rollmill_workers.gateway.fronts.responses import ResponsesFront
-from rollmill_workers.gateway.session import Call, Session, is_connected, over
+from rollmill_workers.gateway.session import Call, Session, episode_over, is_connected
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import decode_loosely, encode, mend
 from rollmill_workers.trial.api import Trial
@@ -107,23 +107,19 @@ class Gateway:
             return await _answer(request, session, front, await _body(request))
         except Refusal as refusal:
             if refusal.status != 410 and not is_mcp:
-                session.refused(refusal)
+                session.refusal = refusal
             return _error(front, refusal)
-        except (
-            ConnectionError,
-            HttpProcessingError,
-            web.RequestPayloadError,
-        ):  # the client has gone, or speaks no HTTP
-            return web.Response(status=400)
+        except (ConnectionError, HttpProcessingError, web.RequestPayloadError):
+            return web.Response(status=400)  # the client has gone, or speaks no HTTP
         except Exception as error:  # ours, so it must not become the agent's score
             if not session.closed:
                 session.episode.abort(error)
-            return _error(front, over())
+            return _error(front, episode_over())
 
     async def _serve_mcp(self, request: web.BaseRequest, session: Session, body: bytes) -> web.StreamResponse:
         if self._mcp is None:
             session.episode.abort(AgentFailed("Serving the tools over MCP needs `pip install 'rollmill[mcp]'`."))
-            raise over()
+            raise episode_over()
         return await self._mcp.handle(request, session, body)
 
 
@@ -144,7 +140,7 @@ async def _answer(request: web.BaseRequest, session: Session, front: Front, body
     begun = await _wait(request, session, call, front if streamed else None, kind)
     if not is_connected(request):
         raise ConnectionResetError
-    outcome = over() if call.task.cancelled() else call.task.result()
+    outcome = episode_over() if call.task.cancelled() else call.task.result()
     if begun and isinstance(outcome, Refusal) and not streamed:
         # It is too late for a status. The client takes this for a lost connection, and its next try gets the error.
         assert request.transport

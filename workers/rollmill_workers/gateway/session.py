@@ -50,7 +50,7 @@ class Server(Protocol):
     async def serve_also(self, listener: socket.socket) -> asyncio.Server: ...
 
 
-def over() -> Refusal:
+def episode_over() -> Refusal:
     return Refusal(410, "episode_over", "The episode is over.")
 
 
@@ -148,7 +148,7 @@ class Session:
         """Of all calls over MCP, by the ids that their clients gave them."""
         self._undelivered: list[Call] = []
         self._delivered: deque[Call] = deque(maxlen=_KEPT_REPLIES)
-        self._refusal: Refusal | None = None
+        self.refusal: Refusal | None = None
         """Of the latest request for a model."""
         self._has_spoken = self.closed = False
         """The model's latest reply called no tool, so that its work may be done."""
@@ -186,9 +186,6 @@ class Session:
             self._delivered.append(call)
         call.request = None
 
-    def refused(self, refusal: Refusal) -> None:
-        self._refusal = refusal
-
     async def _chat(self, asked: Asked) -> Turn | Refusal:
         episode = self.episode
         try:
@@ -197,20 +194,20 @@ class Session:
                 self._history.restored(self._with_prompt_images(asked.messages)), asked.tools, **keywords
             )
         except ContextOverflow:
-            self._refusal = Refusal(400, OVERFLOW, _TOO_LONG)
+            self.refusal = Refusal(400, OVERFLOW, _TOO_LONG)
             self._has_spoken = True
-            return self._refusal
+            return self.refusal
         except Refusal as refusal:
-            self._refusal = refusal
+            self.refusal = refusal
             return refusal
         except Exception as error:
             episode.abort(error)
-            return over()
+            return episode_over()
         position = self._model.latest
         turn = episode.turn_at(position)
         assert turn
         self._history.add(position, turn)
-        self._refusal, self._has_spoken = None, not turn.calls
+        self.refusal, self._has_spoken = None, not turn.calls
         return turn
 
     def _with_prompt_images(self, messages: list[Message]) -> list[Message]:
@@ -241,7 +238,7 @@ class Session:
             self._refuse_if_given_up()
         finally:
             del self._tool_calls[task]
-        return (str(over()), True) if task.cancelled() else task.result()
+        return (str(episode_over()), True) if task.cancelled() else task.result()
 
     async def _call_tool(self, name: str, arguments: dict[str, Any]) -> tuple[str | Parts, bool]:
         text = encode(arguments).decode()
@@ -250,7 +247,7 @@ class Session:
                 return f"Error: {SPEAK} takes a `message`.", True
             position, _ = self.call_behind(name, text) or (NONE, None)
             answer = await self.episode.act(Action(None, words, None, position))
-            return (str(over()), True) if answer is None else (answer["content"], False)
+            return (str(episode_over()), True) if answer is None else (answer["content"], False)
         # A tool's error is a result like any other. Some clients raise on one that is flagged, or reword it.
         return (await self._trial.call({"name": name, "arguments": text}))["content"], False
 
@@ -276,7 +273,7 @@ class Session:
 
     def explain(self, end: End) -> End:
         """How the episode ended, given what the agent was last told."""
-        refusal = self._refusal
+        refusal = self.refusal
         if refusal and refusal.code == OVERFLOW:
             return End("context_overflow") if end.traceback else end
         if refusal and (end.traceback or not self._has_spoken):

@@ -63,11 +63,10 @@ class RejectionError(CallError):
 
 
 def classify_response(status: int, headers: Mapping[str, str], body: bytes) -> CallError:
-    text = body.decode(errors="replace")
     try:
         payload = decode_loosely(body.strip().removeprefix(b"data:"))
     except (ValueError, RecursionError):
-        payload = text
+        payload = body.decode(errors="replace")
     return _classify(f"HTTP {status}", status, headers, payload)
 
 

@@ -6,8 +6,8 @@ from collections.abc import Iterable, Sequence
 
 import msgspec
 
-from rollmill_workers.models.tokens.history import shared_length
 from rollmill_workers.models.turn import Tokens, Turn
+from rollmill_workers.prefix import shared_length
 
 NO_IDS = "the server gave no token ids"
 

@@ -1,6 +1,7 @@
 """Playing a task with a scripted agent and no model, as `audit`, the estimate and the check before a run do."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
+from typing import Any
 
 from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import BaseSuite, Call, Message, Prompt
@@ -75,3 +76,16 @@ async def play_offline(setup: Setup, task_id: str, seed: int, *, graded: bool = 
     if episode.end and episode.end.traceback:
         raise ValueError(episode.end.traceback.splitlines()[-1])
     return grade
+
+
+async def offered_tools(suite: BaseSuite, task_id: str, seed: int = 0) -> list[Mapping[str, Any]]:
+    """The schemas that an agent is handed, which only an opened environment can tell."""
+    tools: list[Mapping[str, Any]] = []
+
+    async def look(trial: Trial) -> None:
+        tools.extend(trial.tools)
+
+    await play_offline(
+        offline_setup(suite, look, FixedReply(suite.info.simulated_user[0])), task_id, seed, graded=False
+    )
+    return tools

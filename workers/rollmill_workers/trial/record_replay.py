@@ -135,7 +135,7 @@ class RecordReplay(Replay):
         if self.live:
             return
         for number in range(self._done, len(self._actions)):
-            if number not in self._claimed and _same_deed(self._events[self._actions[number]], action):
+            if number not in self._claimed and _same_action(self._events[self._actions[number]], action):
                 self._claimed.add(number)
                 break
         else:
@@ -174,7 +174,7 @@ class RecordReplay(Replay):
         stored = self._events[self._actions[self._done]]
         assert type(stored) is Action and action.commands
         old, new = stored.commands, action.commands
-        if not (old and old.text is not None and _same_deed(stored, action) and _same(old.elsewhere, new.elsewhere)):
+        if not (old and old.text is not None and _same_action(stored, action) and _same(old.elsewhere, new.elsewhere)):
             return None
         # An ended episode's files are put back at its end, or compared there.
         return stored if self._files or _same(old.effects, new.effects) else None
@@ -219,7 +219,7 @@ class RecordReplay(Replay):
             if stored.prompt != event.prompt and self.mode not in ("regrade", "check grading"):
                 return "it has another system prompt, or other tools"
         elif type(stored) is Action and type(event) is Action:
-            if not _same_deed(stored, event):
+            if not _same_action(stored, event):
                 return f"it stands where {_subject(stored)} stood"
             if stored.result != event.result:
                 return self._was([stored.result], shown) + _cause(stored.commands, event.commands, shown)
@@ -376,7 +376,7 @@ def _jitter(seconds: float) -> float:
     return 0.2 + seconds / 10
 
 
-def _same_deed(stored: Any, action: Action) -> bool:
+def _same_action(stored: Any, action: Action) -> bool:
     return bool(stored.tool == action.tool and stored.text == action.text and stored.call_id == action.call_id)
 
 

@@ -7,6 +7,7 @@ from typing import Any
 from rollmill_envs.protocol import Message
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.messages import Stored
+from rollmill_workers.prefix import shared_length
 from rollmill_workers.trial.events import (
     Action,
     End,
@@ -124,10 +125,6 @@ def contrast(before: Sequence[Message] | None, now: Sequence[Message]) -> str:
     old, new = (
         hide_in_error("\n".join(str(message.get("content")) for message in side)) for side in (before or (), now)
     )
-    start = max(
-        0,
-        next((at for at, pair in enumerate(zip(old, new, strict=False)) if pair[0] != pair[1]), min(len(old), len(new)))
-        - _SHOWN_CHARS // 4,
-    )
+    start = max(0, shared_length(old, new) - _SHOWN_CHARS // 4)
     old, new = (f"{'...' * bool(start)}{text[start : start + _SHOWN_CHARS]!r}" for text in (old, new))
     return f"it was {'something else' if before is None else old} and is now {new}"

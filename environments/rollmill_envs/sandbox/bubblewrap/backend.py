@@ -6,7 +6,7 @@ import os
 import shlex
 import socket
 import sys
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from functools import partial
 from pathlib import Path
@@ -85,15 +85,12 @@ BUBBLEWRAP = Bubblewrap()
 
 
 async def _start(sandbox: Sandbox, fill: Fill | None, *, grading: bool) -> "_Instance":
-    def filling(folder: Path) -> Awaitable[None]:
-        assert fill
-        return _in_thread(partial(fill, folder))
-
+    filling = (lambda folder: _in_thread(partial(fill, folder))) if fill else None
     async with _turn_to_start():
         space = Space(await _in_thread(partial(Layers, sandbox), Layers.release))
         try:
             # A grader has room to work, however full the agent left the disk.
-            await space.open((sandbox.disk_mb << 20) * (1 + grading), sandbox.network, filling if fill else None)
+            await space.open((sandbox.disk_mb << 20) * (1 + grading), sandbox.network, filling)
         except BaseException:
             space.close()
             raise

@@ -14,12 +14,12 @@ _FEW_LOST, _SHARE_LOST = 3, 0.1
 
 
 class Health:
-    """Each complaint is made once. Asking again starts afresh, so a trainer can first change what was wrong."""
+    """Each error is given once. Asking again starts afresh, so a trainer can first change what was wrong."""
 
     def __init__(self, patience: int | None, tasks: int) -> None:
         self._patience = patience or min(max(2 * tasks, _PATIENCE[0]), _PATIENCE[1])
-        self._fruitless: Counter[str] = Counter()
-        """Groups dropped since the last that had a signal."""
+        self._dropped: Counter[str] = Counter()
+        """By reason, the groups dropped since the last that had a signal."""
         self._lost: deque[bool] = deque(maxlen=_RECENT_GROUPS)
         self._since_restart, self._excused_before = _RECENT_GROUPS, 0
         self.last_error = ""
@@ -30,13 +30,13 @@ class Health:
         """A group has finished. `lost` is for one that the policy's own doing may have cost, or had drawn again."""
         self._lost.append(lost)
         if dropped is None:
-            self._fruitless.clear()
+            self._dropped.clear()
         else:
-            self._fruitless[dropped] += dropped != "rewound"
+            self._dropped[dropped] += dropped != "rewound"
 
     def forget_errors(self) -> None:
         """They were those of a name or a server that is no longer the policy's."""
-        del self._fruitless["error"]
+        del self._dropped["error"]
 
     def blames_restart(self, group_id: int, next_id: int, *, restarted: bool) -> bool:
         """Restarts are excused for one interruption, as a lost worker. If they go on, episodes may be causing them."""
@@ -53,8 +53,7 @@ class Health:
         lost = self._lost.count(True)
         return self.failure is not None or (lost >= _FEW_LOST and lost > _SHARE_LOST * len(self._lost))
 
-    def complaint(self) -> FeedError:
-        """Why it is `unsound`."""
+    def unsound_error(self) -> FeedError:
         if failure := self.failure:
             self.failure = None
             return failure
@@ -67,15 +66,15 @@ class Health:
 
     @property
     def hopeless(self) -> bool:
-        total, broken = self._fruitless.total(), self._fruitless["error"] + self._fruitless["untrainable"]
+        total, broken = self._dropped.total(), self._dropped["error"] + self._dropped["untrainable"]
         return total >= self._patience or broken == total >= _BROKEN_GROUPS
 
     def give_up(self, turn_problems: Iterable[str]) -> Exception:
         """Why it is `hopeless`."""
-        counts = ", ".join(f"{count:,} {reason}" for reason, count in self._fruitless.most_common() if count)
-        summary = f"{self._fruitless.total():,} groups in a row gave no signal ({counts})."
-        reason = self._fruitless.most_common(1)[0][0]
-        self._fruitless.clear()
+        counts = ", ".join(f"{count:,} {reason}" for reason, count in self._dropped.most_common() if count)
+        summary = f"{self._dropped.total():,} groups in a row gave no signal ({counts})."
+        reason = self._dropped.most_common(1)[0][0]
+        self._dropped.clear()
         if reason == "error":
             return FeedError(f"{summary} The last error: {self.last_error}")
         if reason == "untrainable":

@@ -44,13 +44,12 @@ class Mix:
             raise InputError("every suite is held out, which leaves nothing to train on. Give one a weight above 0.")
         self.trained = sorted(at for cells in self.cells.values() for at in cells)
         # A suite that only `set_mix` has stopped was trained on, so it has no claim on its tasks.
-        held = [
+        self._held = [
             at
             for at, cell in enumerate(records)
             if at not in self.trained and (cell.training != "allowed" or self.suites[cell.suite] == 0)
         ]
-        self._held = held
-        self._held_kin = [[at for at in held if _alike(plan.selections[at], own)] for own in plan.selections]
+        self._held_alike = [[at for at in self._held if _alike(plan.selections[at], own)] for own in plan.selections]
         """For each cell, the held-out ones that may list its tasks."""
         for at in self.trained:
             self._require_own_task(at)
@@ -78,7 +77,7 @@ class Mix:
 
     def _holders(self, cell: int, task_id: str) -> list[int]:
         selections = self._plan.selections
-        return [at for at in self._held_kin[cell] if _shared(selections[cell], selections[at], task_id)]
+        return [at for at in self._held_alike[cell] if _shared(selections[cell], selections[at], task_id)]
 
     def _require_own_task(self, cell: int) -> None:
         ids, records = self._plan.selections[cell].task_ids, self._plan.manifest.cells
@@ -123,7 +122,7 @@ class Mix:
         return {
             f"Tasks that {records[at].suite} lists are left out of {records[cell].suite} while it is held out.": None
             for cell in self.trained
-            for at in self._held_kin[cell]
+            for at in self._held_alike[cell]
             if any(_shared(selections[at], selections[cell], one) for one in islice(selections[at].task_ids, _SAMPLED))
         }
 

@@ -9,7 +9,6 @@ from random import Random
 from typing import Any
 
 import structlog
-from msgspec import structs
 
 from rollmill.feed.engine.mix import Mix
 from rollmill.feed.engine.records import Finished, Position
@@ -106,9 +105,7 @@ class Order:
             [cells[cell].suite, cells[cell].arm, task_id] for cell, task_id in map(self._open.__getitem__, pending)
         ]
         position = Position(self._id, next=self._next, pending=pending, pending_tasks=tasks, mix=dict(self.mix.changes))
-        position = structs.replace(
-            position, drawn=dict(self._drawn), credit=dict(self._credit), offered=[*self._offered]
-        )
+        position.drawn, position.credit, position.offered = dict(self._drawn), dict(self._credit), [*self._offered]
         if self._sampler is not None:
             with self._guard():
                 self._sampler_state = _as_json(self._sampler.state_dict())

@@ -2,7 +2,8 @@
 
 from collections import Counter, deque
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from copy import copy
+from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any, NamedTuple
 
@@ -52,7 +53,7 @@ class _Visit:
     """Trials that failed in a way that the policy may have brought about."""
     failing_since: dict[int, int] = field(default_factory=dict)
     """For each trial that has met an outage, the first trial to be queued after that."""
-    doom: str | None = None
+    dropped: str | None = None
     """Why it will be dropped, whatever its rewards."""
 
 
@@ -96,20 +97,20 @@ class GroupScheduler:
             visit.rows.append(result)
             self._newest_scored = max(self._newest_scored, lease.repeat)
             if result.restarts and lease.repeat in visit.own_failures:
-                visit.doom = visit.doom or "error"  # a second draw, which it got for what it did
+                visit.dropped = visit.dropped or "error"  # a second draw, which it got for what it did
         else:
             self._health.last_error = f"task {lease.task_id}, {result.kind}: {result.error}"
             visit.failures[lease.repeat] += 1
             if not self._is_outage(visit, lease.repeat, result):
                 visit.own_failures.add(lease.repeat)
             replayable = result.kind not in ("crash", "parse")  # A turn that was not read is not on record.
-            if not visit.doom and visit.failures[lease.repeat] <= self._options.retries and replayable:
+            if not visit.dropped and visit.failures[lease.repeat] <= self._options.retries and replayable:
                 self._stats.retried_trials += 1
                 stored = Stored("resume", split_record(result.record)) if result.record else None
                 self._queue.appendleft(structs.replace(lease, stored=stored))
                 self._changed()
                 return True
-            visit.doom = visit.doom or "error"
+            visit.dropped = visit.dropped or "error"
         del self._visits[lease.repeat]
         visit.left -= 1
         if not visit.left:
@@ -131,7 +132,7 @@ class GroupScheduler:
     def lend(self) -> Finished | None:
         """The next group, if there is one. It stays the feed's until it is acknowledged."""
         if self._health.unsound:
-            raise self._health.complaint()
+            raise self._health.unsound_error()
         self._streaming = True
         group = self._ready.lend() if len(self._ready) else None
         self._pace.asked(served=group is not None)
@@ -197,7 +198,7 @@ class GroupScheduler:
         if version < self._pace.version:  # The trainer went back to a checkpoint.
             self._stats.forget_after(version)
             for visit in self._under_way():
-                visit.doom = visit.doom if visit.request else "rewound"
+                visit.dropped = visit.dropped if visit.request else "rewound"
         self._pace.advance(version)
         self._paused = paused
         self._drop_unfit()
@@ -214,11 +215,21 @@ class GroupScheduler:
         self._drop_unfit()
 
     def stats(self) -> Stats:
-        stats = self._stats
-        stats.ready, stats.live_trials, stats.policy_version = len(self._ready), len(self._visits), self._pace.version
-        stats.unacknowledged, stats.paused = len(self._ready.lent), self._paused
-        stats.mix = {suite: self.mix.shares.get(suite, 0.0) for suite in self.mix.suites}
-        return stats
+        """A copy, which any thread may keep."""
+        counts = self._stats
+        return replace(
+            counts,
+            by_suite={suite: copy(rewards) for suite, rewards in counts.by_suite.items()},
+            by_version={version: copy(rewards) for version, rewards in counts.by_version.items()},
+            dropped=counts.dropped.copy(),
+            untrainable_turns=counts.untrainable_turns.copy(),
+            ready=len(self._ready),
+            unacknowledged=len(self._ready.lent),
+            live_trials=len(self._visits),
+            policy_version=self._pace.version,
+            paused=self._paused,
+            mix={suite: self.mix.shares.get(suite, 0.0) for suite in self.mix.suites},
+        )
 
     # The store's side
 
@@ -286,10 +297,10 @@ class GroupScheduler:
     def _finish(self, visit: _Visit) -> None:
         rows = sorted(visit.rows, key=lambda row: row.repeat)
         if not sum(map(self._stats.count_turns, rows)) and not visit.request:
-            visit.doom = visit.doom or "untrainable"
+            visit.dropped = visit.dropped or "untrainable"
         versions = (row.policy_version for row in rows if row.policy_version is not None)
         group = Finished(visit.id, visit.position, min(versions, default=visit.version), self._pace.version, rows)
-        if self._scorer and not visit.doom:
+        if self._scorer and not visit.dropped:
             self._scoring.add(visit)
             self._scorer.start(group, partial(self._scored, visit, group))
         else:
@@ -298,7 +309,7 @@ class GroupScheduler:
     def _scored(self, visit: _Visit, group: Finished, failure: FeedError | None) -> None:
         self._scoring.remove(visit)
         if failure:
-            visit.doom, self._health.last_error = "error", str(failure)
+            visit.dropped, self._health.last_error = "error", str(failure)
             if visit.request:
                 visit.request.failure = visit.request.failure or failure
             else:
@@ -308,20 +319,20 @@ class GroupScheduler:
 
     def _decide(self, visit: _Visit, group: Finished) -> None:
         rows, health = group.rows, self._health
-        self._stats.count_rewards(rows, None if visit.doom == "rewound" else group.oldest_version)
+        self._stats.count_rewards(rows, None if visit.dropped == "rewound" else group.oldest_version)
         if request := visit.request:
-            if visit.doom and not request.failure:
+            if visit.dropped and not request.failure:
                 cause = f"a trial failed {max(visit.failures.values(), default=0)} times; {health.last_error}"
                 request.failure = FeedError(f"the rollout is incomplete: {cause}")
             if request.failure:
-                self._settle(group, visit.doom or "abandoned")
+                self._settle(group, visit.dropped or "abandoned")
             else:
                 request.groups[visit.slot] = group
                 request.left -= 1
             return
-        if not visit.doom:
+        if not visit.dropped:
             self._order.observe(group)
-        reason = visit.doom or self._flatness(rows)
+        reason = visit.dropped or self._flatness(rows)
         drawn_again = health.blames_restart(visit.id, self._next_id, restarted=any(row.restarts for row in rows))
         health.note(reason, lost=drawn_again or (reason == "error" and bool(visit.own_failures)))
         self._pace.closed(visit.version, useful=reason is None)

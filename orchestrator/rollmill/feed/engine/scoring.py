@@ -5,11 +5,13 @@ import inspect
 import math
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Set
 from concurrent.futures import ThreadPoolExecutor
+from functools import partial
 from typing import Any
 
 from rollmill.feed.engine.records import Finished
 from rollmill.feed.errors import FeedError, failure_of
 from rollmill.feed.groups import Group, make_group
+from rollmill.feed.trainer_calls import Loop, Raised, call_function
 from rollmill_envs.errors import InputError
 
 Score = Callable[[Group], Iterable[float] | Awaitable[Iterable[float]]]
@@ -18,7 +20,7 @@ Score = Callable[[Group], Iterable[float] | Awaitable[Iterable[float]]]
 class Scorer:
     """A plain function runs on a thread, a call at a time. An async one runs on `home`, the trainer's loop."""
 
-    def __init__(self, score: Score, home: asyncio.AbstractEventLoop | None) -> None:
+    def __init__(self, score: Score, home: Loop) -> None:
         self._score, self._home = score, home
         self._thread = ThreadPoolExecutor(1, "rollmill-score")
         self._tasks: set[asyncio.Task[None]] = set()
@@ -35,27 +37,17 @@ class Scorer:
         self._thread.shutdown(wait=False, cancel_futures=True)
 
     async def _run(self, group: Finished, done: Callable[[FeedError | None], None]) -> None:
-        try:
-            rewards = await asyncio.wrap_future(self._thread.submit(self._call, group))
-            if isinstance(rewards, Awaitable):
-                work = _awaited(rewards, len(group.rows))
-                home = self._home
-                rewards = await (asyncio.wrap_future(asyncio.run_coroutine_threadsafe(work, home)) if home else work)
-        except BaseException as error:  # a stray cancellation or exit must not leave the group waiting for ever
-            if (task := asyncio.current_task()) and task.cancelling():
-                raise
-            done(failure_of(f"score, on task {group.rows[0].task_id},", error))
+        rewards = await call_function(partial(self._call, group), self._thread, self._home)
+        if isinstance(rewards, Raised):
+            done(failure_of(f"score, on task {group.rows[0].task_id},", rewards.error))
         else:
             for row, reward in zip(group.rows, rewards, strict=True):
                 row.training_reward = reward
             done(None)
 
     def _call(self, group: Finished) -> list[float] | Awaitable[Any]:
-        try:
-            result = self._score(make_group(group.id, group.oldest_version, group.rows))
-        except StopIteration as error:  # no future can carry it
-            raise RuntimeError("StopIteration") from error
-        return result if inspect.isawaitable(result) else _checked(result, len(group.rows))
+        result, count = self._score(make_group(group.id, group.oldest_version, group.rows)), len(group.rows)
+        return _awaited(result, count) if inspect.isawaitable(result) else _checked(result, count)
 
 
 async def _awaited(result: Awaitable[Any], count: int) -> list[float]:

@@ -8,9 +8,8 @@ from collections.abc import Iterable
 import msgspec
 
 from rollmill.feed.engine.records import Finished, Position
-from rollmill.store.folder import Folder
+from rollmill.store.folder import Folder, read_json
 from rollmill.store.log import frames, payloads
-from rollmill_envs.errors import InputError
 
 _POSITION = "feed/position.json"
 _GROUPS = "feed/groups-"
@@ -37,13 +36,7 @@ class Spool:
         return self.position(), groups
 
     def position(self) -> Position | None:
-        try:
-            return msgspec.json.decode(self._folder.read(_POSITION), type=Position)
-        except FileNotFoundError:
-            return None
-        except msgspec.DecodeError as error:
-            place = f"{self._folder.location}/{_POSITION}"
-            raise InputError(f"{place} is damaged ({error}). Remove it to begin the tasks' order again.") from error
+        return read_json(self._folder, _POSITION, Position, ". Remove it to begin the tasks' order again.")
 
     def encode_new(self, undelivered: Iterable[Finished]) -> dict[int, bytes]:
         stored = set().union(*self._files.values())

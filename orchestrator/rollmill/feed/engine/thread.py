@@ -15,7 +15,7 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
-class Host(Generic[T]):
+class LoopThread(Generic[T]):
     """Holds an async context open on that loop."""
 
     def __init__(self, context: AbstractAsyncContextManager[T]) -> None:

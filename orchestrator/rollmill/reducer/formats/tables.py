@@ -193,8 +193,7 @@ def _differences(
     }
     verdicts = [VERDICTS[found.verdict] + " so far" * found.provisional for found in comparisons]
     columns = [*_names(comparisons, by), *_columns(comparisons, cells), Column("verdict", verdicts, words=True)]
-    paired = _span([found.tasks for found in comparisons], ",")
-    footnote = f"Paired on {paired} task{'s' * (paired != '1')}."
+    footnote = _paired_on([found.tasks for found in comparisons])
     detectable = [found.detectable for found in comparisons if found.detectable is not None]
     if detectable:
         footnote += f" The smallest difference that could be reliably detected is {_span(detectable, '.3f')}."
@@ -232,11 +231,13 @@ def _metric_differences(comparisons: Sequence[Comparison], by: str | None) -> Ta
     columns.append(Column("delta", [_figure(one.delta, size, "+") for one, size in sized]))
     columns.append(Column("95% CI", [_ends(one.ci95, size, "+") for one, size in sized]))
     columns.append(Column("p (Holm)", [_p_value(one.p_adjusted) for one in found]))
-    paired = _span([one.tasks for one in found], ",")
-    footnote = f"Paired on {paired} task{'s' * (paired != '1')}."
-    return Table(
-        "metric-differences", rows, f"Differences in metrics from {one_line(rows[0].baseline)}", columns, [footnote]
-    )
+    title = f"Differences in metrics from {one_line(rows[0].baseline)}"
+    return Table("metric-differences", rows, title, columns, [_paired_on([one.tasks for one in found])])
+
+
+def _paired_on(tasks: Sequence[int]) -> str:
+    span = _span(tasks, ",")
+    return f"Paired on {span} task{'s' * (span != '1')}."
 
 
 def _sizes(names: Sequence[str], numbers: Sequence[Sequence[float]]) -> list[float]:

@@ -3,9 +3,10 @@
 from collections.abc import Hashable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from difflib import SequenceMatcher
-from itertools import pairwise, takewhile
+from itertools import pairwise
 
 from rollmill.viewer.evidence.turns import Call, Turn
+from rollmill_workers.prefix import shared_length
 
 
 @dataclass
@@ -37,7 +38,8 @@ def line_up(conversations: Sequence[Sequence[Turn]]) -> list[Line]:
     lines = [Line(slots[slot]) for slot in sorted(slots)]
     if divergent := next((line for line in lines if not line.same), None):
         divergent.first_divergence = True
-    number = 1 + _alike(*([call.action for call in map(_made, turns) if call] for turns in columns))
+    actions = [[call.action for call in map(_made, turns) if call] for turns in columns]
+    number = 1 + min((shared_length(actions[0], other) for other in actions), default=0)
     holding = (line for line in lines for call in map(_made, line.turns) if call and call.number == number)
     if divergent := next(holding, None):
         divergent.different_call = number
@@ -54,11 +56,6 @@ def _by_call(turn: Turn) -> list[Turn]:
         return [turn]
     further = (Turn(turn.role, "", calls=[call], number=turn.number, continues=True) for call in turn.calls[1:])
     return [replace(turn, calls=turn.calls[:1]), *further]
-
-
-def _alike(*sequences: Sequence[Hashable]) -> int:
-    """The length of the start that they have in common."""
-    return sum(1 for _ in takewhile(lambda items: len(set(items)) == 1, zip(*sequences, strict=False)))
 
 
 def _slots(first: Sequence[Turn], turns: Sequence[Turn]) -> Iterator[tuple[int, int]]:
@@ -86,7 +83,7 @@ def _talk(turns: Sequence[Turn], start: int, end: int) -> list[int]:
 
 def _pairs(ours: Sequence[Hashable], theirs: Sequence[Hashable], unequal: bool) -> Iterator[tuple[int, int]]:
     """The places of items that go together. With `unequal`, so do those that take one another's place."""
-    start = _alike(ours, theirs)  # The longest match may lie elsewhere, and would part these.
+    start = shared_length(ours, theirs)  # The longest match may lie elsewhere, and would part these.
     yield from ((at, at) for at in range(start))
     for kind, *ends in SequenceMatcher(None, ours[start:], theirs[start:], autojunk=False).get_opcodes():
         if unequal or kind == "equal":

@@ -2,9 +2,9 @@
 
 import json
 from collections.abc import Mapping, Sequence
-from itertools import takewhile
 
 from rollmill_envs.protocol import Message
+from rollmill_workers.prefix import shared_length
 from rollmill_workers.trial.events import NONE, Event, ModelCall, digest_of, request_at
 
 
@@ -22,8 +22,7 @@ class Requests:
         if not self._has_own:
             return []
         system, sent = request_at(self._events, position)
-        pairs = zip(sent, self._previous, strict=False)
-        same = sum(1 for _ in takewhile(lambda pair: pair[0] == pair[1], pairs))
+        same = shared_length(sent, self._previous)
         changed = system if system != self._system else None
         self._system, self._previous = system, sent
         return self._messages(changed, self._own(sent[same:]))

@@ -48,7 +48,12 @@ class Value(NamedTuple):
         texts = getattr(self, side), self.actual
         end = "\n" * all(text is MISSING or text.endswith("\n") for text in texts)
         old, new = (list[str]() if text is MISSING else text.removesuffix(end).split("\n") for text in texts)
-        return [(line[0], line[1:]) for line in islice(unified_diff(old, new, lineterm="", n=2), 2, None)]
+        return [(line[0], line[1:]) for line in diff_lines(old, new)]
+
+
+def diff_lines(old: Sequence[str], new: Sequence[str]) -> Iterator[str]:
+    """A unified diff, without the two lines that name files."""
+    return islice(unified_diff(old, new, lineterm="", n=2), 2, None)
 
 
 def cut_tables(grade: Grade) -> list[str]:

@@ -70,7 +70,9 @@ class MessagesFront(Front):
 
     def events(self, turn: Turn) -> bytes:
         message = self.document(turn)
-        blocks = (event | {"index": at} for at, block in enumerate(message["content"]) for event in _told(block))
+        blocks = (
+            event | {"index": at} for at, block in enumerate(message["content"]) for event in _stream_events(block)
+        )
         delta = {"stop_reason": message["stop_reason"], "stop_sequence": None}
         ending = {"type": "message_delta", "delta": delta, "usage": message["usage"]}
         return front.named_events([*blocks, ending, {"type": "message_stop"}])
@@ -131,7 +133,7 @@ def _messages(message: Json) -> Iterator[Message]:
         yield front.said(role, rest)
 
 
-def _told(block: Json) -> Iterator[Json]:
+def _stream_events(block: Json) -> Iterator[Json]:
     """The events in which a block would have been streamed."""
     start: Json
     if block["type"] == "tool_use":

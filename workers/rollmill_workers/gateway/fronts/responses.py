@@ -78,7 +78,9 @@ class ResponsesFront(Front):
 
     def events(self, turn: Turn) -> bytes:
         response = self.document(turn)
-        items = (event | {"output_index": at} for at, item in enumerate(response["output"]) for event in _told(item))
+        items = (
+            event | {"output_index": at} for at, item in enumerate(response["output"]) for event in _stream_events(item)
+        )
         return self._numbered([*items, {"type": f"response.{response['status']}", "response": response}])
 
     def error_event(self, refusal: Refusal) -> bytes:
@@ -129,7 +131,7 @@ def _messages(items: Iterable[Json]) -> list[Message]:
     return messages
 
 
-def _told(item: Json) -> Iterator[Json]:
+def _stream_events(item: Json) -> Iterator[Json]:
     """The events in which an item would have been streamed."""
     own: Json = {"item_id": item["id"]}
     if item["type"] == "function_call":

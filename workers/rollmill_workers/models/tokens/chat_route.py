@@ -14,6 +14,7 @@ from rollmill_workers.models.apis.dialect import request_seed
 from rollmill_workers.models.apis.reply import aborted, name_calls
 from rollmill_workers.models.tokens import probe
 from rollmill_workers.models.tokens.formats import (
+    PROMPT_END,
     Parser,
     Schemas,
     UnreadableError,
@@ -22,22 +23,18 @@ from rollmill_workers.models.tokens.formats import (
     parse_tagged,
     read,
 )
-from rollmill_workers.models.tokens.history import Span, seed_after, shared_length
-from rollmill_workers.models.tokens.server import Server, TokenChat, UnsupportedError
+from rollmill_workers.models.tokens.history import Span, seed_after
+from rollmill_workers.models.tokens.server import Ids, Server, TokenChat, UnsupportedError
 from rollmill_workers.models.turn import Caller, CallError, Turn, Usage
 from rollmill_workers.models.wire.codec import encode, members
+from rollmill_workers.prefix import shared_length
 
 Post = Callable[[list[bytes]], Awaitable[tuple[Turn, bool]]]
 """Sends a request to the chat route. Gives the turn, and whether the server aborted it."""
 
 _CONSTRAINTS = {"tool_choice", "response_format", "structured_outputs", "regex", "ebnf", "stop", "min_tokens"}
 """A server would apply these to the rest of a turn as if it were a whole one."""
-_PROMPT_END = 32
 _SYNTAX = re.compile(r"[\\^$.|?*+()\[\]{}]")
-
-
-class _Ids(Struct):
-    tokens: list[int]
 
 
 class _Text(Struct):
@@ -103,7 +100,7 @@ class ChatTokens:
             return True
         sampled = turn.tokens.output_ids[:-1] if turn.tokens and turn.finish == "stop" and not turn.reasoning else []
         if sampled[:1] + sampled[-1:] == [ids[0], ids[-1]] and await self._detokenize(sampled) == text:
-            raise UnreadableError(f"the server does not read back this call, as its chat template writes it: {text!r}")
+            raise UnreadableError(f"{probe.NOT_READ_BACK}: {text!r}")
         return False
 
     async def _prompt(self, chat: TokenChat, request: list[bytes]) -> list[int] | None:
@@ -143,7 +140,7 @@ class ChatTokens:
             last = Span(rest.tokens.output_ids, rest.tokens.logprobs) if rest.tokens else Span([], [])
             tokens, cut = history.joined(prompt, last), rest.finish != "stop"
             ids = tokens.output_ids
-            pieces = (ids, [], prompt[-_PROMPT_END:]) if cut else (ids[:-1], ids[-1:], prompt[-_PROMPT_END:])
+            pieces = (ids, [], prompt[-PROMPT_END:]) if cut else (ids[:-1], ids[-1:], prompt[-PROMPT_END:])
             text, end, opening = [await self._detokenize(piece) for piece in pieces]
         except (UnreadableError, UnsupportedError) as error:
             if self._continues:
@@ -188,7 +185,7 @@ class ChatTokens:
         if effort and self._server.dialect.server == "vllm":  # as its chat route tells the template
             effort["enable_thinking"] = body["reasoning_effort"] != "none"
         asked["chat_template_kwargs"] = effort | body.get("chat_template_kwargs", {})
-        return (await self._server.ask_if_able("/tokenize", asked | {"add_generation_prompt": prompting}, _Ids)).tokens
+        return (await self._server.ask_if_able("/tokenize", asked | {"add_generation_prompt": prompting}, Ids)).tokens
 
     async def _detokenize(self, ids: list[int]) -> str:
         if not ids:

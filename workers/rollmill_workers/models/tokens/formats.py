@@ -13,11 +13,13 @@ from rollmill_envs.protocol import Message
 from rollmill_workers.models.apis.dialect import as_turn
 from rollmill_workers.models.reasoning import Parts, left_open, only_quoted, separate, split, unframed
 from rollmill_workers.models.tokens import probe
-from rollmill_workers.models.tokens.history import shared_length
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import parse_arguments
+from rollmill_workers.prefix import shared_length
 
 Schemas = Sequence[Mapping[str, Any]]
+PROMPT_END = 32
+"""So many of a prompt's last ids hold its generation prompt."""
 
 _TAGGED = re.compile(r'<tool_call>((?:"(?:[^"\\]|\\.)*+"|(?!</?tool_call>)[^"])*+)</tool_call>', re.DOTALL)
 """A tag inside a JSON string is part of an argument."""

@@ -1,7 +1,6 @@
 """A conversation as token ids. Sampled ids are never turned into text and back."""
 
 from array import array
-from bisect import bisect_left
 from collections.abc import Awaitable, Callable, Sequence
 from typing import NamedTuple
 
@@ -9,6 +8,7 @@ from msgspec.structs import replace
 
 from rollmill_envs.protocol import Message
 from rollmill_workers.models.turn import CallError, Remedy, Tokens, Turn, Usage
+from rollmill_workers.prefix import shared_length
 
 STAND_IN = "rollmill stand-in "
 Render = Callable[[Turn, Sequence[Message], bool], Awaitable[str]]
@@ -115,10 +115,6 @@ class History:
 def seed_after(seed: int, sampled: int) -> int:
     """The rest of a turn must not draw the random numbers of its beginning again."""
     return (seed + sampled * 0x9E3779B1) & 0x7FFF_FFFF
-
-
-def shared_length(first: Sequence[object], second: Sequence[object]) -> int:
-    return bisect_left(range(len(first)), True, key=lambda at: second[: at + 1] != first[: at + 1])
 
 
 def _stand_in(turn: Turn, digit: str) -> Turn:

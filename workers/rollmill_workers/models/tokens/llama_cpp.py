@@ -20,7 +20,7 @@ from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.reasoning import Parts, left_open, only_quoted, separate, split
 from rollmill_workers.models.tokens import probe
 from rollmill_workers.models.tokens.formats import UnreadableError
-from rollmill_workers.models.tokens.server import Server, TokenChat
+from rollmill_workers.models.tokens.server import Ids, Server, TokenChat
 from rollmill_workers.models.turn import Caller, CallError, Tokens, Turn, Usage, call_as_dict
 
 _TAG = re.compile(r"<[^<>\s]+>|\[[A-Z_]+\]")
@@ -35,10 +35,6 @@ ws ::= [ \n]{0,20}
 
 class _Rendered(Struct):
     prompt: str
-
-
-class _Ids(Struct):
-    tokens: list[int]
 
 
 class _Piece(Struct):
@@ -137,20 +133,19 @@ class LlamaTokens:
     async def reads_calls(self, request: list[bytes], post: object) -> bool:
         """As in `ChatTokens`, but this server can simply be given the call."""
         body = msgspec.json.decode(b"".join(request))
-        if probe.drops_tools(
-            (await self._ask("/apply-template", body | {"messages": probe.ANSWERED}, _Rendered)).prompt
-        ):
+        answered = await self._ask("/apply-template", body | {"messages": probe.ANSWERED}, _Rendered)
+        if probe.drops_tools(answered.prompt):
             raise UnreadableError(probe.LEFT_OUT)
         text, ending = await self._written(probe.CALLING)
         if probe.NAME not in text:
             return False
-        end_token = (await self._ask("/tokenize", {"content": ending}, _Ids)).tokens[0]
+        end_token = (await self._ask("/tokenize", {"content": ending}, Ids)).tokens[0]
         if not ((turn := await self._read_calls(request, text, end_token)) and probe.is_call(turn)):
-            raise UnreadableError(f"the server does not read back this call, as its chat template writes it: {text!r}")
+            raise UnreadableError(f"{probe.NOT_READ_BACK}: {text!r}")
         return True
 
     async def _tokenize(self, rendered: _Rendered) -> list[int]:
-        return (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, _Ids)).tokens
+        return (await self._ask("/tokenize", {"content": rendered.prompt, "add_special": True}, Ids)).tokens
 
     async def _read_calls(self, request: list[bytes], text: str, end_token: int) -> Turn | None:
         """Have the server parse `text` in its model's format: as the start of a reply that it must end at once."""

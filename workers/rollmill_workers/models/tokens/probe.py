@@ -8,6 +8,7 @@ from rollmill_workers.models.wire.codec import encode, parse_arguments
 
 NAME, SPEECH, RESULT = "probe_tool", "It is 3, or so.", "Probe result 7."
 LEFT_OUT = "the chat template leaves out tool calls or their results"
+NOT_READ_BACK = "the server does not read back this call, as its chat template writes it"
 
 _ARGUMENTS = {"text": 'It\'s "é",\nor so', "code": "75001", "count": 3, "sure": False, "items": [{"key": "a"}]}
 _TYPES = {"text": "string", "code": "string", "count": "integer", "sure": "boolean", "items": "array"}

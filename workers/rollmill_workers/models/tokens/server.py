@@ -20,6 +20,12 @@ from rollmill_workers.models.wire.route import Route
 T = TypeVar("T")
 
 
+class Ids(msgspec.Struct):
+    """What `/tokenize` gives."""
+
+    tokens: list[int]
+
+
 class TokenChat(Chat):
     __slots__ = ("history",)
 
