@@ -1,10 +1,11 @@
 """Tasks, listed or generated."""
 
+from abc import abstractmethod
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import KW_ONLY, dataclass
 from enum import Enum
 from types import MappingProxyType
-from typing import Any
+from typing import Any, overload
 
 from rollmill_envs.checks import Check
 from rollmill_envs.errors import InputError
@@ -118,6 +119,44 @@ class GeneratedTasks:
     make: Callable[[str], Task]
     needs: Collection[HelperRole] = ()
     """Name "user" and "judge" here if any task needs them."""
+
+
+class LazyIds(Sequence[str]):
+    """Task ids that are worked out on demand, from their positions and back."""
+
+    def __init__(self, count: int) -> None:
+        self._positions = range(count)
+
+    @abstractmethod
+    def _at(self, position: int) -> str: ...
+
+    @abstractmethod
+    def _find(self, task_id: Any) -> int:
+        """Its position, which may be past the end. Raises ValueError if it has none."""
+
+    def __len__(self) -> int:
+        return len(self._positions)
+
+    @overload
+    def __getitem__(self, index: int) -> str: ...
+    @overload
+    def __getitem__(self, index: slice) -> list[str]: ...
+    def __getitem__(self, index: int | slice) -> str | list[str]:
+        if isinstance(index, slice):
+            return list(map(self._at, self._positions[index]))
+        return self._at(self._positions[index])
+
+    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
+        if (position := self._find(value)) not in self._positions[start:stop]:
+            raise ValueError(f"{value!r} is past the limit")
+        return position
+
+    def __contains__(self, value: object) -> bool:
+        try:
+            self.index(value)
+        except ValueError:
+            return False
+        return True
 
 
 def _short_values(metadata: Any) -> dict[str, str]:

@@ -262,7 +262,7 @@ async def execute(
     async with open_session(plan, out, checking or Checking()) as session:
         session.policy = policy
         source = make_source(session.plan, session.done)
-        schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
+        schedule = _schedule_in(source)
         if plan.stops_early:
             source = session.stopping_early(source, schedule)
         if schedule and source.remaining:
@@ -294,6 +294,12 @@ async def execute(
             else "the others have no stored episode, so a resume will call the models for them"
         )
     return Outcome(session.recorder.failure or reason, progress, untried)
+
+
+def _schedule_in(source: Source) -> Schedule | None:
+    """The part of it that starts new trials. Only those are checked first, held back, or given up on."""
+    fresh = source.schedule if isinstance(source, Reuse) else source
+    return fresh if isinstance(fresh, Schedule) else None
 
 
 @contextmanager

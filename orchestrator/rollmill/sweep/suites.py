@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import filter as matching
-from typing import Any, overload
+from typing import Any
 
 from rollmill.store.identities import suite_hash
 from rollmill.sweep.arms import Choice
@@ -18,6 +18,7 @@ from rollmill_envs.hints import refuse_duplicates
 from rollmill_envs.protocol import BaseSuite
 from rollmill_envs.secret_filter import hide
 from rollmill_envs.suite import Suite, portable_identity
+from rollmill_envs.task import LazyIds
 from rollmill_tasks.loader import (
     BUILT_IN,
     SuiteRef,
@@ -184,33 +185,15 @@ def _with_brackets(ids: Iterable[str], pattern: str) -> list[str]:
     return matching(ids, pattern.replace("[", "[[]"))
 
 
-class _FirstIds(Sequence[str]):
+class _FirstIds(LazyIds):
     """The start of a lazy sequence."""
 
     def __init__(self, ids: Sequence[str], count: int) -> None:
+        super().__init__(count)
         self._ids = ids
-        self._positions = range(count)
 
-    def __len__(self) -> int:
-        return len(self._positions)
+    def _at(self, position: int) -> str:
+        return self._ids[position]
 
-    @overload
-    def __getitem__(self, position: int) -> str: ...
-    @overload
-    def __getitem__(self, position: slice) -> list[str]: ...
-    def __getitem__(self, position: int | slice) -> str | list[str]:
-        if isinstance(position, slice):
-            return [self._ids[one] for one in self._positions[position]]
-        return self._ids[self._positions[position]]
-
-    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        position = self._ids.index(value)
-        if position not in self._positions[start:stop]:
-            raise ValueError(f"{value!r} is past the limit")
-        return position
-
-    def __contains__(self, value: object) -> bool:
-        try:
-            return self.index(value) >= 0
-        except ValueError:
-            return False
+    def _find(self, task_id: Any) -> int:
+        return self._ids.index(task_id)

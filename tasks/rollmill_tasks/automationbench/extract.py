@@ -55,9 +55,8 @@ def _task(domain: str, prompt: list[dict[str, Any]], info: dict[str, Any], apps:
 
 def _apps_named(names: Iterable[str], apps: set[str]) -> set[str]:
     """For each name, the longest app that it begins with: `linkedin_ads_create` is not `linkedin`'s."""
-    return {max((app for app in apps if f"{name}_".startswith(f"{app}_")), key=len, default="") for name in names} - {
-        ""
-    }
+    longest = (max((app for app in apps if f"{name}_".startswith(f"{app}_")), key=len, default="") for name in names)
+    return set(filter(None, longest))
 
 
 def _without_nulls(value: Any) -> Any:

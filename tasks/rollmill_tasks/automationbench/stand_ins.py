@@ -48,7 +48,7 @@ class Chance:
 _chance: ContextVar[Chance] = ContextVar("chance")
 
 
-class _Disguise(type):
+class _PassesForBase(type):
     """A class that passes for its base: calling it, `isinstance` and pydantic all deal in the base."""
 
     def __call__(cls, *args: Any, **kwargs: Any) -> Any:
@@ -61,14 +61,14 @@ class _Disguise(type):
         return handler(cls.__bases__[0])
 
 
-class _Datetime(datetime.datetime, metaclass=_Disguise):
+class _Datetime(datetime.datetime, metaclass=_PassesForBase):
     @classmethod
     def now(cls, tz: datetime.tzinfo | None = None) -> Any:
         moment = datetime.datetime.fromtimestamp(_chance.get().time(), tz or datetime.UTC)
         return moment if tz else moment.replace(tzinfo=None)
 
 
-class _SortingSets(_Disguise):
+class _SortingSets(_PassesForBase):
     def __call__(cls, items: Any = ()) -> Any:
         return sorted(items, key=str) if isinstance(items, set) else list(items)
 

@@ -1,8 +1,9 @@
 """Task ids. An id names its family and seeds its story, so a task is made from the id alone."""
 
 from collections.abc import Sequence
-from typing import Any, overload
+from typing import Any
 
+from rollmill_envs.task import LazyIds
 from rollmill_tasks.office.families import FAMILIES, Family
 
 TEST_TASKS = 300
@@ -13,41 +14,24 @@ def family_of(task_id: str) -> Family:
     return FAMILIES[task_id.rpartition(".")[0]]
 
 
-class TaskIds(Sequence[str]):
+class TaskIds(LazyIds):
     """Ids such as `sales.close_deal.test-3`, worked out on demand. The families take turns."""
 
     def __init__(self, families: Sequence[Family], label: str, count: int) -> None:
-        self._names = [family.name for family in families]
-        self._label = label
-        self._positions = range(count)
+        super().__init__(count)
+        self._names, self._label = [family.name for family in families], label
 
-    def __len__(self) -> int:
-        return len(self._positions)
-
-    @overload
-    def __getitem__(self, index: int) -> str: ...
-    @overload
-    def __getitem__(self, index: slice) -> list[str]: ...
-    def __getitem__(self, index: int | slice) -> str | list[str]:
-        if isinstance(index, slice):
-            return [self[position] for position in self._positions[index]]
-        number, turn = divmod(self._positions[index], len(self._names))
+    def _at(self, position: int) -> str:
+        number, turn = divmod(position, len(self._names))
         return f"{self._names[turn]}.{self._label}-{number}"
 
-    def index(self, value: Any, start: int = 0, stop: int | None = None) -> int:
-        name, _, number = str(value).partition(f".{self._label}-")
+    def _find(self, task_id: Any) -> int:
+        name, _, number = str(task_id).partition(f".{self._label}-")
         if name in self._names and number.isdecimal():
             position = int(number) * len(self._names) + self._names.index(name)
-            if position in self._positions[start:stop] and self[position] == value:
+            if self._at(position) == task_id:
                 return position
-        raise ValueError(f"{value!r} is not a task of this split.")
-
-    def __contains__(self, value: object) -> bool:
-        try:
-            self.index(value)
-        except ValueError:
-            return False
-        return True
+        raise ValueError(f"{task_id!r} is not a task of this split.")
 
 
 def select_ids(split: str, seed: int, domains: Sequence[str], limit: int | None) -> Sequence[str]:

@@ -88,9 +88,8 @@ class Domain(ABC):
 
     @cached_property
     def _user_tools(self) -> dict[str, Mapping[str, Any]]:
-        return (
-            {tool.name: tool.openai_schema for tool in self._model.get_user_tools()} if self._model.user_tools else {}
-        )
+        tools = self._model.get_user_tools() if self._model.user_tools else ()
+        return {tool.name: tool.openai_schema for tool in tools}
 
     def _policy(self, task: Any) -> str:
         return str(self._model.policy)
