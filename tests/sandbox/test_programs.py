@@ -10,6 +10,7 @@ import pytest
 import yaml
 
 from rollmill import InputError, Sandbox, call
+from rollmill_envs.sandbox.bubblewrap import shell
 from rollmill_workers.agents.mounts import needed_paths
 from rollmill_workers.host import worker
 from rollmill_workers.trial.watch import AGENT_CODE, Watch
@@ -83,7 +84,9 @@ async def test_a_wrong_repair_fails_the_example(command):
     assert not grade.passed
 
 
-def test_a_program_that_hangs_on_the_models_command_is_scored(example, monkeypatch):
+@pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
+@pytest.mark.parametrize("short_of_memory", [False, True])
+def test_a_program_that_hangs_is_scored_unless_the_machine_killed_for_memory(example, monkeypatch, short_of_memory):
     (example / "agent.py").write_text(SCRIPT)
     shutil.copy(plain_program.__file__, example)
     agent = {"command": ["{python}", "-S", "{dir}/agent.py", "own", "sleep 600"], "mounts": ["plain_program.py"]}
@@ -95,8 +98,11 @@ def test_a_program_that_hangs_on_the_models_command_is_scored(example, monkeypat
 
         monkeypatch.setattr(worker, "LOOKS", 3600 * 20)
         monkeypatch.setattr(Watch, "overdue", overdue)
+        monkeypatch.setattr(shell, "kills_for_memory", lambda: short_of_memory * len(model.requests))
         result = run(sweep_on(model, "./suite.py", agent=agent, directory=str(example)), example / "run")
-    assert [(row["passed"], row["stop_reason"]) for row in rows(result)] == [(False, "timeout")]
+    assert [(row["passed"], row["stop_reason"]) for row in rows(result)] == [(False, "timeout")] * (not short_of_memory)
+    errors = result.errors.to_table()["error"].to_pylist()
+    assert ["no memory left" in error for error in errors] == [True] * short_of_memory
 
 
 def test_hidden_tests_that_cannot_run_refuse_the_sweep(example):

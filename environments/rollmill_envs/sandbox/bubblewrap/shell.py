@@ -144,7 +144,7 @@ class Shell:
         limit, self._limit = self._limit, None
         self._left_behind = self._background, kills
         # The kernel does not say whom it struck, and a pipe, a script or a test runner hides its child's status.
-        if limit != "memory" and (limit or not self.is_killed):
+        if limit != "memory":
             if kills_for_memory() > kills:
                 raise SandboxError("While a command ran, the machine killed processes, since it had no memory left.")
             if refused_forks() > forks:
