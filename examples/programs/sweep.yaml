@@ -1,4 +1,6 @@
+# pip install '.[mcp]' openai-agents anthropic
 # rollmill run examples/programs/sweep.yaml --simulate
+name: programs
 suites: [{use: office, limit: 4}]
 agent: {model: large, timeout: 900}
 matrix:

@@ -2,12 +2,17 @@
 
 import sqlite3
 
-from rollmill import Sqlite, Suite, Task, call
+from rollmill import Sqlite, Suite, Task, ToolError, call
 
 
 def sql(db, statement: str) -> list:
     """Run one SQLite statement on the shop's database, and return its rows."""
-    return db["shop"].execute(statement).fetchmany(100)
+    try:
+        return db["shop"].execute(statement).fetchmany(100)
+    except sqlite3.OperationalError as error:
+        if error.sqlite_errorcode != sqlite3.SQLITE_ERROR:
+            raise  # A full disk, say, is not the model's mistake, and must not lower its score.
+        raise ToolError(str(error)) from error
 
 
 def connect(connection):

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from rollmill import Suite, Task, call, check
+from rollmill import Suite, Task, ToolError, call, check
 
 State = dict[str, Any]
 
@@ -42,20 +42,22 @@ def find_orders(db: State, email: str) -> State:
 
 def get_order(db: State, order_id: str) -> Any:
     """Look up one order."""
+    if order_id not in db["orders"]:
+        raise ToolError(f"There is no order {order_id}.")  # The model sees this text, and can try again.
     return db["orders"][order_id]
 
 
 def cancel(db: State, order_id: str) -> str:
     """Cancel an order."""
-    db["orders"][order_id]["status"] = "cancelled"
+    get_order(db, order_id)["status"] = "cancelled"
     return "Cancelled."
 
 
 def refund(db: State, order_id: str) -> State:
     """Refund an order in full."""
-    row = db["orders"][order_id]
+    row = get_order(db, order_id)
     if row["status"] == "refunded":
-        raise ValueError("this order has already been refunded")  # The model sees this as an error text.
+        raise ToolError("This order has already been refunded.")
     row["status"] = "refunded"
     return {"refunded": row["price"]}
 
@@ -66,7 +68,7 @@ def change_address(db: State, order_id: str, address: str) -> str:
     Args:
         address: The street address, exactly as the customer wrote it.
     """
-    db["orders"][order_id]["address"] = address
+    get_order(db, order_id)["address"] = address
     return "Changed."
 
 
