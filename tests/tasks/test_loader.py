@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from rollmill import call
 from rollmill_envs.errors import InputError
 from rollmill_tasks import loader
 from rollmill_tasks.loader import SuiteRef, load_suite, resolve_ref, suite_options
@@ -117,3 +118,10 @@ async def test_every_starter_task_passes_by_its_solution_and_not_by_idling():
         info = suite.describe(task_id)
         assert (await play(suite, info.solution, info.answer, task_id))[1].passed
         assert (await play(suite, task_id=task_id))[1].reward == 0
+
+
+async def test_the_starter_tools_refuse_an_unknown_order_without_looking_like_a_bug():
+    calls = [call(name, order_id="o0") for name in ("get_order", "cancel", "refund")]
+    calls.append(call("change_address", order_id="o0", address="2 Sample Street"))
+    seen, _ = await play(load_suite(SuiteRef("starter")), calls, task_id="refund")
+    assert {(one.text, one.error, one.exception) for one in seen} == {("There is no order o0.", True, None)}

@@ -63,7 +63,6 @@ def test_from_init_through_a_moved_and_grown_run_to_one_trial(cli, tmp_path, mon
     assert (code, "temperature=0.7" in out, "simulated" in out.lower()) == (0, True, True)
     assert "scored=48" in err
     assert "scored=" not in out
-    assert "Tools left in error" in out and "Tools raised exceptions" not in out
 
     shutil.move("runs/simulated/starter", moved := tmp_path / "moved")
     monkeypatch.chdir("/")
