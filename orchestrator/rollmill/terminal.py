@@ -17,6 +17,10 @@ def as_argument(location: str) -> str:
     return f"./{location}" if location.startswith("-") else location
 
 
+def counted(count: int, noun: str) -> str:
+    return f"{count:,} {noun}{'s' * (count != 1)}"
+
+
 def duration(seconds: float) -> str:
     return str(timedelta(seconds=round(min(seconds, 1e12))))
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 import typer
 
 from rollmill.cli.run import SWEEP_SUFFIXES
-from rollmill.terminal import plain
+from rollmill.terminal import counted, plain
 from rollmill_envs.errors import InputError
 
 if TYPE_CHECKING:
@@ -61,7 +61,7 @@ def command(
 
 def _lines(name: str, tasks: "list[TaskAudit]", judged: bool) -> Iterator[str]:
     solved, solutions = (sum(task.solution_passes in kinds for task in tasks) for kinds in ([True], [True, False]))
-    yield f"{name}: {len(tasks)} tasks, {solutions} with a solution, of which {solved} pass."
+    yield f"{name}: {counted(len(tasks), 'task')}, {solutions} with a solution, of which {solved} pass."
     findings = {
         "fail with their own solution": [
             task.task_id + f" (not met: {task.unmet})" * bool(task.unmet)

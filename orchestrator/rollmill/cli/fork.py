@@ -65,9 +65,10 @@ def command(
 def _print_finding(parent: "Parent", location: str, format: str) -> None:
     from rollmill.query.tables import open_tables
     from rollmill.reducer.forks import finding_in_words
-    from rollmill.reducer.formats.tables import counted, money
+    from rollmill.reducer.formats.tables import money
     from rollmill.store.reader import StoredRun
     from rollmill.store.spend import read_spend
+    from rollmill.terminal import counted
 
     run = StoredRun(location)
     fork, simulated = run.manifest.fork, run.manifest.cells[0].simulated

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated, Literal
 
 import typer
 
-from rollmill.terminal import columns, duration, plain
+from rollmill.terminal import columns, counted, duration, plain
 
 if TYPE_CHECKING:
     from rollmill.query.status import Status
@@ -49,7 +49,8 @@ def _lines(status: "Status", live: bool) -> Iterator[str]:
         yield f"Running: {status.holder}."
         if progress := status.progress:
             left = f", about {duration(progress.seconds_left)} left" if progress.seconds_left else ""
-            yield f"{progress.live} live on {progress.workers} workers, {progress.trials_per_s:.3g} a second{left}."
+            workers = counted(progress.workers, "worker")
+            yield f"{progress.live} live on {workers}, {progress.trials_per_s:.3g} a second{left}."
             if live and progress.slowest:
                 slow = [
                     [t.trial_id[:12], t.suite, t.arm, t.task_id, t.waiting_for, f"{t.seconds:.0f}"]

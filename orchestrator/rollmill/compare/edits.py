@@ -6,12 +6,13 @@ from typing import NamedTuple
 import numpy as np
 from msgspec import Struct
 
-from rollmill.reducer.formats.tables import counted, some
+from rollmill.reducer.formats.tables import some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally
 from rollmill.runtime.changes import changed_settings, compare, match_cells
 from rollmill.store.identities import Identities, suite_hash
+from rollmill.terminal import counted
 
 
 class Edits(Struct, kw_only=True):

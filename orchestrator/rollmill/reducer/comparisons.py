@@ -7,12 +7,12 @@ from typing import NamedTuple
 import numpy as np
 
 from rollmill.reducer.estimates import ALPHA, Array, detectable_drop, holm, paired_test
-from rollmill.reducer.formats.tables import counted
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.metrics import correct_metrics, metric_differences
 from rollmill.reducer.records import Comparison
 from rollmill.reducer.scan import DictionaryEncoder
 from rollmill.reducer.tally import Tally, TaskScores, families
+from rollmill.terminal import counted
 from rollmill_envs.protocol import CONDITIONS
 
 FLIPS_LISTED = 50

@@ -2,8 +2,8 @@
 
 from collections.abc import Iterator
 
-from rollmill.reducer.formats.tables import counted
 from rollmill.store.manifest import ForkRecord
+from rollmill.terminal import counted
 
 
 def fork_warnings(fork: ForkRecord) -> Iterator[str]:

@@ -7,12 +7,13 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from rollmill.reducer.forks import fork_warnings
-from rollmill.reducer.formats.tables import counted, money, some
+from rollmill.reducer.formats.tables import money, some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
 from rollmill.store.reader import StoredRun
 from rollmill.store.rewinds import read_rewinds
+from rollmill.terminal import counted
 from rollmill_workers.trial.symptoms import CALLS_AS_TEXT, NO_TOOL_CALLED, REQUESTED_REASONING, TRUNCATED_PROMPT
 
 

@@ -4,10 +4,10 @@ from typing import Any
 
 import msgspec
 
-from rollmill.reducer.formats.tables import SIGNATURES, counted, money
+from rollmill.reducer.formats.tables import SIGNATURES, money
 from rollmill.reducer.html.rendering import template_environment
 from rollmill.reducer.remarks import crash_advice
-from rollmill.terminal import duration
+from rollmill.terminal import counted, duration
 from rollmill.viewer.data.bounds import METRIC_FORMAT, bounds_in
 from rollmill.viewer.evidence.texts import as_json
 from rollmill.viewer.evidence.turns import SIDE_CALL

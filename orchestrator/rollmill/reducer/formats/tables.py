@@ -6,7 +6,7 @@ from math import floor, log10
 from typing import TYPE_CHECKING, Literal, NamedTuple, TypeVar, get_args
 
 from rollmill.reducer.records import ArmSummary, Causes, Comparison, SuiteRemarks
-from rollmill.terminal import plain
+from rollmill.terminal import counted, plain
 from rollmill_envs.errors import InputError
 from rollmill_envs.hints import check_choice
 from rollmill_workers.trial import anatomy
@@ -335,10 +335,6 @@ def money(usd: float | None) -> str:
 
 def _span(values: Sequence[float], spec: str) -> str:
     return " to ".join(dict.fromkeys([format(min(values), spec), format(max(values), spec)]))
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def some(names: Iterable[str], shown: int = 4, total: int | None = None) -> str:
