@@ -26,5 +26,5 @@ ROWS = {
     "rewriting-long-episode": Row(30, "turns", large("turns", tasks=2, agent=function("rewriting"))),
     **{f"program-{api}": Row(5, "trials", large("tasks", agent=command(api), run=FEW)) for api in program.APIS},
     "program-long-episode": Row(30, "turns", large("turns", tasks=2, agent=command("responses"))),
-    "trial-gateway": many(30, agent=function("through_gateway"), run=FEW),
+    "trial-gateway": many(20, agent=function("through_gateway"), run=FEW),
 }

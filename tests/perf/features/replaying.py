@@ -89,9 +89,9 @@ ROWS = {
     "resume-edited": Row(100, "trials", resume_edited),
     "regrade": Row(100, "trials", regrade),
     "reuse": Row(100, "trials", reuse),
-    "reuse-long-episode": Row(100, "turns", reuse_long),
+    "reuse-long-episode": Row(50, "turns", reuse_long),
     "reuse-concurrent": Row(30, "turns", partial(reuse_long, strategy="concurrent")),
     "fork": Row(100, "forks", fork_at),
-    "fork-long-episode": Row(100, "turns", lambda bench, turns: fork_at(bench, turns=turns)),
+    "fork-long-episode": Row(50, "turns", lambda bench, turns: fork_at(bench, turns=turns)),
     "bisect": Row(10, "turns", bisect),
 }

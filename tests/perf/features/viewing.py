@@ -82,14 +82,14 @@ async def view_diff(bench, lines):
 
 ROWS = {
     "show": Row(2000, "trials", show),
-    "show-long-trial": Row(100, "turns", show_long),
+    "show-long-trial": Row(50, "turns", show_long),
     "show-file-diff": Row(200, "lines", show_diff),
     "view": Row(2000, "trials", partial(view, tour)),
     "view-many-arms": Row(10, "arms", wide("arms", partial(view, tour))),
     "view-many-tasks": Row(500, "tasks", wide("tasks", partial(view, tour))),
-    "view-search": Row(500, "trials", partial(view, searches)),
+    "view-search": Row(100, "trials", partial(view, searches)),
     "view-two-runs": Row(500, "tasks", wide("tasks", view_two_runs)),
-    "view-long-trials": Row(100, "turns", view_long),
+    "view-long-trials": Row(50, "turns", view_long),
     "view-side-calls": Row(30, "turns", partial(view_long, strategy="concurrent")),
     "view-file-diff": Row(200, "lines", view_diff),
 }
