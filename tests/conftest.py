@@ -1,7 +1,9 @@
 import gc
 import os
 import signal
+import socket
 import tempfile
+import threading
 from pathlib import Path
 
 import pytest
@@ -34,6 +36,34 @@ def benchmark_data():
         return Path(root) / name
 
     return folder
+
+
+@pytest.fixture
+def steady(monkeypatch):
+    """Saves the replay check from starting processes that would only agree with it."""
+
+    async def agreeing(job, leases):
+        yield []
+
+    monkeypatch.setattr("rollmill.runtime.check.replay_afresh", agreeing)
+
+
+@pytest.fixture
+def hanging(monkeypatch):
+    """An event before which `run.tool_timeout` does not count, so that a short limit strikes nothing else."""
+    from rollmill_workers.trial.watch import Watch
+
+    begun, overdue = threading.Event(), Watch.overdue
+    monkeypatch.setattr(Watch, "overdue", lambda watch: begun.is_set() and overdue(watch))
+    return begun
+
+
+@pytest.fixture
+def dead_url():
+    """It refuses connections, and no other test can take its port."""
+    with socket.socket() as unheard:
+        unheard.bind(("127.0.0.1", 0))
+        yield f"http://127.0.0.1:{unheard.getsockname()[1]}/v1"
 
 
 @pytest.fixture

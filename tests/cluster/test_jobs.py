@@ -56,14 +56,17 @@ def test_a_job_outlives_its_submitter_reports_metrics_and_resumes_when_resubmitt
     assert submitter.poll() is None, submitter.communicate()
     laptop.kill()
 
-    wait_until(slowly(lambda: metrics().get("live_trials") == 10 and metrics().get("calls_total") == model.total))
-    shown = metrics()
-    print(shown)
-    assert set(shown) >= {*GAUGES, *(f"{name}_total" for name in COUNTERS)}
-    assert (shown["scored_trials"], shown["planned_trials"], shown["errors_total"]) == (9, 20, 1)
+    def metrics_are_in():
+        print(shown := metrics())
+        counts = {"live_trials": 10, "scored_trials": 9, "planned_trials": 20, "errors_total": 1}
+        complete = shown.keys() >= {*GAUGES, *(f"{name}_total" for name in COUNTERS)}
+        return complete and shown.items() >= (counts | {"calls_total": model.total}).items()
+
+    wait_until(slowly(metrics_are_in))
     assert job()["status"] == "RUNNING" and key not in get(lab, DASHBOARD_PORT, "/api/jobs/")
 
     assert laptop.run("ray", "job", "stop", address, "first").returncode == 0
+    wait_until(slowly(lambda: job()["status"] == "STOPPED" and not any(one.workers() for one in lab.machines)))
     model.status, model.hold, before = (lambda task, turn: 200), (lambda task, turn: False), model.total
     (lab.project / "notes.txt").write_text("This makes it another upload.")
     again = laptop.run(*submit, *sweep)
@@ -93,6 +96,7 @@ def test_the_autoscaler_is_asked_for_cores_only_while_they_could_be_used(lab, mo
         return driver
 
     driver = drive("limited", endpoint={"limits": {"rpm": 600}})
+    wait_until(slowly(lambda: claims() == ["CREATED"]))  # a worker's start may keep it busy for a while
     for _ in range(20):
         assert claims() == ["CREATED"]
         time.sleep(1)

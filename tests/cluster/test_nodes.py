@@ -21,7 +21,7 @@ from rollmill.simulator import Behaviour, serve
 from rollmill_tasks.loader import SuiteRef
 from rollmill_workers.settings import Limits
 from tests.cluster.lab import HUB, from_afar
-from tests.support.counter import STEPS, outcomes, wait_until, write_sweep
+from tests.support.counter import STEPS, outcomes, wait_for_the_journal, wait_until, write_sweep
 
 pytestmark = [pytest.mark.timeout(1200), pytest.mark.xdist_group("nodes")]
 CALLS_PER_S = 20  # slow enough that the run outlasts the two minutes of changes to its nodes
@@ -141,7 +141,7 @@ def test_a_users_files_and_key_reach_the_nodes_and_a_lost_head_loses_nothing(lab
     driver = head.start("rollmill", "run", sweep, "--out", out, "--address", lab.address, env={"MARKER_KEY": key})
     wait_until(lambda: model.held == 20 or driver.poll() is not None, 240)
     assert driver.poll() is None, driver.communicate()
-    time.sleep(2)  # for the journal
+    wait_for_the_journal(out, model)
 
     assert all(in_memory(psutil.Process(pid), key) for node in nodes for pid in node.workers())
     ray = [psutil.Process(pid) for machine in lab.machines for pid in machine.pids()]

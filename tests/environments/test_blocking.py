@@ -12,22 +12,37 @@ import sys
 import threading
 import time
 from contextlib import redirect_stdout
+from queue import SimpleQueue
 
 import pytest
 import structlog
 
 from rollmill import Suite, Task, Tool, ToolError, call
+from rollmill_envs.blocking import delays
 from rollmill_envs.blocking.calls import run_blocking
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.blocking.suite_thread import suite_thread
+from rollmill_envs.blocking.watchdog import watchdog
 from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Activity, TrialContext
+from tests.support.counter import until
 from tests.support.episodes import play
 
 
 def run(work, timeout=60, parallel=False, activity=None, name="work"):
     trial = TrialContext(0, block_timeout=timeout, activity=activity or Activity())
     return asyncio.ensure_future(run_blocking(name, work, Scope(), trial, parallel))
+
+
+def block(seconds):
+    """On the clock of the time limits, which falls behind on a busy machine."""
+    ticks, key = SimpleQueue(), object()
+    with watchdog.lock:
+        watchdog.watch(key, ticks.put)
+    while seconds > 0:
+        seconds -= ticks.get()
+    with watchdog.lock:
+        watchdog.forget(key)
 
 
 def suite_of(tool, grade=lambda db: True, **options):
@@ -151,7 +166,7 @@ async def test_system_exit_ends_only_the_call():
 
 
 async def test_queueing_counts_against_no_timeout():
-    assert await asyncio.gather(run(lambda: time.sleep(1)), run(lambda: 1, timeout=0.3)) == [None, 1]
+    assert await asyncio.gather(run(lambda: block(0.5)), run(lambda: 1, timeout=0.3)) == [None, 1]
 
 
 def test_time_in_a_stopped_process_counts_against_no_timeout():
@@ -214,20 +229,25 @@ async def test_a_trial_is_paused_while_another_solves_its_task():
     assert pauses.depths == [0, 1, 0]
 
 
-@pytest.mark.parametrize(("seconds", "calls"), [(2.5, 2), (0.005, 600)])
-async def test_a_function_that_holds_up_others_is_named_once(seconds, calls):
+@pytest.fixture
+def short_window(monkeypatch):
+    monkeypatch.setattr(delays, "_WINDOW_S", 0.1)
+    monkeypatch.setattr(suite_thread, "_delays", delays.Delays())
+
+
+@pytest.mark.parametrize(("seconds", "calls"), [(0.35, 2), (0.005, 40)])
+async def test_a_function_that_holds_up_others_is_named_once(short_window, seconds, calls):
     name = f"takes_{seconds}"
     with structlog.testing.capture_logs() as logs:
-        await asyncio.gather(
-            *(run(lambda: time.sleep(seconds), name=name) for _ in range(calls - 1)), run(lambda: None)
-        )
+        await asyncio.gather(*(run(lambda: block(seconds), name=name) for _ in range(calls - 1)), run(lambda: None))
+        await until(lambda: logs, 30)
     (warning,) = [log["event"] for log in logs if log["event"].startswith(name)]
     assert "parallel=True" in warning
 
 
-async def test_a_slow_call_that_nobody_waits_for_gets_no_warning():
+async def test_a_slow_call_that_nobody_waits_for_gets_no_warning(short_window):
     with structlog.testing.capture_logs() as logs:
-        await run(lambda: time.sleep(1.5), name="alone")
+        await run(lambda: block(0.35), name="alone")
     assert not [log for log in logs if log["event"].startswith("alone")]
 
 

@@ -70,7 +70,7 @@ def test_a_secret_in_a_task_id_breaks_no_resume(tmp_path, monkeypatch):
     assert len(model.requests) == 1
 
 
-def test_a_reference_that_changes_the_prompt_is_noticed(tmp_path, monkeypatch):
+def test_a_reference_that_changes_the_prompt_is_noticed(tmp_path, monkeypatch, steady):
     text = """
         from rollmill import Suite, Task
         def suite(tone: str):
@@ -81,7 +81,6 @@ def test_a_reference_that_changes_the_prompt_is_noticed(tmp_path, monkeypatch):
         monkeypatch.setenv("TONE", "Be very terse.")
         run(sweep, tmp_path / "out")
         monkeypatch.setenv("TONE", "Be very wordy.")
-        monkeypatch.setattr("rollmill.runtime.fresh_replay._PROCESSES", 0)
         with pytest.raises(rollmill.InputError, match="differs in the opening"):
             run(sweep, tmp_path / "out")
 

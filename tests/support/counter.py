@@ -14,6 +14,8 @@ import pyarrow.dataset
 import yaml
 from aiohttp import web
 
+from rollmill.store.reader import StoredRun
+
 STEPS = 4
 SUITE = '''
 import os, time, uuid
@@ -132,6 +134,18 @@ def wait_until(condition, timeout=120):
         assert time.monotonic() < deadline, "waited in vain"
         time.sleep(0.02)
     return value
+
+
+async def until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.005)
+
+
+def wait_for_the_journal(out, model):
+    """While all live trials are held. A call is counted no sooner than the replies before it are stored."""
+    wait_until(lambda: (progress := StoredRun(out).progress()) and progress.calls == model.total)
 
 
 def family(process):

@@ -9,6 +9,7 @@ import rollmill
 from rollmill import Suite, Task, call
 from tests.support import plain_program
 from tests.support.api_streams import body_of
+from tests.support.counter import until
 from tests.support.scripted_http import serving, stream
 
 
@@ -27,15 +28,20 @@ PLAIN = ["{python}", "-S", plain_program.__file__]
 HELLO = [{"role": "user", "content": "Hello"}]
 
 
-async def post(gateway, messages=HELLO, *, key=None, seconds=None, data=None, retry="0"):
+async def post(gateway, messages=HELLO, *, key=None, data=None, retry="0"):
     async with aiohttp.request(
         "POST",
         f"{gateway.base_url}/chat/completions",
         data=data or json.dumps({"messages": messages}),
         headers={"Authorization": f"Bearer {key or gateway.api_key}", "x-stainless-retry-count": retry},
-        timeout=aiohttp.ClientTimeout(seconds),
     ) as reply:
         return (await reply.json())["choices"][0]["message"] if reply.ok else reply.status
+
+
+async def hang_up(gateway, call):
+    """Cancel a `post`, and see the gateway notice."""
+    call.cancel()
+    await until(lambda: not any(one.is_awaited for one in gateway._undelivered))
 
 
 def says(api="openai-chat", **said):

@@ -58,7 +58,8 @@ class Request:
 
 
 class Server:
-    """A script is bytes to write, seconds to wait and HANG_UP, or a function of the request that returns those.
+    """A script is bytes to write, seconds or async functions to wait for and HANG_UP, or a function of the request
+    that returns those.
 
     Scripts answer requests in order, and the last answers all the rest.
     """
@@ -91,7 +92,7 @@ class Server:
                 writer.write(step)
                 await writer.drain()
             else:
-                await asyncio.sleep(step)
+                await (step() if callable(step) else asyncio.sleep(step))
         return True
 
 

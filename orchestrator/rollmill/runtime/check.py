@@ -18,6 +18,7 @@ from rollmill.runtime.tally import Tally
 from rollmill.store.recovery import Done
 from rollmill.sweep.code import may_limit_time
 from rollmill_envs.errors import InputError
+from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
 from rollmill_workers.trial.format1 import is_format_1
@@ -114,7 +115,7 @@ class ReplayCheck(Replays):
         if coordinator.stop_reason:
             raise InputError(f"the stored trials of {self._location} could not be replayed: {coordinator.stop_reason}")
         if self._differences:
-            self._judge(await replay_afresh(job, [difference.lease for difference in self._differences]))
+            self._judge(await self._unstable_kinds(job))
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
         if not (self._ungraded and self.remaining):
@@ -182,12 +183,21 @@ class ReplayCheck(Replays):
         self._sample.add((agent, task_id, passed))
         return True
 
-    def _judge(self, again: list[list[ErrorRow]]) -> None:
-        """A difference refuses the resume, unless replays also differ among themselves in the same place."""
+    async def _unstable_kinds(self, job: Job) -> set[tuple[int, str]]:
+        """Those in which replays differ among themselves."""
+        first = {difference.lease.trial_id: difference for difference in self._differences}
         unstable = set()
-        for difference, errors in zip(self._differences, again, strict=True):
-            if len({(error.error, error.traceback) for error in (difference.error, *errors)}) > 1:
-                unstable.add(difference.kind)
+        async for errors in replay_afresh(job, [difference.lease for difference in self._differences]):
+            for again in errors:
+                difference = first[again.trial_id]
+                if (again.error, again.traceback) != (difference.error.error, difference.error.traceback):
+                    unstable.add(difference.kind)
+            if unstable == self._kinds.keys():
+                break
+        return unstable
+
+    def _judge(self, unstable: set[tuple[int, str]]) -> None:
+        """A difference refuses the resume, unless replays also differ among themselves in the same place."""
         for difference in sorted(
             self._differences, key=lambda one: one.kind in unstable or one.error.kind != "diverged"
         ):

@@ -13,14 +13,10 @@ from rollmill.feed.engine import planning
 from rollmill.store.folder import open_folder
 from rollmill.store.spend import read_spend
 from tests.support import token_policy
-from tests.support.counter import wait_until
+from tests.support.counter import until
 from tests.support.token_server import suites_of, sweep_for, task_of, turn_of
 
 HELD = {"size": 14, "tasks": "t1?", "training": "test_split"}
-
-
-async def until(condition):
-    await asyncio.to_thread(wait_until, condition)
 
 
 async def test_an_evaluation_samples_the_current_policy_and_stays_out_of_the_stream(server, updated, tmp_path):

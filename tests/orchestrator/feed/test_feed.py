@@ -9,7 +9,7 @@ import pytest
 import rollmill
 from rollmill import Feed, FeedError, InputError, NoSignalError, Sample, Suite, Task, TokenPolicy, call
 from tests.support.chat_formats import Tagged
-from tests.support.counter import wait_until
+from tests.support.counter import until, wait_until
 from tests.support.sweeps import write_sweep
 from tests.support.token_server import END, logprob, sweep_for, task_of, turn_of
 
@@ -150,7 +150,7 @@ async def test_a_pause_holds_requests_and_an_aborted_turn_is_retaken_under_the_n
     server.alter = lambda body, chunk: (turn_of(body) and chunk["choices"][0].update(finish_reason="abort")) or None
     async with Feed(sweep_for(server), out=tmp_path) as feed:
         rollout = asyncio.create_task(feed.rollout(["t0"], 3))
-        await asyncio.to_thread(wait_until, lambda: server.held == 3)
+        await until(lambda: server.held == 3)
         async with feed.paused():
             server.hold = lambda body: False
             await feed.set_policy(version=7, model="step-7", base_url=updated.url)
@@ -166,7 +166,7 @@ async def test_stale_groups_are_dropped_whether_ready_or_under_way(server, tmp_p
     server.hold = lambda body: task_of(body) == "t0" and turn_of(body) == 1
     async with Feed(sweep_for(server), out=tmp_path, group_size=2, drop_flat=False, max_staleness=1) as feed:
         await take(feed, 6)
-        await asyncio.to_thread(wait_until, lambda: feed.stats.ready and server.held)
+        await until(lambda: feed.stats.ready and server.held)
         await feed.set_policy(version=2)
         server.hold = lambda body: False
         assert {group.policy_version for group in await take(feed, 12)} == {2}

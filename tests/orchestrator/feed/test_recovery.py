@@ -42,10 +42,11 @@ ray.get(learner.step.remote())
 with rollmill.Feed(json.loads(sys.argv[1]), out=sys.argv[2], group_size=4, drop_flat=False) as feed:
     groups = [next(feed) for _ in range(4)]
     workers = [p for p in psutil.Process().children(True) if "RayWorker" in " ".join(p.cmdline())]
-    assert feed.stats.live_trials
+    while not feed.stats.live_trials:
+        groups.append(next(feed))
     workers[0].kill()
     feed.set_policy(1)
-    while not {group.group_id for group in groups} >= set(range(0, 80, 4)):
+    while not {group.group_id for group in groups} >= set(range(0, 80, 4)) or not groups[-1].policy_version:
         groups.append(next(feed))
     assert not feed.stats.dropped
 print(json.dumps([[len(g.trials) for g in groups], groups[-1].policy_version, ray.get(learner.step.remote())]))

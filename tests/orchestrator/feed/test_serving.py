@@ -16,7 +16,7 @@ from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_tasks.loader import SuiteRef, load_suite
 from rollmill_workers.models.turn import ToolCall, Turn, Usage
-from tests.support.counter import start
+from tests.support.counter import start, until
 from tests.support.pictures import data_url, picture
 from tests.support.token_server import pick, suites_of, sweep_for
 
@@ -66,12 +66,19 @@ async def test_the_observation_that_ends_an_episode_holds_its_image():
     assert last["done"] and last["observation"]["messages"][0]["content"][0]["image_url"]["url"] == data_url(picture(7))
 
 
-async def test_unacknowledged_groups_come_again(server, tmp_path):
-    sweep = sweep_for(server, concurrency=4)
-    async with client(sweep, Feed(sweep, out=tmp_path, group_size=2, drop_flat=False), ack_timeout=0.4) as session:
+async def test_unacknowledged_groups_come_again(server, tmp_path, monkeypatch):
+    def call_later(delay, *call, **options):
+        timers.append((timer := real(delay, *call, **options), delay, call))
+        return timer
+
+    timers, real, sweep = [], asyncio.get_running_loop().call_later, sweep_for(server, concurrency=4)
+    monkeypatch.setattr(asyncio.get_running_loop(), "call_later", call_later)
+    async with client(sweep, Feed(sweep, out=tmp_path, group_size=2, drop_flat=False), ack_timeout=777) as session:
         first = await next_ids(session, 3)
         assert (await post(session, "ack", group_ids=[first[0], 10**9]))["acknowledged"] == first[:1]
-        await asyncio.sleep(0.5)
+        for timer, delay, (expire, *arguments) in list(timers):
+            if delay == 777 and not timer.cancelled():
+                expire(*arguments)
         later = await next_ids(session, 8)
         assert set(first) & set(later) == set(first[1:])
         await post(session, "release")
@@ -100,8 +107,7 @@ async def test_a_consumer_that_hangs_up_while_waiting_takes_nothing_with_it(serv
     feed = Feed(sweep, out=tmp_path, group_size=2, drop_flat=False)
     async with client(sweep, feed) as session:
         waiting = asyncio.create_task(next_ids(session, 5))
-        while not server.held:
-            await asyncio.sleep(0.01)
+        await until(lambda: server.held)
         waiting.cancel()
         assert await next_ids(session, 1) == [0]
 
@@ -196,14 +202,13 @@ async def test_an_episode_that_called_a_tool_leaves_nothing_behind():
             await episode.advance()
             await episode.advance(Turn("", [ToolCall("", "pick", '{"n": 1}')], "stop", Usage()))
             assert episodes._coordinator.progress().live == 1
-        async with asyncio.timeout(60):
-            while episodes._coordinator.progress().live:
-                await asyncio.sleep(0.01)
+        await until(lambda: not episodes._coordinator.progress().live)
 
 
-async def test_a_served_tool_that_never_returns_ends_its_episode():
+async def test_a_served_tool_that_never_returns_ends_its_episode(hanging):
     async def wait(db):
         """Wait for a reply."""
+        hanging.set()
         await asyncio.Event().wait()
 
     suite = Suite("stuck", state={}, tools=[wait], tasks=[Task("t", "Wait.", grade=lambda db: True)])

@@ -16,7 +16,7 @@ import rollmill
 from rollmill import Feed, FeedError, InputError, SignalSampler, Suite, Task, check
 from rollmill.feed.engine.order import Order, fits
 from rollmill.feed.engine.records import Position
-from tests.support.counter import wait_until
+from tests.support.counter import until, wait_until
 from tests.support.token_server import pick, suites_of, sweep_for, task_of
 
 NOWHERE = SimpleNamespace(url="http://127.0.0.1:1/v1")
@@ -243,7 +243,7 @@ async def test_score_comes_before_the_filter_and_stats_give_the_rewards_before_b
     sampler, sweep = InTurn("t1", "t0"), sweep_for(server, concurrency=2)
     async with Feed(sweep, out=tmp_path, group_size=2, score=score, sampler=sampler) as feed:
         group = await anext(feed)
-        await asyncio.to_thread(wait_until, lambda: feed.stats.ready)
+        await until(lambda: feed.stats.ready)
         stats = feed.stats
         (asked,) = await feed.rollout(["t1"])
     assert loops == {asyncio.get_running_loop()}

@@ -6,6 +6,7 @@ import threading
 import pytest
 
 from rollmill import Feed, InputError, Sample, TokenPolicy
+from tests.support.counter import until
 from tests.support.token_policy import DONE, Forgetful, Tokenizer, sample, sweep
 
 
@@ -77,13 +78,11 @@ async def test_a_cancelled_rollout_is_stored_as_abandoned(tmp_path):
 
     async with Feed(sweep(), out=tmp_path, policy=TokenPolicy(slow, Tokenizer())) as feed:
         rollout = asyncio.create_task(feed.rollout(["t0", "t1"], 2))
-        while feed.stats.scored_trials < 2:
-            await asyncio.sleep(0.01)
+        await until(lambda: feed.stats.scored_trials >= 2)
         rollout.cancel()
         await asyncio.wait([rollout])
         go.set()
-        while feed.stats.live_trials:
-            await asyncio.sleep(0.01)
+        await until(lambda: not feed.stats.live_trials)
     assert (feed.stats.delivered, feed.stats.dropped) == (0, {"abandoned": 2})
 
 

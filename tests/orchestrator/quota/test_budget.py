@@ -23,7 +23,8 @@ TRIAL_USD = 0.0018
 @pytest.mark.parametrize("max_tokens", [100, None])
 @simulated
 async def test_a_third_of_the_cost_buys_finished_trials(max_tokens):
-    run = BudgetedRun(Server(), budget := 100 * TRIAL_USD, max_tokens=max_tokens)
+    # The last trials may be cut off, whatever the budget, and one long trial costs as much as four of the mean.
+    run = BudgetedRun(Server(), budget := 200 * TRIAL_USD, trials=600, max_tokens=max_tokens)
     progress, _ = await run.play()
     assert 0.95 * budget <= run.scored_usd and run.server.billed_usd <= budget
     assert run.stored.total_usd == pytest.approx(run.server.billed_usd) and not progress.estimate_note

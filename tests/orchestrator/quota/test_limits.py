@@ -1,6 +1,7 @@
 """Declared limits, through the real quota client and service on a fake clock."""
 
 import asyncio
+import random
 import time
 from collections import Counter
 from itertools import pairwise
@@ -204,7 +205,7 @@ async def test_cancelled_calls_leave_nothing_behind():
     server = Server(latency=1)
     (worker,) = cluster(job_of(spec_of(limits={"max_in_flight": 5})), server, [0])
     for task in worker.keep_busy(50):
-        asyncio.get_running_loop().call_later(hash(task) % 97 / 50, task.cancel)
+        asyncio.get_running_loop().call_later(random.randrange(97) / 50, task.cancel)
     await asyncio.sleep(3)
     traffic = worker.quota.report().endpoints["e"].models["m"]
     assert (traffic.in_flight, traffic.waiting) == (0, 0)

@@ -2,23 +2,16 @@
 
 import asyncio
 import threading
-import time
 
 import ray
 
 from rollmill.cluster import connect
 from rollmill.quota.service import QuotaService
 from rollmill.spend import Ledger
+from tests.support.counter import until
 from tests.support.quota_simulation import Server, Worker, job_of, spec_of
 
 KEY = "sk-marker-0123456789"
-
-
-async def until(condition):
-    deadline = time.monotonic() + 120
-    while not condition():
-        assert time.monotonic() < deadline, "waited in vain"
-        await asyncio.sleep(0.1)
 
 
 async def test_sweeps_share_an_actor_that_outlives_its_maker_survives_a_kill_and_ends_when_idle(monkeypatch):

@@ -1,7 +1,9 @@
 """Whole sweeps over real HTTP against endpoints that refuse, fail and charge."""
 
 import random
+import time
 import warnings
+from types import SimpleNamespace
 
 import pytest
 from aiohttp import web
@@ -27,7 +29,6 @@ def run(folder, model, write=write_sweep, **sweep):
 def short_waits(monkeypatch):
     monkeypatch.setattr("rollmill_workers.models.retries._FIRST_BACKOFF_S", 0.002)
     monkeypatch.setattr("rollmill.spend.WRITE_EVERY_S", 0)
-    monkeypatch.setattr("rollmill.quota.outage._NEVER_REACHED_S", 0.4)
 
 
 def test_declared_limits_hold(tmp_path):
@@ -39,10 +40,11 @@ def test_declared_limits_hold(tmp_path):
 
 
 def test_a_rate_limit_that_speaks_of_quota_is_waited_out_on_nobodys_clock(tmp_path):
-    with serving(LimitedModel(SlidingWindow(2), retry_after=2)) as model:
+    verdicts, began = iter([True, True, False]), time.monotonic()
+    with serving(LimitedModel(SimpleNamespace(admit=lambda *_: next(verdicts, True)), retry_after=2)) as model:
         result, _ = run(tmp_path, model, tasks=1, endpoint={"timeouts": {"attempt": 1.5}})
     (row,) = result.trials.to_table().to_pylist()
-    assert model.refused and row["queued_s"] >= 2 > row["duration_s"]
+    assert row["queued_s"] >= 2 and row["queued_s"] + row["duration_s"] < time.monotonic() - began
 
 
 @pytest.mark.parametrize(
@@ -66,11 +68,10 @@ def test_an_empty_account_or_a_wrong_key_stops_the_run_resumably(tmp_path, statu
         assert run(tmp_path, model, **settings)[0].trials.count_rows() == 50
 
 
-def test_a_dead_endpoint_is_named_and_stops_the_run(tmp_path):
-    with serving(Model()) as model:
-        pass
-    result, reason = run(tmp_path, model, tasks=50)
-    assert "could not be reached" in reason and model.url in reason and not result.trials.count_rows()
+def test_a_dead_endpoint_is_named_and_stops_the_run(tmp_path, monkeypatch, dead_url):
+    monkeypatch.setattr("rollmill.quota.outage._NEVER_REACHED_S", 0.4)
+    result, reason = run(tmp_path, SimpleNamespace(url=dead_url), tasks=50)
+    assert "could not be reached" in reason and dead_url in reason and not result.trials.count_rows()
 
 
 def test_an_endpoint_that_always_fails_gives_errors_and_no_scores(tmp_path):
@@ -90,14 +91,12 @@ def test_one_trial_that_always_fails_is_one_error(tmp_path):
     assert model.total == 9 * STEPS + 4
 
 
-def test_failing_calls_and_a_dead_replica_change_no_result(tmp_path):
-    with serving(Model()) as dead:
-        pass
+def test_failing_calls_and_a_dead_replica_change_no_result(tmp_path, dead_url):
     with serving(Model()) as model:
         run(tmp_path / "clean", model, tasks=15)
         draw = random.Random(0)
         model.status = lambda task, turn: draw.choice([429, 500, 502, 503]) if draw.random() < 0.2 else 200
-        run(tmp_path / "faulty", model, tasks=15, endpoint={"base_url": [dead.url, model.url], "max_attempts": 8})
+        run(tmp_path / "faulty", model, tasks=15, endpoint={"base_url": [dead_url, model.url], "max_attempts": 8})
     assert model.total > 2 * 15 * STEPS
     assert outcomes(tmp_path / "faulty/run") == outcomes(tmp_path / "clean/run")
 

@@ -161,16 +161,6 @@ def out(stored, tmp_path):
     return shutil.copytree(stored, tmp_path / "run")
 
 
-@pytest.fixture
-def steady(monkeypatch):
-    """Saves starting processes that would only agree."""
-
-    async def agreeing(job, leases):
-        return [[] for _ in leases]
-
-    monkeypatch.setattr("rollmill.runtime.check.replay_afresh", agreeing)
-
-
 @pytest.mark.parametrize(("old", "new"), MATTER)
 def test_an_edit_that_matters_is_refused_and_leaves_the_run_alone(tmp_path, model, out, steady, old, new):
     before, calls = (out / "run.json").read_bytes(), len(model.requests)

@@ -1,5 +1,4 @@
 import json
-import time
 
 import pyarrow.parquet as pq
 import pytest
@@ -16,7 +15,7 @@ room = 12_000
 def write(path, mode, data, durable, write=folder._write):
     global room
     write(path, mode, data[:max(room, 0)], durable)
-    room -= len(data)
+    room -= len(data) * ("progress" not in str(path))  # which is written by the clock
     if room < 0:
         raise OSError(errno.ENOSPC, "No space left on device")
 folder._write = write
@@ -44,7 +43,6 @@ def test_a_torn_journal_tail_is_named_and_costs_only_itself(tmp_path, model):
     model.hold = lambda task, turn: task == "t5"
     with start("run", sweep, "--out", out) as process:
         wait_until(lambda: model.held and rollmill.open(out).trials.count_rows() == 5)
-        time.sleep(0.1)
         process.kill()
     (log,) = (out / "journal").glob("results-*")
     log.write_bytes(log.read_bytes()[:-10])

@@ -31,9 +31,10 @@ def test_what_the_import_made_serves_tools_in_every_process(tmp_path, model, wor
 
 @pytest.mark.parametrize("workers", [0, 1])
 def test_the_warning_about_a_slow_tool_is_not_captured_by_that_tool(tmp_path, model, workers):
-    tool = "with redirect_stdout(io.StringIO()), redirect_stderr(sys.stdout): time.sleep(0.1)"
+    tool = "with redirect_stdout(io.StringIO()), redirect_stderr(sys.stdout): time.sleep(0.03)"
     sweep = write_sweep(tmp_path, model, tasks=8, tool=tool, run={"workers": workers})
     prepend(tmp_path, "import io, sys\nfrom contextlib import redirect_stderr, redirect_stdout")
+    prepend(tmp_path, "from rollmill_envs.blocking import delays\ndelays._WINDOW_S = 0.1")
     assert cli("run", sweep, "--out", tmp_path / "run").stderr.count("add holds up other trials") == 1
 
 

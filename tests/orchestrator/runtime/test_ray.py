@@ -3,12 +3,22 @@
 import ipaddress
 import os
 import signal
-import time
 
 import psutil
 
 import rollmill
-from tests.support.counter import STEPS, cli, family, outcomes, ray_workers, running, start, wait_until, write_sweep
+from tests.support.counter import (
+    STEPS,
+    cli,
+    family,
+    outcomes,
+    ray_workers,
+    running,
+    start,
+    wait_for_the_journal,
+    wait_until,
+    write_sweep,
+)
 
 
 def loopback(address):
@@ -28,7 +38,7 @@ def test_embedded_ray_is_private_replaces_a_dead_worker_and_leaves_nothing_after
     assert all(loopback(address) for socket in sockets for address in (socket.laddr, socket.raddr) if address)
     assert not [member for member in processes if "dashboard.py" in " ".join(member.cmdline())]
 
-    time.sleep(1.5)  # for the journal
+    wait_for_the_journal(out, model)
     victim = ray_workers(process)[0]
     orphans = sum(socket.raddr[1:] == (int(model.url.split(":")[2][:-3]),) for socket in victim.net_connections())
     victim.kill()

@@ -134,10 +134,10 @@ async def test_audit_shows_graders_the_calls_and_outlasts_a_tool_that_hangs(monk
     def looked(db, messages):
         return any(message.get("tool_calls") for message in messages)
 
-    monkeypatch.setattr(audit, "_PLAY_S", 1)
     tasks = [Task(id=str(hang), prompt="?", solution=[call("look", hang=hang)], grade=looked) for hang in (False, True)]
     suite = Suite("s", tools=[look], tasks=tasks)
     assert await audit.audit_task(suite, "False") == audit.TaskAudit("False", True, False, 0)
+    monkeypatch.setattr(audit, "_PLAY_S", 0.05)
     assert "did not end" in (await audit.audit_task(suite, "True")).error
 
 

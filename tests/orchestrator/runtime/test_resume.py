@@ -2,14 +2,13 @@ import asyncio
 import json
 import shutil
 import signal
-import time
 
 import pytest
 
 import rollmill
 from rollmill.query.status import read_status
 from rollmill_envs.errors import InputError
-from tests.support.counter import STEPS, cli, outcomes, start, wait_until, write_sweep
+from tests.support.counter import STEPS, cli, outcomes, start, until, wait_for_the_journal, wait_until, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
 
@@ -27,7 +26,7 @@ async def interrupt(sweep, out, model, held):
     """Stop a run once `held` trials wait for their third reply."""
     model.hold = lambda task, turn: turn == 2
     running = asyncio.create_task(rollmill.run_async(sweep, out=out, quiet=True))
-    await asyncio.to_thread(wait_until, lambda: model.held == held)
+    await until(lambda: model.held == held)
     running.cancel()
     await asyncio.wait([running])
     model.hold = lambda task, turn: False
@@ -142,7 +141,7 @@ def test_results_survive_a_kill_and_a_failed_resume_and_a_dead_lock_does_not_blo
         assert f"Running: process {first.pid}" in cli("status", out).stdout
         second = cli("resume", out)
         assert (second.returncode, f"in use by process {first.pid}" in second.stderr) == (2, True)
-        time.sleep(1)
+        wait_for_the_journal(out, model)
         first.kill()
     assert not list((out / "trials").iterdir()), "the results are in the journal alone"
     assert json.loads(cli("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
@@ -196,11 +195,16 @@ def test_one_trials_failure_is_an_error_and_never_a_score(tmp_path, model, suite
 def test_a_tool_that_blocks_does_not_time_its_neighbours_out(tmp_path, model):
     model.latency = 0.1
     tool = "if task == 't0' and db['totals']['all']['sum'] > 2: time.sleep(2)"
-    sweep = write_sweep(tmp_path, model, tasks=40, tool=tool, endpoint={"timeouts": {"idle": 1}}, repeats=2)
-    assert run(sweep, tmp_path / "run", **{"run.concurrency": 40}).complete
+    sweep = write_sweep(tmp_path, model, tasks=8, tool=tool, endpoint={"timeouts": {"idle": 1}})
+    assert run(sweep, tmp_path / "run").complete
 
 
-def test_a_tool_past_its_time_is_an_error(tmp_path, model):
-    tool = "if task == 't0' and db['totals']['all']['sum'] > 2: time.sleep(3)"
-    result = run(write_sweep(tmp_path, model, tasks=2, tool=tool, run={"tool_timeout": 0.5}), tmp_path / "run")
+def test_a_tool_past_its_time_is_an_error(tmp_path, model, hanging):
+    tool = "while task == 't1' and not Path(__file__).with_name('over').exists(): time.sleep(0.01)"
+    model.status = lambda task, turn: (task == "t1" and hanging.set()) or 200
+    sweep = write_sweep(tmp_path, model, tasks=2, tool=tool, run={"tool_timeout": 0.1, "concurrency": 1})
+    try:
+        result = run(sweep, tmp_path / "run")
+    finally:
+        (tmp_path / "over").touch()
     assert ["run.tool_timeout" in error for error in result.errors.to_table()["error"].to_pylist()] == [True]

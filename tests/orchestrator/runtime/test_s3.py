@@ -13,7 +13,7 @@ from rollmill.store.folder import open_folder
 from rollmill.store.lock import LeaseLock
 from rollmill.store.writer import claim
 from rollmill_envs.errors import InputError
-from tests.support.counter import STEPS, cli, start, wait_until, write_sweep
+from tests.support.counter import STEPS, cli, start, wait_for_the_journal, wait_until, write_sweep
 from tests.support.site import Site
 
 
@@ -58,7 +58,7 @@ def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
         with pytest.raises(InputError, match=f"in use by process {first.pid}"):
             rollmill.run(sweep, out=bucket, quiet=True)
         assert f"process {first.pid} on" in Site(bucket).text("/progress")
-        time.sleep(1)
+        wait_for_the_journal(bucket, model)
         first.kill()
     assert "did not stop in order" in Site(bucket).text("/progress")
     model.hold = lambda task, turn: False

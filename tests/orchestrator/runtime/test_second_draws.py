@@ -57,13 +57,13 @@ def assert_unbiased(passes, trials):
     assert abs(passes / trials - RATE) < 5 * sqrt(RATE * (1 - RATE) / trials)
 
 
-def test_outages_and_grader_errors_that_strike_only_failures_leave_the_score_unbiased(tmp_path):
-    flaky = "if {} and os.urandom(1)[0] < 100: raise {}"
+def test_outages_and_grader_errors_that_strike_only_failures_leave_the_score_unbiased(tmp_path, monkeypatch):
+    flaky = "if {} and random.random() < float(os.environ['FAILING']): raise {}"
     file = suite(tmp_path, flaky.format("not well", "ConnectionError"), flaky.format('db["good"] < 2', "KeyError"))
-    with serving(Gambler(0, outages=0.4)) as model:
-        for _ in range(60):
-            if (result := run(sweep_on(model, file, repeats=15), tmp_path / "run")).complete:
-                break
+    with serving(Gambler(0)) as model:
+        for model.outages in (0.4, 0.4, 0.4, 0):
+            monkeypatch.setenv("FAILING", str(model.outages))
+            result = run(sweep_on(model, file, repeats=15), tmp_path / "run")
     (arm,) = result.report().arms
     assert (arm.scored, arm.restarted, model.draws) == (600, 0, {0: 600, 1: 600, 2: 600})
     assert {row["kind"] for row in rows(result, "errors")} == {"agent_endpoint", "environment", "grader"}
@@ -77,8 +77,8 @@ def test_a_reply_that_crashes_the_process_is_not_lost_with_it(tmp_path, workers)
     with serving(Gambler(1)) as model:
         sweep = sweep_on(model, suite(tmp_path, once, tasks=20), run={"workers": workers, "concurrency": 1})
         (tmp_path / "sweep.json").write_text(json.dumps(sweep))
-        codes = [cli("run", "sweep.json", "--out", "run", cwd=tmp_path).returncode for _ in range(3)]
-    assert (codes[-1], len(list((tmp_path / "crashes").iterdir())), model.draws) == (0, 2, {0: 20, 1: 20, 2: 20})
+        assert any(cli("run", "sweep.json", "--out", "run", cwd=tmp_path).returncode == 0 for _ in range(3))
+    assert (len(list((tmp_path / "crashes").iterdir())), model.draws) == (2, {0: 20, 1: 20, 2: 20})
 
 
 @pytest.mark.parametrize("kind", [{"tool": "return uuid.uuid4().hex"}, {"options": "replayable=False"}])

@@ -15,6 +15,7 @@ from rollmill_envs.errors import InputError
 from rollmill_tasks.loader import SuiteRef
 from tests.orchestrator.simulator.shop import SHOP, complete, header
 from tests.perf.harness import ROLLMILL, ROOT
+from tests.support.counter import running, wait_until
 
 PARENT = """
 import asyncio, signal
@@ -57,8 +58,7 @@ def test_it_outlasts_a_ctrl_c_but_not_its_parent():
             assert asyncio.run(complete(base_url)).choices[0].message.tool_calls
         finally:
             parent.kill()
-    psutil.wait_procs([child], timeout=5)
-    assert not child.is_running() or child.status() == psutil.STATUS_ZOMBIE
+    wait_until(lambda: not running([child]))
 
 
 def test_the_command_that_simulate_prints_runs_the_sweep_without_keys(tmp_path):

@@ -13,6 +13,7 @@ from rollmill.simulator.server import Simulator
 from rollmill.simulator.template import logprob
 from rollmill_workers.settings import Limits
 from tests.orchestrator.simulator.shop import OPENING, SHOP, body, complete, header
+from tests.support.counter import until
 
 
 def simulator(**behaviour):
@@ -88,9 +89,8 @@ async def test_a_bad_request_gets_a_helpful_400(http, content, headers, complain
 
 async def outcome(http, base_url, repeat):
     try:
-        async with asyncio.timeout(1.5):
-            response, text = await post(http, base_url, headers=header(repeat=repeat))
-    except TimeoutError:
+        response, text = await post(http, base_url, headers=header(repeat=repeat))
+    except asyncio.CancelledError:
         return "stall"
     except aiohttp.ClientConnectionError:
         return "reset"
@@ -100,9 +100,19 @@ async def outcome(http, base_url, repeat):
 
 
 async def test_faults_are_seeded_counted_and_drawn_again_for_a_retry(http):
+    async def attempt(server, base_url):
+        before, calls = (
+            server.stats.faults["stall"],
+            [asyncio.create_task(outcome(http, base_url, n)) for n in range(40)],
+        )
+        await until(lambda: sum(not call.done() for call in calls) == server.stats.faults["stall"] - before)
+        for call in calls:
+            call.cancel()
+        return await asyncio.gather(*calls)
+
     async def two_attempts(server):
         async with server.listen() as base_url:
-            return [await asyncio.gather(*(outcome(http, base_url, n) for n in range(40))) for _ in range(2)]
+            return [await attempt(server, base_url) for _ in range(2)]
 
     servers = [simulator(faults=ServerFaults.evenly(0.7)) for _ in range(2)]
     (first, retry), elsewhere = await asyncio.gather(*map(two_attempts, servers))

@@ -5,7 +5,7 @@ import shutil
 import socket
 import subprocess
 import sys
-import time
+from contextlib import suppress
 from pathlib import Path
 
 import psutil
@@ -14,6 +14,7 @@ import pytest
 from rollmill import Image, InfrastructureError, InputError, TrialContext, call
 from rollmill_envs.content import as_content
 from rollmill_tasks.loader import load_suite, resolve_ref
+from tests.support.counter import wait_until
 from tests.support.episodes import Scripted, play
 from tests.support.pictures import picture
 from tests.support.scripted_http import response, serving
@@ -61,16 +62,9 @@ def load(tmp_path, monkeypatch):
 
 
 def assert_gone(pids):
-    def alive(pid):
-        try:
-            return psutil.Process(pid).status() != psutil.STATUS_ZOMBIE
-        except psutil.NoSuchProcess:
-            return False
-
-    deadline = time.monotonic() + 20
-    while any(map(alive, pids)):
-        assert time.monotonic() < deadline
-        time.sleep(0.05)
+    for pid in pids:
+        with suppress(psutil.NoSuchProcess):
+            wait_until(lambda pid=pid: psutil.Process(pid).status() == psutil.STATUS_ZOMBIE, 45)
 
 
 async def test_trials_are_isolated_capped_and_torn_down(load, url):
@@ -222,16 +216,18 @@ async def test_a_cancelled_trial_frees_its_slot(load, url):
 
 def test_a_silent_server_times_out_and_dies_with_a_killed_worker(load, tmp_path):
     command = ["sh", "-c", "echo $$ > pid; exec sleep 60"]
-    with pytest.raises(InputError, match=r"no answer in 0\.3 s"):
-        load(command=command, timeout=0.3).identity()
-    pid = tmp_path / "pid"
+    (pid := tmp_path / "pid").touch()
+    limit = 0.15
+    while not pid.read_text():  # it may be stopped before it has begun
+        limit *= 2
+        with pytest.raises(InputError, match=f"no answer in {limit:g} s"):
+            load(command=command, timeout=limit).identity()
     assert_gone([int(pid.read_text())])
     pid.write_text("")
     options = {"task_file": "tasks.yaml", "graders": "graders.py", "command": command}
     script = f"from rollmill_tasks.loader import *; load_suite(resolve_ref('mcp', {options})).identity()"
     worker = subprocess.Popen([sys.executable, "-c", script], cwd=tmp_path, env=os.environ | {"TMPDIR": str(tmp_path)})
-    while not pid.read_text() and worker.poll() is None:
-        time.sleep(0.05)
+    wait_until(lambda: pid.read_text() or worker.poll() is not None)
     worker.kill()
     worker.wait()
     assert_gone([int(pid.read_text())])

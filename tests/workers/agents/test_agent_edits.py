@@ -40,16 +40,18 @@ def model():
         yield served
 
 
-@pytest.mark.parametrize(("was", "now", "passed"), [(0.3, 1.5, True), (30, 0.1, False)])
+@pytest.mark.parametrize(("was", "now", "passed"), [(0.3, 30, True), (30, 0.1, False)])
 def test_reuse_follows_a_changed_time_limit(model, tmp_path, was, now, passed):
-    model.answer, file = lambda body: after(0.8, "right"), write(tmp_path, timed=TIMED.format(1))
+    file = write(tmp_path, timed=TIMED.format(1))
     for wait, out, reuse in ((was, "old", None), (now, "new", tmp_path / "old")):
+        model.requests.clear()
+        model.answer = lambda body, wait=wait: after(0.8 if wait > 1 else 30, "right")
         sweep = sweep_on(model, SUITE, agent={"strategy": file, "options": {"wait": wait}})
         (row,) = rows(run(sweep, tmp_path / out, reuse=reuse))
-    assert (row["passed"], row["restarts"], len(model.requests)) == (passed, 1, 1 + passed)
+    assert (row["passed"], row["restarts"], len(model.requests)) == (passed, 1, passed)
 
 
-def test_a_longer_time_limit_is_refused_and_a_harmless_edit_is_not(model, tmp_path):
+def test_a_longer_time_limit_is_refused_and_a_harmless_edit_is_not(model, tmp_path, steady):
     model.answer = lambda body: after(30, "right")
     sweep = sweep_on(model, SUITE, agent={"strategy": "./timed.py"})
 
@@ -70,6 +72,7 @@ def test_a_limit_that_our_own_queue_used_up_is_an_error(model, tmp_path):
     errors = rows(run(sweep, tmp_path / "run"), "errors")
     assert {(row["kind"], "waited for quota" in row["error"]) for row in errors} == {("agent_endpoint", True)}
     model.answer = lambda body: "right"
+    del sweep["models"]
     restarts = {row["trial_id"]: row["restarts"] for row in rows(run(sweep, tmp_path / "run"))}
     assert [restarts[row["trial_id"]] for row in errors] == [1] * len(errors)
 
@@ -77,7 +80,7 @@ def test_a_limit_that_our_own_queue_used_up_is_an_error(model, tmp_path):
 @pytest.mark.parametrize(("seconds", "priced"), [(0, True), (30, False)])
 def test_an_abandoned_call_leaves_the_cost_unknown(model, tmp_path, seconds, priced):
     model.answer = lambda body: after(seconds, "right")
-    sweep = sweep_on(model, SUITE, agent={"strategy": write(tmp_path, timed=TIMED.format(1))})
+    sweep = sweep_on(model, SUITE, agent={"strategy": write(tmp_path, timed=TIMED.format(60 if priced else 1))})
     sweep["models"] = {"m": {"price": {"input": 1, "output": 1}}}
     assert (rows(run(sweep, tmp_path / "run"))[0]["cost_usd"] is not None) == priced
 

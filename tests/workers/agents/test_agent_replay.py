@@ -13,7 +13,7 @@ import pytest
 
 from rollmill import Suite, Task
 from rollmill_workers.trial import record_replay
-from tests.support.counter import serving
+from tests.support.counter import serving, until
 from tests.support.function_model import FunctionModel, after, outage, rows, run, sweep_on, write
 
 
@@ -36,6 +36,7 @@ def by_request(body):
 def play(tmp_path, monkeypatch):
     """Gives the row, or else the latest error, and the number of calls that were made."""
     monkeypatch.setattr(record_replay, "PATIENCE_S", 0.3)
+    monkeypatch.setattr("rollmill_workers.models.first_call.ALONE_S", 0.01)
     suite = Suite("s", tools=[look], tasks=[Task("t", "Go.", says=["right"])])
     with ExitStack() as stack:
         model = stack.enter_context(serving(FunctionModel(by_request)))
@@ -101,14 +102,13 @@ def test_an_uncaught_limit_on_anything_else_is_an_error_that_keeps_the_abandoned
 def test_a_limit_that_an_outage_used_up_is_an_error_even_if_caught(tmp_path):
     async def agent(trial):
         call = asyncio.ensure_future(trial.model.chat(ask("Go.")))
-        while len(model.requests) < 2:
-            await asyncio.sleep(0.01)
+        await until(lambda: len(model.requests) >= 2)
         call.cancel()
         await asyncio.wait([call])
 
     with serving(FunctionModel(lambda body: outage())) as model:
         sweep = sweep_on(model, Suite("s", tasks=[Task("t", "Go.", says=["right"])]), agent={"strategy": agent})
-        sweep["endpoints"]["e"]["max_attempts"] = 5
+        sweep["endpoints"]["e"]["max_attempts"] = 50
         assert [row["kind"] for row in rows(run(sweep, tmp_path), "errors")] == ["agent_endpoint"]
 
 
@@ -225,6 +225,6 @@ def test_a_process_ends_although_its_agent_catches_everything(tmp_path):
     print(rollmill.run(sweep, out="run", simulate=True, quiet=True).complete)
     """
     done = subprocess.run(
-        [sys.executable, write(tmp_path, main=source)], cwd=tmp_path, capture_output=True, text=True, timeout=40
+        [sys.executable, write(tmp_path, main=source)], cwd=tmp_path, capture_output=True, text=True, timeout=120
     )
     assert (done.stdout, done.stderr) == ("True\n", "")

@@ -209,11 +209,12 @@ def test_what_is_not_the_agents_doing_is_an_error(play, failure):
     assert play(agent)[0]["kind"] == "agent"
 
 
-def test_a_model_that_the_arm_lacks_and_an_agent_that_hangs_are_errors(play):
+def test_a_model_that_the_arm_lacks_and_an_agent_that_hangs_are_errors(play, hanging):
     async def asks(trial):
         await trial.models["critic"].chat(ASK)
 
     async def hangs(trial):
+        hanging.set()
         await asyncio.Event().wait()
 
     assert "agent: {models: {critic: MODEL}}" in play(asks)[0]["error"]
@@ -233,7 +234,9 @@ def test_trials_share_nothing_that_an_agent_can_change(play):
     assert row["passed"]
 
 
-def test_a_call_that_the_agent_gave_up_on_replays(tmp_path):
+def test_a_call_that_the_agent_gave_up_on_replays(tmp_path, monkeypatch):
+    monkeypatch.setattr("rollmill_workers.models.first_call.ALONE_S", 0.01)
+
     async def agent(trial):
         slow = asyncio.ensure_future(trial.model.chat([{"role": "user", "content": "slow"}]))
         fast = asyncio.ensure_future(trial.model.chat(ASK))

@@ -3,29 +3,59 @@
 import asyncio
 import json
 import os
-import time
+from functools import partial
 
 import aiohttp
 import pytest
 
 from rollmill import Suite, Task
+from rollmill_workers.gateway import clock, session
 from tests.support import plain_program
-from tests.support.gateway import HELLO, PLAIN, SHIP, post, says, shop, sweeping
+from tests.support.counter import until
+from tests.support.gateway import HELLO, PLAIN, SHIP, hang_up, post, says, shop, sweeping
 from tests.support.scripted_http import response
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
 
 
+class Clocks(list):
+    """Those of a test's programs. They stand still unless the test moves them."""
+
+    now = 0.0
+
+    def monotonic(self):
+        return self.now
+
+    async def let_a_minute_pass(self):
+        for _ in range(round(60 / clock.LOOK_S)):
+            self.now += clock.LOOK_S
+            for one in self:
+                one.look()
+        await asyncio.sleep(2 * clock.LOOK_S)  # so each program's own timer, which is due sooner, has a look
+
+    def one_is_held_up(self):
+        return any(one.is_held_up for one in self)
+
+
+@pytest.fixture
+def clocks(monkeypatch):
+    def noted(watch):
+        made.append(clock.Clock(watch))
+        return made[-1]
+
+    monkeypatch.setattr(clock, "time", made := Clocks())
+    monkeypatch.setattr(session, "Clock", noted)
+    return made
+
+
 async def test_an_agent_that_gives_up_on_a_call_that_is_held_up_gets_no_score(tmp_path):
     async def agent(trial):
         call = asyncio.ensure_future(post(trial.gateway))
-        while not trial.gateway.clock.is_held_up:
-            await asyncio.sleep(0.01)
-        call.cancel()
-        await asyncio.sleep(0.05)
+        await until(lambda: requests and trial.gateway.clock.is_held_up)
+        await hang_up(trial.gateway, call)
         return "The model does not answer."
 
-    async with sweeping(tmp_path, response(429, {"error": {}}, {"Retry-After": "60"})) as (run, _):
+    async with sweeping(tmp_path, response(429, {"error": {}}, {"Retry-After": "60"})) as (run, requests):
         rows = await run(strategy=agent)
     assert rows and all("gave up" in row.get("error", "") for row in rows)
 
@@ -54,25 +84,43 @@ async def test_a_tool_call_that_is_given_up_just_as_its_result_comes_is_an_error
     assert rows and all("stopped waiting for ship" in row.get("error", "") for row in rows)
 
 
-async def test_an_attempt_that_the_endpoint_fails_is_not_the_programs_time(tmp_path):
-    failed = [1.2, *response(500, {"error": {}}, {"Retry-After": "0.01"})]
+async def test_waiting_for_the_endpoint_to_take_a_call_is_not_the_programs_time(tmp_path, clocks):
+    async def wait_long():
+        await until(clocks.one_is_held_up)
+        await clocks.let_a_minute_pass()
+
+    refused = response(429, {"error": {"message": "Slow down"}}, {"Retry-After": "0.3"})
+    async with sweeping(tmp_path, [*refused, wait_long], says()) as (run, _):
+        [row] = await run(command=PLAIN, timeout=30)
+    assert row["stop_reason"] == "finished" and clocks.now > 30
+
+
+async def test_an_attempt_that_the_endpoint_fails_is_not_the_programs_time(tmp_path, clocks):
+    failed = [clocks.let_a_minute_pass, *response(500, {"error": {}}, {"Retry-After": "0.01"})]
     async with sweeping(tmp_path, failed, failed, says()) as (run, _):
-        [row] = await run(command=PLAIN, timeout=2.2)
+        [row] = await run(command=PLAIN, timeout=100)
     assert row["stop_reason"] == "finished"
 
 
-async def test_waiting_behind_other_trials_tools_is_not_the_programs_time(tmp_path):
+async def test_waiting_behind_other_trials_tools_is_not_the_programs_time(tmp_path, clocks):
+    async def take_long():
+        await until(lambda: len(requests) == 2 and not any(one.callers for one in clocks) and clocks.one_is_held_up())
+        await clocks.let_a_minute_pass()
+
     def ship(db, order: str) -> str:
-        time.sleep(0.7)
+        if not clocks.now:
+            asyncio.run_coroutine_threadsafe(take_long(), loop).result()
         return "ok"
 
     def reply(request):
-        return says(**SHIP) if len(request.body["messages"]) < 3 else says(text="Done")
+        both_have_begun = partial(until, lambda: len(clocks) == 2)
+        return [both_have_begun, *says(**SHIP)] if len(request.body["messages"]) < 3 else says(text="Done")
 
+    loop = asyncio.get_running_loop()
     suite = Suite("s", system="S", tools=[ship], tasks=[Task("t", "Go.", says="Done")])
-    async with sweeping(tmp_path, reply, suite=suite, repeats=5) as (run, _):
-        rows = await run(command=PLAIN, timeout=2.5)
-    assert [row["stop_reason"] for row in rows] == ["finished"] * 5
+    async with sweeping(tmp_path, reply, suite=suite, repeats=2) as (run, requests):
+        rows = await run(command=PLAIN, timeout=30)
+    assert sorted(row["stop_reason"] for row in rows) == ["finished", "timeout"]
 
 
 async def test_only_what_ended_a_program_decides_between_a_0_and_an_error(tmp_path):

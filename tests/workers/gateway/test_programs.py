@@ -1,12 +1,10 @@
 """`agent.command`."""
 
-import asyncio
 import json
 import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import psutil
@@ -16,8 +14,9 @@ import rollmill
 from rollmill.cli.transcript import trial_lines
 from rollmill_envs.errors import InputError
 from tests.support import plain_program
+from tests.support.counter import until
 from tests.support.gateway import PLAIN, SHIP, says, shop, spoken, sweeping
-from tests.support.scripted_http import response, serving
+from tests.support.scripted_http import serving
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
 
@@ -67,13 +66,6 @@ async def test_every_process_is_stopped_before_grading(tmp_path, script, stop):
     assert (row["passed"], row["stop_reason"]) == (True, stop)
 
 
-async def test_waiting_for_the_endpoint_to_take_a_call_is_not_the_programs_time(tmp_path):
-    refused = response(429, {"error": {"message": "Slow down"}}, {"Retry-After": "3"})
-    async with sweeping(tmp_path, refused, says()) as (run, _):
-        [row] = await run(command=PLAIN, timeout=2.5)
-    assert row["stop_reason"] == "finished"
-
-
 async def test_a_crash_scores_0_and_what_is_not_the_programs_doing_is_an_error(tmp_path):
     commands = {
         "crash": ["{python}", "-c", "1 / 0"],
@@ -109,7 +101,6 @@ def test_a_mistaken_command_is_refused(tmp_path, agent, problem):
 
 
 async def test_nothing_outlives_a_killed_run_and_a_resume_repeats_only_the_call_in_flight(tmp_path):
-
     file = tmp_path / "pids"
     (tmp_path / "suite.py").write_text("from tests.support.gateway import shop\nsuite = shop()")
     script = DAEMON.format(file=file) + f"exec {sys.executable} -S {plain_program.__file__}"
@@ -118,13 +109,9 @@ async def test_nothing_outlives_a_killed_run_and_a_resume_repeats_only_the_call_
         (tmp_path / "s.json").write_text(json.dumps(sweep | {"agent": {"model": "m", "command": ["sh", "-c", script]}}))
         command = [sys.executable, "-m", "rollmill", "run", tmp_path / "s.json", "--out", tmp_path / "run"]
         with subprocess.Popen(command, cwd=Path(plain_program.__file__).parents[2]) as driver:
-            while len(server.requests) < 2 and driver.poll() is None:
-                await asyncio.sleep(0.05)
+            await until(lambda: len(server.requests) == 2 or driver.poll() is not None)
             driver.send_signal(signal.SIGKILL)
-        deadline = time.monotonic() + 30
-        while not is_gone(file):
-            assert time.monotonic() < deadline
-            await asyncio.sleep(0.05)
+        await until(lambda: is_gone(file), 30)
         result = await rollmill.run_async(tmp_path / "s.json", out=tmp_path / "run", quiet=True)
     [row] = result.trials.to_table().to_pylist()
     assert (row["passed"], row["restarts"], row["steps"], len(server.requests)) == (True, 0, 2, 3)

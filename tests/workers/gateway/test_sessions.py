@@ -10,7 +10,8 @@ from mcp import Client
 
 from rollmill import Suite, Task
 from rollmill_workers.gateway.server import MAX_BODY_BYTES
-from tests.support.gateway import HELLO, SHIP, post, says, shop, spoken, sweeping
+from tests.support.counter import until
+from tests.support.gateway import HELLO, SHIP, hang_up, post, says, shop, spoken, sweeping
 from tests.support.scripted_http import response
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
@@ -30,8 +31,7 @@ async def test_a_token_opens_its_own_live_trial_and_nothing_else(tmp_path):
             statuses.append(reply.status)
         statuses.append(await post(own, data=io.BytesIO(b" " * (MAX_BODY_BYTES + 1))))
         statuses.extend([await post(own, data=data) for data in (b"[" * 100_000, b"[]", b"\xff", b'{"messages": []}')])
-        while not other.closed:
-            await asyncio.sleep(0.01)
+        await until(lambda: other.closed)
         statuses.append(await post(other))
         return (await post(own))["content"]
 
@@ -43,22 +43,20 @@ async def test_a_token_opens_its_own_live_trial_and_nothing_else(tmp_path):
 
 
 async def test_a_call_sent_again_while_it_waits_is_one_call_and_one_made_twice_is_two(tmp_path):
-    given_up = []
+    given_up = asyncio.Event()
 
     async def agent(trial):
-        while True:
-            try:
-                await post(trial.gateway, seconds=0.1 * (1 + len(given_up)))
-                break
-            except TimeoutError:
-                given_up.append(True)
-                await asyncio.sleep(0.01)
+        call = asyncio.ensure_future(post(trial.gateway))
+        await until(lambda: requests)
+        await hang_up(trial.gateway, call)
+        given_up.set()
+        await post(trial.gateway)
         await asyncio.gather(post(trial.gateway), post(trial.gateway))
 
-    refused = response(429, {"error": {"message": "Slow down"}}, {"Retry-After": "1"})
-    async with sweeping(tmp_path, refused, [0.05, *says()]) as (run, requests):
+    refused = response(429, {"error": {"message": "Slow down"}}, {"Retry-After": "0.3"})
+    async with sweeping(tmp_path, refused, [given_up.wait, 0.05, *says()]) as (run, requests):
         [row] = await run(strategy=agent)
-    assert given_up and row["steps"] == 3
+    assert row["steps"] == 3
     assert len(requests) == 4 and len({request.body["seed"] for request in requests}) == 3
 
 
@@ -114,13 +112,18 @@ async def test_the_user_is_a_tool_and_faults_and_the_step_limit_hold(tmp_path):
 
 
 async def test_a_client_that_gives_up_on_a_tool_makes_an_error_and_no_score(tmp_path):
+    begun, given_up = asyncio.Event(), asyncio.Event()
+
     async def slow(db):
-        await asyncio.sleep(0.5)
+        begun.set()
+        await given_up.wait()
 
     async def agent(trial):
         async with Client(trial.gateway.mcp_url) as server:
-            with pytest.raises(Exception, match=r"(?i)timed out"):
-                await server.call_tool("slow", {}, read_timeout_seconds=0.2)
+            while not begun.is_set():
+                with pytest.raises(Exception, match=r"(?i)timed out"):
+                    await server.call_tool("slow", {}, read_timeout_seconds=0.2)
+        given_up.set()
         return "It does not work."
 
     suite = Suite("s", tools=[slow], tasks=[Task("t", "Go.", says="Done")])
@@ -166,13 +169,13 @@ async def test_a_zero_that_switches_off_a_servers_default_is_passed_on(tmp_path)
 async def test_a_stream_that_is_given_up_and_asked_for_in_one_piece_is_one_call(tmp_path):
     async def agent(trial):
         streamed = asyncio.ensure_future(post(trial.gateway, data=json.dumps({"messages": HELLO, "stream": True})))
-        while not requests:
-            await asyncio.sleep(0.01)
-        streamed.cancel()
-        await asyncio.sleep(0.05)
+        await until(lambda: requests)
+        await hang_up(trial.gateway, streamed)
+        given_up.set()
         await post(trial.gateway)
 
-    async with sweeping(tmp_path, [0.5, *says()]) as (run, requests):
+    given_up = asyncio.Event()
+    async with sweeping(tmp_path, [given_up.wait, 0.05, *says()]) as (run, requests):
         [row] = await run(strategy=agent)
     assert (row["steps"], len(requests)) == (1, 1)
 

@@ -9,6 +9,7 @@ import pytest
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.connections import Connections
 from tests.support.api_streams import body_of
+from tests.support.counter import until
 from tests.support.scripted_http import (
     END,
     HANG_UP,
@@ -42,12 +43,10 @@ async def test_a_stale_connection_is_not_an_outage(scripts):
         assert [(await talk.send()).text for _ in range(3)] == ["Fine."] * 3
 
 
-async def test_a_dead_endpoint_is_unreachable():
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        async with talking_to(f"http://127.0.0.1:{unheard.getsockname()[1]}") as talk:
-            with pytest.raises(CallError, match="cannot connect") as caught:
-                await talk.send()
+async def test_a_dead_endpoint_is_unreachable(dead_url):
+    async with talking_to(dead_url) as talk:
+        with pytest.raises(CallError, match="cannot connect") as caught:
+            await talk.send()
     assert (caught.value.remedy, caught.value.unreachable, caught.value.billable) == (Remedy.RETRY, True, False)
 
 
@@ -91,8 +90,7 @@ async def test_cancelling_leaks_neither_descriptors_nor_room():
                     await asyncio.sleep(0)
                 call.cancel()
             await asyncio.wait(calls)
-        await asyncio.sleep(0.05)
-        assert psutil.Process().num_fds() <= before + 1
+        await until(lambda: psutil.Process().num_fds() <= before + 1, 30)
         talk.server.scripts = [FINE]
         accepted = talk.server.accepted
         await asyncio.gather(*(talk.send() for _ in range(16)))

@@ -117,9 +117,9 @@ def repeating(frame):
 @pytest.mark.parametrize(
     ("api", "opening", "frame", "timeouts", "cause"),
     [
-        ("openai-chat", 2, b": ping\n\n", {"idle": 0.1}, "timeouts.idle"),
-        ("anthropic", 4, sse([{"type": "ping"}]), {"idle": 0.1}, "timeouts.idle"),
-        ("openai-responses", 4, sse([{"type": "keepalive"}]), {"idle": 0.1}, "timeouts.idle"),
+        ("openai-chat", 2, b": ping\n\n", {"idle": 0.1, "first_event": 60}, "timeouts.idle"),
+        ("anthropic", 4, sse([{"type": "ping"}]), {"idle": 0.1, "first_event": 60}, "timeouts.idle"),
+        ("openai-responses", 4, sse([{"type": "keepalive"}]), {"idle": 0.1, "first_event": 60}, "timeouts.idle"),
         ("openai-chat", 0, b": ping\n\n", {"idle": 0.1}, "timeouts.first_event"),
         ("openai-chat", 2, sse([chat_chunk({"content": "a"})]), {"attempt": 0.2}, "timeouts.attempt"),
     ],
