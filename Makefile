@@ -7,8 +7,9 @@ INSTALL := $(BIN)/python -m pip install --quiet --disable-pip-version-check -c c
 demo: .venv/.installed
 	$(BIN)/rollmill demo
 
+# Three processes fill two cores, since tests also wait.
 test: .venv/.installed-dev
-	$(BIN)/pytest -q -n 2 --dist worksteal
+	$(BIN)/pytest -q -n 3 --dist worksteal
 
 # Needs root, iproute2 and nftables.
 test-nodes: .venv/.installed-cluster

@@ -23,6 +23,7 @@ def pytest_configure(config):
 
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the tests import
+    gc.set_threshold(100_000)  # as the command line does, which some tests run in this process
 
 
 @pytest.fixture(scope="session")

@@ -8,14 +8,13 @@ import sys
 
 import pytest
 from aiohttp import ClientSession, web
-from pyarrow.parquet import read_table
 
 import rollmill
 from rollmill.viewer.data.snapshot import SnapshotCache
 from rollmill.viewer.server import serve
 from rollmill_tasks.loader import load_suite, resolve_ref
 from tests.support import token_server
-from tests.support.counter import cli, serving
+from tests.support.counter import cli, serving, text_of
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
 
 MARK = "MARKER"
@@ -93,11 +92,6 @@ def leaks(text):
     return re.findall(f".{{,80}}{MARK}.{{,40}}", text)
 
 
-def everything_in(folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return repr([read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes() for path in files])
-
-
 async def pages_of(out):
     async with serve(SnapshotCache([str(out)]), 0) as url, ClientSession(raise_for_status=True) as session:
         trials = [f"/trial{form}?id={row['trial_id']}" for row in rows(rollmill.open(out)) for form in ("", ".json")]
@@ -133,7 +127,7 @@ def test_replays_give_the_same_scores_and_pay_for_nothing_twice_even_with_new_se
         f"{MARK}-QUERY-first",
         f"{MARK}-BODY-first",
     }
-    assert leaks(everything_in(out)) == [] and "[hidden:PASSWORD]" in rows(first)[0]["messages"]
+    assert leaks(text_of(out)) == [] and "[hidden:PASSWORD]" in rows(first)[0]["messages"]
 
     set_markers(monkeypatch, "second-and-longer")
     monkeypatch.delenv("BROKEN")
@@ -144,7 +138,7 @@ def test_replays_give_the_same_scores_and_pay_for_nothing_twice_even_with_new_se
     shown = [cli("regrade", out, "--out", tmp_path / "runs/regraded")]
     for result in (resumed, reused, rollmill.open(tmp_path / "runs/regraded")):
         assert [(row["passed"], row["restarts"]) for row in rows(result)] == [(True, 0)] * 3
-    assert MARK not in everything_in(tmp_path / "runs") + repr([shown, asyncio.run(pages_of(out))])
+    assert MARK not in text_of(tmp_path / "runs") + repr([shown, asyncio.run(pages_of(out))])
 
     monkeypatch.delenv("HEADER")
     with pytest.raises(rollmill.InputError, match="HEADER is not set"):
@@ -163,7 +157,7 @@ def test_ray_workers_get_every_secret_and_a_new_key_from_the_driver(tmp_path, mo
     assert "2 of 3 trials scored" in done.stderr and "Bad: ['Bearer [hidden]'" in done.stderr
     assert [row["passed"] for row in rows(rollmill.open(tmp_path / "out"))] == [True, True]
     assert (tmp_path / "runs").read_text() == "\n\n"
-    stored = everything_in(tmp_path / "out")
+    stored = text_of(tmp_path / "out")
     assert "looking" in stored and leaks(stored + done.stdout + done.stderr) == []
 
 
@@ -194,7 +188,7 @@ def test_a_rehearsal_needs_no_key_and_stores_none(tmp_path, monkeypatch):
     agent = {"model": "m", "extra_body": {"k": "${UNSET}"}}
     sweep = {"suites": [suite], "endpoints": {"e": endpoint}, "agent": agent, "run": {"workers": 0}}
     assert run(sweep, tmp_path, simulate=True).complete
-    assert leaks(everything_in(tmp_path)) == [] and "[hidden:KEY]" in everything_in(tmp_path)
+    assert leaks(text_of(tmp_path)) == [] and "[hidden:KEY]" in text_of(tmp_path)
 
 
 def test_an_mcp_server_gets_its_secrets_and_a_new_one_is_no_change(tmp_path, monkeypatch):
@@ -221,7 +215,7 @@ def test_an_mcp_server_gets_its_secrets_and_a_new_one_is_no_change(tmp_path, mon
     ) as model:
         [row] = rows(run(sweep_on(model, {"use": "mcp", **options}), tmp_path / "out"))
     assert row["passed"] and "[hidden:BODY] [hidden:KEY]" in row["messages"]
-    assert leaks(everything_in(tmp_path / "out")) == []
+    assert leaks(text_of(tmp_path / "out")) == []
     set_markers(monkeypatch, "second")
     assert load_suite(resolve_ref("mcp", options)).identity() == before
 
@@ -233,7 +227,7 @@ def test_a_feeds_groups_and_checkpoint_hold_no_secret(tmp_path, monkeypatch):
         sweep = token_server.sweep_for(server, endpoint={"api_key_command": ["printenv", "ARGUMENT"]})
         with rollmill.Feed(sweep, out=tmp_path, group_size=2, drop_flat=False) as feed:
             shown = repr([next(feed), feed.borrow(), feed.state_dict()])
-    assert "[hidden]" in everything_in(tmp_path / "feed") and leaks(everything_in(tmp_path) + shown) == []
+    assert "[hidden]" in text_of(tmp_path / "feed") and leaks(text_of(tmp_path) + shown) == []
 
 
 @pytest.mark.parametrize("kept", [4000, 1 << 20])
@@ -244,4 +238,4 @@ def test_a_secret_where_a_programs_output_is_cut_leaves_no_part(tmp_path, monkey
     with serving(FunctionModel(None)) as model:
         agent = {"command": ["sh", "-c", script], "env": {"GIVEN": "${LONG}"}}
         [row] = rows(run(sweep_on(model, suite, agent=agent), tmp_path))
-    assert row["stop_reason"] == "agent_error" and MARK not in everything_in(tmp_path)
+    assert row["stop_reason"] == "agent_error" and MARK not in text_of(tmp_path)

@@ -13,6 +13,7 @@ import psutil
 import pyarrow.dataset
 import yaml
 from aiohttp import web
+from pyarrow.parquet import read_table
 
 from rollmill.store.reader import StoredRun
 
@@ -176,3 +177,9 @@ def outcomes(out):
     """The rows in the shards as they lie, without what depends on timing."""
     columns = ["trial_id", "task_id", "repeat", "reward", "steps", "input_tokens", "messages", "grade"]
     return pyarrow.dataset.dataset(out / "trials").to_table(columns=columns).sort_by("trial_id").to_pylist()
+
+
+def text_of(folder):
+    """All that its files hold, with Parquet decoded."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return repr([read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes() for path in files])

@@ -2,7 +2,6 @@
 
 import asyncio
 import shutil
-import socket
 from collections import Counter
 
 import pytest
@@ -140,19 +139,16 @@ async def test_waiting_inside_ones_own_pause_is_an_error_and_anothers_is_waited_
         assert len(await waiting) == 1
 
 
-def test_the_policy_survives_a_restart_and_its_replicas_fail_over(server, updated, tmp_path):
+def test_the_policy_survives_a_restart_and_its_replicas_fail_over(server, updated, tmp_path, dead_url):
     sweep, options = sweep_for(server), {"group_size": 4, "drop_flat": False}
-    with socket.socket() as unheard:
-        unheard.bind(("127.0.0.1", 0))
-        urls = [f"http://127.0.0.1:{unheard.getsockname()[1]}/v1", updated.url]
-        with Feed(sweep, out=tmp_path / "a", **options) as feed:
-            feed.set_policy(version=7, model="lora-7", base_url=urls)
-            assert b"lora-7" in (tmp_path / "a/feed/position.json").read_bytes()
-            state = feed.state_dict()
-        for start in ({"out": tmp_path / "a"}, {"out": tmp_path / "b", "state": state}):
-            with Feed(sweep, **start, **options) as feed:
-                assert [group.policy_version for group in feed.rollout(["t0", "t1"])] == [7, 7]
-            assert not feed.stats.retried_trials
+    with Feed(sweep, out=tmp_path / "a", **options) as feed:
+        feed.set_policy(version=7, model="lora-7", base_url=[dead_url, updated.url])
+        assert b"lora-7" in (tmp_path / "a/feed/position.json").read_bytes()
+        state = feed.state_dict()
+    for start in ({"out": tmp_path / "a"}, {"out": tmp_path / "b", "state": state}):
+        with Feed(sweep, **start, **options) as feed:
+            assert [group.policy_version for group in feed.rollout(["t0", "t1"])] == [7, 7]
+        assert not feed.stats.retried_trials
     assert not server.requests and [body["model"] for body in updated.requests] == ["lora-7"] * 32
 
 

@@ -77,7 +77,7 @@ def test_a_group_starts_together_and_an_idle_trainer_stops_the_work(server, tmp_
         assert 3 <= feed.stats.ready <= 2 + 6 + 1
         before = len(server.requests)
         assert len(list(islice(feed, 8))) == 8
-        assert len(server.requests) > before
+        wait_until(lambda: len(server.requests) > before)
 
 
 async def test_errors_are_retried_and_never_scored(server, tmp_path):

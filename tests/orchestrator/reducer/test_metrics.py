@@ -34,7 +34,7 @@ suite = Suite("s", tasks=[Task(str(n), "x" * (n + 1), grade=grade, metadata=abou
 """
 
 
-def test_metrics_and_short_metadata_reach_the_rows_and_follow_edits(tmp_path):
+def test_metrics_and_short_metadata_reach_the_rows_and_follow_edits(tmp_path, steady):
     with serving(FunctionModel(lambda body: body["messages"][-1]["content"])) as model:
         sweep = sweep_on(model, write(tmp_path / "1", measured=SUITE))
         result = run(sweep, tmp_path / "run")

@@ -102,7 +102,7 @@ def test_growing_a_moved_run_does_only_the_new_trials(tmp_path, model):
         ({"seed": 1}, "seed was 0 and is now 1"),
     ],
 )
-def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, change, named):
+def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, steady, change, named):
     out = tmp_path / "run"
     run(write_sweep(tmp_path / "a", model, tasks=2), out)
     stored = (out / "run.json").read_bytes()
@@ -111,7 +111,7 @@ def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, change, n
     assert (model.total, (out / "run.json").read_bytes()) == (2 * STEPS, stored)
 
 
-def test_a_changed_task_is_named(tmp_path, model):
+def test_a_changed_task_is_named(tmp_path, model, steady):
     run(write_sweep(tmp_path / "a", model), tmp_path / "run")
     sweep, suite = write_sweep(tmp_path / "b", model), tmp_path / "b" / "counter.py"
     suite.write_text(suite.read_text().replace('prompt=f"t{n}"', 'prompt=f"t{n}" + "!" * (n == 4)'))

@@ -16,12 +16,9 @@ from rollmill.store.folder import LocalFolder, open_folder
 from rollmill.store.recovery import recover
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, outcomes, write_sweep
+from tests.support.function_model import run
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
-
-
-def run(sweep, out):
-    return rollmill.run(sweep, out=out, quiet=True)
 
 
 class Crash(BaseException):
@@ -64,7 +61,7 @@ def test_places_that_cannot_hold_a_run_are_refused_and_no_secret_is_repeated(tmp
     assert model.total == 0
 
 
-def test_without_its_task_digests_a_run_still_resumes_and_still_refuses_a_changed_task(tmp_path, model):
+def test_without_its_task_digests_a_run_still_resumes_and_still_refuses_a_changed_task(tmp_path, model, steady):
     run(write_sweep(tmp_path / "a", model, tasks=2), out := tmp_path / "run")
     (out / "tasks.json").write_bytes(b'{"torn')
     sweep, suite = write_sweep(tmp_path / "b", model, tasks=2), tmp_path / "b" / "counter.py"

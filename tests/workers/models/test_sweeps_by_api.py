@@ -2,11 +2,10 @@ import asyncio
 import json
 
 import pytest
-from pyarrow.parquet import read_table
 
 import rollmill
 from tests.support.api_streams import EVENTS, body_of, sse
-from tests.support.counter import cli
+from tests.support.counter import cli, text_of
 from tests.support.scripted_http import END, KEY, STREAM_HEAD, chunk, response, serving, stream
 
 SUITE = """
@@ -73,14 +72,9 @@ async def test_a_key_that_the_endpoint_echoes_is_in_no_file_or_log(tmp_path, mon
         (tmp_path / "sweep.yaml").write_text(json.dumps(sweep))
         out = tmp_path / "run"
         stopped = await asyncio.to_thread(cli, "run", tmp_path / "sweep.yaml", "--out", out)
-        written = everything_in(out)
+        written = text_of(out)
         resumed = await asyncio.to_thread(cli, "resume", out)
     assert (stopped.returncode, resumed.returncode) == (3, 0)
     assert "Echo: Bearer [hidden:MARKER]" in stopped.stderr and written.count("Echo: Bearer [hidden:MARKER]") >= 3
     shown = stopped.stdout + stopped.stderr + resumed.stdout + resumed.stderr
-    assert KEY.rpartition("/")[2] not in shown + written + everything_in(out)
-
-
-def everything_in(folder):
-    files = [path for path in folder.rglob("*") if path.is_file()]
-    return repr([read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes() for path in files])
+    assert KEY.rpartition("/")[2] not in shown + written + text_of(out)
