@@ -1,13 +1,8 @@
-"""The command line in this process, which spares an interpreter's start."""
-
-import signal
-import sys
 from typing import NamedTuple
 
 import pytest
-import structlog
 
-from rollmill.cli import main
+from tests.support.command import cli_here
 
 
 class Ended(NamedTuple):
@@ -17,17 +12,11 @@ class Ended(NamedTuple):
 
 
 @pytest.fixture
-def cli(capsys, monkeypatch, tmp_path):
-    structlog.reset_defaults()  # as in a new process, whatever an earlier test has set up
+def cli(monkeypatch, tmp_path):
     monkeypatch.chdir(tmp_path)
-    handlers = {number: signal.getsignal(number) for number in (signal.SIGINT, signal.SIGTERM)}
 
     def invoke(*arguments):
-        monkeypatch.setattr(sys, "argv", ["rollmill", *map(str, arguments)])
-        with pytest.raises(SystemExit) as ending:
-            main()
-        return Ended(ending.value.code, *capsys.readouterr())
+        ended = cli_here(*arguments)
+        return Ended(ended.returncode, ended.stdout, ended.stderr)
 
-    yield invoke
-    for number, handler in handlers.items():
-        signal.signal(number, handler)
+    return invoke

@@ -11,6 +11,7 @@ from aiohttp import web
 import rollmill
 from rollmill.query.status import read_status
 from tests.support.billing_endpoint import BillingModel, billed_sweep
+from tests.support.command import cli_here
 from tests.support.counter import STEPS, Model, cli, outcomes, serving, start, wait_until, write_sweep
 from tests.support.limited_endpoint import LimitedModel
 from tests.support.paced_suite import call_times, paced_sweep
@@ -122,7 +123,7 @@ def test_long_replies_in_flight_at_a_kill_stay_charged_and_are_shown_as_an_estim
             process.kill()
             process.communicate()
         assert 0.128 < model.billed_usd <= float((out / "spend.json").read_text()) <= 0.2
-        assert "$0.0000 reported, $0.2000 estimated" in cli("status", out).stdout
+        assert "$0.0000 reported, $0.2000 estimated" in cli_here("status", out).stdout
         model.hold = lambda task, turn: False
         _, reason = run(tmp_path, model, write=billed_sweep, tasks=50, run={"budget_usd": 0.4})
     assert 0.2 < model.billed_usd <= 0.4 and "$0.2000 for calls that a crash" in reason

@@ -8,7 +8,8 @@ import pytest
 from rollmill import InputError, Suite, Task, ToolError, call
 from rollmill.runtime.audit import audit_task
 from rollmill.runtime.breaker import WINDOW, CircuitBreaker
-from tests.support.counter import cli, serving
+from tests.support.command import cli_here
+from tests.support.counter import serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
 
 
@@ -163,7 +164,7 @@ def test_strict_audit_fails_on_an_unsound_task(tmp_path, step, code):
         task = Task("t", "Go.", solution=[call("{step}")])
         suite = Suite("s", state={{"n": 0}}, tools=[refund, look, refuse], tasks=[task])
     """
-    assert cli("audit", write(tmp_path, suite=source), "--strict").returncode == code
+    assert cli_here("audit", write(tmp_path, suite=source), "--strict").returncode == code
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import shutil
 import pytest
 
 from rollmill import InputError
+from tests.support.command import cli_here
 from tests.support.counter import cli, serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, turn, write
 
@@ -183,10 +184,10 @@ def test_the_refusal_shows_the_difference_and_a_command_that_works(tmp_path, mod
     refused = cli("run", "sweep.json", "--out", "run", cwd=tmp_path)
     assert refused.returncode == 2 and "USD' and is now 'Due: 44.88 EUR'" in refused.stderr, refused.stderr
     calls = len(model.requests)
-    reused = cli(*shlex.split(refused.stderr.splitlines()[-1])[1:], cwd=tmp_path)
+    reused = cli_here(*shlex.split(refused.stderr.splitlines()[-1])[1:], cwd=tmp_path)
     assert (reused.returncode, len(model.requests) - calls) == (0, 2), reused.stderr
     assert "run-2-fresh" in reused.stdout
-    assert cli("run", "run-2", "--out", "run-2-fresh", cwd=tmp_path).returncode == 0
+    assert cli_here("run", "run-2", "--out", "run-2-fresh", cwd=tmp_path).returncode == 0
     assert len(model.requests) - calls == 6
 
 
@@ -211,7 +212,7 @@ def test_a_suite_that_no_replay_can_check_resumes_unchanged_or_with_leave(tmp_pa
     (tmp_path / "sweep.json").write_text(
         json.dumps(sweep_on(model, file := write(tmp_path, suite=LOOKS.format(**suite))))
     )
-    assert cli("run", "sweep.json", "--out", "run", cwd=tmp_path).returncode == 0
+    assert cli_here("run", "sweep.json", "--out", "run", cwd=tmp_path).returncode == 0
     assert cli("resume", "run", "--set", "repeats=2", cwd=tmp_path).returncode == 0
     with open(file, "a") as source:
         source.write("EDITED = True\n")

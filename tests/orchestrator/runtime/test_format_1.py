@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 
 import rollmill
+from tests.support.command import cli_here
 from tests.support.counter import cli, serving
 from tests.support.format_1 import OUTCOME, STORED, RefundModel, digest, errors_of, key_of, rows_of
 from tests.support.token_server import TokenServer, task_of
@@ -31,7 +32,7 @@ def model():
 
 
 def output_of(*arguments):
-    result = cli(*arguments)
+    result = (cli if "finished" in arguments else cli_here)(*arguments)  # one run shows that a new process is enough
     assert result.returncode == 0, result.stderr
     return result.stdout
 
@@ -107,7 +108,7 @@ def test_a_run_grows_by_a_repeat(model, run, calls_left):
 )
 def test_a_changed_suite_or_arm_is_still_refused(model, run, file, old, new):
     Path(file).write_text(Path(file).read_text().replace(old, new))
-    result = cli("run", "refunds.yaml", "--out", run, *at(model))
+    result = cli_here("run", "refunds.yaml", "--out", run, *at(model))
     assert result.returncode == 2 and not model.answered, result.stderr
     assert rows_of(run, STORED) == EXPECTED[run]["rows"]
 

@@ -7,6 +7,7 @@ import signal
 import psutil
 
 import rollmill
+from tests.support.command import cli_here
 from tests.support.counter import (
     STEPS,
     cli,
@@ -53,7 +54,7 @@ def test_embedded_ray_is_private_replaces_a_dead_worker_and_leaves_nothing_after
     assert not list(home.iterdir())
 
     model.hold = lambda task, turn: False
-    assert cli("resume", out, "--set", "run.workers=0").returncode == 0
+    assert cli_here("resume", out, "--set", "run.workers=0").returncode == 0
     assert (len(outcomes(out)), model.total) == (20, 20 * STEPS + orphans + 20)
 
 

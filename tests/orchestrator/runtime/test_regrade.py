@@ -10,6 +10,7 @@ from rollmill.runtime import audit
 from rollmill.runtime.runner import prepare
 from rollmill.sweep.load import load_sweep
 from rollmill_envs.errors import InputError
+from tests.support.command import cli_here
 from tests.support.counter import cli, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
@@ -50,7 +51,7 @@ def test_a_trial_whose_observations_differ_is_refused_and_counted(tmp_path, mode
     (error,) = rollmill.open(tmp_path / "second").errors.to_table().to_pylist()
     assert (error["task_id"], error["kind"], "is now 'something else'" in error["error"]) == ("t1", "diverged", True)
 
-    refused = cli("regrade", tmp_path / "first", "--out", tmp_path / "third", "--set", "agent.temperature=1")
+    refused = cli_here("regrade", tmp_path / "first", "--out", tmp_path / "third", "--set", "agent.temperature=1")
     assert (refused.returncode, "agent.temperature must stay" in refused.stderr) == (2, True)
 
 
@@ -116,7 +117,9 @@ def suite(wanted: int = 1):
     ])
 """
     )
-    tasks = json.loads(cli("audit", tmp_path / "suite.py", "--set", "wanted=2", "--format", "json").stdout)["tasks"]
+    tasks = json.loads(cli_here("audit", tmp_path / "suite.py", "--set", "wanted=2", "--format", "json").stdout)[
+        "tasks"
+    ]
     assert [(task["task_id"], task["solution_passes"], task["noop_passes"]) for task in tasks] == [
         ("fair", True, False),
         ("free", True, True),
@@ -143,7 +146,7 @@ async def test_audit_shows_graders_the_calls_and_outlasts_a_tool_that_hangs(monk
 
 def test_audit_finds_the_airline_tasks_that_pass_by_doing_nothing(benchmark_data):
     benchmark_data("tau-bench")
-    printed = cli("audit", "tau-bench:airline").stdout
+    printed = cli_here("audit", "tau-bench:airline").stdout
     assert "of which 50 pass" in printed and "19 of 50 pass by doing nothing" in printed
 
 

@@ -8,6 +8,7 @@ import pytest
 import rollmill
 from rollmill.query.status import read_status
 from rollmill_envs.errors import InputError
+from tests.support.command import cli_here
 from tests.support.counter import STEPS, cli, outcomes, start, until, wait_for_the_journal, wait_until, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
@@ -139,18 +140,18 @@ def test_results_survive_a_kill_and_a_failed_resume_and_a_dead_lock_does_not_blo
     with start("run", sweep, "--out", out) as first:
         wait_until(lambda: model.held == 2 and counts(out) == (8, 0, 2))
         assert f"Running: process {first.pid}" in cli("status", out).stdout
-        second = cli("resume", out)
+        second = cli_here("resume", out)
         assert (second.returncode, f"in use by process {first.pid}" in second.stderr) == (2, True)
         wait_for_the_journal(out, model)
         first.kill()
     assert not list((out / "trials").iterdir()), "the results are in the journal alone"
-    assert json.loads(cli("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
-    assert "no process is on this run" in cli("status", out).stdout
+    assert json.loads(cli_here("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
+    assert "no process is on this run" in cli_here("status", out).stdout
 
     dying = "import os, rollmill.runtime.launch as launch; launch.open_fleet = lambda *_: os._exit(9)"
     assert cli("resume", out, prelude=dying).returncode == 9
     model.hold, before = lambda task, turn: False, model.total
-    assert cli("resume", out).returncode == 0
+    assert cli_here("resume", out).returncode == 0
     assert (model.total - before, len(outcomes(out))) == (4, 10)
 
 

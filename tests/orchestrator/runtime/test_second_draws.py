@@ -10,6 +10,7 @@ import pytest
 
 import rollmill
 from rollmill import FeedError, InputError, Suite, Task
+from tests.support.command import cli_here
 from tests.support.counter import cli, serving
 from tests.support.function_model import FunctionModel, outage, rows, run, sweep_on, turn, write
 from tests.support.token_server import TokenServer
@@ -162,7 +163,7 @@ def test_reuse_and_regrade_never_run_tools_that_act_outside(tmp_path):
         run(sweep, tmp_path / "old")
         with pytest.raises(InputError, match="not replayable"):
             run(sweep, tmp_path / "new", reuse=tmp_path / "old")
-    regraded = cli("regrade", tmp_path / "old", "--out", tmp_path / "new")
+    regraded = cli_here("regrade", tmp_path / "old", "--out", tmp_path / "new")
     assert (regraded.returncode, "not replayable" in regraded.stderr, mail.read_text()) == (2, True, "xx")
 
 

@@ -10,6 +10,7 @@ import pytest
 import rollmill
 from rollmill import FeedError, InputError, Suite, Task, call
 from tests.orchestrator.runtime.test_second_draws import Gambler, suite
+from tests.support.command import cli_here
 from tests.support.counter import cli, serving
 from tests.support.function_model import FunctionModel, rows, run, sweep_on, write
 from tests.support.token_server import TokenServer, sweep_for
@@ -58,7 +59,7 @@ def test_an_unfinished_reuse_needs_its_origin_and_a_finished_one_does_not(tmp_pa
         moved, model.outages = (tmp_path / "old").rename(tmp_path / "moved"), 0
         with pytest.raises(InputError, match="--reuse NEW_PLACE"):
             run(sweep, tmp_path / "new")
-        assert cli("run", "new", "--reuse", "moved", "--out", "new", cwd=tmp_path).returncode == 0
+        assert cli_here("run", "new", "--reuse", "moved", "--out", "new", cwd=tmp_path).returncode == 0
         assert model.draws[0] == 40
         moved.rename(tmp_path / "gone")
         for model.outages in (1, 0):
