@@ -13,6 +13,9 @@ import psutil
 import pyarrow.dataset
 import yaml
 from aiohttp import web
+from pyarrow.parquet import read_table
+
+from rollmill.store.reader import StoredRun
 
 STEPS = 4
 SUITE = '''
@@ -134,6 +137,18 @@ def wait_until(condition, timeout=120):
     return value
 
 
+async def until(condition, timeout=120):
+    deadline = time.monotonic() + timeout
+    while not condition():
+        assert time.monotonic() < deadline, "waited in vain"
+        await asyncio.sleep(0.005)
+
+
+def wait_for_the_journal(out, model):
+    """While all live trials are held. A call is counted no sooner than the replies before it are stored."""
+    wait_until(lambda: (progress := StoredRun(out).progress()) and progress.calls == model.total)
+
+
 def family(process):
     with suppress(psutil.Error):
         return psutil.Process(process.pid).children(recursive=True)
@@ -162,3 +177,9 @@ def outcomes(out):
     """The rows in the shards as they lie, without what depends on timing."""
     columns = ["trial_id", "task_id", "repeat", "reward", "steps", "input_tokens", "messages", "grade"]
     return pyarrow.dataset.dataset(out / "trials").to_table(columns=columns).sort_by("trial_id").to_pylist()
+
+
+def text_of(folder):
+    """All that its files hold, with Parquet decoded."""
+    files = [path for path in folder.rglob("*") if path.is_file()]
+    return repr([read_table(path).to_pylist() if path.suffix == ".parquet" else path.read_bytes() for path in files])

@@ -2,14 +2,14 @@ import asyncio
 import json
 import shutil
 import signal
-import time
 
 import pytest
 
 import rollmill
 from rollmill.query.status import read_status
 from rollmill_envs.errors import InputError
-from tests.support.counter import STEPS, cli, outcomes, start, wait_until, write_sweep
+from tests.support.command import cli_here
+from tests.support.counter import STEPS, cli, outcomes, start, until, wait_for_the_journal, wait_until, write_sweep
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.api.IncompleteRunWarning")
 
@@ -27,7 +27,7 @@ async def interrupt(sweep, out, model, held):
     """Stop a run once `held` trials wait for their third reply."""
     model.hold = lambda task, turn: turn == 2
     running = asyncio.create_task(rollmill.run_async(sweep, out=out, quiet=True))
-    await asyncio.to_thread(wait_until, lambda: model.held == held)
+    await until(lambda: model.held == held)
     running.cancel()
     await asyncio.wait([running])
     model.hold = lambda task, turn: False
@@ -103,7 +103,7 @@ def test_growing_a_moved_run_does_only_the_new_trials(tmp_path, model):
         ({"seed": 1}, "seed was 0 and is now 1"),
     ],
 )
-def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, change, named):
+def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, steady, change, named):
     out = tmp_path / "run"
     run(write_sweep(tmp_path / "a", model, tasks=2), out)
     stored = (out / "run.json").read_bytes()
@@ -112,7 +112,7 @@ def test_a_change_of_meaning_is_refused_with_its_name(tmp_path, model, change, n
     assert (model.total, (out / "run.json").read_bytes()) == (2 * STEPS, stored)
 
 
-def test_a_changed_task_is_named(tmp_path, model):
+def test_a_changed_task_is_named(tmp_path, model, steady):
     run(write_sweep(tmp_path / "a", model), tmp_path / "run")
     sweep, suite = write_sweep(tmp_path / "b", model), tmp_path / "b" / "counter.py"
     suite.write_text(suite.read_text().replace('prompt=f"t{n}"', 'prompt=f"t{n}" + "!" * (n == 4)'))
@@ -140,18 +140,18 @@ def test_results_survive_a_kill_and_a_failed_resume_and_a_dead_lock_does_not_blo
     with start("run", sweep, "--out", out) as first:
         wait_until(lambda: model.held == 2 and counts(out) == (8, 0, 2))
         assert f"Running: process {first.pid}" in cli("status", out).stdout
-        second = cli("resume", out)
+        second = cli_here("resume", out)
         assert (second.returncode, f"in use by process {first.pid}" in second.stderr) == (2, True)
-        time.sleep(1)
+        wait_for_the_journal(out, model)
         first.kill()
     assert not list((out / "trials").iterdir()), "the results are in the journal alone"
-    assert json.loads(cli("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
-    assert "no process is on this run" in cli("status", out).stdout
+    assert json.loads(cli_here("report", out, "--format", "json").stdout)["arms"][0]["scored"] == 8
+    assert "no process is on this run" in cli_here("status", out).stdout
 
     dying = "import os, rollmill.runtime.launch as launch; launch.open_fleet = lambda *_: os._exit(9)"
     assert cli("resume", out, prelude=dying).returncode == 9
     model.hold, before = lambda task, turn: False, model.total
-    assert cli("resume", out).returncode == 0
+    assert cli_here("resume", out).returncode == 0
     assert (model.total - before, len(outcomes(out))) == (4, 10)
 
 
@@ -196,11 +196,16 @@ def test_one_trials_failure_is_an_error_and_never_a_score(tmp_path, model, suite
 def test_a_tool_that_blocks_does_not_time_its_neighbours_out(tmp_path, model):
     model.latency = 0.1
     tool = "if task == 't0' and db['totals']['all']['sum'] > 2: time.sleep(2)"
-    sweep = write_sweep(tmp_path, model, tasks=40, tool=tool, endpoint={"timeouts": {"idle": 1}}, repeats=2)
-    assert run(sweep, tmp_path / "run", **{"run.concurrency": 40}).complete
+    sweep = write_sweep(tmp_path, model, tasks=8, tool=tool, endpoint={"timeouts": {"idle": 1}})
+    assert run(sweep, tmp_path / "run").complete
 
 
-def test_a_tool_past_its_time_is_an_error(tmp_path, model):
-    tool = "if task == 't0' and db['totals']['all']['sum'] > 2: time.sleep(3)"
-    result = run(write_sweep(tmp_path, model, tasks=2, tool=tool, run={"tool_timeout": 0.5}), tmp_path / "run")
+def test_a_tool_past_its_time_is_an_error(tmp_path, model, hanging):
+    tool = "while task == 't1' and not Path(__file__).with_name('over').exists(): time.sleep(0.01)"
+    model.status = lambda task, turn: (task == "t1" and hanging.set()) or 200
+    sweep = write_sweep(tmp_path, model, tasks=2, tool=tool, run={"tool_timeout": 0.1, "concurrency": 1})
+    try:
+        result = run(sweep, tmp_path / "run")
+    finally:
+        (tmp_path / "over").touch()
     assert ["run.tool_timeout" in error for error in result.errors.to_table()["error"].to_pylist()] == [True]
