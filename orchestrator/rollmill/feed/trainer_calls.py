@@ -55,6 +55,10 @@ async def _finish(result: Any, loop: Loop) -> Any:
     """In a task of its own, so that to cancel that is not to cancel the caller."""
     if not isinstance(result, Awaitable):
         return result
+    if loop and loop.is_closed():
+        if inspect.iscoroutine(result):
+            result.close()
+        return Raised(RuntimeError("the event loop that opened the feed has closed, and async functions run on it"))
     caller = asyncio.current_task()
     assert caller
     cancellations = caller.cancelling()

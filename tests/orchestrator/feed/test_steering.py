@@ -294,6 +294,20 @@ def test_a_score_that_fails_is_loud_and_a_slow_one_holds_up_no_trial(server, tmp
     assert feed.stats.dropped == {"error": 7, "unfinished": 1} and len(feed.state_dict()["pending"]) == 1
 
 
+@pytest.mark.filterwarnings("ignore:coroutine .* was never awaited")
+def test_an_async_score_whose_event_loop_has_closed_is_an_error_and_not_a_wait(server, tmp_path):
+    async def score(group):
+        return [0, 1]
+
+    feed = Feed(sweep_for(server, concurrency=2), out=tmp_path, group_size=2, score=score)
+    asyncio.run(feed.__aenter__())
+    try:
+        with pytest.raises(FeedError, match=r"score, on task t1, failed.*has closed"):
+            asyncio.run(feed.rollout(["t1"]))
+    finally:
+        asyncio.run(feed.__aexit__())
+
+
 def test_trials_carry_their_checks_metrics_and_token_counts_and_turns_their_span(server, tmp_path):
     def picked(db):
         return db["picks"]["last"]["n"] >= 0
