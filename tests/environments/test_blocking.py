@@ -3,6 +3,7 @@
 import asyncio
 import contextvars
 import decimal
+import gc
 import io
 import os
 import pickle
@@ -11,6 +12,7 @@ import subprocess
 import sys
 import threading
 import time
+import weakref
 from contextlib import redirect_stdout
 from queue import SimpleQueue
 
@@ -78,6 +80,18 @@ async def test_a_call_with_slack_waits_for_company_only_after_a_recent_batch():
     assert ran == ["alone"]
     await asyncio.gather(run(lambda: ran.append("urgent")), patient)
     assert ran == ["alone", "patient", "urgent"]
+
+
+def test_a_call_that_still_waited_when_its_loop_closed_is_not_kept():
+    async def leave_one_waiting():
+        await run(int)
+        run(int, activity=(activity := Patient()))
+        await asyncio.sleep(0)
+        return weakref.ref(activity)
+
+    first, _ = asyncio.run(leave_one_waiting()), asyncio.run(leave_one_waiting())
+    gc.collect()
+    assert first() is None
 
 
 class Blocker:

@@ -81,6 +81,13 @@ class _Batches:
 _batches: WeakKeyDictionary[asyncio.AbstractEventLoop, _Batches] = WeakKeyDictionary()
 
 
+def _new_batches(loop: asyncio.AbstractEventLoop) -> _Batches:
+    for ref in _batches.keyrefs():
+        if (other := ref()) and other.is_closed():  # Jobs that it left behind refer to it, so the weak key never dies.
+            _batches.pop(other, None)
+    return _batches.setdefault(loop, _Batches())
+
+
 class _AwaitedJob(Job):
     __slots__ = ("batches", "future")
 
@@ -88,7 +95,7 @@ class _AwaitedJob(Job):
         Job.__init__(self, name, work, trial.block_timeout, trial.activity)
         loop = asyncio.get_running_loop()
         self.future: asyncio.Future[None] = loop.create_future()
-        self.batches = _batches.get(loop) or _batches.setdefault(loop, _Batches())
+        self.batches = _batches.get(loop) or _new_batches(loop)
 
     def wanted(self) -> bool:
         return not self.future.done() and Job.wanted(self)  # A cancelled task leaves only at its next step.
