@@ -16,7 +16,9 @@ from tests.support.counter import family, ray_workers, running, start, wait_unti
 PRELUDE = """
 import os, signal, threading
 import rollmill.store.recorder as recorder
-recorder.SHARD_BYTES = recorder.COMPACT_BYTES = 4000
+import rollmill.store.retention as retention
+recorder.SHARD_BYTES = retention.SEGMENT_BYTES = 4000
+recorder.WORKER_BYTES = 0
 countdown = {countdown}
 def deadly(operation):
     def wrapped(*args, **kwargs):

@@ -6,6 +6,7 @@ from msgspec import Struct
 
 from rollmill_envs.secret_filter import hide_in_error
 from rollmill_workers.job import Cell
+from rollmill_workers.packed import Packed
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -72,6 +73,16 @@ class Lease(Struct, array_like=True, gc=False):
             "task_hash": self.task_hash,
         }
 
+    def scored(self, cell: Cell, score: "Score") -> Row:
+        """Stands for a packed row, with only its identity, its verdict and the cost of all roles."""
+        return Row(
+            **self.columns(cell),
+            reward=score.reward,
+            passed=score.passed,
+            cost_usd=score.total_cost_usd,
+            stop_reason=None,
+        )
+
     def failed(self, cell: Cell, kind: str, error: str) -> ErrorRow:
         """The error row of an attempt that could not give its own."""
         return ErrorRow(**self.columns(cell), kind=kind, error=hide_in_error(error))
@@ -100,6 +111,16 @@ class Orders(Struct):
     """How long a result may wait for others to travel with."""
     stop: bool = False
     """Drop the live trials, and hand in what they had."""
+    pack_rows: bool = False
+    """Rows are stored as they are, so the coordinator needs only their scores. A script's row still comes whole."""
+
+
+class Score(Struct, array_like=True, gc=False):
+    """What the coordinator learns of a packed row."""
+
+    reward: float
+    passed: bool
+    total_cost_usd: float | None
 
 
 class Waiting(Struct, array_like=True, gc=False):
@@ -121,7 +142,11 @@ class Report(Struct):
     quota: QuotaReport
     rows: list[Row] = []
     errors: list[ErrorRow] = []
-    entries: list[JournalEntry] = []
+    packed_rows: list[Packed] = []
+    scores: list[Score] = []
+    """One for each packed row, in order."""
+    entries: Packed | None = None
+    """The journal entries of unfinished trials."""
     stop_reason: str | None = None
     """Why no trial can succeed until someone steps in."""
     load: Load | None = None

@@ -1,6 +1,6 @@
 """The secret filter, applied to what a worker hands in, and undone in the records that come back to it."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from functools import partial
 from typing import Any
 
@@ -17,11 +17,11 @@ _RECORDS = frozenset({"record", "entry"})
 _pack = msgspec.msgpack.Encoder().encode
 
 
-def pack_without_secrets(message: Any, images: Sequence[object] = ()) -> bytes:
-    """A report, or journal entries, as MessagePack. A report's `images` are not searched."""
+def pack_without_secrets(message: Any, **unsearched: Any) -> bytes:
+    """A report, rows or journal entries as MessagePack. A report's `unsearched` fields are set after the search."""
     data = _pack(message)
-    if images:
-        return _pack(structs.replace(_hidden(message) if may_hold_secret(data) else message, images=images))
+    if unsearched:
+        return _pack(structs.replace(_hidden(message) if may_hold_secret(data) else message, **unsearched))
     return _pack(_hidden(message)) if may_hold_secret(data) else data
 
 

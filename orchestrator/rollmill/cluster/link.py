@@ -1,10 +1,12 @@
 """The coordinator's line to one worker, and the worker that runs in the coordinator's own process."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 from pathlib import Path
-from typing import Literal, Protocol
+from typing import Any, Literal, Protocol
 
 from rollmill.progress import Progress
+from rollmill.threads import abandonable
 from rollmill_workers.job import Job
 from rollmill_workers.messages import JournalEntry
 
@@ -24,6 +26,9 @@ class Link(Protocol):
 
     def wake(self) -> None:
         """Make the exchange under way return."""
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        """Run a function on the worker, beside its event loop. This works until `close`, also after a stop."""
 
     async def close(self) -> None: ...
 
@@ -58,6 +63,9 @@ class LocalLink:
 
     async def start(self) -> None:
         pass
+
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        return await abandonable(partial(function, *arguments))
 
     async def suspects(self) -> set[str]:
         return set()

@@ -59,6 +59,7 @@ class RayLink:
         self._placement = NodeAffinitySchedulingStrategy(node, soft=False)
         self._actor: Any = None
         self._relaying: asyncio.Task[None] | None = None
+        self._closed: asyncio.Future[None] = asyncio.get_running_loop().create_future()
         self._markers: bytes | None = b""
         """As last read; None when the node did not answer."""
 
@@ -101,7 +102,23 @@ class RayLink:
     def wake(self) -> None:
         self._actor.wake.remote()
 
+    async def call(self, function: Callable[..., Any], *arguments: Any) -> Any:
+        # In a thread, since large arguments are copied to the object store first.
+        async def called() -> Any:
+            return await (await abandonable(lambda: self._actor.call.remote(function, *arguments)))
+
+        answer = asyncio.create_task(called())
+        try:
+            # Without its head, Ray would never say that the worker is gone.
+            await asyncio.wait([answer, self._closed], return_when=asyncio.FIRST_COMPLETED)
+            if not answer.done():
+                raise WorkerLost("it was given up")
+            return answer.result()
+        finally:
+            answer.cancel()
+
     async def close(self) -> None:
+        self._closed.set_result(None)
         self._on_close(self._node, self._markers is None)
         if self._relaying:
             self._relaying.cancel()

@@ -11,10 +11,11 @@ from msgspec import structs
 from rollmill.cluster.link import Fleet
 from rollmill.runtime.changes import Change, ChangedSweep
 from rollmill.runtime.continuation import Continuation
-from rollmill.runtime.coordinator import Coordinator, NoRecorder
+from rollmill.runtime.coordinator import Coordinator
 from rollmill.runtime.fresh_replay import replay_afresh
 from rollmill.runtime.stored import TRIALS, Key, Replays, planned_key, ungraded_trials
 from rollmill.runtime.tally import Tally
+from rollmill.store.no_recorder import NoRecorder
 from rollmill.store.recovery import Done
 from rollmill.sweep.code import may_limit_time
 from rollmill_envs.errors import InputError

@@ -9,9 +9,8 @@ import heapq
 import json
 import math
 import uuid
-from collections.abc import Collection
 from dataclasses import dataclass, field
-from itertools import islice
+from itertools import chain, islice
 
 import msgspec
 import structlog
@@ -23,12 +22,12 @@ from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.stored import blame_grading
 from rollmill.runtime.tally import Tally
-from rollmill.spend import Ledger
+from rollmill.store.no_recorder import NoRecorder
 from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.host.capacity import first_capacity
 from rollmill_workers.job import Job
-from rollmill_workers.messages import JournalEntry, Lease, Load, Orders, Policy, Report, Stored
+from rollmill_workers.messages import Lease, Load, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.journal import split_images
@@ -72,29 +71,6 @@ class _Worker:
     cancel: list[str] = field(default_factory=list)
 
 
-class NoRecorder:
-    """For trials that leave nothing behind."""
-
-    failure = None
-
-    def __init__(self) -> None:
-        self.ledger = Ledger()
-
-    async def add(
-        self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: object = ()
-    ) -> None:
-        pass
-
-    def log(self, lines: list[str]) -> None:
-        pass
-
-    async def flush(self) -> None:
-        pass
-
-    async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
-        return {}
-
-
 class Coordinator:
     def __init__(
         self,
@@ -105,12 +81,18 @@ class Coordinator:
         tally: Tally,
         fleet: Fleet,
         gather_s: float = 0.1,
+        pack_rows: bool = False,
     ) -> None:
-        """`records` are those of unfinished trials, and `gather_s` how long a result may wait for others."""
-        self._gather_s = gather_s
+        """`records` are those of unfinished trials, and `gather_s` how long a result may wait for others.
+
+        `pack_rows` is for a source that needs only a row's verdict, and has every row recorded as it is.
+        """
+        self._gather_s, self._pack_rows = gather_s, pack_rows
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
         self._quota = QuotaService(job, recorder.ledger, fleet.shared, self._wake)
         self._workers: dict[_Worker, asyncio.Task[None]] = {}
+        self._stopped: list[Link] = []
+        """Workers that have handed in everything, and stay for the last shards."""
         self._backlog = Backlog(source, records, self._quota.admit)
         self._live = 0
         self._concurrency = job.run.concurrency
@@ -199,8 +181,12 @@ class Coordinator:
         finally:
             surveying.cancel()
             self._ending, self._tally.progress.state = True, "stopping"
-            await self._stop_workers()
-            await self._quota.close()
+            try:
+                await self._stop_workers()
+                await self._quota.close()
+                await self._recorder.finish_with_workers()
+            finally:
+                await asyncio.gather(*map(self._close, self._stopped))
 
     async def _survey(self) -> None:
         wanted = 1.0
@@ -277,9 +263,12 @@ class Coordinator:
 
     async def _serve(self, worker: _Worker) -> None:
         lost: WorkerLost | None = None
+        stays = False
         try:
             await worker.link.start()
             worker.ready = True
+            if not worker.alone:
+                self._recorder.add_worker(worker.link.call)
             if not self._ending:
                 self._tally.progress.state = "running"
             leases = [self._backlog.with_replay(lease) for lease in worker.live.values()]
@@ -291,6 +280,7 @@ class Coordinator:
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
                 orders.cancel, worker.cancel, worker.poked = worker.cancel, [], False
                 orders.gather_s = min(max(self._gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
+                orders.pack_rows = self._pack_rows
                 if worker.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
                 report = _decode(await worker.link.exchange(_encode(orders)))
@@ -301,15 +291,23 @@ class Coordinator:
                 worker.tearing_down = report.tearing_down
             if worker.tearing_down:
                 await worker.link.exchange(_encode(Orders(stop=True)))
+            stays = not worker.alone
         except WorkerLost as error:
             lost = error
         finally:
             worker.ready = False
-            await worker.link.close()
+            if stays:
+                self._stopped.append(worker.link)
+            else:
+                await self._close(worker.link)
             await self._notify()
             await self._quota.forget(worker.id)
         if lost and not self._ending:
             await self._rescue(worker, lost)
+
+    async def _close(self, link: Link) -> None:
+        self._recorder.remove_worker(link.call)
+        await link.close()
 
     async def _notify(self) -> None:
         async with self._heard:
@@ -345,9 +343,14 @@ class Coordinator:
         worker.load = report.load or worker.load
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
-        if report.rows or report.errors or report.entries or report.images:
+        packed = chain.from_iterable(frame.trial_ids for frame in report.packed_rows)
+        for trial_id, score in zip(packed, report.scores, strict=True):
+            lease = worker.live[trial_id]
+            self._end(worker, lease.scored(self._job.cells[lease.cell], score))
+        if report.rows or report.scores or report.errors or report.entries or report.images:
             self._fruitless_deaths = 0
-            await recorder.add(rows, errors, report.entries, report.images)
+            recorder.add_packed(report.packed_rows, report.entries)
+            await recorder.add(rows, errors, [], report.images)
         if report.log:
             recorder.log(report.log)
             self._pass_on_warnings(report.log)

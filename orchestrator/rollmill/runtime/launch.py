@@ -89,6 +89,7 @@ class Session:
         """There is one from when the cluster is up."""
         self.policy: Policy | None = None
         """For a feed's evaluation: the one that all trials sample."""
+        self.pack_rows = False
 
     def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
         from rollmill.query.status import rows_usd
@@ -222,7 +223,9 @@ class Session:
             if self._check and self._has_to_replay:
                 await self._check.run(fleet)
                 self._store_plan()
-            self.coordinator = Coordinator(job, source, self._records, self.recorder, self.tally, fleet)
+            self.coordinator = Coordinator(
+                job, source, self._records, self.recorder, self.tally, fleet, pack_rows=self.pack_rows
+            )
             if self.policy:
                 await self.coordinator.set_policy(self.policy)
             looks = self._stopping and asyncio.create_task(self._take_looks(self._stopping, self.coordinator))
@@ -262,6 +265,7 @@ async def execute(
     async with open_session(plan, out, checking or Checking()) as session:
         session.policy = policy
         source = make_source(session.plan, session.done)
+        session.pack_rows = isinstance(source, Schedule | Bisection)  # the others amend rows
         schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
         if plan.stops_early:
             source = session.stopping_early(source, schedule)

@@ -11,9 +11,10 @@ from itertools import count
 from rollmill.cluster.link import LocalFleet
 from rollmill.feed.engine.planning import with_local_agent
 from rollmill.feed.engine.tasks import Cycle, Tasks
-from rollmill.runtime.coordinator import Coordinator, NoRecorder
+from rollmill.runtime.coordinator import Coordinator
 from rollmill.runtime.schedule import lease_for, take_first
 from rollmill.runtime.tally import Tally
+from rollmill.store.no_recorder import NoRecorder
 from rollmill.sweep.plan import Plan, trial_seed
 from rollmill.sweep.spec import Sweep
 from rollmill_envs.errors import InfrastructureError

@@ -13,6 +13,8 @@ from rollmill.store.ray_jobs import lasting
 from rollmill_envs.errors import InputError
 
 T = TypeVar("T")
+STAGING = "journal/staging"
+"""Files that are half written or not yet committed lie here, where readers of `trials/` never see them."""
 
 
 class Folder(ABC):
@@ -39,6 +41,10 @@ class Folder(ABC):
         """Add to a file durably. Where files are not `appendable`, the name must be new."""
 
     @abstractmethod
+    def move(self, name: str, target: str) -> None:
+        """Make a durable file appear at once under another name."""
+
+    @abstractmethod
     def remove(self, name: str) -> None: ...
 
     @abstractmethod
@@ -48,8 +54,6 @@ class Folder(ABC):
 
 class LocalFolder(Folder):
     appendable = True
-    STAGING = "journal/staging"
-    """Half-written files lie here, where readers of `trials/` never see them."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -71,7 +75,7 @@ class LocalFolder(Folder):
         return (self.root / name).read_bytes()
 
     def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        target, staged = self.root / name, self.root / self.STAGING / name.replace("/", "-")
+        target, staged = self.root / name, self.root / STAGING / name.replace("/", "-")
         for directory in (staged.parent, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
         try:
@@ -89,6 +93,12 @@ class LocalFolder(Folder):
         _write(path, "ab", data, durable=True)
         if new:
             _sync_directory(path.parent)
+
+    def move(self, name: str, target: str) -> None:
+        path = self.root / target
+        path.parent.mkdir(exist_ok=True)
+        (self.root / name).replace(path)
+        _sync_directory(path.parent)
 
     def remove(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
@@ -116,7 +126,7 @@ def _sync_directory(path: Path) -> None:
 
 
 class ObjectFolder(Folder):
-    """An object appears whole or not at all, so nothing is staged."""
+    """An object appears whole or not at all, so `publish` stages nothing."""
 
     appendable = False
 
@@ -150,6 +160,9 @@ class ObjectFolder(Folder):
     def append(self, name: str, data: bytes) -> None:
         self.publish(name, data)
 
+    def move(self, name: str, target: str) -> None:
+        self._files.move(f"{self._root}/{name}", f"{self._root}/{target}")  # copied within the store
+
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._files.delete_file(f"{self._root}/{name}")
@@ -170,6 +183,11 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     if "://" in location and not location.startswith("file://"):
         return ObjectFolder(location)
     return LocalFolder(location.removeprefix("file://"))
+
+
+def clear_staging(folder: Folder) -> None:
+    for name in folder.names(STAGING):
+        folder.remove(name)
 
 
 def read_list(folder: Folder, name: str, shape: type[list[T]], advice: str) -> list[T]:

@@ -47,6 +47,15 @@ class Lock(ABC):
     @abstractmethod
     def release(self) -> None: ...
 
+    @property
+    def token(self) -> str:
+        return self._me.token
+
+    def has_token(self, token: str) -> bool:
+        """Whether the directory that this process sees was last locked with it."""
+        recorded = self._recorded()
+        return recorded is not None and recorded.token == token
+
     def is_foreign(self) -> bool:
         """Someone else's file has the lock's name."""
         try:
@@ -178,14 +187,14 @@ class LeaseLock(Lock):
     def confirm(self) -> None:
         with self._renewing:
             if time.time() - self._me.renewed_at >= self.RENEWAL_S and not self._released.is_set():
-                if not self._mine():
+                if not self.has_token(self.token):
                     raise OSError("another process has taken over the run")
                 self._renew()
 
     def release(self) -> None:
         with self._renewing:
             self._released.set()
-        if self._mine():
+        if self.has_token(self.token):
             self._folder.remove(_NAME)
 
     def _keep(self) -> None:
@@ -193,10 +202,6 @@ class LeaseLock(Lock):
         while not self._released.wait(self.RENEWAL_S / 2):
             with suppress(OSError):  # the next write meets it too
                 self.confirm()
-
-    def _mine(self) -> bool:
-        lease = self._recorded()
-        return lease is not None and lease.token == self._me.token
 
     def _renew(self) -> None:
         lease = msgspec.structs.replace(self._me, renewed_at=time.time())

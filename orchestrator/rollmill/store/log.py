@@ -7,7 +7,10 @@ from collections.abc import Callable, Iterable, Iterator
 from itertools import chain
 from typing import Literal
 
+import msgspec
+
 from rollmill.store.folder import Folder
+from rollmill_workers.packed import Packed
 
 Kind = Literal["results", "replies"]
 
@@ -15,6 +18,20 @@ _MAGIC = b"\xffRMJ"
 _HEADER = struct.Struct("<4sQI")
 _FILE_BYTES = 8 << 20
 """Files are read whole, so a segment is spread over several."""
+_PACKED = b"\xc1"
+"""MessagePack never uses this byte."""
+
+_encode = msgspec.msgpack.Encoder().encode
+_decode = msgspec.msgpack.Decoder(Packed).decode
+
+
+def as_payload(packed: Packed) -> bytes:
+    return _PACKED + _encode(packed)
+
+
+def as_packed(payload: memoryview) -> Packed | None:
+    """None if it is plain MessagePack."""
+    return _decode(payload[1:]) if payload[:1] == _PACKED else None
 
 
 def frames(payloads: Iterable[bytes]) -> bytes:
@@ -69,12 +86,13 @@ class Segment:
     def __init__(self, folder: Folder, kind: Kind, number: int) -> None:
         self._folder, self._kind = folder, kind
         self.number = number
-        self.names: list[str] = []
-        self.size = 0
+        self.files: dict[str, int] = {}
+        """The size of each."""
 
     def append(self, payloads: Iterable[bytes]) -> None:
         data = frames(payloads)
-        if not self._folder.appendable or self.size >= len(self.names) * _FILE_BYTES:
-            self.names.append(file_name(self._kind, self.number, len(self.names)))
-        self._folder.append(self.names[-1], data)
-        self.size += len(data)
+        name = next(reversed(self.files), None)
+        if not (name and self._folder.appendable and self.files[name] < _FILE_BYTES):
+            name = file_name(self._kind, self.number, len(self.files))
+        self._folder.append(name, data)
+        self.files[name] = self.files.get(name, 0) + len(data)

@@ -6,7 +6,7 @@ One thread appends to the journal. A second commits shards and compacts, so that
 import asyncio
 import time
 from collections.abc import Callable, Collection, Iterable
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
 from itertools import chain
@@ -15,24 +15,27 @@ import msgspec
 
 from rollmill.progress import Progress
 from rollmill.spend import Ledger, Spend
-from rollmill.store.folder import Folder
+from rollmill.store.commits import Committer
+from rollmill.store.folder import Folder, clear_staging
 from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock
-from rollmill.store.log import Segment, segments
+from rollmill.store.log import Segment, as_payload, segments
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
-from rollmill.store.results import TABLES, Results, read_results, shard_names
+from rollmill.store.results import TABLES, Results, shard_names
+from rollmill.store.retention import Retention, Span
 from rollmill.store.spend import SpendWriter, read_spend
 from rollmill_workers.messages import JournalEntry
+from rollmill_workers.packed import FRAME_ROWS, Packed
 from rollmill_workers.rows import ErrorRow, Row
 
 SHARD_BYTES = 128 << 20
 SHARD_AGES_S = (60.0, 600.0, 3600.0)
 """The first shards come early, for those who read `trials/` as it lies. The last age holds from then on."""
-COMPACT_BYTES = 16 << 20
-COMPACT_FILES = 256
+SHARD_FILES = 256
+WORKER_BYTES = 1 << 20
+"""Fewer results cost the driver less to encode than to hand over."""
 _BACKLOG_BYTES = 4 << 20
-_FRAME_ROWS = 64
-"""Damage to the journal costs whole frames, so they are small."""
+_BACKLOG_JOBS = 8
 
 _encode = msgspec.msgpack.Encoder().encode
 
@@ -40,6 +43,8 @@ _encode = msgspec.msgpack.Encoder().encode
 @dataclass
 class _Batch:
     results: list[bytes] = field(default_factory=list)
+    results_bytes: int = 0
+    """Before compression."""
     replies: list[bytes] = field(default_factory=list)
     images: list[JournalEntry] = field(default_factory=list)
     size: int = 0
@@ -51,47 +56,65 @@ class Recorder:
     """After a failed write it sets `failure` and writes no more, which leaves the run as a crash would."""
 
     def __init__(self, folder: Folder, lock: Lock, unfinished: Iterable[str], warn: Callable[[str], None]) -> None:
-        self._folder, self._lock, self._warn = folder, lock, warn
+        self._folder, self._lock = folder, lock
         self.failure: str | None = None
         self.ledger, self._spend_writer = Ledger(read_spend(folder)), SpendWriter(folder)
-        self._unfinished = set(unfinished)
-        """Trials that have journaled replies and no row."""
         self._batch, self._images = _Batch(), ImageWriter(folder)
         self._flushing = asyncio.Lock()
-        self._appender = ThreadPoolExecutor(1, "rollmill-journal")
-        self._committer = ThreadPoolExecutor(1, "rollmill-shards")
-        self._pending: list[Future[None]] = []
+        self._appending = ThreadPoolExecutor(1, "rollmill-journal")
+        self._committing = ThreadPoolExecutor(1, "rollmill-shards")
+        committer = self._committer = Committer(folder, lock, self._committing, warn)
+        self.add_worker, self.remove_worker = committer.add_worker, committer.remove_worker
 
         left = segments(folder, "results")
         last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
-        self._results, self._results_since = Segment(folder, "results", last + 1), time.monotonic()
-        self._replies = Segment(folder, "replies", max(segments(folder, "replies"), default=0) + 1)
-        self._compacted_bytes = self._log_parts = 0
+        self._results = Segment(folder, "results", last + 1)
+        self._results_bytes, self._results_since = 0, time.monotonic()
+        self._retention = Retention(max(segments(folder, "replies"), default=0), unfinished)
+        self._replies = Segment(folder, "replies", self._retention.number)
+        self._log_parts = 0
         self._started = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
         self._ages_s = list(SHARD_AGES_S)
-        for number, names in left.items():
-            self._pending.append(self._committer.submit(self._commit, number, names))
+        self._pending: list[asyncio.Future[None]] = [committer.commit(*segment) for segment in left.items()]
+
+    def add_packed(self, rows: list[Packed], replies: Packed | None) -> None:
+        """Queue the part of a report that is stored unread. `add` must follow at once, with its images."""
+        if replies:
+            self._add_replies(replies.trial_ids, as_payload(replies))
+        for frame in rows:
+            self._add_results(frame.trial_ids, as_payload(frame), frame.size)
 
     async def add(
         self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: Iterable[JournalEntry] = ()
     ) -> None:
-        """Queue a worker's report. This waits only while storage is behind."""
+        """Queue results and replies. This waits only while storage is behind."""
         batch = self._batch
-        frames = [_encode(Results(rows[start : start + _FRAME_ROWS])) for start in range(0, len(rows), _FRAME_ROWS)]
+        if replies:
+            self._add_replies([reply.trial_id for reply in replies], encode_replies(replies))
+        for start in range(0, len(rows), FRAME_ROWS):
+            some = rows[start : start + FRAME_ROWS]
+            self._add_results([row.trial_id for row in some], _encode(Results(some)))
         if errors:
-            frames.append(_encode(Results(errors=errors)))
-        batch.results += frames
-        batch.size += sum(map(len, frames))
+            self._add_results([], _encode(Results(errors=errors)))
+            self._retention.failed(error.trial_id for error in errors)
         for image in images:
             batch.images.append(image)
             batch.size += len(image.entry)
-        if replies:
-            batch.replies.append(encode_replies(replies))
-            batch.size += len(batch.replies[-1])
-            self._unfinished.update(reply.trial_id for reply in replies)
-        self._unfinished.difference_update(row.trial_id for row in rows)
         if batch.size > _BACKLOG_BYTES:
             await self.flush()
+
+    def _add_replies(self, trial_ids: list[str], payload: bytes) -> None:
+        batch = self._batch
+        self._retention.journaled(trial_ids, len(payload), new_file=not (batch.replies or self._folder.appendable))
+        batch.replies.append(payload)
+        batch.size += len(payload)
+
+    def _add_results(self, scored: list[str], payload: bytes, unpacked_bytes: int | None = None) -> None:
+        batch = self._batch
+        self._retention.scored(scored)
+        batch.results.append(payload)
+        batch.size += len(payload)
+        batch.results_bytes += unpacked_bytes or len(payload)
 
     def log(self, lines: list[str]) -> None:
         self._batch.log += lines
@@ -99,59 +122,72 @@ class Recorder:
     def announce(self, progress: Progress) -> None:
         self._batch.progress = msgspec.json.encode(progress)
 
-    async def flush(self, *, final: bool = False, ledger: bool = False) -> None:
+    async def flush(self, *, ledger: bool = False) -> None:
         """Make all that was added durable, and the ledger if due or asked for. The write outlasts a cancellation."""
-        await asyncio.shield(self._flush(self._batch, final, ledger or final))
+        await asyncio.shield(self._flush(self._batch, ledger=ledger))
 
-    async def _flush(self, wanted: _Batch, final: bool, ledger: bool) -> None:
+    async def finish_with_workers(self) -> None:
+        """Commit what is worth handing to a worker, while there still are some."""
+        await asyncio.shield(self._flush(None, drain_from=WORKER_BYTES))
+
+    async def close(self) -> None:
+        try:
+            await asyncio.shield(self._flush(None, ledger=True, drain_from=0))
+        finally:
+            await asyncio.gather(*self._pending, return_exceptions=True)
+            await asyncio.to_thread(self._tidy)
+
+    def _tidy(self) -> None:
+        self._appending.shutdown()
+        self._committing.shutdown()
+        with suppress(OSError):
+            self._lock.confirm()
+            clear_staging(self._folder)  # what workers that were given up had written
+
+    async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
+        if wanted := self._retention.unfinished_of(trial_ids):
+            await self.flush()
+            with suppress(OSError):  # the trials then begin again
+                reading = self._committing.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
+                return await asyncio.wrap_future(reading)
+        return {}
+
+    async def _flush(self, wanted: _Batch | None, *, ledger: bool = False, drain_from: int | None = None) -> None:
+        """With `drain_from`, commit the journaled results if they have over so many bytes, and wait for all commits."""
         async with self._flushing:
-            if wanted is not self._batch and not ledger:
+            if wanted and wanted is not self._batch and not ledger:
                 return  # a flush that began after this was asked for has covered it
-            batch, self._batch = self._batch, _Batch()
             if self.failure:
+                self._batch = _Batch()
                 return
             spend = self.ledger.to_store() if ledger or time.monotonic() >= self.ledger.writable_at else None
             if spend and ledger and not self._folder.appendable:  # only an object store refuses an early write
                 await asyncio.sleep(self.ledger.writable_at - time.monotonic())
-            # Taken with the batch: a trial's replies may go only once its row is durable.
-            unfinished = set(self._unfinished) if final or self._compaction_due() else None
+            # Taken together: a trial's replies may go only once its row is durable.
+            batch, self._batch = self._batch, _Batch()
+            compaction = self._retention.advance(final=drain_from == 0)
             try:
-                await asyncio.wrap_future(self._appender.submit(self._write, batch, spend, unfinished, final))
+                await asyncio.wrap_future(self._appending.submit(self._write, batch, spend))
                 if spend:
                     self.ledger.stored(spend, time.monotonic())
-                while self._pending and (final or self._pending[0].done() or len(self._pending) > 4):
-                    await asyncio.wrap_future(self._pending.pop(0))
+                self._commit_if_due(batch.results_bytes, drain_from)
+                if self._replies.number != self._retention.number:
+                    self._replies = Segment(self._folder, "replies", self._retention.number)
+                if compaction:
+                    self._pending.append(asyncio.wrap_future(self._committing.submit(self._compact, *compaction)))
+                backlog = _BACKLOG_JOBS if drain_from is None else 0
+                while self._pending and (self._pending[0].done() or len(self._pending) > backlog):
+                    await self._pending.pop(0)
             except OSError as error:
                 self.failure = f"cannot write to {self._folder.location}: {error.strerror or error}"
 
-    async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
-        wanted = self._unfinished.intersection(trial_ids)
-        if wanted:
-            await self.flush()
-            with suppress(OSError):  # the trials then begin again
-                reading = self._committer.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
-                return await asyncio.wrap_future(reading)
-        return {}
-
-    async def close(self) -> None:
-        await self.flush(final=True)
-        for executor in (self._appender, self._committer):
-            await asyncio.to_thread(executor.shutdown)
-
-    def _compaction_due(self) -> bool:
-        # Waiting for a multiple of what was kept makes the total copying linear, and a fraction of what is written.
-        grown = self._replies.size > max(COMPACT_BYTES, 3 * self._compacted_bytes)
-        return grown or len(self._replies.names) > COMPACT_FILES
-
-    def _write(self, batch: _Batch, spend: Spend | None, unfinished: set[str] | None, final: bool) -> None:
+    def _write(self, batch: _Batch, spend: Spend | None) -> None:
         folder = self._folder
         self._lock.confirm()
         if spend:
             self._spend_writer.write(spend)
         self._images.add(batch.images)
         if batch.results:
-            if not self._results.size:
-                self._results_since = time.monotonic()
             self._results.append(batch.results)
         if batch.replies:
             self._replies.append(batch.replies)
@@ -162,35 +198,17 @@ class Recorder:
         if batch.progress:
             folder.publish("progress.json", batch.progress, durable=False)
 
-        results = self._results
-        aged = time.monotonic() - self._results_since > self._ages_s[0] or len(results.names) > COMPACT_FILES
-        if results.size and (final or aged or results.size > SHARD_BYTES):
+    def _commit_if_due(self, added_bytes: int, over_bytes: int | None) -> None:
+        if not self._results_bytes:
+            self._results_since = time.monotonic()
+        results, size = self._results, self._results_bytes + added_bytes
+        aged = time.monotonic() - self._results_since > self._ages_s[0] or len(results.files) > SHARD_FILES
+        if size and (aged or size > (SHARD_BYTES if over_bytes is None else over_bytes)):
+            sizes = results.files if size > WORKER_BYTES else None
+            self._pending.append(self._committer.commit(results.number, results.files, sizes))
             self._ages_s = self._ages_s[1:] or self._ages_s
-            self._results = Segment(folder, "results", results.number + 1)
-            self._pending.append(self._committer.submit(self._commit, results.number, results.names))
-        if unfinished is not None:
-            self._replies = Segment(folder, "replies", self._replies.number + 2)
-            self._pending.append(self._committer.submit(self._compact, self._replies.number - 1, unfinished))
+            self._results, size = Segment(self._folder, "results", results.number + 1), 0
+        self._results_bytes = size
 
-    def _commit(self, number: int, names: list[str]) -> None:
-        from rollmill.store.shards import publish_shard, row_groups
-
-        errors: list[ErrorRow] = []
-
-        def rows() -> Iterable[Row]:
-            for results in read_results(self._folder, names, self._warn):
-                errors.extend(results.errors)
-                yield from results.trials
-
-        trials = rows()
-        if number not in shard_names(self._folder, "trials"):
-            publish_shard(self._folder, "trials", number, row_groups(trials, "trials"))
-        for _ in trials:  # a crash came between the two shards
-            pass
-        if errors and number not in shard_names(self._folder, "errors"):
-            publish_shard(self._folder, "errors", number, row_groups(errors, "errors"))
-        for name in names:
-            self._folder.remove(name)
-
-    def _compact(self, number: int, unfinished: set[str]) -> None:
-        self._compacted_bytes = compact_replies(self._folder, number, unfinished)
+    def _compact(self, span: Span, unfinished: set[str]) -> None:
+        span.size = compact_replies(self._folder, span.number, unfinished)

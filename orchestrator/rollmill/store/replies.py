@@ -1,14 +1,15 @@
 """The journal of unfinished trials' records, model replies among them, from which those trials are rebuilt."""
 
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Iterable, Iterator, Set
 from itertools import chain, islice
 
 import msgspec
 
 from rollmill.store.folder import Folder
 from rollmill.store.images import ImageWriter
-from rollmill.store.log import file_name, frames, read_files, segments
+from rollmill.store.log import as_packed, as_payload, file_name, frames, read_files, segments
 from rollmill_workers.messages import JournalEntry
+from rollmill_workers.packed import Packed
 from rollmill_workers.trial.journal import read_recent, split_images
 
 encode_replies = msgspec.msgpack.Encoder().encode
@@ -25,17 +26,24 @@ def reply_files(folder: Folder, before: int | None = None) -> list[str]:
 def read_replies(
     folder: Folder,
     names: Iterable[str],
-    only: Container[str] | None = None,
+    only: Set[str] | None = None,
     on_damage: Callable[[str], None] | None = None,
 ) -> dict[str, list[bytes]]:
     """Each trial's entries in order, up to any that were lost."""
-    entries = (entry for payload in read_files(folder, names, on_damage) for entry in _decode(payload))
-    return _records(entry for entry in entries if only is None or entry.trial_id in only)
+    return _records(_entries(read_files(folder, names, on_damage), only))
+
+
+def _entries(payloads: Iterable[memoryview], only: Set[str] | None = None) -> Iterator[JournalEntry]:
+    for payload in payloads:
+        frame = as_packed(payload)
+        if only is None or frame is None or not only.isdisjoint(frame.trial_ids):
+            entries = _decode(frame.unpacked() if frame else payload)
+            yield from entries if only is None else (entry for entry in entries if entry.trial_id in only)
 
 
 def journaled_records(folder: Folder) -> dict[str, list[bytes]]:
     """The same for a run that is only being read."""
-    entries = (entry for payload in read_files(folder, reply_files(folder)) for entry in _decode(payload))
+    entries = _entries(read_files(folder, reply_files(folder)))
     recent, _ = split_images(read_recent(map(folder.read, folder.names(RECENT_FOLDER))))
     return _records(chain(entries, recent))
 
@@ -62,17 +70,20 @@ def _records(entries: Iterable[JournalEntry]) -> dict[str, list[bytes]]:
     return records
 
 
-def compact_replies(folder: Folder, number: int, unfinished: Container[str]) -> int:
+def compact_replies(folder: Folder, number: int, unfinished: Set[str]) -> int:
     """Replace all earlier segments by segment `number`, with only the unfinished trials. Return its size.
 
     The new segment appears whole before any old one goes, so a crash at any point leaves the same replay.
     """
     names = reply_files(folder, before=number)
-    replies = (reply for payload in read_files(folder, names) for reply in _decode(payload))
-    kept = (reply for reply in replies if reply.trial_id in unfinished)
-    data = frames(map(encode_replies, iter(lambda: list(islice(kept, _FRAME_REPLIES)), [])))
+    kept = _entries(read_files(folder, names if unfinished else ()), unfinished)
+    data = frames(as_payload(_packed_again(some)) for some in iter(lambda: list(islice(kept, _FRAME_REPLIES)), []))
     if data:
         folder.publish(file_name("replies", number, 0), data)
     for name in names:
         folder.remove(name)
     return len(data)
+
+
+def _packed_again(entries: list[JournalEntry]) -> Packed:
+    return Packed.of(list({entry.trial_id for entry in entries}), encode_replies(entries), compress=True)

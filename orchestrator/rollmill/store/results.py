@@ -7,7 +7,7 @@ from typing import Literal
 import msgspec
 
 from rollmill.store.folder import Folder
-from rollmill.store.log import read_files
+from rollmill.store.log import as_packed, read_files
 from rollmill_workers.rows import ErrorRow, Row
 
 Table = Literal["trials", "errors"]
@@ -22,12 +22,17 @@ class Results(msgspec.Struct):
 
 
 _decode = msgspec.msgpack.Decoder(Results).decode
+_decode_rows = msgspec.msgpack.Decoder(list[Row]).decode
+
+
+def decode_results(payload: memoryview) -> Results:
+    return Results(_decode_rows(packed.unpacked())) if (packed := as_packed(payload)) else _decode(payload)
 
 
 def read_results(
     folder: Folder, names: Iterable[str], on_damage: Callable[[str], None] | None = None
 ) -> Iterator[Results]:
-    return map(_decode, read_files(folder, names, on_damage))
+    return map(decode_results, read_files(folder, names, on_damage))
 
 
 def shard_names(folder: Folder, table: Table) -> dict[int, str]:

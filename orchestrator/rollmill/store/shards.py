@@ -38,13 +38,13 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
 
 def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[Any]) -> int:
     """Publish Arrow tables as one shard, and count its rows. Without rows there is no file."""
-    data, rows = _encode(table, groups)
+    data, rows = encode_shard(table, groups)
     if rows:
-        folder.publish(_name(table, number, data), data)
+        folder.publish(shard_name(table, number, data), data)
     return rows
 
 
-def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
+def encode_shard(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
     schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(POOL), 0
     small = [name for name in schema.names if name not in BULKY]
     with pq.ParquetWriter(
@@ -64,7 +64,7 @@ def _encode(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
     return sink.getvalue().to_pybytes(), rows
 
 
-def _name(table: Table, number: int, data: bytes) -> str:
+def shard_name(table: Table, number: int, data: bytes) -> str:
     return f"{table}/{number:08}{_suffix(data)}"
 
 
@@ -87,7 +87,7 @@ def salvage(folder: Folder, table: Table, number: int, name: str, data: bytes) -
     aside = f"damaged/{name.replace('/', '-')}.damaged"
     folder.publish(aside, data)
     # The rows wait outside the table until the damaged shard has gone: a crash neither loses nor doubles them.
-    salvaged, rows = _encode(table, intact)
+    salvaged, rows = encode_shard(table, intact)
     if rows:
         folder.publish(f"{SALVAGED}/{table}-{number}", salvaged)
     folder.remove(name)
@@ -102,5 +102,5 @@ def finish_salvage(folder: Folder) -> None:
             if match := re.fullmatch(rf"{SALVAGED}/{table}-(\d+)", waiting):
                 if int(match[1]) not in shard_names(folder, table):
                     data = folder.read(waiting)
-                    folder.publish(_name(table, int(match[1]), data), data)
+                    folder.publish(shard_name(table, int(match[1]), data), data)
                 folder.remove(waiting)

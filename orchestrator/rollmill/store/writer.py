@@ -5,7 +5,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from itertools import islice
 
-from rollmill.store.folder import Folder, LocalFolder, open_folder
+from rollmill.store.folder import Folder, clear_staging, open_folder
 from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock, lock_for
 from rollmill.store.manifest import Manifest, read_manifest, write_manifest
@@ -29,8 +29,7 @@ def claim(folder: Folder) -> Iterator[Lock]:
     except OSError as error:
         raise InputError(f"cannot write to {folder.location}: {error}") from error
     try:
-        for name in folder.names(LocalFolder.STAGING):
-            folder.remove(name)
+        clear_staging(folder)
         yield lock
     finally:
         with suppress(OSError):

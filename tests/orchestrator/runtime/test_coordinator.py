@@ -15,6 +15,7 @@ from rollmill.store import recorder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_workers.messages import JournalEntry, Orders, Report
+from rollmill_workers.packed import Packed
 from rollmill_workers.quota.messages import QuotaReport
 from rollmill_workers.rows import Row
 from rollmill_workers.trial.events import Opening, pack
@@ -49,13 +50,17 @@ class Link:
             fleet.leased[lease.task_id] += not lease.script
             if lease.task_id == fleet.deadly and not lease.script:
                 self.doomed = True
-                report.entries.append(JournalEntry(lease.trial_id, 0, pack(Opening(0, []))))
+                entries = msgspec.msgpack.encode([JournalEntry(lease.trial_id, 0, pack(Opening(0, [])))])
+                report.entries = Packed.of([lease.trial_id], entries, compress=True)
             else:
                 cell = fleet.job.cells[lease.cell]
                 trial = {"trial_id": lease.trial_id, "task_id": lease.task_id, "repeat": lease.repeat}
                 result = {"reward": 1, "passed": True, "stop_reason": "", "messages": fleet.messages}
                 report.rows.append(Row(suite=cell.suite, arm=cell.arm, factors={}, **trial, **result))
         return msgspec.msgpack.encode(report)
+
+    async def call(self, function, *arguments):
+        return await asyncio.to_thread(function, *arguments)
 
     async def suspects(self):
         return set()

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from rollmill.store import recorder as recorder_module
+from rollmill.store import retention
 from rollmill.store.folder import LocalFolder
 from rollmill.store.log import frames, payloads
 from rollmill.store.manifest import Manifest, write_manifest
@@ -54,7 +55,7 @@ class Failing(LocalFolder):
 @pytest.mark.parametrize("seed", range(12))
 async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies_are_kept(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(recorder_module, "SHARD_BYTES", 500)
-    monkeypatch.setattr(recorder_module, "COMPACT_BYTES", 100)
+    monkeypatch.setattr(retention, "SEGMENT_BYTES", 100)
     rng, trials = random.Random(seed), range(20)
     folder = LocalFolder(str(tmp_path))
     write_manifest(folder, Manifest(name="", cells=[]))
@@ -95,7 +96,7 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
 
 async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_path, monkeypatch):
     monkeypatch.setattr(recorder_module, "SHARD_BYTES", 100_000)
-    monkeypatch.setattr(recorder_module, "COMPACT_BYTES", 100_000)
+    monkeypatch.setattr(retention, "SEGMENT_BYTES", 100_000)
     folder, grades = LocalFolder(str(tmp_path)), [b'{"x": 1}', b'{"x": [1]}', b"{}"]
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:

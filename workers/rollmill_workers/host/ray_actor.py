@@ -57,7 +57,7 @@ class _TidyWorker(Worker):
 
     def __init__(self, job: Job, folder: Path, neighbours: int) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        super().__init__(job, folder, _container_memory, neighbours, CrashMarkers(folder / _MARKERS))
+        super().__init__(job, folder, _container_memory, neighbours, CrashMarkers(folder / _MARKERS), compress=True)
         self._folder, self.relay = folder, Relay()
         keys.fetch = self.relay.fetch
 
@@ -109,6 +109,16 @@ def actor_class() -> type:
 
         async def wake(self) -> None:
             self._worker.wake()
+
+        async def call(self, function: Any, *arguments: Any) -> Any:
+            import asyncio
+            from concurrent.futures import ThreadPoolExecutor
+
+            thread = ThreadPoolExecutor(1)  # tools may hold all of the loop's own
+            try:
+                return await asyncio.wrap_future(thread.submit(function, *arguments))
+            finally:
+                thread.shutdown(wait=False)
 
         async def relay_keys(self, answer: Any) -> Any:
             return await self._worker.relay.exchange(answer)

@@ -19,6 +19,7 @@ from rollmill_envs.sandbox.trial import tidy_sandboxes
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
+from rollmill_workers.host.outbox import BATCH, Outbox
 from rollmill_workers.host.pacing import Pacing
 from rollmill_workers.host.setups import Setups
 from rollmill_workers.job import Job
@@ -37,8 +38,6 @@ from rollmill_workers.trial.watch import LOOKS
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
 _OLDEST = 10
-_BATCH = 512
-"""The most rows in one report. Larger ones only cost memory, here and in the driver."""
 _IMAGE_BYTES = 16 << 20
 """So many do not wait for a report to be due."""
 _CLOSE_S = 2.0
@@ -56,9 +55,10 @@ class Worker:
         read_memory: Callable[[], Memory] = machine_memory,
         neighbours: int = 1,
         markers: CrashMarkers | None = None,
+        compress: bool = False,
     ) -> None:
-        """`scratch` is a folder for what must outlive a crash of this process."""
-        self._job = job
+        """`scratch` is a folder for what must outlive a crash of this process. `compress` is for what it hands in."""
+        self._job, self._compress = job, compress
         self._loop = asyncio.get_running_loop()
         self._due = asyncio.Event()
         self._quota = QuotaClient(job, self.wake)
@@ -72,9 +72,8 @@ class Worker:
         self._capacity = Capacity(self._models.connections, read_memory, neighbours)
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
-        pacing = Pacing(
-            lambda: len(self._rows) + len(self._errors) >= 2 * _BATCH or self._journal.image_bytes >= 2 * _IMAGE_BYTES
-        )
+        self._outbox, self._pack_rows = Outbox(compress=compress), False
+        pacing = Pacing(lambda: len(self._outbox) >= 2 * BATCH or self._journal.image_bytes >= 2 * _IMAGE_BYTES)
         admission = Admission(self._capacity.admission.enter, pacing.go_on)
         self._setups = Setups(
             job,
@@ -90,8 +89,6 @@ class Worker:
         self._closing = False
         self._gather_s = 0.0
         self._trials: dict[str, TrialActor] = {}
-        self._rows: list[Row] = []
-        self._errors: list[ErrorRow] = []
         self._stop_reason: str | None = None
         self._gathering: asyncio.TimerHandle | None = None
         self._on_done = self._collect  # one bound method for all trials
@@ -122,7 +119,7 @@ class Worker:
         for trial_id in self._trials.keys() & orders.cancel:
             # Not at once: a task that is cancelled before its first step never runs, and so never reports.
             self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
-        self._gather_s = orders.gather_s
+        self._gather_s, self._pack_rows = orders.gather_s, orders.pack_rows
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
         timer.cancel()
@@ -171,7 +168,8 @@ class Worker:
         trial = self._trials[current_trial.get()[1]]
         try:
             result = task.result()
-            _DECODERS[type(result)](_encode(result))  # a value that fits no column must not cost a whole report
+            encoded = _encode(result)
+            _DECODERS[type(result)](encoded)  # a value that fits no column must not cost a whole report or shard
         except BaseException as error:
             if self._closing:
                 return
@@ -181,15 +179,18 @@ class Worker:
         self._capacity.admission.leave(result.trial_id)
         if isinstance(result, Row):
             self._journal.forget(result.trial_id)
-            self._rows.append(result)
+            if self._pack_rows and not trial.lease.script:
+                self._outbox.pack(result, len(encoded))
+            else:
+                self._outbox.rows.append(result)
         else:
-            self._errors.append(result)
+            self._outbox.errors.append(result)
             failed = trial.episode.failed_call
             if failed and failed[1].remedy is Remedy.STOP_RUN:
                 self._stop_reason = result.error
         # Each finished trial is an idle slot until the coordinator hears of it.
-        ended = len(self._rows) + len(self._errors)
-        if ended * 2 >= len(self._trials) or ended >= _BATCH or self._stop_reason:
+        ended = len(self._outbox)
+        if ended * 2 >= len(self._trials) or ended >= BATCH or self._stop_reason:
             self.wake()
         elif not self._gathering:
             self._gathering = self._loop.call_later(self._gather_s, self.wake)
@@ -205,15 +206,17 @@ class Worker:
         return Load(capacity.trials, capacity.shortage, capacity.busy, loop_lag_s, oldest)
 
     def _report(self, load: Load | None = None) -> bytes:
-        entries = self._journal.take()
-        count = len(self._rows) if self._closing else _BATCH
-        rows, self._rows = self._rows[:count], self._rows[count:]
-        report = Report(self._quota.report(), rows, self._errors, entries, self._stop_reason, load, self.log.take())
+        rows, errors = self._outbox.take_whole(last=self._closing)
+        packed_rows, scores = self._outbox.take_packed()
+        entries = self._journal.take(compress=self._compress)
+        report = Report(self._quota.report(), rows, errors, stop_reason=self._stop_reason, log=self.log.take())
+        report.load, report.scores = load, scores
         report.tearing_down = self._closing and bool(self._tearing_down())
-        self._errors = []
-        if not self._rows:
+        if not self._outbox:
             self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return pack_without_secrets(report, images=self._journal.take_images())
+        return pack_without_secrets(
+            report, packed_rows=packed_rows, entries=entries, images=self._journal.take_images()
+        )

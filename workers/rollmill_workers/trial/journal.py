@@ -18,6 +18,7 @@ import msgspec
 
 from rollmill_envs.images import Image
 from rollmill_workers.messages import IMAGE, JournalEntry
+from rollmill_workers.packed import Packed
 from rollmill_workers.redaction import pack_without_secrets
 
 RECENT = "recent-"
@@ -91,15 +92,15 @@ class Journal:
         """Its row makes its entries needless."""
         self._unsent.pop(trial_id, None)
 
-    def take(self) -> list[JournalEntry]:
+    def take(self, *, compress: bool) -> Packed | None:
         """What the next report carries."""
         if self._file is not None and time.monotonic() - self._opened_at > _KEEP_S:
             self._used = 0
             self._path(self._number - 1).unlink(missing_ok=True)
             self._file, self._number, self._opened_at = None, self._number + 1, time.monotonic()
-        entries = list(chain.from_iterable(self._unsent.values()))
-        self._unsent.clear()
-        return entries
+        unsent, self._unsent = self._unsent, {}
+        entries = list(chain.from_iterable(unsent.values()))
+        return Packed.of(list(unsent), pack_without_secrets(entries), compress=compress) if entries else None
 
     def close(self) -> None:
         if self._folder:
