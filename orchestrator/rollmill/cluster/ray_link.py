@@ -85,7 +85,7 @@ class RayLink:
                     answer = error
 
     async def exchange(self, orders: bytes) -> bytes:
-        answer = asyncio.ensure_future(self._result(self._actor.exchange.remote(orders)))
+        answer = asyncio.wrap_future(self._actor.exchange.remote(orders).future())
         limit, self._markers = self._setup.block_timeout, b""
         try:
             # A worker that is slow to answer is hung only if it also does nothing else.
@@ -95,7 +95,7 @@ class RayLink:
                 if markers in before and not answer.done():
                     raise self._lost(WorkerLost(f"it was blocked for {limit:g} s (run.block_timeout)", "hung"))
                 before = [markers]
-            return bytes(answer.result())
+            return bytes(await self._result(answer))
         finally:
             answer.cancel()
 

@@ -18,6 +18,9 @@ NAMESPACE = "rollmill"
 _IDLE_S = 30.0
 _ANSWER_S = 1.0
 """The longest that a worker's exchange waits for the actor. Without an answer its lease just runs out."""
+_GATHER_S = 20e-6
+_LONGEST_GATHER_S = 0.05
+"""A call costs as much as several reports, so these gather for the first time for each worker, up to the second."""
 
 _log = structlog.get_logger()
 _encode = msgspec.msgpack.Encoder().encode
@@ -71,6 +74,7 @@ class SharedAuthority:
         self._name, self._sweep, self._terms = name, sweep, terms
         self._actor: Any = None
         self._reports: dict[str, tuple[EndpointReport, asyncio.Future[list[Allowance] | None]]] = {}
+        self._workers: set[str] = set()
         self._forgotten: list[str] = []
         self._closing = False
         self._sender: asyncio.Task[None] | None = None
@@ -79,6 +83,7 @@ class SharedAuthority:
         loop = asyncio.get_running_loop()
         answer: asyncio.Future[list[Allowance] | None] = loop.create_future()
         self._reports[worker] = report, answer
+        self._workers.add(worker)
         self._send_soon()
         timer = loop.call_later(_ANSWER_S, _settle, answer, None)
         try:
@@ -87,6 +92,7 @@ class SharedAuthority:
             timer.cancel()
 
     def forget(self, worker: str) -> None:
+        self._workers.discard(worker)
         self._forgotten.append(worker)
         self._send_soon()
 
@@ -103,6 +109,7 @@ class SharedAuthority:
 
     async def _send(self) -> None:
         while True:
+            await asyncio.sleep(min(len(self._workers) * _GATHER_S, _LONGEST_GATHER_S))
             pending, self._reports = self._reports, {}
             reports = [(worker, report) for worker, (report, _) in pending.items()]
             batch = _Batch(self._sweep, self._terms, reports, self._forgotten, self._closing)

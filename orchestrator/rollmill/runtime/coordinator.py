@@ -150,9 +150,9 @@ class Coordinator:
         progress = self._tally.update(self._live + self._backlog.size)
         progress.live, progress.workers = self._live, sum(worker.ready for worker in self._workers)
         progress.loop_lag_s = max((worker.load.loop_lag_s for worker in self._workers), default=0.0)
-        waits = (
-            (wait, worker) for worker in self._workers for wait in worker.load.oldest if wait.trial_id in worker.live
-        )
+        waiting = (worker for worker in self._workers if worker.load.oldest)
+        slowest = heapq.nlargest(2 * _SLOWEST, waiting, key=lambda worker: worker.load.oldest[0].seconds)
+        waits = ((wait, worker) for worker in slowest for wait in worker.load.oldest if wait.trial_id in worker.live)
         progress.slowest = []
         for wait, worker in heapq.nlargest(_SLOWEST, waits, key=lambda pair: pair[0].seconds):
             lease = worker.live[wait.trial_id]
