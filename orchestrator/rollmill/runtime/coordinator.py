@@ -184,7 +184,8 @@ class Coordinator:
             try:
                 await self._stop_workers()
                 await self._quota.close()
-                await self._recorder.finish_with_workers()
+                if self._stopped:
+                    await self._recorder.finish_with_workers()
             finally:
                 await asyncio.gather(*map(self._close, self._stopped))
 
@@ -291,7 +292,7 @@ class Coordinator:
                 worker.tearing_down = report.tearing_down
             if worker.tearing_down:
                 await worker.link.exchange(_encode(Orders(stop=True)))
-            stays = not worker.alone
+            stays = not (worker.alone or self.stop_reason)  # a run that was cut short waits for no worker
         except WorkerLost as error:
             lost = error
         finally:

@@ -8,6 +8,7 @@ import time
 import psutil
 
 import rollmill
+from rollmill.store.log import as_packed, payloads
 from tests.support.counter import STEPS, cli, family, outcomes, ray_workers, running, start, wait_until, write_sweep
 
 
@@ -59,6 +60,25 @@ def test_trials_that_crash_or_hang_their_worker_cost_their_neighbours_nothing(tm
     assert sorted(errors) == ["t17", "t3", "t9"]
     assert "crashed" in errors["t3"] and "hung" in errors["t17"] and "Awkward" in errors["t9"]
     assert result.trials.count_rows() == 17
+
+
+def test_a_worker_packs_without_secrets_and_encodes_the_shard(tmp_path, model):
+    key, out = "sk-0123456789abcdef", tmp_path / "run"
+    tool = f"return {key[:5]!r} + {key[5:]!r} + ' and more' * 20_000"
+    sweep = write_sweep(tmp_path, model, tool=tool, endpoint={"api_key_env": "KEY"}, run={"workers": 1})
+    model.hold = lambda task, turn: task == "t5" and turn == 2
+    not_here = "import rollmill.store.shards as shards; del shards.encode_shard"
+    not_here += "; import rollmill.store.recorder as recorder; recorder.SHARD_AGES_S = (1e9,)"
+    with start("run", sweep, "--out", out, env=os.environ | {"KEY": key}, prelude=not_here) as process:
+        try:
+            wait_until(lambda: model.held and rollmill.open(out).trials.count_rows() == 5)
+            files = [file.read_bytes() for file in (out / "journal").glob("results-*")]
+        finally:
+            model.hold = lambda task, turn: False
+        assert process.wait() == 0, process.stderr.read()
+    journaled = b"".join(as_packed(payload).unpacked() for data in files for payload in payloads(data))
+    assert len(journaled) > 10 * sum(map(len, files)) and b"[hidden:KEY]" in journaled and key.encode() not in journaled
+    assert len(outcomes(out)) == 6 and all("[hidden:KEY] and more" in row["messages"] for row in outcomes(out))
 
 
 def test_isolated_trials_each_have_a_process(tmp_path, model):

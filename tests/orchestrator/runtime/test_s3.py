@@ -9,12 +9,15 @@ from urllib.request import urlopen
 import pytest
 
 import rollmill
-from rollmill.store.folder import open_folder
+from rollmill.store.folder import STAGING, open_folder
 from rollmill.store.lock import LeaseLock
+from rollmill.store.manifest import Manifest, write_manifest
+from rollmill.store.recorder import Recorder
 from rollmill.store.writer import claim
 from rollmill_envs.errors import InputError
 from tests.support.counter import STEPS, cli, start, wait_until, write_sweep
 from tests.support.site import Site
+from tests.support.synthetic_runs import row
 
 
 @pytest.fixture
@@ -71,6 +74,28 @@ def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
     assert "Scores on 6 tasks" in site.text("/") and len(site.tasks("")) == 6 and "complete" in site.text("/progress")
     (found,) = site.trials("q=task+%22t5%22")
     assert "add call 3" in site.text(found) and "<mark>" in site.get(found)
+
+
+@pytest.mark.parametrize("credentials", [True, False])
+async def test_a_worker_stages_its_shard_in_the_bucket_or_else_hands_it_in(bucket, monkeypatch, credentials):
+    monkeypatch.setattr("rollmill.store.recorder.WORKER_BYTES", 0)
+    folder, answers = open_folder(bucket), []
+    write_manifest(folder, Manifest(name="", cells=[]))
+
+    async def call(function, *arguments):
+        with monkeypatch.context() as node:
+            if not credentials:
+                node.setenv("AWS_SECRET_ACCESS_KEY", "another")
+            answers.append(function(*arguments))
+        return answers[-1]
+
+    with claim(folder) as lock:
+        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder.add_worker(call)
+        await recorder.add([row("a", 0, 0, True)], [], [])
+        await recorder.close()
+    assert (answers[-1][0].data is None, recorder.failure) == (credentials, None)
+    assert (rollmill.open(bucket).trials.count_rows(), folder.names("journal"), folder.names(STAGING)) == (1, [], [])
 
 
 def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):

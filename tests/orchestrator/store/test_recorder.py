@@ -1,21 +1,26 @@
 import asyncio
 import random
+import shutil
 import threading
+from functools import partial
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from rollmill.store import commits, retention
 from rollmill.store import recorder as recorder_module
-from rollmill.store import retention
-from rollmill.store.folder import LocalFolder
+from rollmill.store.folder import STAGING, LocalFolder
 from rollmill.store.log import frames, payloads
 from rollmill.store.manifest import Manifest, write_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import recover
+from rollmill.store.replies import reply_files
 from rollmill.store.writer import claim
 from rollmill_workers.messages import JournalEntry
+from rollmill_workers.packed import Packed
 from rollmill_workers.rows import ErrorRow, Row
 
 TRIAL = {"suite": "s", "arm": "a", "factors": {}, "repeat": 0}
@@ -23,6 +28,32 @@ TRIAL = {"suite": "s", "arm": "a", "factors": {}, "repeat": 0}
 
 def row(number, **fields):
     return Row(trial_id=str(number), task_id=str(number), reward=1, passed=True, stop_reason="", **TRIAL, **fields)
+
+
+def packed(values):
+    return Packed.of([value.trial_id for value in values], msgspec.msgpack.encode(values), compress=True)
+
+
+async def call(fate, root, function, *arguments):
+    """A worker, by what it sees of the run and what becomes of it."""
+    if fate == "dies first":
+        raise ConnectionError
+    if function is commits._encode_in_place and fate in ("no disk", "a copy", "stale", "damaged"):
+        elsewhere = root.with_name("elsewhere")
+        shutil.rmtree(elsewhere, ignore_errors=True)
+        (elsewhere / STAGING).mkdir(parents=True)
+        for name in ["lock", *arguments[3]] * (fate != "no disk"):
+            data = (root / name).read_bytes()
+            changed = {"stale": b"", "damaged": bytes(len(data))}.get(fate, data)
+            (elsewhere / name).write_bytes(data if name == "lock" else changed)
+        arguments = str(elsewhere), *arguments[1:]
+    shards = function(*arguments)
+    if fate == "dies last":
+        raise ConnectionError
+    return shards
+
+
+FATES = ["reaches", "no disk", "a copy", "stale", "damaged", "dies first", "dies last"]
 
 
 class Failing(LocalFolder):
@@ -47,6 +78,10 @@ class Failing(LocalFolder):
         self.count()
         super().append(name, data)
 
+    def move(self, name, target):
+        self.count()
+        super().move(name, target)
+
     def remove(self, name):
         self.count()
         super().remove(name)
@@ -55,8 +90,9 @@ class Failing(LocalFolder):
 @pytest.mark.parametrize("seed", range(12))
 async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies_are_kept(tmp_path, monkeypatch, seed):
     monkeypatch.setattr(recorder_module, "SHARD_BYTES", 500)
+    monkeypatch.setattr(recorder_module, "WORKER_BYTES", 0)
     monkeypatch.setattr(retention, "SEGMENT_BYTES", 100)
-    rng, trials = random.Random(seed), range(20)
+    rng, trials, tmp_path = random.Random(seed), range(20), tmp_path / "run"
     folder = LocalFolder(str(tmp_path))
     write_manifest(folder, Manifest(name="", cells=[]))
     durable_rows, durable_replies, failures = set(), {}, []
@@ -67,13 +103,15 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
             stored = StoredRun(tmp_path)
             assert sorted(stored.trials.to_table()["trial_id"].to_pylist()) == sorted(done) and durable_rows <= done
             failed = stored.errors.to_table()["error"].to_pylist()
-            assert len(failed) == len(set(failed)) and set(failures) <= set(failed)
+            assert len(failed) == len(set(failed)) and [error for error in failed if error in failures] == failures
             replies = {str(trial): recovered.replies.get(str(trial), []) for trial in trials if str(trial) not in done}
             assert all(len(entries) >= durable_replies.get(trial, 0) for trial, entries in replies.items())
             assert all(entries == [b"0", b"1"][: len(entries)] for entries in replies.values())
             if not replies:
                 return
             recorder = Recorder(Failing(str(tmp_path), rng.randrange(30)), lock, recovered.replies, lambda _: None)
+            for fate in rng.sample(FATES, rng.randrange(3)):
+                recorder.add_worker(partial(call, fate, tmp_path))
             while replies and not recorder.failure:
                 trial = rng.choice(sorted(replies))
                 position, rows, new = len(replies[trial]), [], []
@@ -85,13 +123,93 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
                 else:
                     new.append(JournalEntry(trial, position, str(position).encode()))
                     replies[trial].append(new[0].entry)
-                await recorder.add(rows, errors, new)
+                if rng.random() < 0.7:
+                    recorder.add_packed([packed(rows)] if rows else [], packed(new) if new else None)
+                    await recorder.add([], errors, [])
+                else:
+                    await recorder.add(rows, errors, new)
                 await recorder.flush()
                 if not recorder.failure:
                     durable_rows.update(finished.trial_id for finished in rows)
                     durable_replies[trial] = position + 1
                     failures += [error.error for error in errors]
             await recorder.close()
+
+
+@pytest.mark.parametrize("fate", FATES)
+async def test_a_shard_holds_what_was_recorded_whatever_its_worker_sees(tmp_path, monkeypatch, fate):
+    monkeypatch.setattr(recorder_module, "WORKER_BYTES", 0)
+    folder, read = LocalFolder(str(root := tmp_path / "run")), []
+    write_manifest(folder, Manifest(name="", cells=[]))
+    with claim(folder) as lock:
+        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder.add_worker(partial(call, fate, root))
+        monkeypatch.setattr(folder, "read", lambda name: read.append(name) or (root / name).read_bytes())
+        recorder.add_packed([packed([row(1), row(2)])], None)
+        await recorder.add([row(3)], [ErrorRow(trial_id="4", task_id="4", kind="k", error="", **TRIAL)], [])
+        await recorder.close()
+    assert (folder.names("journal"), folder.names(STAGING)) == ([], [])
+    assert StoredRun(root).trials.to_table()["trial_id"].to_pylist() == ["1", "2", "3"]
+    assert StoredRun(root).errors.count_rows() == 1
+    assert any(name.startswith("journal/") for name in read) == (fate != "reaches")
+
+
+async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder_module, "WORKER_BYTES", 0)
+    monkeypatch.setattr(recorder_module, "SHARD_BYTES", 0)
+    folder, jobs = LocalFolder(str(tmp_path)), asyncio.Queue()
+    write_manifest(folder, Manifest(name="", cells=[]))
+
+    async def slow(function, *arguments):
+        jobs.put_nowait((answer := asyncio.Future(), function(*arguments)))
+        return await answer
+
+    with claim(folder) as lock:
+        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder.add_worker(slow)
+        for number in (1, 2):
+            await recorder.add([row(number)], [], [])
+            await recorder.flush()
+        (first, _), (second, shards) = await jobs.get(), await jobs.get()
+        second.set_result(shards)
+        await recorder.flush()
+        assert (len(folder.names(STAGING)), folder.names("trials")) == (2, [])
+        assert StoredRun(tmp_path).trials.count_rows() == 2
+        first.set_exception(ConnectionError())
+        await recorder.close()
+    assert (folder.names(STAGING), len(folder.names("trials"))) == ([], 2)
+    assert StoredRun(tmp_path).trials.to_table()["trial_id"].to_pylist() == ["1", "2"]
+
+
+@pytest.mark.parametrize("appendable", [True, False])
+async def test_trials_that_fail_or_never_end_keep_their_replies_and_hold_back_no_others(
+    tmp_path, monkeypatch, appendable
+):
+    monkeypatch.setattr(retention, "SEGMENT_BYTES", 4000 if appendable else 1 << 30)
+    monkeypatch.setattr(retention, "SPARE_FILES", 10)
+    monkeypatch.setattr("os.fsync", lambda _: None)
+    rng, folder, replies, most = random.Random(0), LocalFolder(str(tmp_path)), {}, 0
+    write_manifest(folder, Manifest(name="", cells=[]))
+    with claim(folder) as lock:
+        folder.appendable = appendable
+        recorder, live = Recorder(folder, lock, (), pytest.fail), []
+        for number in range(200):
+            live.append(str(number))
+            entries = [JournalEntry(trial, len(replies.setdefault(trial, [])), rng.randbytes(100)) for trial in live]
+            for entry in entries:
+                replies[entry.trial_id].append(entry.entry)
+            recorder.add_packed([], packed(entries))
+            if len(live) == 5 and int(trial := live.pop(0)) % 50:
+                if int(trial) % 21:
+                    del replies[trial]
+                    recorder.add_packed([packed([row(trial)])], None)
+                else:
+                    await recorder.add([], [ErrorRow(trial_id=trial, task_id=trial, kind="k", error="", **TRIAL)], [])
+            await recorder.flush()
+            assert await recorder.replies_of(map(str, range(number + 1))) == replies
+            most = max(most, len(reply_files(folder)))
+        await recorder.close()
+    assert most <= 12 and recover(folder, 200, pytest.fail).replies == replies
 
 
 async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_path, monkeypatch):
