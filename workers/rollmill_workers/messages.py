@@ -5,8 +5,8 @@ from typing import Any, Literal
 from msgspec import Struct
 
 from rollmill_envs.secret_filter import hide_in_error
+from rollmill_workers.frames import Packed
 from rollmill_workers.job import Cell
-from rollmill_workers.packed import Packed
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 
@@ -113,6 +113,8 @@ class Orders(Struct):
     """Drop the live trials, and hand in what they had."""
     pack_rows: bool = False
     """Rows are stored as they are, so the coordinator needs only their scores. A script's row still comes whole."""
+    staging: str | None = None
+    """A folder of the run that the worker reaches. Large frames of rows are written there instead of being sent."""
 
 
 class Score(Struct, array_like=True, gc=False):

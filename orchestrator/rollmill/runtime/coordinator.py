@@ -5,29 +5,28 @@ wrongly presumed dead cannot add a second row.
 """
 
 import asyncio
-import heapq
 import json
 import math
 import uuid
-from dataclasses import dataclass, field
-from itertools import chain, islice
+from itertools import chain
 
 import msgspec
 import structlog
 
 from rollmill.cluster.link import Fleet, Link, WorkerLost
-from rollmill.progress import LiveTrial, Progress
+from rollmill.progress import Progress
 from rollmill.quota.service import QuotaService
 from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.schedule import Source
 from rollmill.runtime.stored import blame_grading
 from rollmill.runtime.tally import Tally
+from rollmill.runtime.worker_state import WorkerState, cancel_trial, slowest_trials
 from rollmill.store.no_recorder import NoRecorder
 from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
-from rollmill_workers.host.capacity import first_capacity
+from rollmill_workers.frames import STAGED_BYTES
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Load, Orders, Policy, Report, Stored
+from rollmill_workers.messages import Lease, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.journal import split_images
@@ -47,28 +46,9 @@ _REPORTS_PER_S = 500
 """With many workers, results gather for longer, so that all workers together report about this often."""
 _LONGEST_GATHER_S = 0.8
 """Any longer, and a reply could go unjournaled for over a second."""
-_SLOWEST = 10
 
 _encode = msgspec.msgpack.Encoder().encode
 _decode = msgspec.msgpack.Decoder(Report).decode
-
-
-@dataclass(eq=False)
-class _Worker:
-    """One worker's life."""
-
-    id: str
-    link: Link
-    alone: bool
-    """It runs one trial and ends."""
-    live: dict[str, Lease] = field(default_factory=dict)
-    ready: bool = False
-    poked: bool = False
-    tearing_down: bool = False
-    policy: Policy | None = None
-    """The last that it has confirmed."""
-    load: Load = field(default_factory=lambda: Load(first_capacity()))
-    cancel: list[str] = field(default_factory=list)
 
 
 class Coordinator:
@@ -90,7 +70,7 @@ class Coordinator:
         self._gather_s, self._pack_rows = gather_s, pack_rows
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
         self._quota = QuotaService(job, recorder.ledger, fleet.shared, self._wake)
-        self._workers: dict[_Worker, asyncio.Task[None]] = {}
+        self._workers: dict[WorkerState, asyncio.Task[None]] = {}
         self._stopped: list[Link] = []
         """Workers that have handed in everything, and stay for the last shards."""
         self._backlog = Backlog(source, records, self._quota.admit)
@@ -124,18 +104,7 @@ class Coordinator:
                 worker.link.wake()
 
     def cancel(self, prefix: str) -> list[str]:
-        """Return some live trials whose ids start so, and end the trial if there is only one."""
-        for worker in self._workers:
-            if prefix in worker.live:
-                worker.cancel.append(prefix)
-                return [prefix]
-        found = (
-            (trial_id, worker) for worker in self._workers for trial_id in worker.live if trial_id.startswith(prefix)
-        )
-        matches = list(islice(found, 2))
-        if len(matches) == 1:
-            matches[0][1].cancel.append(matches[0][0])
-        return [trial_id for trial_id, _ in matches]
+        return cancel_trial(self._workers, prefix)
 
     async def set_policy(self, policy: Policy) -> None:
         """Return once every worker that has trials follows the policy."""
@@ -150,15 +119,7 @@ class Coordinator:
         progress = self._tally.update(self._live + self._backlog.size)
         progress.live, progress.workers = self._live, sum(worker.ready for worker in self._workers)
         progress.loop_lag_s = max((worker.load.loop_lag_s for worker in self._workers), default=0.0)
-        waiting = (worker for worker in self._workers if worker.load.oldest)
-        slowest = heapq.nlargest(2 * _SLOWEST, waiting, key=lambda worker: worker.load.oldest[0].seconds)
-        waits = ((wait, worker) for worker in slowest for wait in worker.load.oldest if wait.trial_id in worker.live)
-        progress.slowest = []
-        for wait, worker in heapq.nlargest(_SLOWEST, waits, key=lambda pair: pair[0].seconds):
-            lease = worker.live[wait.trial_id]
-            cell = self._job.cells[lease.cell]
-            trial = lease.trial_id, cell.suite, cell.arm, lease.task_id, lease.repeat
-            progress.slowest.append(LiveTrial(*trial, wait.seconds, wait.reason))
+        progress.slowest = list(slowest_trials(self._workers, self._job.cells))
         self._quota.fill(progress)
         return progress
 
@@ -241,9 +202,9 @@ class Coordinator:
     def _wanted_workers(self) -> int:
         return min(self._fleet.workers, self._concurrency, self._live + self._backlog.size)
 
-    def _add_worker(self, *, alone: bool) -> _Worker:
+    def _add_worker(self, *, alone: bool) -> WorkerState:
         worker_id = uuid.uuid4().hex
-        worker = _Worker(worker_id, self._fleet.link(worker_id, self._job), alone)
+        worker = WorkerState(worker_id, self._fleet.link(worker_id, self._job), alone)
         self._workers[worker] = task = asyncio.create_task(self._serve(worker))
         task.add_done_callback(lambda _: self._changed.set())
         return worker
@@ -262,14 +223,14 @@ class Coordinator:
                 task.cancel()
             await asyncio.gather(*self._workers.values(), return_exceptions=True)
 
-    async def _serve(self, worker: _Worker) -> None:
+    async def _serve(self, worker: WorkerState) -> None:
         lost: WorkerLost | None = None
         stays = False
         try:
             await worker.link.start()
             worker.ready = True
-            if not worker.alone:
-                self._recorder.add_worker(worker.link.call)
+            if self._recorder.workers and not worker.alone:
+                self._recorder.workers.add(worker.link.call)
             if not self._ending:
                 self._tally.progress.state = "running"
             leases = [self._backlog.with_replay(lease) for lease in worker.live.values()]
@@ -282,6 +243,8 @@ class Coordinator:
                 orders.cancel, worker.cancel, worker.poked = worker.cancel, [], False
                 orders.gather_s = min(max(self._gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
                 orders.pack_rows = self._pack_rows
+                if self._recorder.workers and worker.large_rows:
+                    orders.staging = self._recorder.workers.staging(worker.link.call)
                 if worker.policy is not self._policy:
                     orders.policy, orders.hurry = self._policy, True
                 report = _decode(await worker.link.exchange(_encode(orders)))
@@ -307,14 +270,15 @@ class Coordinator:
             await self._rescue(worker, lost)
 
     async def _close(self, link: Link) -> None:
-        self._recorder.remove_worker(link.call)
+        if self._recorder.workers:
+            self._recorder.workers.remove(link.call)
         await link.close()
 
     async def _notify(self) -> None:
         async with self._heard:
             self._heard.notify_all()
 
-    def _lease(self, worker: _Worker) -> list[Lease]:
+    def _lease(self, worker: WorkerState) -> list[Lease]:
         """Fill the worker up to its share of the live trials."""
         concurrency = self._concurrency
         share = math.ceil(min(concurrency, self._live + self._backlog.size) / max(1, self._wanted_workers()))
@@ -335,15 +299,16 @@ class Coordinator:
         if not self._live and self._backlog.size:
             self.stop("the budget (run.budget_usd) does not cover another trial")
 
-    def _assign(self, worker: _Worker, lease: Lease) -> None:
+    def _assign(self, worker: WorkerState, lease: Lease) -> None:
         worker.live[lease.trial_id] = lease
         self._live += 1
 
-    async def _absorb(self, worker: _Worker, report: Report) -> QuotaGrant:
+    async def _absorb(self, worker: WorkerState, report: Report) -> QuotaGrant:
         quota, recorder = self._quota, self._recorder
         worker.load = report.load or worker.load
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
+        worker.large_rows |= any(frame.size >= STAGED_BYTES for frame in report.packed_rows)
         packed = chain.from_iterable(frame.trial_ids for frame in report.packed_rows)
         for trial_id, score in zip(packed, report.scores, strict=True):
             lease = worker.live[trial_id]
@@ -363,7 +328,7 @@ class Coordinator:
             self._changed.set()
         return grant
 
-    def _end(self, worker: _Worker, result: Row | ErrorRow) -> bool:
+    def _end(self, worker: WorkerState, result: Row | ErrorRow) -> bool:
         lease = worker.live.pop(result.trial_id)
         self._live -= 1
         self._backlog.forget(lease.trial_id)
@@ -374,7 +339,7 @@ class Coordinator:
             self._tally.count(lease.cell, result)
         return self._source.ended(lease, result)
 
-    async def _rescue(self, worker: _Worker, lost: WorkerLost) -> None:
+    async def _rescue(self, worker: WorkerState, lost: WorkerLost) -> None:
         """Requeue a lost worker's trials. Only a trial that takes down a process of its own becomes an error."""
         blameless = lost.how == "node_lost"
         suspects = set() if blameless else set(worker.live) if worker.alone else await worker.link.suspects()

@@ -6,25 +6,19 @@ A worker is told the segment's files, so its shard holds exactly what the coordi
 
 import asyncio
 import uuid
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Callable, Iterable
 from concurrent.futures import Executor
 from contextlib import suppress
 from dataclasses import dataclass, replace
-from typing import Any
-
-import structlog
 
 from rollmill.store.folder import STAGING, Folder, open_folder
-from rollmill.store.lock import Lock, lock_for
-from rollmill.store.log import payloads, read_files
+from rollmill.store.log import read_files
 from rollmill.store.results import Table, decode_results, shard_names
-from rollmill_envs.errors import InputError
+from rollmill.store.workers import Workers
+from rollmill_workers.frames import payloads
 from rollmill_workers.rows import ErrorRow, Row
 
 _PATIENCE_S = 120.0
-
-Call = Callable[..., Awaitable[Any]]
-"""Runs a function with its arguments on a worker."""
 
 
 @dataclass(frozen=True)
@@ -37,18 +31,9 @@ class _Shard:
 
 
 class Committer:
-    def __init__(self, folder: Folder, lock: Lock, thread: Executor, warn: Callable[[str], None]) -> None:
-        self._folder, self._lock, self._thread, self._warn = folder, lock, thread, warn
-        self._workers: dict[Call, bool] = {}
-        """For each, whether it may reach the run directory."""
-        self._busy: set[Call] = set()
+    def __init__(self, folder: Folder, workers: Workers, thread: Executor, warn: Callable[[str], None]) -> None:
+        self._folder, self._workers, self._thread, self._warn = folder, workers, thread, warn
         self._last: asyncio.Task[None] | None = None
-
-    def add_worker(self, call: Call) -> None:
-        self._workers[call] = True
-
-    def remove_worker(self, call: Call) -> None:
-        self._workers.pop(call, None)
 
     def commit(self, number: int, names: Iterable[str], sizes: dict[str, int] | None = None) -> asyncio.Task[None]:
         """Replace a segment's files by shards. Given the size at which each was written, a worker may encode them."""
@@ -59,29 +44,21 @@ class Committer:
         self, number: int, names: list[str], sizes: dict[str, int] | None, earlier: asyncio.Task[None] | None
     ) -> None:
         staged = f"{STAGING}/{uuid.uuid4().hex}"
-        shards = await self._from_worker(number, sizes, staged) if sizes and self._workers else None
+        shards = await self._from_worker(number, sizes, staged) if sizes else None
         if earlier:
             await earlier  # the order of rows says which of a trial's errors is its latest
         await asyncio.wrap_future(self._thread.submit(self._publish, number, names, staged, shards))
 
     async def _from_worker(self, number: int, files: dict[str, int], staged: str) -> list[_Shard] | None:
-        """None leaves it to the driver."""
-        call = min(self._workers, key=lambda call: (call in self._busy, not self._workers[call]))
-        folder, shards = self._folder, None
-        self._busy.add(call)
-        try:
-            async with asyncio.timeout(_PATIENCE_S):
-                if self._workers[call]:
-                    shards = await call(_encode_in_place, folder.address, self._lock.token, number, files, staged)
-                if shards is None and call in self._workers:
-                    self._workers[call] = False
-                    contents = await asyncio.to_thread(lambda: list(map(folder.read, files)))
-                    shards = await call(_encode_intact, number, contents)
-        except Exception as error:  # whatever became of the worker, the journal still has the rows
-            structlog.get_logger().debug("a worker did not encode a shard", error=repr(error))
-        finally:
-            self._busy.discard(call)
-        return shards
+        """None leaves it to the driver: whatever became of the worker, the journal still has the rows."""
+        folder = self._folder
+        with suppress(Exception):
+            async with self._workers.one() as (call, reaches), asyncio.timeout(_PATIENCE_S):
+                if reaches:
+                    return list(await call(_encode_in_place, folder.address, number, files, staged))
+                contents = await asyncio.to_thread(lambda: list(map(folder.read, files)))
+                return list(await call(_encode_intact, number, contents))
+        return None
 
     def _publish(self, number: int, names: list[str], staged: str, shards: list[_Shard] | None) -> None:
         folder = self._folder
@@ -89,7 +66,7 @@ class Committer:
             shards = _encode(number, read_files(folder, names, self._warn))
         for shard in shards:
             if shard.data is None:
-                folder.move(_staged_name(staged, shard), shard.name)
+                folder.move({_staged_name(staged, shard): shard.name})
             # Only after a crash in mid-commit is one there already, and then the driver has encoded it.
             elif number not in shard_names(folder, shard.table):
                 folder.publish(shard.name, shard.data)
@@ -97,7 +74,7 @@ class Committer:
             folder.remove(name)
 
     def _has_arrived(self, shard: _Shard, staged: str) -> bool:
-        """Whether the driver can read it: a worker may be another user, or write through a cache."""
+        """A worker may write through a cache."""
         if shard.data is not None:
             return True
         files, path = self._folder.arrow(_staged_name(staged, shard))
@@ -110,24 +87,19 @@ def _staged_name(staged: str, shard: _Shard) -> str:
     return f"{staged}-{shard.table}"
 
 
-def _encode_in_place(address: str, token: str, number: int, files: dict[str, int], staged: str) -> list[_Shard] | None:
-    """On a worker. None unless it sees this very run, with the files at these sizes, and can write there."""
+def _encode_in_place(address: str, number: int, files: dict[str, int], staged: str) -> list[_Shard]:
+    """On a worker, which must see the files at these sizes."""
+    folder = open_folder(address)
 
     def read(name: str) -> bytes:
         if len(data := folder.read(name)) != files[name]:
             raise OSError(f"{name} is out of date here")
         return data
 
-    try:
-        folder = open_folder(address)
-        if not lock_for(folder).has_token(token):
-            return None
-        shards = _encode_intact(number, map(read, files))
-        for shard in shards:
-            assert shard.data
-            folder.append(_staged_name(staged, shard), shard.data)
-    except (OSError, InputError):
-        return None
+    shards = _encode_intact(number, map(read, files))
+    for shard in shards:
+        assert shard.data
+        folder.append(_staged_name(staged, shard), shard.data)
     return [replace(shard, data=None) for shard in shards]
 
 

@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -41,8 +42,8 @@ class Folder(ABC):
         """Add to a file durably. Where files are not `appendable`, the name must be new."""
 
     @abstractmethod
-    def move(self, name: str, target: str) -> None:
-        """Make a durable file appear at once under another name."""
+    def move(self, targets: Mapping[str, str]) -> None:
+        """Give durable files new names, under which each appears at once."""
 
     @abstractmethod
     def remove(self, name: str) -> None: ...
@@ -94,11 +95,14 @@ class LocalFolder(Folder):
         if new:
             _sync_directory(path.parent)
 
-    def move(self, name: str, target: str) -> None:
-        path = self.root / target
-        path.parent.mkdir(exist_ok=True)
-        (self.root / name).replace(path)
-        _sync_directory(path.parent)
+    def move(self, targets: Mapping[str, str]) -> None:
+        directories = [self.root / directory for directory in set(map(os.path.dirname, targets.values()))]
+        for directory in directories:
+            directory.mkdir(exist_ok=True)
+        for name, target in targets.items():
+            os.replace(f"{self.root}/{name}", f"{self.root}/{target}")
+        for directory in directories:
+            _sync_directory(directory)
 
     def remove(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
@@ -160,8 +164,9 @@ class ObjectFolder(Folder):
     def append(self, name: str, data: bytes) -> None:
         self.publish(name, data)
 
-    def move(self, name: str, target: str) -> None:
-        self._files.move(f"{self._root}/{name}", f"{self._root}/{target}")  # copied within the store
+    def move(self, targets: Mapping[str, str]) -> None:
+        for name, target in targets.items():
+            self._files.move(f"{self._root}/{name}", f"{self._root}/{target}")  # copied within the store
 
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):

@@ -1,58 +1,16 @@
 """Append-only logs of checksummed frames, in numbered segments under `journal/`."""
 
 import re
-import struct
-import zlib
-from collections.abc import Callable, Iterable, Iterator
-from itertools import chain
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Literal
 
-import msgspec
-
 from rollmill.store.folder import Folder
-from rollmill_workers.packed import Packed
+from rollmill_workers.frames import frames, payloads
 
 Kind = Literal["results", "replies"]
 
-_MAGIC = b"\xffRMJ"
-_HEADER = struct.Struct("<4sQI")
 _FILE_BYTES = 8 << 20
 """Files are read whole, so a segment is spread over several."""
-_PACKED = b"\xc1"
-"""MessagePack never uses this byte."""
-
-_encode = msgspec.msgpack.Encoder().encode
-_decode = msgspec.msgpack.Decoder(Packed).decode
-
-
-def as_payload(packed: Packed) -> bytes:
-    return _PACKED + _encode(packed)
-
-
-def as_packed(payload: memoryview) -> Packed | None:
-    """None if it is plain MessagePack."""
-    return _decode(payload[1:]) if payload[:1] == _PACKED else None
-
-
-def frames(payloads: Iterable[bytes]) -> bytes:
-    framed = ((_HEADER.pack(_MAGIC, len(payload), zlib.crc32(payload)), payload) for payload in payloads)
-    return b"".join(chain.from_iterable(framed))
-
-
-def payloads(data: bytes, on_damage: Callable[[int], None] | None = None) -> Iterator[memoryview]:
-    """Every intact frame, also those behind a damaged one. `on_damage` is told how many bytes were skipped."""
-    view, start, intact = memoryview(data), 0, 0
-    while (start := data.find(_MAGIC, start)) >= 0 and start + _HEADER.size <= len(data):
-        _, size, checksum = _HEADER.unpack_from(data, start)
-        payload = view[start + _HEADER.size : start + _HEADER.size + size]
-        if size and len(payload) == size and zlib.crc32(payload) == checksum:
-            yield payload
-            start += _HEADER.size + size
-            intact += _HEADER.size + size
-        else:
-            start += 1
-    if intact < len(data) and on_damage:
-        on_damage(len(data) - intact)
 
 
 def file_name(kind: Kind, number: int, part: int) -> str:
@@ -88,11 +46,20 @@ class Segment:
         self.number = number
         self.files: dict[str, int] = {}
         """The size of each."""
+        self._open = ""
 
     def append(self, payloads: Iterable[bytes]) -> None:
         data = frames(payloads)
-        name = next(reversed(self.files), None)
-        if not (name and self._folder.appendable and self.files[name] < _FILE_BYTES):
-            name = file_name(self._kind, self.number, len(self.files))
-        self._folder.append(name, data)
-        self.files[name] = self.files.get(name, 0) + len(data)
+        if not (self._open and self._folder.appendable and self.files[self._open] < _FILE_BYTES):
+            self._open = self._add_file(0)
+        self._folder.append(self._open, data)
+        self.files[self._open] += len(data)
+
+    def adopt(self, staged: Mapping[str, int]) -> None:
+        """Take in files of frames, given with their sizes."""
+        self._folder.move({name: self._add_file(size) for name, size in staged.items()})
+        self._open = ""  # the viewer watches only a segment's last file
+
+    def _add_file(self, size: int) -> str:
+        self.files[name := file_name(self._kind, self.number, len(self.files))] = size
+        return name

@@ -4,7 +4,7 @@ from rollmill.spend import Ledger
 
 
 class NoRecorder:
-    failure = None
+    failure = workers = None
 
     def __init__(self) -> None:
         self.ledger = Ledger()
@@ -15,7 +15,7 @@ class NoRecorder:
     async def _return(self, *_: object) -> None:
         pass
 
-    add_worker = remove_worker = add_packed = log = _ignore
+    add_packed = log = _ignore
     add = finish_with_workers = _return
 
     async def replies_of(self, trial_ids: object) -> dict[str, list[bytes]]:

@@ -16,16 +16,17 @@ import msgspec
 from rollmill.progress import Progress
 from rollmill.spend import Ledger, Spend
 from rollmill.store.commits import Committer
-from rollmill.store.folder import Folder, clear_staging
+from rollmill.store.folder import STAGING, Folder, clear_staging
 from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock
-from rollmill.store.log import Segment, as_payload, segments
+from rollmill.store.log import Segment, segments
 from rollmill.store.replies import compact_replies, encode_replies, read_replies, reply_files
 from rollmill.store.results import TABLES, Results, shard_names
 from rollmill.store.retention import Retention, Span
 from rollmill.store.spend import SpendWriter, read_spend
+from rollmill.store.workers import Workers
+from rollmill_workers.frames import FRAME_ROWS, Packed
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.packed import FRAME_ROWS, Packed
 from rollmill_workers.rows import ErrorRow, Row
 
 SHARD_BYTES = 128 << 20
@@ -43,8 +44,9 @@ _encode = msgspec.msgpack.Encoder().encode
 @dataclass
 class _Batch:
     results: list[bytes] = field(default_factory=list)
+    staged: dict[str, int] = field(default_factory=dict)
     results_bytes: int = 0
-    """Before compression."""
+    """Of both, before compression."""
     replies: list[bytes] = field(default_factory=list)
     images: list[JournalEntry] = field(default_factory=list)
     size: int = 0
@@ -63,8 +65,8 @@ class Recorder:
         self._flushing = asyncio.Lock()
         self._appending = ThreadPoolExecutor(1, "rollmill-journal")
         self._committing = ThreadPoolExecutor(1, "rollmill-shards")
-        committer = self._committer = Committer(folder, lock, self._committing, warn)
-        self.add_worker, self.remove_worker = committer.add_worker, committer.remove_worker
+        self.workers = Workers(folder, lock)
+        self._committer = Committer(folder, self.workers, self._committing, warn)
 
         left = segments(folder, "results")
         last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
@@ -75,14 +77,19 @@ class Recorder:
         self._log_parts = 0
         self._started = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
         self._ages_s = list(SHARD_AGES_S)
-        self._pending: list[asyncio.Future[None]] = [committer.commit(*segment) for segment in left.items()]
+        self._pending: list[asyncio.Future[None]] = [self._committer.commit(*segment) for segment in left.items()]
 
     def add_packed(self, rows: list[Packed], replies: Packed | None) -> None:
         """Queue the part of a report that is stored unread. `add` must follow at once, with its images."""
         if replies:
-            self._add_replies(replies.trial_ids, as_payload(replies))
+            self._add_replies(replies.trial_ids, replies.payload())
         for frame in rows:
-            self._add_results(frame.trial_ids, as_payload(frame), frame.size)
+            if frame.staged:
+                self._retention.scored(frame.trial_ids)
+                self._batch.staged[f"{STAGING}/{frame.staged}"] = frame.size
+                self._batch.results_bytes += frame.size
+            else:
+                self._add_results(frame.trial_ids, frame.payload(), frame.size)
 
     async def add(
         self, rows: list[Row], errors: list[ErrorRow], replies: list[JournalEntry], images: Iterable[JournalEntry] = ()
@@ -100,7 +107,7 @@ class Recorder:
         for image in images:
             batch.images.append(image)
             batch.size += len(image.entry)
-        if batch.size > _BACKLOG_BYTES:
+        if batch.size > _BACKLOG_BYTES or batch.results_bytes > SHARD_BYTES / 2:
             await self.flush()
 
     def _add_replies(self, trial_ids: list[str], payload: bytes) -> None:
@@ -189,6 +196,8 @@ class Recorder:
         self._images.add(batch.images)
         if batch.results:
             self._results.append(batch.results)
+        if batch.staged:
+            self._results.adopt(batch.staged)
         if batch.replies:
             self._replies.append(batch.replies)
         if batch.log:
@@ -202,8 +211,9 @@ class Recorder:
         if not self._results_bytes:
             self._results_since = time.monotonic()
         results, size = self._results, self._results_bytes + added_bytes
-        aged = time.monotonic() - self._results_since > self._ages_s[0] or len(results.files) > SHARD_FILES
-        if size and (aged or size > (SHARD_BYTES if over_bytes is None else over_bytes)):
+        aged = time.monotonic() - self._results_since > self._ages_s[0]
+        scattered = not self._folder.appendable and len(results.files) > SHARD_FILES
+        if size and (aged or scattered or size > (SHARD_BYTES if over_bytes is None else over_bytes)):
             sizes = results.files if size > WORKER_BYTES else None
             self._pending.append(self._committer.commit(results.number, results.files, sizes))
             self._ages_s = self._ages_s[1:] or self._ages_s

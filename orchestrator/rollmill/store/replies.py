@@ -7,9 +7,9 @@ import msgspec
 
 from rollmill.store.folder import Folder
 from rollmill.store.images import ImageWriter
-from rollmill.store.log import as_packed, as_payload, file_name, frames, read_files, segments
+from rollmill.store.log import file_name, read_files, segments
+from rollmill_workers.frames import Packed, as_packed, frames
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.packed import Packed
 from rollmill_workers.trial.journal import read_recent, split_images
 
 encode_replies = msgspec.msgpack.Encoder().encode
@@ -77,7 +77,7 @@ def compact_replies(folder: Folder, number: int, unfinished: Set[str]) -> int:
     """
     names = reply_files(folder, before=number)
     kept = _entries(read_files(folder, names if unfinished else ()), unfinished)
-    data = frames(as_payload(_packed_again(some)) for some in iter(lambda: list(islice(kept, _FRAME_REPLIES)), []))
+    data = frames(_packed_again(some).payload() for some in iter(lambda: list(islice(kept, _FRAME_REPLIES)), []))
     if data:
         folder.publish(file_name("replies", number, 0), data)
     for name in names:

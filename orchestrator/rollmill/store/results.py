@@ -7,7 +7,8 @@ from typing import Literal
 import msgspec
 
 from rollmill.store.folder import Folder
-from rollmill.store.log import as_packed, read_files
+from rollmill.store.log import read_files
+from rollmill_workers.frames import as_packed
 from rollmill_workers.rows import ErrorRow, Row
 
 Table = Literal["trials", "errors"]

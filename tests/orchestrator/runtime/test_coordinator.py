@@ -14,8 +14,8 @@ from rollmill.runtime import launch
 from rollmill.store import recorder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
+from rollmill_workers.frames import Packed
 from rollmill_workers.messages import JournalEntry, Orders, Report
-from rollmill_workers.packed import Packed
 from rollmill_workers.quota.messages import QuotaReport
 from rollmill_workers.rows import Row
 from rollmill_workers.trial.events import Opening, pack

@@ -76,25 +76,24 @@ def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
     assert "add call 3" in site.text(found) and "<mark>" in site.get(found)
 
 
-@pytest.mark.parametrize("credentials", [True, False])
-async def test_a_worker_stages_its_shard_in_the_bucket_or_else_hands_it_in(bucket, monkeypatch, credentials):
+@pytest.mark.parametrize("reaches", [True, False])
+async def test_a_worker_stages_its_shard_in_the_bucket_or_else_hands_it_in(bucket, monkeypatch, reaches):
     monkeypatch.setattr("rollmill.store.recorder.WORKER_BYTES", 0)
     folder, answers = open_folder(bucket), []
     write_manifest(folder, Manifest(name="", cells=[]))
 
     async def call(function, *arguments):
-        with monkeypatch.context() as node:
-            if not credentials:
-                node.setenv("AWS_SECRET_ACCESS_KEY", "another")
-            answers.append(function(*arguments))
+        if arguments[0] == bucket and not reaches:
+            arguments = bucket.replace("bucket", "another"), *arguments[1:]
+        answers.append(function(*arguments))
         return answers[-1]
 
     with claim(folder) as lock:
         recorder = Recorder(folder, lock, (), pytest.fail)
-        recorder.add_worker(call)
+        recorder.workers.add(call)
         await recorder.add([row("a", 0, 0, True)], [], [])
         await recorder.close()
-    assert (answers[-1][0].data is None, recorder.failure) == (credentials, None)
+    assert (answers[-1][0].data is None, recorder.failure) == (reaches, None)
     assert (rollmill.open(bucket).trials.count_rows(), folder.names("journal"), folder.names(STAGING)) == (1, [], [])
 
 

@@ -12,15 +12,15 @@ from hypothesis import strategies as st
 from rollmill.store import commits, retention
 from rollmill.store import recorder as recorder_module
 from rollmill.store.folder import STAGING, LocalFolder
-from rollmill.store.log import frames, payloads
 from rollmill.store.manifest import Manifest, write_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recorder import Recorder
 from rollmill.store.recovery import recover
 from rollmill.store.replies import reply_files
 from rollmill.store.writer import claim
+from rollmill_workers.frames import Packed, frames, payloads
+from rollmill_workers.host.outbox import Outbox
 from rollmill_workers.messages import JournalEntry
-from rollmill_workers.packed import Packed
 from rollmill_workers.rows import ErrorRow, Row
 
 TRIAL = {"suite": "s", "arm": "a", "factors": {}, "repeat": 0}
@@ -36,24 +36,23 @@ def packed(values):
 
 async def call(fate, root, function, *arguments):
     """A worker, by what it sees of the run and what becomes of it."""
+    encodes = function is commits._encode_in_place
     if fate == "dies first":
         raise ConnectionError
-    if function is commits._encode_in_place and fate in ("no disk", "a copy", "stale", "damaged"):
-        elsewhere = root.with_name("elsewhere")
-        shutil.rmtree(elsewhere, ignore_errors=True)
+    if arguments[0] == str(root) and fate in (("stale", "damaged", "cached") if encodes else ("no disk", "a copy")):
+        shutil.rmtree(elsewhere := root.with_name("elsewhere"), ignore_errors=True)
         (elsewhere / STAGING).mkdir(parents=True)
-        for name in ["lock", *arguments[3]] * (fate != "no disk"):
+        for name in arguments[2] if encodes else ["lock"] * (fate == "a copy"):
             data = (root / name).read_bytes()
-            changed = {"stale": b"", "damaged": bytes(len(data))}.get(fate, data)
-            (elsewhere / name).write_bytes(data if name == "lock" else changed)
+            (elsewhere / name).write_bytes({"stale": b"", "damaged": bytes(len(data))}.get(fate, data))
         arguments = str(elsewhere), *arguments[1:]
     shards = function(*arguments)
-    if fate == "dies last":
+    if fate == "dies last" and encodes:
         raise ConnectionError
     return shards
 
 
-FATES = ["reaches", "no disk", "a copy", "stale", "damaged", "dies first", "dies last"]
+FATES = ["cached", "reaches", "no disk", "a copy", "stale", "damaged", "dies first", "dies last"]
 
 
 class Failing(LocalFolder):
@@ -78,9 +77,10 @@ class Failing(LocalFolder):
         self.count()
         super().append(name, data)
 
-    def move(self, name, target):
-        self.count()
-        super().move(name, target)
+    def move(self, targets):
+        for name, target in targets.items():
+            self.count()
+            super().move({name: target})
 
     def remove(self, name):
         self.count()
@@ -92,6 +92,8 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
     monkeypatch.setattr(recorder_module, "SHARD_BYTES", 500)
     monkeypatch.setattr(recorder_module, "WORKER_BYTES", 0)
     monkeypatch.setattr(retention, "SEGMENT_BYTES", 100)
+    monkeypatch.setattr("rollmill_workers.host.outbox.STAGED_BYTES", 0)
+    monkeypatch.setattr("os.fsync", lambda _: None)
     rng, trials, tmp_path = random.Random(seed), range(20), tmp_path / "run"
     folder = LocalFolder(str(tmp_path))
     write_manifest(folder, Manifest(name="", cells=[]))
@@ -111,7 +113,7 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
                 return
             recorder = Recorder(Failing(str(tmp_path), rng.randrange(30)), lock, recovered.replies, lambda _: None)
             for fate in rng.sample(FATES, rng.randrange(3)):
-                recorder.add_worker(partial(call, fate, tmp_path))
+                recorder.workers.add(partial(call, fate, tmp_path))
             while replies and not recorder.failure:
                 trial = rng.choice(sorted(replies))
                 position, rows, new = len(replies[trial]), [], []
@@ -124,7 +126,12 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
                     new.append(JournalEntry(trial, position, str(position).encode()))
                     replies[trial].append(new[0].entry)
                 if rng.random() < 0.7:
-                    recorder.add_packed([packed(rows)] if rows else [], packed(new) if new else None)
+                    outbox = Outbox(compress=True)
+                    outbox.staging = rng.choice([None, str(tmp_path / STAGING), str(tmp_path / "gone")])
+                    for finished in rows:
+                        outbox.pack(finished, 0)
+                    frames_of_rows, _ = await outbox.take_packed()
+                    recorder.add_packed(frames_of_rows, packed(new) if new else None)
                     await recorder.add([], errors, [])
                 else:
                     await recorder.add(rows, errors, new)
@@ -143,7 +150,7 @@ async def test_a_shard_holds_what_was_recorded_whatever_its_worker_sees(tmp_path
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:
         recorder = Recorder(folder, lock, (), pytest.fail)
-        recorder.add_worker(partial(call, fate, root))
+        recorder.workers.add(partial(call, fate, root))
         monkeypatch.setattr(folder, "read", lambda name: read.append(name) or (root / name).read_bytes())
         recorder.add_packed([packed([row(1), row(2)])], None)
         await recorder.add([row(3)], [ErrorRow(trial_id="4", task_id="4", kind="k", error="", **TRIAL)], [])
@@ -151,7 +158,7 @@ async def test_a_shard_holds_what_was_recorded_whatever_its_worker_sees(tmp_path
     assert (folder.names("journal"), folder.names(STAGING)) == ([], [])
     assert StoredRun(root).trials.to_table()["trial_id"].to_pylist() == ["1", "2", "3"]
     assert StoredRun(root).errors.count_rows() == 1
-    assert any(name.startswith("journal/") for name in read) == (fate != "reaches")
+    assert any(name.startswith("journal/results") for name in read) == (fate != "reaches")
 
 
 async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(tmp_path, monkeypatch):
@@ -161,19 +168,22 @@ async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(t
     write_manifest(folder, Manifest(name="", cells=[]))
 
     async def slow(function, *arguments):
+        if function is not commits._encode_in_place:
+            return function(*arguments)
         jobs.put_nowait((answer := asyncio.Future(), function(*arguments)))
         return await answer
 
     with claim(folder) as lock:
         recorder = Recorder(folder, lock, (), pytest.fail)
-        recorder.add_worker(slow)
+        for _ in range(2):
+            recorder.workers.add(partial(slow))
         for number in (1, 2):
             await recorder.add([row(number)], [], [])
             await recorder.flush()
-        (first, _), (second, shards) = await jobs.get(), await jobs.get()
+        (first, _), (second, shards) = sorted([await jobs.get(), await jobs.get()], key=lambda job: job[1][0].name)
         second.set_result(shards)
         await recorder.flush()
-        assert (len(folder.names(STAGING)), folder.names("trials")) == (2, [])
+        assert folder.names(STAGING) and not folder.names("trials")
         assert StoredRun(tmp_path).trials.count_rows() == 2
         first.set_exception(ConnectionError())
         await recorder.close()

@@ -22,7 +22,7 @@ import uvloop
 
 from rollmill.cluster.connect import open_fleet
 from rollmill.runtime import launch
-from rollmill.store import commits
+from rollmill.store.lock import Lock
 from rollmill.store.reader import StoredRun
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
@@ -158,7 +158,7 @@ if __name__ == "__main__":
     parser.add_argument("--no-shared-disk", action="store_true", help="Workers cannot reach the run directory.")
     options = parser.parse_args()
     if options.no_shared_disk:
-        patch.object(commits.Lock, "token", "not the one in the directory").start()
+        patch.object(Lock, "token", "not the one in the directory").start()
     os.environ["PYTHONPATH"] = os.pathsep.join([str(ROOT), os.environ.get("PYTHONPATH", "")])  # for the hosts
     gc.set_threshold(100_000)  # as the command does
     sys.exit(not uvloop.run(main(options)))

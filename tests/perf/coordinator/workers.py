@@ -45,7 +45,7 @@ class SimulatedWorker:
         self._outbox, self._journal = Outbox(compress=True), Journal(None)
         self._calls_due, self._rows_due, self._position = random.random(), random.random(), 0
 
-    def exchange(self, message):
+    async def exchange(self, message):
         """The report, and the seconds that it covers."""
         host, orders = self._host, _decode(message)
         for lease in orders.leases:
@@ -55,7 +55,7 @@ class SimulatedWorker:
             self._units[allowance.kind] = allowance.units
         seconds = 0 if orders.hurry or orders.stop else max(POLL_S, orders.gather_s)
         report = self._report(seconds * host.playing)
-        report.packed_rows, report.scores = self._outbox.take_packed()
+        report.packed_rows, report.scores = await self._outbox.take_packed()
         report.entries = self._journal.take(compress=True)
         data = _encode(report)
         if host.playing:
@@ -102,7 +102,7 @@ class Host(actor_class()):
     async def exchange(self, message):
         if (number := message[:4]) not in self._workers:
             self._workers[number] = SimulatedWorker(self)
-        report, seconds = self._workers[number].exchange(message[4:])
+        report, seconds = await self._workers[number].exchange(message[4:])
         await asyncio.sleep(seconds)
         return report
 

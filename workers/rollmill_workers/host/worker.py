@@ -73,7 +73,7 @@ class Worker:
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
         self._outbox, self._pack_rows = Outbox(compress=compress), False
-        pacing = Pacing(lambda: len(self._outbox) >= 2 * BATCH or self._journal.image_bytes >= 2 * _IMAGE_BYTES)
+        pacing = Pacing(lambda: self._outbox.backed_up or self._journal.image_bytes >= 2 * _IMAGE_BYTES)
         admission = Admission(self._capacity.admission.enter, pacing.go_on)
         self._setups = Setups(
             job,
@@ -112,20 +112,20 @@ class Worker:
             elif under_way := self._tearing_down():
                 await asyncio.wait(under_way)
             tidy_sandboxes()
-            return self._report()
+            return await self._report()
         for lease in orders.leases:
             self._start(lease)
         self._capacity.hold(len(self._trials))
         for trial_id in self._trials.keys() & orders.cancel:
             # Not at once: a task that is cancelled before its first step never runs, and so never reports.
             self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
-        self._gather_s, self._pack_rows = orders.gather_s, orders.pack_rows
+        self._gather_s, self._pack_rows, self._outbox.staging = orders.gather_s, orders.pack_rows, orders.staging
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
         timer.cancel()
         before = time.monotonic()
         await asyncio.sleep(0)  # one turn of the loop, in which more trials may finish
-        return self._report(self._load(time.monotonic() - before))
+        return await self._report(self._load(time.monotonic() - before))
 
     async def close(self) -> None:
         self._closing = True
@@ -205,18 +205,16 @@ class Worker:
         ]
         return Load(capacity.trials, capacity.shortage, capacity.busy, loop_lag_s, oldest)
 
-    def _report(self, load: Load | None = None) -> bytes:
+    async def _report(self, load: Load | None = None) -> bytes:
         rows, errors = self._outbox.take_whole(last=self._closing)
-        packed_rows, scores = self._outbox.take_packed()
-        entries = self._journal.take(compress=self._compress)
-        report = Report(self._quota.report(), rows, errors, stop_reason=self._stop_reason, log=self.log.take())
-        report.load, report.scores = load, scores
-        report.tearing_down = self._closing and bool(self._tearing_down())
-        if not self._outbox:
+        entries, images = self._journal.take(compress=self._compress), self._journal.take_images()
+        stop_reason, tearing_down = self._stop_reason, self._closing and bool(self._tearing_down())
+        if not self._outbox.rows:
             self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        return pack_without_secrets(
-            report, packed_rows=packed_rows, entries=entries, images=self._journal.take_images()
-        )
+        packed_rows, scores = await self._outbox.take_packed()  # what ends meanwhile is for the next report
+        report = Report(self._quota.report(), rows, errors, scores=scores, stop_reason=stop_reason, load=load)
+        report.log, report.tearing_down = self.log.take(), tearing_down
+        return pack_without_secrets(report, packed_rows=packed_rows, entries=entries, images=images)

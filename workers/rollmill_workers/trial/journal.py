@@ -17,8 +17,8 @@ from pathlib import Path
 import msgspec
 
 from rollmill_envs.images import Image
+from rollmill_workers.frames import Packed
 from rollmill_workers.messages import IMAGE, JournalEntry
-from rollmill_workers.packed import Packed
 from rollmill_workers.redaction import pack_without_secrets
 
 RECENT = "recent-"

@@ -9,8 +9,8 @@ import msgspec
 
 from rollmill.feed.engine.records import Finished, Position
 from rollmill.store.folder import Folder
-from rollmill.store.log import frames, payloads
 from rollmill_envs.errors import InputError
+from rollmill_workers.frames import frames, payloads
 
 _POSITION = "feed/position.json"
 _GROUPS = "feed/groups-"
