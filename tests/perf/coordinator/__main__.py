@@ -80,7 +80,7 @@ async def serve(plan, out, real, options):
     cell, filled, stop = plan.job.cells[0], asyncio.Event(), asyncio.Event()
     columns = {"suite": cell.suite, "arm": cell.arm, "factors": cell.factors, "task_hash": "0" * 32}
     actor = ray.remote(num_cpus=0, enable_task_events=False, max_concurrency=2 * options.workers)(Host)
-    hosts = [actor.remote(columns, options.call_seconds, options.row_bytes) for _ in range(HOSTS)]
+    hosts = [actor.remote(columns, options.call_seconds, options.row_bytes, options.reply_bytes) for _ in range(HOSTS)]
 
     @asynccontextmanager
     async def simulated(*_):
@@ -154,6 +154,7 @@ if __name__ == "__main__":
     parser.add_argument("--live", type=int, default=1_000_000)
     parser.add_argument("--call-seconds", type=float, default=30, help="How long a model call takes.")
     parser.add_argument("--row-bytes", type=int, default=16_000)
+    parser.add_argument("--reply-bytes", type=int, default=400)
     parser.add_argument("--seconds", type=float, default=30, help="Of traffic to measure.")
     parser.add_argument("--no-shared-disk", action="store_true", help="Workers cannot reach the run directory.")
     options = parser.parse_args()

@@ -22,7 +22,6 @@ from rollmill_workers.trial.journal import Journal
 
 CALLS = 8
 TOKENS = 2000
-REPLY_BYTES = 400
 _decode, _encode = msgspec.msgpack.Decoder(Orders).decode, msgspec.msgpack.Encoder().encode
 
 
@@ -53,7 +52,9 @@ class SimulatedWorker:
             self._journal.add([JournalEntry(lease.trial_id, 0, b"opening")])
         for allowance in orders.quota.endpoints.get("local", ()):
             self._units[allowance.kind] = allowance.units
-        seconds = 0 if orders.hurry or orders.stop else max(POLL_S, orders.gather_s)
+        self._outbox.staging = orders.staging
+        rows_end = len(self._live) / host.call_s / CALLS * orders.gather_s >= 1
+        seconds = 0 if orders.hurry or orders.stop else max(0 if rows_end else POLL_S, orders.gather_s)
         report = self._report(seconds * host.playing)
         report.packed_rows, report.scores = await self._outbox.take_packed()
         report.entries = self._journal.take(compress=True)
@@ -73,7 +74,7 @@ class SimulatedWorker:
         for _ in range(int(ended)):
             self._outbox.pack(self._row(live.popleft()), host.row_bytes)
         for lease in islice(live, self._position, self._position + calls):
-            self._journal.add([JournalEntry(lease.trial_id, 1, host.text.take(REPLY_BYTES))])
+            self._journal.add([JournalEntry(lease.trial_id, 1, host.text.take(host.reply_bytes))])
         self._position = (self._position + calls) % max(1, len(live) - calls)
         traffic = Traffic(calls, replies=calls, tokens=calls * TOKENS, seconds=calls * host.call_s, in_flight=len(live))
         asks = [
@@ -93,8 +94,8 @@ class SimulatedWorker:
 class Host(actor_class()):
     """A message starts with the number of its worker."""
 
-    def __init__(self, columns, call_s, row_bytes):
-        self.columns, self.call_s, self.row_bytes = columns, call_s, row_bytes
+    def __init__(self, columns, call_s, row_bytes, reply_bytes):
+        self.columns, self.call_s, self.row_bytes, self.reply_bytes = columns, call_s, row_bytes, reply_bytes
         self.text, self.playing, self.counts = Text(), False, Counter()
         self._workers = {}
         gc.disable()
