@@ -266,7 +266,7 @@ async def execute(
         session.policy = policy
         source = make_source(session.plan, session.done)
         session.pack_rows = isinstance(source, Schedule | Bisection)  # the others amend rows
-        schedule = source.schedule if isinstance(source, Reuse) else source if isinstance(source, Schedule) else None
+        schedule = _schedule_in(source)
         if plan.stops_early:
             source = session.stopping_early(source, schedule)
         if schedule and source.remaining:
@@ -298,6 +298,12 @@ async def execute(
             else "the others have no stored episode, so a resume will call the models for them"
         )
     return Outcome(session.recorder.failure or reason, progress, untried)
+
+
+def _schedule_in(source: Source) -> Schedule | None:
+    """The part of it that starts new trials. Only those are checked first, held back, or given up on."""
+    fresh = source.schedule if isinstance(source, Reuse) else source
+    return fresh if isinstance(fresh, Schedule) else None
 
 
 @contextmanager
