@@ -306,6 +306,10 @@ class Coordinator:
     async def _absorb(self, worker: WorkerState, report: Report) -> QuotaGrant:
         quota, recorder = self._quota, self._recorder
         worker.load = report.load or worker.load
+        if report.entries:  # the recorder keeps these ids, and the leases' own take no more memory
+            report.entries.trial_ids = [
+                worker.live[id].trial_id if id in worker.live else id for id in report.entries.trial_ids
+            ]
         rows = [row for row in report.rows if self._end(worker, row)]
         errors = [error for error in report.errors if self._end(worker, error)]
         worker.large_rows |= any(frame.size >= STAGED_BYTES for frame in report.packed_rows)

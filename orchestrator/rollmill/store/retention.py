@@ -5,7 +5,8 @@ began in it have rows, so only the replies of a few are copied.
 """
 
 from collections.abc import Iterable
-from dataclasses import dataclass, field
+from dataclasses import dataclass
+from itertools import islice
 
 SEGMENT_BYTES = 16 << 20
 SPARE_FILES = 256
@@ -20,9 +21,9 @@ class Span:
     """A segment of replies, or what was kept of all before it."""
 
     number: int
-    unfinished: set[str] = field(default_factory=set)
-    """The trials whose replies begin here, and that have no row."""
     began: int = 0
+    """The trials whose replies begin here."""
+    scored: int = 0
     failed: int = 0
     size: int = 0
     files: int = 0
@@ -32,9 +33,10 @@ class Retention:
     def __init__(self, last: int, unfinished: Iterable[str]) -> None:
         """`last` is the newest segment that an earlier process left, with these trials' replies."""
         trials = set(unfinished)
-        self._spans = [Span(last, trials, len(trials)), Span(last + 2)]
+        self._spans = [Span(last, len(trials)), Span(last + 2)]
         """What was kept comes first, and the open segment last. Between two numbers is room for a compaction's."""
         self._span_of = dict.fromkeys(trials, self._spans[0])
+        """For each trial that has replies and no row, in the order of the spans."""
 
     @property
     def number(self) -> int:
@@ -48,13 +50,12 @@ class Retention:
         for trial_id in trial_ids:
             if trial_id not in span_of:
                 span_of[trial_id] = span
-                span.unfinished.add(trial_id)
                 span.began += 1
 
     def scored(self, trial_ids: Iterable[str]) -> None:
         for trial_id in trial_ids:
             if span := self._span_of.pop(trial_id, None):
-                span.unfinished.remove(trial_id)
+                span.scored += 1
 
     def failed(self, trial_ids: Iterable[str]) -> None:
         """Their replies stay for a resume, so there is no use in waiting for them."""
@@ -76,9 +77,9 @@ class Retention:
         spans.append(Span(self.number + 2))
         if not count:
             return None
-        unfinished = set().union(*(span.unfinished for span in spans[:count]))
+        unfinished = set(islice(self._span_of, sum(span.began - span.scored for span in spans[:count])))
         failed = min(len(unfinished), sum(span.failed for span in spans[:count]))
-        kept = Span(spans[count - 1].number + 1, set(unfinished), len(unfinished), failed)
+        kept = Span(spans[count - 1].number + 1, len(unfinished), failed=failed)
         spans[:count] = [kept]
         self._span_of.update(dict.fromkeys(unfinished, kept))
         return kept, unfinished
@@ -88,7 +89,7 @@ class Retention:
         began = live = size = count = 0
         for place, span in enumerate(self._spans):
             began, size = began + span.began, size + span.size
-            live += max(0, len(span.unfinished) - span.failed)
+            live += max(0, span.began - span.scored - span.failed)
             # Waiting for a multiple of what was kept makes the total copying linear.
             if place and live <= began * _LIVE_SHARE and (final or size >= 4 * self._spans[0].size):
                 count = place + 1

@@ -59,7 +59,7 @@ class SimulatedFleet:
 
 
 def usage():
-    """By kind of process, CPU seconds so far and resident bytes."""
+    """By kind of process, CPU seconds so far and resident bytes. Shared libraries count once, with the driver."""
     cpu_s, rss = Counter(driver=time.process_time(), loop=time.thread_time()), Counter()
     rss["driver"] = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
     for process in descendants():
@@ -67,7 +67,7 @@ def usage():
             if "ray::Host" not in (command := " ".join(process.cmdline())):
                 kind = "quota" if "_QuotaActor" in command else "ray"
                 cpu_s[kind] += sum(process.cpu_times()[:2])
-                rss[kind] += process.memory_info().rss
+                rss[kind] += process.memory_full_info().uss
     return cpu_s, rss
 
 
