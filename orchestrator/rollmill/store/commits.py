@@ -19,6 +19,8 @@ from rollmill_workers.frames import payloads
 from rollmill_workers.rows import ErrorRow, Row
 
 _PATIENCE_S = 120.0
+_SENT_SEGMENTS = 2
+"""At once, to workers that cannot read them. Each costs the driver several times its size in memory."""
 
 
 @dataclass(frozen=True)
@@ -33,6 +35,7 @@ class _Shard:
 class Committer:
     def __init__(self, folder: Folder, workers: Workers, thread: Executor, warn: Callable[[str], None]) -> None:
         self._folder, self._workers, self._thread, self._warn = folder, workers, thread, warn
+        self._sending = asyncio.Semaphore(_SENT_SEGMENTS)
         self._last: asyncio.Task[None] | None = None
 
     def commit(self, number: int, names: Iterable[str], sizes: dict[str, int] | None = None) -> asyncio.Task[None]:
@@ -53,11 +56,13 @@ class Committer:
         """None leaves it to the driver: whatever became of the worker, the journal still has the rows."""
         folder = self._folder
         with suppress(Exception):
-            async with self._workers.one() as (call, reaches), asyncio.timeout(_PATIENCE_S):
+            async with self._workers.one() as (call, reaches):
                 if reaches:
-                    return list(await call(_encode_in_place, folder.address, number, files, staged))
-                contents = await asyncio.to_thread(lambda: list(map(folder.read, files)))
-                return list(await call(_encode_intact, number, contents))
+                    async with asyncio.timeout(_PATIENCE_S):
+                        return list(await call(_encode_in_place, folder.address, number, files, staged))
+                async with self._sending, asyncio.timeout(_PATIENCE_S):
+                    contents = await asyncio.to_thread(lambda: list(map(folder.read, files)))
+                    return list(await call(_encode_intact, number, contents))
         return None
 
     def _publish(self, number: int, names: list[str], staged: str, shards: list[_Shard] | None) -> None:
