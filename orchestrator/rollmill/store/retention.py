@@ -13,7 +13,8 @@ SPARE_FILES = 256
 _FILE_BYTES = 256 << 10
 """In object storage each append is a file. Once they average less than this, all are merged."""
 _LIVE_SHARE = 1 / 8
-"""Segments can go when no more of the trials that began in them are still running."""
+_MOST_LIVE = 5000
+"""Segments can go when no more of the trials that began in them still run. Their replies are copied in memory."""
 
 
 @dataclass(eq=False)
@@ -91,6 +92,6 @@ class Retention:
             began, size = began + span.began, size + span.size
             live += max(0, span.began - span.scored - span.failed)
             # Waiting for a multiple of what was kept makes the total copying linear.
-            if place and live <= began * _LIVE_SHARE and (final or size >= 4 * self._spans[0].size):
+            if place and live <= min(began * _LIVE_SHARE, _MOST_LIVE) and (final or size >= 4 * self._spans[0].size):
                 count = place + 1
         return count
