@@ -19,6 +19,7 @@ from rollmill_workers.frames import payloads
 from rollmill_workers.rows import ErrorRow, Row
 
 _PATIENCE_S = 120.0
+_HURRY_S = 0.5
 _SENT_SEGMENTS = 2
 """At once, to workers that cannot read them. Each costs the driver several times its size in memory."""
 
@@ -36,12 +37,18 @@ class Committer:
     def __init__(self, folder: Folder, workers: Workers, thread: Executor, warn: Callable[[str], None]) -> None:
         self._folder, self._workers, self._thread, self._warn = folder, workers, thread, warn
         self._sending = asyncio.Semaphore(_SENT_SEGMENTS)
+        self._deadlines: dict[int, asyncio.Timeout] = {}
         self._last: asyncio.Task[None] | None = None
 
     def commit(self, number: int, names: Iterable[str], sizes: dict[str, int] | None = None) -> asyncio.Task[None]:
         """Replace a segment's files by shards. Given the size at which each was written, a worker may encode them."""
         self._last = asyncio.create_task(self._commit(number, list(names), sizes, self._last))
         return self._last
+
+    def hurry(self) -> None:
+        """Soon stop waiting for the worker that has the oldest segment. Its node may be cut off."""
+        if self._deadlines and not (deadline := self._deadlines[min(self._deadlines)]).expired():
+            deadline.reschedule(min(deadline.when() or 0, asyncio.get_running_loop().time() + _HURRY_S))
 
     async def _commit(
         self, number: int, names: list[str], sizes: dict[str, int] | None, earlier: asyncio.Task[None] | None
@@ -55,15 +62,17 @@ class Committer:
     async def _from_worker(self, number: int, files: dict[str, int], staged: str) -> list[_Shard] | None:
         """None leaves it to the driver: whatever became of the worker, the journal still has the rows."""
         folder = self._folder
-        with suppress(Exception):
-            async with self._workers.one() as (call, reaches):
+        try:
+            async with asyncio.timeout(_PATIENCE_S) as self._deadlines[number], self._workers.one() as (call, reaches):
                 if reaches:
-                    async with asyncio.timeout(_PATIENCE_S):
-                        return list(await call(_encode_in_place, folder.address, number, files, staged))
-                async with self._sending, asyncio.timeout(_PATIENCE_S):
+                    return list(await call(_encode_in_place, folder.address, number, files, staged))
+                async with self._sending:
                     contents = await asyncio.to_thread(lambda: list(map(folder.read, files)))
                     return list(await call(_encode_intact, number, contents))
-        return None
+        except Exception:
+            return None
+        finally:
+            del self._deadlines[number]
 
     def _publish(self, number: int, names: list[str], staged: str, shards: list[_Shard] | None) -> None:
         folder = self._folder

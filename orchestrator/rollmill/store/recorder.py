@@ -1,6 +1,6 @@
-"""The one writer of a running sweep. Everything becomes durable in the journal first, and a shard later.
+"""What counts in a running sweep. Everything becomes durable in the journal first, and a shard later.
 
-One thread appends to the journal. A second commits shards and compacts, so that neither delays an append.
+One thread appends to the journal. A second commits shards and drops old replies, so that neither delays an append.
 """
 
 import asyncio
@@ -184,6 +184,8 @@ class Recorder:
                     self._pending.append(asyncio.wrap_future(self._committing.submit(self._compact, *compaction)))
                 backlog = _BACKLOG_JOBS if drain_from is None else 0
                 while self._pending and (self._pending[0].done() or len(self._pending) > backlog):
+                    if backlog and not self._pending[0].done():  # and meanwhile nothing is journaled
+                        self._committer.hurry()
                     await self._pending.pop(0)
             except OSError as error:
                 self.failure = f"cannot write to {self._folder.location}: {error.strerror or error}"

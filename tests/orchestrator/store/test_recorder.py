@@ -191,6 +191,32 @@ async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(t
     assert StoredRun(tmp_path).trials.to_table()["trial_id"].to_pylist() == ["1", "2"]
 
 
+async def test_a_worker_that_never_answers_does_not_hold_up_the_journal(tmp_path, monkeypatch):
+    for name in ("WORKER_BYTES", "SHARD_BYTES"):
+        monkeypatch.setattr(recorder_module, name, 0)
+    monkeypatch.setattr(recorder_module, "_BACKLOG_JOBS", 1)
+    monkeypatch.setattr(commits, "_HURRY_S", 0)
+    folder, given_up = LocalFolder(str(tmp_path)), asyncio.Event()
+    write_manifest(folder, Manifest(name="", cells=[]))
+
+    async def silent(function, *arguments):
+        if function is not commits._encode_in_place:
+            return function(*arguments)
+        await given_up.wait()
+        raise ConnectionError
+
+    with claim(folder) as lock:
+        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder.workers.add(silent)
+        for number in range(3):
+            await recorder.add([row(number)], [], [])
+            await recorder.flush()
+        assert len(folder.names("trials")) == 2
+        given_up.set()
+        await recorder.close()
+    assert StoredRun(tmp_path).trials.count_rows() == 3
+
+
 @pytest.mark.parametrize("appendable", [True, False])
 async def test_trials_that_fail_or_never_end_keep_their_replies_and_hold_back_no_others(
     tmp_path, monkeypatch, appendable
