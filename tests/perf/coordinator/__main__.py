@@ -141,11 +141,8 @@ async def main(options):
         f"  MiB: the driver's peak {rss['driver'] >> 20:,}, the quota's actor {rss['quota'] >> 20:,}, "
         f"Ray's processes {rss['ray'] >> 20:,}"
     )
-    met = [
-        verdict("CPU", cpu_s.total() / seconds, "cores", 1),
-        verdict("memory", rss.total() / 2**30, "GiB", 1),
-    ]
-    return all(met) or options.workers > 1000
+    figures = [("CPU", cpu_s.total() / seconds, "cores", 1), ("memory", rss.total() / 2**30, "GiB", 1)]
+    return options.workers > 1000 or sum(verdict(*figure) for figure in figures) == len(figures)
 
 
 if __name__ == "__main__":
