@@ -8,6 +8,7 @@ from collections.abc import Iterable
 from dataclasses import dataclass, replace
 from functools import partial
 from importlib.metadata import version
+from importlib.util import find_spec
 from pathlib import Path
 from typing import Any
 
@@ -25,8 +26,10 @@ from rollmill_workers.job import Job
 
 def code_version() -> str:
     """The release, and a digest of the code that workers run: two builds of one release may differ."""
-    packages = (rollmill_envs, rollmill_tasks, rollmill_workers)
-    return f"{version('rollmill')}+{digest([tree_digest(Path(p.__path__[0]), '.py') for p in packages])[:8]}"
+    folders = [Path(package.__path__[0]) for package in (rollmill_envs, rollmill_tasks, rollmill_workers)]
+    if (orchestrator := find_spec("rollmill")) and orchestrator.origin:
+        folders.append(Path(orchestrator.origin).with_name("store"))  # they encode shards with it
+    return f"{version('rollmill')}+{digest([tree_digest(folder, '.py') for folder in folders])[:8]}"
 
 
 def stamp(files: Iterable[str], exact: Iterable[str] = ()) -> str | None:

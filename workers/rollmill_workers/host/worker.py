@@ -208,13 +208,12 @@ class Worker:
     async def _report(self, load: Load | None = None) -> bytes:
         rows, errors = self._outbox.take_whole(last=self._closing)
         entries, images = self._journal.take(compress=self._compress), self._journal.take_images()
-        stop_reason, tearing_down = self._stop_reason, self._closing and bool(self._tearing_down())
+        report = Report(self._quota.report(), rows, errors, stop_reason=self._stop_reason, load=load)
+        report.log, report.tearing_down = self.log.take(), self._closing and bool(self._tearing_down())
         if not self._outbox.rows:
             self._due.clear()
         if self._gathering:
             self._gathering.cancel()
             self._gathering = None
-        packed_rows, scores = await self._outbox.take_packed()  # what ends meanwhile is for the next report
-        report = Report(self._quota.report(), rows, errors, scores=scores, stop_reason=stop_reason, load=load)
-        report.log, report.tearing_down = self.log.take(), tearing_down
+        packed_rows, report.scores = await self._outbox.take_packed()  # what ends meanwhile is for the next report
         return pack_without_secrets(report, packed_rows=packed_rows, entries=entries, images=images)
