@@ -8,7 +8,7 @@ from typing import Any
 
 from rollmill.terminal import plain
 from rollmill.viewer.evidence.conversation import turns_of
-from rollmill.viewer.evidence.state import diff_lines
+from rollmill.viewer.evidence.diffs import diff_lines
 from rollmill.viewer.evidence.texts import grade_of
 from rollmill.viewer.evidence.turns import SIDE_CALL, Turn
 from rollmill_envs.grade import MORE, Change, CheckResult, Difference, Grade
