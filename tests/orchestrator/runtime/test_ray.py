@@ -22,6 +22,13 @@ from tests.support.counter import (
     write_sweep,
 )
 
+NO_SHARD_FROM_THE_DRIVER = """
+from rollmill.runtime import coordinator
+from rollmill.store import recorder, shards
+del shards.encode_shard
+recorder.SHARD_AGES_S, coordinator._STOP_S = (1e9,), 1e3
+"""
+
 
 def loopback(address):
     ip = ipaddress.ip_address(address.ip)
@@ -78,9 +85,7 @@ def test_a_worker_packs_without_secrets_and_encodes_the_shard(tmp_path, model):
     tool = f"return {key[:5]!r} + {key[5:]!r} + ' and more' * 20_000"
     sweep = write_sweep(tmp_path, model, tool=tool, endpoint={"api_key_env": "KEY"}, run={"workers": 1})
     model.hold = lambda task, turn: task == "t5" and turn == 2
-    not_here = "import rollmill.store.shards as shards; del shards.encode_shard"
-    not_here += "; import rollmill.store.recorder as recorder; recorder.SHARD_AGES_S = (1e9,)"
-    with start("run", sweep, "--out", out, env=os.environ | {"KEY": key}, prelude=not_here) as process:
+    with start("run", sweep, "--out", out, env=os.environ | {"KEY": key}, prelude=NO_SHARD_FROM_THE_DRIVER) as process:
         try:
             wait_until(lambda: model.held and rollmill.open(out).trials.count_rows() == 5)
             files = [file.read_bytes() for file in (out / "journal").glob("results-*")]
