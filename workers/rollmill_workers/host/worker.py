@@ -37,6 +37,8 @@ from rollmill_workers.trial.watch import LOOKS
 
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
+_IDLE_SHARE = 0.1
+"""A long trial's result may wait for this share of its time, within `POLL_S`, which spares the driver most reports."""
 _OLDEST = 10
 _IMAGE_BYTES = 16 << 20
 """So many do not wait for a report to be due."""
@@ -193,7 +195,8 @@ class Worker:
         if ended * 2 >= len(self._trials) or ended >= BATCH or self._stop_reason:
             self.wake()
         elif not self._gathering:
-            self._gathering = self._loop.call_later(self._gather_s, self.wake)
+            patience_s = (time.time() - trial.started_at) * _IDLE_SHARE if self._pack_rows else 0
+            self._gathering = self._loop.call_later(max(self._gather_s, patience_s), self.wake)
 
     def _load(self, loop_lag_s: float) -> Load | None:
         capacity = self._capacity
