@@ -77,7 +77,7 @@ def total_rss(processes):
     return total
 
 
-async def measure(command, *, timeout=900, stdout=None):
+async def measure(command, *, timeout=900, stdout=None, max_rss=_MAX_RSS):
     """Run a command that must succeed. One at a time: every descendant of this process counts as its own."""
     ctypes.CDLL(None).prctl(_PR_SET_CHILD_SUBREAPER, 1)
     resource.setrlimit(resource.RLIMIT_NOFILE, (resource.getrlimit(resource.RLIMIT_NOFILE)[1],) * 2)
@@ -96,7 +96,7 @@ async def measure(command, *, timeout=900, stdout=None):
                     with suppress(psutil.Error), process.oneshot():
                         cpu[process] = sum(process.cpu_times()[:2])
                         names[process] = "main" if process == main else process.name()
-                if ended or peak > _MAX_RSS or time.monotonic() - started > timeout:
+                if ended or peak > max_rss or time.monotonic() - started > timeout:
                     break
                 samples += 1
                 await asyncio.sleep(_SAMPLE_S)
@@ -137,11 +137,11 @@ def sweep_for(suite, base_url, *, repeats, concurrency, workers=1):
     }
 
 
-async def measure_sweep(sweep, *, passes):
+async def measure_sweep(sweep, *, passes, **limits):
     """Measure `rollmill run`, and check that this many trials passed, so that the work was really done."""
     with scratch() as folder:
         (folder / "sweep.json").write_text(json.dumps(sweep))
-        usage = await measure([*ROLLMILL, "run", folder / "sweep.json", "--out", folder / "run"])
+        usage = await measure([*ROLLMILL, "run", folder / "sweep.json", "--out", folder / "run"], **limits)
         passed = sum(StoredRun(folder / "run").trials.to_table(columns=["passed"])["passed"].to_pylist())
     if passed != passes:
         raise RuntimeError(f"{passed} trials passed, not {passes}")

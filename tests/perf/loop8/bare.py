@@ -35,7 +35,7 @@ async def streamed_reply(response):
     return reply
 
 
-async def play(session, url, customer):
+async def play(session, url, customer, amend):
     orders = dict(START)
     messages = [{"role": "system", "content": SYSTEM}, {"role": "user", "content": opening(customer)}]
     request = {"model": "mock", "messages": messages, "tools": TOOLS, "stream": True}
@@ -49,12 +49,12 @@ async def play(session, url, customer):
     return {"trial": customer, "score": 1.0, "messages": messages}
 
 
-async def main(base_url, trials, live, out_file):
+async def main(base_url, trials, live, out_file, amend=amend):
     customers = iter(range(int(trials)))
 
     async def consume(session, out):
         for customer in customers:
-            out.write(orjson.dumps(await play(session, f"{base_url}/chat/completions", customer)) + b"\n")
+            out.write(orjson.dumps(await play(session, f"{base_url}/chat/completions", customer, amend)) + b"\n")
 
     headers = {"Content-Type": "application/json"}
     async with aiohttp.ClientSession(connector=aiohttp.TCPConnector(limit=0), headers=headers) as session:

@@ -13,8 +13,8 @@ from tests.perf.loop8.workload import CALLS, TURNS
 LATENCY_S = 0.05
 
 
-def _events(turn):
-    deltas = [{"role": "assistant", "content": ""}, *({"content": f"term{n} "} for n in range(20))]
+def events(turn, words):
+    deltas = [{"role": "assistant", "content": ""}, *({"content": word} for word in words)]
     if turn < len(CALLS):
         name, arguments = CALLS[turn][0], orjson.dumps(CALLS[turn][1]).decode()
         fragments = [{"id": f"call_{turn}", "type": "function", "function": {"name": name, "arguments": ""}}]
@@ -31,9 +31,12 @@ def _events(turn):
 
 class Mock:
     def __init__(self):
-        self.replies = [_events(turn) for turn in range(TURNS)]
+        self.replies = [events(turn, [f"term{n} " for n in range(20)]) for turn in range(TURNS)]
         self.calls = self.last_request_bytes = 0
         self.hold = None
+
+    def events(self, turn):
+        return self.replies[turn]
 
     async def _complete(self, request):
         content = await request.read()
@@ -46,8 +49,8 @@ class Mock:
         await asyncio.sleep(LATENCY_S)
         response = web.StreamResponse(headers={"Content-Type": "text/event-stream"})
         await response.prepare(request)
-        *events, done = self.replies[turn]
-        for each in events:
+        *first, done = self.events(turn)
+        for each in first:
             await response.write(each)
         await response.write_eof(done)
         return response

@@ -13,14 +13,19 @@ def amend(db, order_id: str, quantity: int, note: str) -> str:
     return workload.amend(db["orders"], order_id, quantity, note)
 
 
-_tool = Tool.from_function(amend, description=workload.TOOL_DESCRIPTION)
-_solution = [call(name, **arguments) for name, arguments in workload.CALLS]
+def suite_with(function):
+    tool = Tool.from_function(function, description=workload.TOOL_DESCRIPTION)
+    solution = [call(name, **arguments) for name, arguments in workload.CALLS]
+    return Suite(
+        name="loop8",
+        system=workload.SYSTEM,
+        defaults={"agent": {"max_steps": workload.TURNS}},
+        state={"orders": workload.START},
+        tools=[replace(tool, name=name, parameters=workload.TOOL_PARAMETERS) for name in workload.TOOL_NAMES],
+        tasks=[
+            Task(id=str(customer), prompt=workload.opening(customer), solution=solution) for customer in range(TASKS)
+        ],
+    )
 
-suite = Suite(
-    name="loop8",
-    system=workload.SYSTEM,
-    defaults={"agent": {"max_steps": workload.TURNS}},
-    state={"orders": workload.START},
-    tools=[replace(_tool, name=name, parameters=workload.TOOL_PARAMETERS) for name in workload.TOOL_NAMES],
-    tasks=[Task(id=str(customer), prompt=workload.opening(customer), solution=_solution) for customer in range(TASKS)],
-)
+
+suite = suite_with(amend)
