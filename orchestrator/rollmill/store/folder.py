@@ -3,6 +3,7 @@
 import os
 import re
 from abc import ABC, abstractmethod
+from collections.abc import Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any, TypeVar
@@ -13,6 +14,8 @@ from rollmill.store.ray_jobs import lasting
 from rollmill_envs.errors import InputError
 
 T = TypeVar("T")
+STAGING = "journal/staging"
+"""Files that are half written or not yet committed lie here, where readers of `trials/` never see them."""
 
 
 class Folder(ABC):
@@ -39,6 +42,10 @@ class Folder(ABC):
         """Add to a file durably. Where files are not `appendable`, the name must be new."""
 
     @abstractmethod
+    def move(self, targets: Mapping[str, str]) -> None:
+        """Give durable files new names, under which each appears at once."""
+
+    @abstractmethod
     def remove(self, name: str) -> None: ...
 
     @abstractmethod
@@ -48,8 +55,6 @@ class Folder(ABC):
 
 class LocalFolder(Folder):
     appendable = True
-    STAGING = "journal/staging"
-    """Half-written files lie here, where readers of `trials/` never see them."""
 
     def __init__(self, location: str) -> None:
         self.location = location
@@ -71,7 +76,7 @@ class LocalFolder(Folder):
         return (self.root / name).read_bytes()
 
     def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
-        target, staged = self.root / name, self.root / self.STAGING / name.replace("/", "-")
+        target, staged = self.root / name, self.root / STAGING / name.replace("/", "-")
         for directory in (staged.parent, target.parent):
             directory.mkdir(parents=True, exist_ok=True)
         try:
@@ -89,6 +94,15 @@ class LocalFolder(Folder):
         _write(path, "ab", data, durable=True)
         if new:
             _sync_directory(path.parent)
+
+    def move(self, targets: Mapping[str, str]) -> None:
+        directories = [self.root / directory for directory in set(map(os.path.dirname, targets.values()))]
+        for directory in directories:
+            directory.mkdir(exist_ok=True)
+        for name, target in targets.items():
+            os.replace(f"{self.root}/{name}", f"{self.root}/{target}")
+        for directory in directories:
+            _sync_directory(directory)
 
     def remove(self, name: str) -> None:
         (self.root / name).unlink(missing_ok=True)
@@ -116,7 +130,7 @@ def _sync_directory(path: Path) -> None:
 
 
 class ObjectFolder(Folder):
-    """An object appears whole or not at all, so nothing is staged."""
+    """An object appears whole or not at all, so `publish` stages nothing."""
 
     appendable = False
 
@@ -150,6 +164,10 @@ class ObjectFolder(Folder):
     def append(self, name: str, data: bytes) -> None:
         self.publish(name, data)
 
+    def move(self, targets: Mapping[str, str]) -> None:
+        for name, target in targets.items():
+            self._files.move(f"{self._root}/{name}", f"{self._root}/{target}")  # copied within the store
+
     def remove(self, name: str) -> None:
         with suppress(FileNotFoundError):
             self._files.delete_file(f"{self._root}/{name}")
@@ -170,6 +188,11 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     if "://" in location and not location.startswith("file://"):
         return ObjectFolder(location)
     return LocalFolder(location.removeprefix("file://"))
+
+
+def clear_staging(folder: Folder) -> None:
+    for name in folder.names(STAGING):
+        folder.remove(name)
 
 
 def read_json(folder: Folder, name: str, shape: type[T], advice: str) -> T | None:

@@ -9,7 +9,7 @@ import msgspec
 
 from rollmill.feed.engine.records import Finished, Position
 from rollmill.store.folder import Folder, read_json
-from rollmill.store.log import frames, payloads
+from rollmill_workers.frames import frames, payloads
 
 _POSITION = "feed/position.json"
 _GROUPS = "feed/groups-"
