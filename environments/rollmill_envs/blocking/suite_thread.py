@@ -52,6 +52,10 @@ class SuiteThread:
     def is_idle(self) -> bool:
         return not (self._busy or self._queue)
 
+    @property
+    def backlog(self) -> int:
+        return len(self._queue)
+
     def submit(self, jobs: Iterable[Job]) -> None:
         with self._lock:
             self._queue.extend(jobs)

@@ -3,7 +3,8 @@
 Four times a second the worker divides the memory and file descriptors that it has gained by its number of trials, and
 works out how many such trials fit in what is left. That sets two limits: on live trials, and on those that have begun
 to call tools. The second is needed because a trial costs almost nothing until its first tool call, so thousands can
-start while a slow model has yet to answer any, and then all allocate at once.
+start while a slow model has yet to answer any, and then all allocate at once. What they grow by after that is
+the business of `Growth`.
 """
 
 import asyncio
@@ -13,12 +14,14 @@ import resource
 import time
 from collections import deque
 from collections.abc import Callable
-from typing import NamedTuple
 
 import psutil
 
+from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.sandbox.usage import sandboxes_bytes
 from rollmill_workers.agents.processes import programs_bytes
+from rollmill_workers.host.growth import Growth, Use
+from rollmill_workers.host.memory import Memory, machine_memory
 from rollmill_workers.models.wire.connections import Connections
 
 _MEASURE_S = 0.25
@@ -37,16 +40,6 @@ _GUARANTEED_BYTES = 64 << 20
 """Trials may take this much however full the machine is."""
 _RESERVE = 0.12
 """The share of memory and of descriptors that is kept free. Ray kills workers when 5% of memory is left."""
-
-
-class Memory(NamedTuple):
-    total: int
-    available: int
-
-
-def machine_memory() -> Memory:
-    memory = psutil.virtual_memory()
-    return Memory(memory.total, memory.available)
 
 
 def first_capacity() -> int:
@@ -114,13 +107,14 @@ class Capacity:
         self._process = psutil.Process()
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
-        self._peak = self._recent_peak = self._peak_bytes = 0
+        self._live = self._peak = self._recent_peak = self._peak_bytes = self._bytes_elsewhere = 0
         self._live_memory, self._tool_memory = _MemoryEstimate(), _MemoryEstimate()
         self._descriptors_each = self._loop_lag_s = 0.0
         self._measured_at, self._cpu_s = time.monotonic(), time.process_time()
         self.trials = first_capacity()
         self.admission = ToolAdmission()
         self.admission.resize(self.trials)
+        self.growth = Growth(self._use)
         self.shortage: str | None = None
         """What holds trials back, if anything does."""
         self.busy = 0.0
@@ -129,6 +123,20 @@ class Capacity:
     def hold(self, live: int) -> None:
         """Note the number of live trials, whose peak may fall between two measurements."""
         self._peak, self._recent_peak = max(self._peak, live), max(self._recent_peak, live)
+        self._live = live
+
+    def leave(self, trial_id: str) -> None:
+        self._live -= 1
+        self.admission.leave(trial_id)
+        self.growth.leave(trial_id)
+
+    def _held_and_spare(self) -> tuple[int, float]:
+        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes + self._bytes_elsewhere
+        return held, (memory.available - _RESERVE * memory.total) / self._neighbours
+
+    def _use(self) -> Use:
+        held, spare = self._held_and_spare()
+        return Use(self._live, held, max(held + spare, 2 * _GUARANTEED_BYTES), suite_thread.backlog)
 
     def measure(self, live: int) -> bool:
         """Update both limits if a measurement is due, and say whether it was."""
@@ -139,12 +147,14 @@ class Capacity:
         self.busy = max((cpu_s - self._cpu_s) / (now - self._measured_at), min(1, self._loop_lag_s / _SATURATED_LAG_S))
         self._measured_at, self._cpu_s = now, cpu_s
 
-        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes
-        held += programs_bytes() + sandboxes_bytes()
+        self._bytes_elsewhere = programs_bytes() + sandboxes_bytes()
+        self.growth.look()
+        held, spare = self._held_and_spare()
         self._peak_bytes = max(self._peak_bytes, held)
-        spare = (memory.available - _RESERVE * memory.total) / self._neighbours
         use = held, self._peak_bytes, min(spare, spare / 2)  # half for each limit, but a deficit in full
         by_memory = self._live_memory.room(live, self._peak, *use)
+        if self.growth.is_holding_back:  # a new trial would only wait too
+            by_memory = min(by_memory, len(self.growth.going_on or ()))
         by_descriptors, tools_by_descriptors = self._by_descriptors(live)
         self.trials = _next_limit(self.trials, self._peak, min(by_memory, by_descriptors))
         tools_by_memory = (

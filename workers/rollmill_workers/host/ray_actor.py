@@ -12,13 +12,11 @@ from typing import Any
 
 import msgspec
 import ray
-from ray._common.utils import get_system_memory
-from ray._private.utils import get_used_memory
 
 from rollmill_envs.errors import InputError
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.bundle import Secrets, code_version
-from rollmill_workers.host.capacity import Memory
+from rollmill_workers.host.memory import machine_memory
 from rollmill_workers.host.worker import Worker
 from rollmill_workers.job import Job
 from rollmill_workers.key_command import Relay, keys
@@ -32,11 +30,6 @@ def _scratch() -> Path:
     node = ray._private.worker.global_worker.node
     assert node is not None
     return Path(node.get_session_dir_path())
-
-
-def _container_memory() -> Memory:
-    total = get_system_memory()
-    return Memory(total, total - get_used_memory())
 
 
 def _folder(worker_id: str) -> Path:
@@ -57,7 +50,7 @@ class _TidyWorker(Worker):
 
     def __init__(self, job: Job, folder: Path, neighbours: int) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        super().__init__(job, folder, _container_memory, neighbours, CrashMarkers(folder / _MARKERS), compress=True)
+        super().__init__(job, folder, machine_memory, neighbours, CrashMarkers(folder / _MARKERS), compress=True)
         self._folder, self.relay = folder, Relay()
         keys.fetch = self.relay.fetch
 

@@ -18,7 +18,8 @@ from rollmill_envs.running.workspace import yet_to_close
 from rollmill_envs.sandbox.trial import tidy_sandboxes
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
-from rollmill_workers.host.capacity import Capacity, Memory, machine_memory
+from rollmill_workers.host.capacity import Capacity
+from rollmill_workers.host.memory import Memory, machine_memory
 from rollmill_workers.host.outbox import BATCH, Outbox
 from rollmill_workers.host.pacing import Pacing
 from rollmill_workers.host.setups import Setups
@@ -74,7 +75,7 @@ class Worker:
         journal = self._journal if job.journaled else None
         self._outbox, self._pack_rows = Outbox(compress=compress), False
         pacing = Pacing(lambda: self._outbox.backed_up or self._journal.image_bytes >= 2 * _IMAGE_BYTES)
-        admission = Admission(self._capacity.admission.enter, pacing.go_on)
+        admission = Admission(self._capacity.admission.enter, self._capacity.growth.step, pacing.go_on)
         self._setups = Setups(
             job,
             self._models,
@@ -176,7 +177,7 @@ class Worker:
             cell, cause = self._job.cells[trial.lease.cell], hide_in_error(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
         del self._trials[result.trial_id]
-        self._capacity.admission.leave(result.trial_id)
+        self._capacity.leave(result.trial_id)
         if isinstance(result, Row):
             self._journal.forget(result.trial_id)
             if self._pack_rows and not trial.lease.script:

@@ -1,20 +1,25 @@
-"""A conversation, kept as the bytes that will be sent."""
+"""A conversation, kept ready to be sent."""
 
 from array import array
-from typing import TYPE_CHECKING, Protocol
+from typing import TYPE_CHECKING, ClassVar, Protocol
 
+import orjson
 from msgspec.structs import replace
 
 from rollmill_envs.content import ImagePart, Parts, images_in, with_urls
 from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.apis.images import IMAGE_DATA, without_images
 from rollmill_workers.models.turn import Caller, Turn, assistant_message
+from rollmill_workers.models.wire.codec import Pieces
 
 if TYPE_CHECKING:
     from rollmill_workers.models.apis.dialect import Dialect, Opening
 
 
 _BYTES_A_TOKEN = 4
+_LONG_TEXT = 256
+_COPIED_BYTES = 32 << 20
+"""A worker's chats may keep so much as plain bytes, which are quicker to send."""
 
 
 class _AfterImages(bytes):
@@ -29,18 +34,30 @@ class _AfterImages(bytes):
 
 
 class Chat:
-    """Each message is encoded once, when it is added; the prompt's bytes are shared with other chats."""
+    """Each message is encoded when it is added; the prompt's bytes are shared with other chats.
 
-    __slots__ = ("_dialect", "opening", "pieces", "size")
+    The agent and the record already hold a message's text. So once chats have copied `_COPIED_BYTES`, they keep a long
+    text itself, which is encoded for each request.
+    """
+
+    __slots__ = ("_copied", "_dialect", "latest", "opening", "pieces", "size")
+    _copied_by_all: ClassVar = [0]
+    """In a list, since setting a class's attribute slows every use of the class."""
 
     def __init__(self, dialect: "Dialect", opening: "Opening") -> None:
         self._dialect = dialect
         self.opening = opening
-        self.pieces: list[bytes] = []
-        """One for each message, with the punctuation that joins it to what comes before. An image's base64 is a
-        piece of its own, which all chats share."""
+        self.pieces: Pieces = []
+        """The messages, each with the punctuation that joins it to what comes before. A long text may be a piece of
+        its own. So is an image's base64, which all chats share."""
+        self.latest = b""
+        """The first piece of the latest message."""
+        self._copied = 0
         self.size = len(opening.system) + len(opening.tools.encoded)
         """Bytes of prompt so far. An image counts as text of as many tokens."""
+
+    def __del__(self) -> None:
+        self._copied_by_all[0] -= self._copied
 
     def add(self, message: Message) -> None:
         """Append a message in OpenAI chat form, whose images are named."""
@@ -50,7 +67,7 @@ class Chat:
         elif images:
             self._append_with_images(self._dialect.message(message, self, len(pieces)), images)
         else:
-            self._append(self._dialect.message(message, self, len(pieces)))
+            self._append(self._dialect.message(message, self, len(pieces)), content)
 
     @property
     def has_images(self) -> bool:
@@ -83,6 +100,7 @@ class Chat:
         for text, part in zip(texts, images, strict=True):
             self.pieces += [text, part.shown.base64]
         self.pieces.append(last)
+        self.latest = texts[0]
         self.size += len(piece) - len(images) + self._weight(images)
 
     def _weight(self, images: list[ImagePart]) -> int:
@@ -92,21 +110,40 @@ class Chat:
         """Append a reply, with the calls that it has now."""
         if turn.written is not None:
             turn = replace(turn, text=turn.written)
-        self._append(self._dialect.turn(turn, self, len(self.pieces)))
+        self._append(self._dialect.turn(turn, self, len(self.pieces)), turn.text)
 
     def sampled(self, turn: Turn, ids: "array[int] | None") -> None:
         """In a feed: the ids of this chat's prompt and of `turn`, its reply, which the next prompt may extend."""
 
-    def _append(self, piece: bytes) -> None:
-        self.pieces.append(piece)
+    def _append(self, piece: bytes, text: object = None) -> None:
         self.size += len(piece)
+        if type(text) is str and len(text) >= _LONG_TEXT:
+            if self._copied_by_all[0] < _COPIED_BYTES:
+                self._copied += len(piece)
+                self._copied_by_all[0] += len(piece)
+            elif around := _around(text, piece):
+                self.latest = around[0]
+                self.pieces += around[0], text, around[1]
+                return
+        self.latest = piece
+        self.pieces.append(piece)
+
+
+def _around(text: str, piece: bytes) -> tuple[bytes, bytes] | None:
+    """What stands before and after a text in its encoded message, if the dialect wrote it as it is."""
+    try:
+        encoded = orjson.dumps(text)
+    except orjson.JSONEncodeError:  # half a surrogate pair
+        return None
+    at = piece.find(encoded[:64])
+    return (piece[:at], piece[at + len(encoded) :]) if at >= 0 and piece.startswith(encoded, at) else None
 
 
 class MessageChat(Chat):
     """For a model in this process, which needs messages and not the bytes of a request."""
 
     def __init__(self, prompt: Prompt) -> None:
-        self.prompt = prompt
+        self.prompt, self._copied = prompt, 0
         self.system: list[Message] = (
             [{"role": "system", "content": "\n\n".join(prompt.system)}] if prompt.system else []
         )

@@ -3,7 +3,7 @@
 import asyncio
 import json
 import time
-from collections.abc import Awaitable
+from collections.abc import Awaitable, Sequence
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -34,6 +34,7 @@ from rollmill_workers.models.tokens.history import Interrupted
 from rollmill_workers.models.tokens.llama_cpp import LlamaTokens
 from rollmill_workers.models.tokens.server import Server, TokenChat, UnsupportedError
 from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
+from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
 from rollmill_workers.models.wire.route import Route
@@ -131,7 +132,7 @@ class Client:
                     await require_vision(self._http, route, self._spec.name)
                     self._may_drop_images = False
                 if self._token_in:
-                    turn = await self._in_tokens(chat, caller, request, limit, route, on_headers, header)
+                    turn = await self._in_tokens(chat, caller, as_bytes(request), limit, route, on_headers, header)
                 else:
                     reply, queued_s = await self._exchange(route, request, on_headers, header)
                     turn = reply.turn(caller.calls)
@@ -182,7 +183,7 @@ class Client:
                 chat.add(probe.ASKED)
                 request, post = self._dialect.request(chat, caller, _PROBE_TOKENS), partial(self._post, route, caller)
                 try:
-                    known = self._simulated or await self._token_in[route].reads_calls(request, post)
+                    known = self._simulated or await self._token_in[route].reads_calls(as_bytes(request), post)
                 except UnreadableError as error:
                     known, fault = (
                         True,
@@ -232,7 +233,7 @@ class Client:
         return turn, aborted
 
     def _exchange(
-        self, route: Route, body: list[bytes], on_headers: OnHeaders | None, header: bytes
+        self, route: Route, body: Sequence[bytes | str], on_headers: OnHeaders | None, header: bytes
     ) -> Awaitable[tuple[Reply[Any], float]]:
         extra, streamed = header + self._dialect.extra_header, self._dialect.streamed
         return self._http.post(route, body, self._reply, on_headers, extra_header=extra, streamed=streamed)

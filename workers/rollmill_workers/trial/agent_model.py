@@ -8,7 +8,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rollmill_envs.content import Parts, images_in, with_names
 from rollmill_envs.protocol import Environment, Message
@@ -171,17 +171,19 @@ class AgentModel(Role):
             messages = self._reviser.apply(messages)
 
         # Encoding it all again is quick, and notices a message that was edited in place.
-        encoded = _packed(messages)
+        encoded, hasher = _packed(messages), xxh3_64()
         similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
         for conversation in reversed(similar):
-            if conversation.count <= len(messages) and conversation.digest == xxh3_64_intdigest(
-                encoded[: conversation.size]
-            ):
-                self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
-                break
+            if conversation.count <= len(messages):
+                hasher.update(encoded[: conversation.size])
+                if conversation.digest == hasher.intdigest():
+                    self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
+                    break
+                hasher.reset()
         else:
             conversation = _Conversation(sampler, prompt)
 
+        hasher.update(encoded[conversation.size :])
         added, written = [], {}
         for message in messages[conversation.count :]:
             added.append(digest := digest_of(message))
@@ -208,7 +210,7 @@ class AgentModel(Role):
         elif request.base == NONE and system != episode.system:
             request.system = prompt.system
         conversation.count, conversation.size = len(messages), len(encoded)
-        conversation.digest = xxh3_64_intdigest(encoded)
+        conversation.digest = hasher.intdigest()
         return conversation, request
 
     def _show(self, content: Parts) -> None:

@@ -14,10 +14,10 @@ from rollmill_envs.grade import JudgeReply
 from rollmill_envs.protocol import ActingModel, Message, Observation, T, bad_arguments
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, assistant_message
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Remedy, Turn, assistant_message
 from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.events import JUDGE, ModelCall, digest_of
+from rollmill_workers.trial.events import AGENT, JUDGE, ModelCall, digest_of
 from rollmill_workers.trial.prompts import NO_TOOLS, Toolset, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
 
@@ -37,6 +37,11 @@ def split_system(messages: Sequence[Message]) -> tuple[tuple[str, ...], Sequence
     while count < len(messages) and messages[count]["role"] == "system":
         count += 1
     return tuple([text_of(message["content"]) for message in messages[:count]]), messages[count:]
+
+
+def _follows_own_call(episode: Episode) -> bool:
+    latest = episode.record.events[-1]
+    return type(latest) is ModelCall and latest.request is not None
 
 
 class Role:
@@ -69,6 +74,9 @@ class Role:
         watch.caller = caller
         watch.pause()
         try:
+            # An agent may also grow by calls alone. After an action, that was the step.
+            if self._name == AGENT and _follows_own_call(episode) and (room := episode.next_step()):
+                await self._wait_for_memory(room, caller)
             turn = await sampler.model.reply(chat, caller)
         except CallError as error:
             self._fail(error)
@@ -84,6 +92,15 @@ class Role:
         watch.replied(turn.latency_s)
         self._caller.replica, self._caller.first_prompt = caller.replica, caller.first_prompt
         return turn
+
+    async def _wait_for_memory(self, room: asyncio.Future[None], caller: Caller) -> None:
+        watch, caller.waiting = self._episode.watch, "memory"
+        before_s = watch.held_s
+        try:
+            await watch.hold(room)
+        finally:
+            caller.delayed_s += watch.held_s - before_s
+        caller.waiting = ON_THE_WIRE
 
     def _fail(self, error: CallError) -> None:
         episode = self._episode

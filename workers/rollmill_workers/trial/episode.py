@@ -33,6 +33,8 @@ _CUT = {"length": "output_limit", "refusal": "refusal"}
 _GRACE_S = 5.0
 """For an agent's own clean-up, once it has been told that the episode is over."""
 _MOST_EVENTS = 100_000
+_NOTICEABLE_S = 0.1
+_GAVE_UP = "The agent gave up on an action that had waited for the worker to have room. Lower run.concurrency."
 
 
 class Episode:
@@ -194,6 +196,8 @@ class Episode:
             return
         if self.replay:
             self.replay.busy += 1
+        if self.record.results and (action.tool or self.env.has_user) and (turn := self.next_step()):
+            await self.watch.hold(turn)
         if action.tool is None:
             self.watch.begin(RESPOND)
             result = await self.env.respond(action.text)
@@ -203,9 +207,7 @@ class Episode:
             assert arguments is not None
             self.watch.begin(sys.intern(f"tool {action.tool}"))
             if admission and (turn := admission.enter(self.lease.trial_id)):
-                self.watch.pause()
-                await turn
-                self.watch.resume()
+                await self.watch.hold(turn)
             started = time.monotonic()
             result = await self.env.call(action.tool, arguments)
             if action.fault and not result.stop:
@@ -272,6 +274,10 @@ class Episode:
             action.fault = draw_fault(self.setup.faults, self.lease.seed, self.tool_calls - 1)
         return FAULTS[action.fault] if action.fault and action.fault != "timeout" else None
 
+    def next_step(self) -> asyncio.Future[None] | None:
+        admission = self.setup.admission
+        return admission.step(self.lease.trial_id, self.setup.settings.max_steps) if admission else None
+
     def turn_at(self, position: int) -> Turn | None:
         call = None if position == NONE else self.record.events[position]
         return call.turn if type(call) is ModelCall else None
@@ -282,6 +288,7 @@ class Episode:
         """Hand in an action, and wait for the message that answers it."""
         if not self.begin_operation():
             await self.stopped()
+        held_s = self.watch.held_s
         try:
             if self.replay:
                 await self.replay.before(action)
@@ -289,6 +296,10 @@ class Episode:
             self._actions.append((action, answer))
             self._wake()
             return await answer
+        except asyncio.CancelledError:
+            if self.watch.held_s - held_s > _NOTICEABLE_S and not self.end:
+                self.abort(AgentFailed(_GAVE_UP))
+            raise
         finally:
             self.end_operation()
 

@@ -70,7 +70,7 @@ def scored_row(cell: Cell, episode: Episode, transcript: Transcript, grade: Grad
             failing[action.tool or ""] = None
     task = episode.setup.suite.describe(episode.lease.task_id)
     failure, kinds, fields = anatomy(grade, end.stop_reason, transcript.last_words, list(failing))
-    queued_s = sum(call.turn.queued_s for call in calls if call.turn)
+    queued_s = episode.watch.held_s + sum(call.turn.queued_s for call in calls if call.turn)
     replayed_s = episode.replay.replayed_s if episode.replay else 0.0
     row = Row(
         **attempt_columns(cell, episode, transcript, started_at),

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from rollmill_workers.models.chat import Chat, MessageChat
 from rollmill_workers.models.reasoning import opening_marker
 from rollmill_workers.models.turn import Turn
+from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.trial.prompts import Toolset
 
 TRUNCATED_PROMPT, CALLS_AS_TEXT, NO_TOOL_CALLED = "truncated_prompt", "calls_as_text", "no_tool_called"
@@ -30,7 +31,7 @@ def looks_truncated(chat: Chat, turn: Turn, earlier: Turn | None) -> bool:
         return False
     if earlier and tokens <= (earlier.usage.input or 0):
         return True
-    return chat.size > _MOST_BYTES_A_TOKEN * tokens and not any(b"base64" in piece for piece in chat.pieces)
+    return chat.size > _MOST_BYTES_A_TOKEN * tokens and not any(b"base64" in part for part in as_bytes(chat.pieces))
 
 
 def asks_for_reasoning(prompts: Sequence[object], raw_reply: str) -> bool:

@@ -1,5 +1,7 @@
 """What a trial is doing, as it declares it: for timeouts, for `status`, and for blame after a crash."""
 
+import asyncio
+import time
 from collections.abc import Awaitable, Callable
 
 from rollmill_envs.protocol import Activity
@@ -15,14 +17,33 @@ _SLACK, _MOST_SLACK_S = 0.2, 0.01
 """The first synchronous call after a reply may wait for this share of its latency, up to this limit."""
 
 
+class _Held:
+    """A stopwatch that runs while any of a trial's tasks is held back."""
+
+    __slots__ = ("_past_s", "_since", "_waits")
+
+    def __init__(self) -> None:
+        self._past_s = self._since = 0.0
+        self._waits = 0
+
+    @property
+    def seconds(self) -> float:
+        return self._past_s + (time.monotonic() - self._since if self._waits else 0.0)
+
+    def count(self, waits: int) -> None:
+        self._past_s, self._since = self.seconds, time.monotonic()
+        self._waits += waits
+
+
 class Watch(Activity):
-    __slots__ = ("_looks", "_markers", "_paused", "_slack_s", "_slot", "_trial_id", "_turn", "caller", "step")
+    __slots__ = ("_held", "_looks", "_markers", "_paused", "_slack_s", "_slot", "_trial_id", "_turn", "caller", "step")
 
     def __init__(self, trial_id: str, markers: CrashMarkers, turn: ToolTurn | None = None) -> None:
         self._trial_id, self._markers, self._turn = trial_id, markers, turn
         self._slot: int | None = None
         self._paused = self._looks = 0
         self._slack_s = 0.0
+        self._held: _Held | None = None
         self.step: str | None = None
         self.caller: Caller | None = None
         """Of the latest model call, while it lasts."""
@@ -41,6 +62,21 @@ class Watch(Activity):
         if self.step is AGENT_CODE:
             self._looks = 0
         self._mark()
+
+    async def hold(self, turn: asyncio.Future[None]) -> None:
+        """Wait for the worker to have room. That counts as queueing, and against no time limit."""
+        self._held = held = self._held or _Held()
+        held.count(1)
+        self.pause()
+        try:
+            await turn
+        finally:
+            held.count(-1)
+            self.resume()
+
+    @property
+    def held_s(self) -> float:
+        return self._held.seconds if self._held else 0.0
 
     def replied(self, latency_s: float) -> None:
         self._slack_s = min(_MOST_SLACK_S, latency_s * _SLACK)

@@ -148,7 +148,7 @@ def _piece(role: str, blocks: list[Block], chat: Chat, index: int) -> bytes:
     """Blocks, after whatever opens their message. The next piece closes it, so a turn's results share one."""
     if index == 0:
         joint = _OPEN[role]
-    elif chat.pieces[index - 1].startswith(_ASSISTANT_PIECES) == (role == "assistant"):
+    elif chat.latest.startswith(_ASSISTANT_PIECES) == (role == "assistant"):
         joint = _SAME_ROLE[role]
     else:
         joint = b"]}," + _OPEN[role]

@@ -20,7 +20,7 @@ from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.failures import RejectionError
 from rollmill_workers.models.providers import profile_of, server_of
 from rollmill_workers.models.turn import Caller, ToolCall, Turn, Usage
-from rollmill_workers.models.wire.codec import encode, is_json_object, members
+from rollmill_workers.models.wire.codec import Pieces, encode, is_json_object, members
 
 DEFAULT_OUTPUT_TOKENS = 16_000
 DEFAULT_REASONING_OUTPUT_TOKENS = 32_000
@@ -161,7 +161,7 @@ class Dialect(ABC):
         """None leaves it to the server, which has shown that it has less room than our limit."""
         return self.max_output_tokens if chat.size < self._limit_fits_below else None
 
-    def request(self, chat: Chat, caller: Caller, limit: int | None) -> list[bytes]:
+    def request(self, chat: Chat, caller: Caller, limit: int | None) -> Pieces:
         own = b"" if limit is None else b',"%b":%d' % (self.limit_field.encode(), limit)
         if (field := self.profile.seed_field) and field in self._optional:
             own += b',"%b":%d' % (field.encode(), request_seed(caller))

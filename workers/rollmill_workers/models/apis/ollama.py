@@ -12,7 +12,7 @@ from rollmill_workers.models.apis.openai_chat_reply import ChatReply
 from rollmill_workers.models.apis.reply import parse_object
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import Caller, CallError, Remedy
-from rollmill_workers.models.wire.codec import encode
+from rollmill_workers.models.wire.codec import Pieces, as_bytes, encode
 from rollmill_workers.models.wire.http import Document, Http
 from rollmill_workers.models.wire.route import Route
 
@@ -25,8 +25,8 @@ class Ollama(OpenAIChat):
     def url(self, base_url: URL) -> URL:
         return base_url.with_path(self.root(base_url).removesuffix("/v1") + "/api/chat", keep_query=True)
 
-    def request(self, chat: Chat, caller: Caller, limit: int | None) -> list[bytes]:
-        body = msgspec.json.decode(b"".join(super().request(chat, caller, limit)))
+    def request(self, chat: Chat, caller: Caller, limit: int | None) -> Pieces:
+        body = msgspec.json.decode(b"".join(as_bytes(super().request(chat, caller, limit))))
         options = {field: body.pop(field) for field in _OPTIONS if field in body}
         if self.limit_field in body:
             options["num_predict"] = body.pop(self.limit_field)

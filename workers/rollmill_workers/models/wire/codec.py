@@ -1,12 +1,15 @@
 """JSON for requests and replies. Half a surrogate pair, which UTF-8 cannot hold, becomes U+FFFD."""
 
 import json
+from collections.abc import Sequence
 from typing import Any, TypeVar
 
 import msgspec
 import orjson
 
 T = TypeVar("T")
+Pieces = list[bytes | str]
+"""JSON in parts. A text stands for its encoding, and holds no half of a surrogate pair."""
 
 _encode = msgspec.json.Encoder(enc_hook=dict).encode
 
@@ -23,6 +26,10 @@ def encode(value: Any) -> bytes:
         return _encode(value)
     except UnicodeEncodeError:
         return _encode(mend(value))
+
+
+def as_bytes(pieces: Sequence[bytes | str]) -> list[bytes]:
+    return [_encode(piece) if isinstance(piece, str) else piece for piece in pieces]
 
 
 def members(fields: dict[str, Any]) -> bytes:

@@ -3,7 +3,7 @@
 import errno
 import ssl
 from collections import deque
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
@@ -13,6 +13,7 @@ from yarl import URL
 
 from rollmill_workers.models.failures import classify_response
 from rollmill_workers.models.turn import CallError, Remedy
+from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.models.wire.connections import Connections, Link
 from rollmill_workers.models.wire.route import Route
 from rollmill_workers.models.wire.sse import MAX_EVENT_BYTES, Framer, too_large
@@ -80,7 +81,7 @@ class Http:
     async def post(
         self,
         route: Route,
-        pieces: list[bytes],
+        pieces: Sequence[bytes | str],
         new_receiver: Callable[[], Received],
         on_headers: OnHeaders | None = None,
         *,
@@ -92,8 +93,7 @@ class Http:
         link = await self._connections.take(route.origin)
         try:
             for _ in range(_MAX_REDIRECTS + 1):
-                head = b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, pieces)), extra_header)
-                response, sent_at = await self._request(link, route, head, pieces, first_event_s)
+                response, sent_at = await self._request(link, route, extra_header, pieces, first_event_s)
                 if on_headers is not None:
                     on_headers(response.headers)
                 if response.code < 300:
@@ -111,7 +111,7 @@ class Http:
             self._connections.give_back(link)
 
     async def _request(
-        self, link: Link, route: Route, head: bytes, pieces: list[bytes], first_event_s: float
+        self, link: Link, route: Route, extra_header: bytes, pieces: Sequence[bytes | str], first_event_s: float
     ) -> tuple[RawResponseMessage, float]:
         reused = link.reusable
         while True:
@@ -120,7 +120,7 @@ class Http:
             sent_at = self._clock.now
             link.deadline = sent_at + first_event_s
             try:
-                link.write([head, *pieces])
+                link.write(_message(route, extra_header, pieces))
                 return await link.response(), sent_at
             except TimeoutError:
                 raise CallError(f"no reply within {first_event_s:g} s", Remedy.RETRY, billable=True) from None
@@ -217,6 +217,12 @@ class Http:
             f"HTTP {response.code} redirects to {location.partition('?')[0]}; if you trust it, make it the base_url",
             Remedy.STOP_RUN,
         )
+
+
+def _message(route: Route, extra_header: bytes, pieces: Sequence[bytes | str]) -> list[bytes]:
+    """Made only once there is a connection to write it to, and not kept while the reply is awaited."""
+    body = as_bytes(pieces)
+    return [b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, body)), extra_header), *body]
 
 
 def _join_chunks(body: StreamReader) -> None:
