@@ -21,7 +21,7 @@ from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.sandbox.usage import sandboxes_bytes
 from rollmill_workers.agents.processes import programs_bytes
 from rollmill_workers.host.growth import Growth, Use
-from rollmill_workers.host.memory import Memory, machine_memory
+from rollmill_workers.host.memory import Memory, give_back_freed_memory, machine_memory
 from rollmill_workers.models.wire.connections import Connections
 
 _MEASURE_S = 0.25
@@ -148,6 +148,8 @@ class Capacity:
         self._measured_at, self._cpu_s = now, cpu_s
 
         self._bytes_elsewhere = programs_bytes() + sandboxes_bytes()
+        if self.growth.going_on is not None:
+            give_back_freed_memory()
         self.growth.look()
         held, spare = self._held_and_spare()
         self._peak_bytes = max(self._peak_bytes, held)

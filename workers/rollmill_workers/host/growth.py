@@ -1,8 +1,8 @@
 """Keeps room for what live trials will grow to.
 
 Nobody knows how long a trial will be, so all go on while memory is plentiful. Once they have filled two thirds of it,
-only the oldest do: as many as could take all the steps that `max_steps` leaves them. The others wait before their next
-step. The oldest of all never waits for another, so there is always one that can finish and make room.
+only the oldest do: as many as could take all the steps that `max_steps` leaves them in half of what is free. The others
+wait before their next step. The oldest of all waits for no other, so one can always finish and make room.
 """
 
 import asyncio
@@ -43,8 +43,8 @@ class Growth:
         self._waiting: deque[tuple[str, asyncio.Future[None]]] = deque()
         self._timer: asyncio.TimerHandle | None = None
         self._looked_at = self._moved_at = 0.0
-        self._taken_at_look = self._taken_at_peak = self._steps_at_peak = 0
-        self._peak_bytes = self._step_bytes = 0.0
+        self._taken_at_look = self._taken_at_mark = 0
+        self._bytes_at_mark = self._step_bytes = 0.0
         self._short = _SHORT
         self.going_on: set[str] | None = None
         """None while memory is plentiful."""
@@ -75,20 +75,21 @@ class Growth:
             self._taken_at_look, self._moved_at = self._taken, self._looked_at
         elif self._looked_at - self._moved_at > _STILL_S:
             self._short = _SHORT_WHEN_STILL
-        free = use.room - self._in_use(use)
-        self.going_on = self._oldest(free) if self._steps and free < use.room * (1 - self._short) else None
+        self._measure_step(use)
+        free = use.room - use.held
+        self.going_on = self._oldest(free / 2) if self._steps and free < use.room * (1 - self._short) else None
         self._allowance = max(_FEWEST_STEPS, int(free / _UNSEEN_BYTES)) - use.unseen_steps
         self._release()
 
-    def _in_use(self, use: Use) -> float:
-        """A process keeps the memory of trials that have ended, for others to use. At its peak none was idle."""
-        steps = max(1, self._live_steps + use.live)
-        if use.held > self._peak_bytes + use.room * _NOTABLE:
-            lately = (use.held - self._peak_bytes) / max(_FEWEST_STEPS, self._taken - self._taken_at_peak)
-            self._step_bytes = max(use.held / steps, lately)
-            self._peak_bytes, self._steps_at_peak, self._taken_at_peak = use.held, steps, self._taken
-        self._steps_at_peak = max(self._steps_at_peak, steps)
-        return min(use.held, max(use.held, self._peak_bytes) * steps / self._steps_at_peak)
+    def _measure_step(self, use: Use) -> None:
+        """The average so far, or what the latest steps took if that is more."""
+        grown = use.held - self._bytes_at_mark
+        if grown > use.room * _NOTABLE:
+            lately = grown / max(_FEWEST_STEPS, self._taken - self._taken_at_mark)
+            self._step_bytes = max(use.held / max(_FEWEST_STEPS, self._live_steps + use.live), lately)
+        elif grown >= 0:
+            return
+        self._bytes_at_mark, self._taken_at_mark = use.held, self._taken
 
     def _oldest(self, free: float) -> set[str]:
         chosen: set[str] = set()

@@ -1,5 +1,6 @@
 """How much memory there is for this process: the machine's, or what a container or another control group allows."""
 
+import ctypes
 from collections.abc import Iterator
 from contextlib import suppress
 from functools import cache
@@ -31,6 +32,12 @@ def machine_memory(root: Path = Path("/")) -> Memory:
             used -= sum(int(counts.get(name, 0)) for name in cached)
             memory = Memory(min(memory.total, limit), min(memory.available, limit - used))
     return memory
+
+
+def give_back_freed_memory() -> None:
+    """glibc keeps what has been freed between blocks that are in use, where it would pass for live trials'."""
+    if trim := getattr(ctypes.CDLL(None), "malloc_trim", None):
+        trim(0)
 
 
 @cache

@@ -7,7 +7,8 @@ import asyncio
 from collections import deque
 from collections.abc import Callable
 
-_BATCH = 256
+_BATCH = 1024
+"""Of turns in all, since a request and a row are as large as their conversation. Each trial counts as at least 4."""
 _BACKED_UP_S = 0.005
 
 
@@ -16,15 +17,16 @@ class Pacing:
         """`backed_up` says whether rows are being made faster than they are handed in."""
         self._loop, self._backed_up = asyncio.get_running_loop(), backed_up
         self._returned = 0
-        self._held: deque[asyncio.Future[None]] = deque()
+        self._held: deque[tuple[int, asyncio.Future[None]]] = deque()
 
-    def go_on(self) -> asyncio.Future[None] | None:
+    def go_on(self, turns: int) -> asyncio.Future[None] | None:
         if not self._returned:
             self._loop.call_soon(self._next_batch)
-        self._returned += 1
-        if self._returned <= _BATCH and not self._held:
+        weight, is_room = max(4, turns), self._returned < _BATCH
+        self._returned += weight
+        if is_room and not self._held:
             return None
-        self._held.append(turn := self._loop.create_future())
+        self._held.append((weight, turn := self._loop.create_future()))
         return turn
 
     def _next_batch(self) -> None:
@@ -33,8 +35,10 @@ class Pacing:
         elif self._backed_up():
             self._loop.call_later(_BACKED_UP_S, self._next_batch)
         else:
-            self._returned = min(len(self._held), _BATCH)
-            for _ in range(self._returned):
-                if not (turn := self._held.popleft()).cancelled():
+            self._returned = 0
+            while self._held and self._returned < _BATCH:
+                weight, turn = self._held.popleft()
+                self._returned += weight
+                if not turn.cancelled():
                     turn.set_result(None)
             self._loop.call_soon(self._next_batch)

@@ -1,6 +1,7 @@
 """A conversation, kept ready to be sent."""
 
 from array import array
+from functools import lru_cache
 from typing import TYPE_CHECKING, ClassVar, Protocol
 
 import orjson
@@ -129,6 +130,12 @@ class Chat:
         self.pieces.append(piece)
 
 
+@lru_cache(maxsize=64)
+def _shared(piece: bytes) -> bytes:
+    """Most replies begin alike."""
+    return piece
+
+
 def _around(text: str, piece: bytes) -> tuple[bytes, bytes] | None:
     """What stands before and after a text in its encoded message, if the dialect wrote it as it is."""
     try:
@@ -136,7 +143,7 @@ def _around(text: str, piece: bytes) -> tuple[bytes, bytes] | None:
     except orjson.JSONEncodeError:  # half a surrogate pair
         return None
     at = piece.find(encoded[:64])
-    return (piece[:at], piece[at + len(encoded) :]) if at >= 0 and piece.startswith(encoded, at) else None
+    return (_shared(piece[:at]), piece[at + len(encoded) :]) if at >= 0 and piece.startswith(encoded, at) else None
 
 
 class MessageChat(Chat):

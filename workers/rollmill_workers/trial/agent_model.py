@@ -1,6 +1,7 @@
 """`trial.model`: a model that takes any messages, and encodes and records only those that are new."""
 
 import asyncio
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -38,11 +39,15 @@ _NO_IMAGES = "A feed's policy cannot be shown an image: its trainer gets token i
 class Reply(dict[str, Any]):
     """An assistant message in OpenAI chat form."""
 
-    __slots__ = ("finish", "usage")
+    __slots__ = ("_usage", "finish")
+    _usage: Usage
     finish: Finish
     """`stop`, `length` or `refusal`."""
-    usage: Usage
-    """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
+
+    @property
+    def usage(self) -> Usage:
+        """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
+        return replace(self._usage)  # the record's own is not for editing
 
 
 class ReplyCall(dict[str, Any]):
@@ -236,7 +241,9 @@ class AgentModel(Role):
             conversation.chat.sampled(turn, log.latest)
         if not stored:
             turn.truncated = looks_truncated(conversation.chat, turn, episode.turn_at(conversation.call))
-        turn.tokens = None
+        turn.tokens, turn.model = None, turn.model and sys.intern(turn.model)
+        for made in turn.calls:
+            made.name = sys.intern(made.name)
         conversation.call = len(episode.record.events)
         self._conversations = [*self._conversations[1 - _KEPT_CONVERSATIONS :], conversation]
         self._complete(call)
@@ -246,9 +253,9 @@ class AgentModel(Role):
         if turn.finish == "overflow":
             raise ContextOverflow("The messages do not fit the model's context window.")
         reply = Reply(assistant_message(turn))
-        reply.finish, reply.usage = turn.finish, replace(turn.usage)
-        for at, made in enumerate(reply.get("tool_calls", ())):
-            reply["tool_calls"][at] = own = ReplyCall(made)
+        reply.finish, reply._usage = turn.finish, turn.usage
+        for at, plain in enumerate(reply.get("tool_calls", ())):
+            reply["tool_calls"][at] = own = ReplyCall(plain)
             own.position = conversation.call
         episode.record.known[digest_of(reply)] = conversation.call
         return reply

@@ -216,10 +216,10 @@ class Episode:
                 action.fault, action.seconds = None, round(time.monotonic() - started, 3) or None
             if sandbox_of(self.env):
                 result = await note_commands(self.env, action, result, self.replay)
-            if admission and (turn := admission.go_on()):
-                self.watch.pause()
-                await turn
-                self.watch.resume()
+        if admission and (turn := admission.go_on(len(self.record.results))):
+            self.watch.pause()
+            await turn
+            self.watch.resume()
         await self._answer(action, answer, result)
 
     async def _answer(self, action: Action, answer: asyncio.Future[Message | None], result: Observation) -> None:

@@ -64,8 +64,8 @@ class Admission:
     """Given a trial's id: what to await before its tools may run, if anything."""
     step: Callable[[str, int], asyncio.Future[None] | None]
     """Given its id and `max_steps`: what to await before any step but its first, if anything."""
-    go_on: Callable[[], asyncio.Future[None] | None]
-    """What to await before the agent is given a tool's result, if anything."""
+    go_on: Callable[[int], asyncio.Future[None] | None]
+    """Given the number of its results so far: what to await before the agent is given the next, if anything."""
 
 
 @dataclass(eq=False)
