@@ -1,5 +1,6 @@
 """Writing, checking and salvaging Parquet shards. A shard's name ends in the CRC-32 of its bytes."""
 
+import io
 import re
 import zlib
 from collections.abc import Iterable, Iterator
@@ -45,7 +46,7 @@ def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[An
 
 
 def encode_shard(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
-    schema, sink, rows = SCHEMAS[table], pa.BufferOutputStream(POOL), 0
+    schema, sink, rows = SCHEMAS[table], io.BytesIO(), 0
     small = [name for name in schema.names if name not in BULKY]
     with pq.ParquetWriter(
         sink,
@@ -61,7 +62,7 @@ def encode_shard(table: Table, groups: Iterable[Any]) -> tuple[bytes, int]:
             writer.write_table(group)
             rows += len(group)
     POOL.release_unused()
-    return sink.getvalue().to_pybytes(), rows
+    return sink.getvalue(), rows
 
 
 def shard_name(table: Table, number: int, data: bytes) -> str:

@@ -21,7 +21,7 @@ from tests.support import loop_agent
 
 AGENTS = {"built-in": "tool-calling", "function": loop_agent.__file__}
 LIVE = 100
-CPU_SIZES, MEMORY_SIZES = (200, 1000), (500, 2000)
+CPU_SIZES, MEMORY_SIZES = (600, 1600), (1000, 3000)
 HELD, PEAK = 1.25, 1.6
 SHARED_BYTES = len(orjson.dumps([SYSTEM, TOOLS]))
 GIB = 1 << 30

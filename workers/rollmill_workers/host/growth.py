@@ -83,13 +83,13 @@ class Growth:
 
     def _measure_step(self, use: Use) -> None:
         """The average so far, or what the latest steps took if that is more."""
-        grown = use.held - self._bytes_at_mark
-        if grown > use.room * _NOTABLE:
-            lately = grown / max(_FEWEST_STEPS, self._taken - self._taken_at_mark)
-            self._step_bytes = max(use.held / max(_FEWEST_STEPS, self._live_steps + use.live), lately)
-        elif grown >= 0:
-            return
-        self._bytes_at_mark, self._taken_at_mark = use.held, self._taken
+        grown, taken = use.held - self._bytes_at_mark, max(1, self._taken - self._taken_at_mark)
+        notable = use.room * _NOTABLE
+        # Growth may have had another cause, such as writing a shard. Steps that then add little show it.
+        lately = grown / max(_FEWEST_STEPS, taken) if grown > notable else min(self._step_bytes, notable / taken)
+        self._step_bytes = max(lately, use.held / max(_FEWEST_STEPS, self._live_steps + use.live))
+        if abs(grown) > notable:
+            self._bytes_at_mark, self._taken_at_mark = use.held, self._taken
 
     def _oldest(self, free: float) -> set[str]:
         chosen: set[str] = set()

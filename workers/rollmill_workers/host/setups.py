@@ -108,6 +108,7 @@ class Setups:
             tool_turn=self._tool_turn,
             keep_image=None if self._job.images_in_rows else self._keep_image,
             images_in_rows=self._job.images_in_rows,
+            only_appends=cell.strategy.use == "tool-calling",
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:

@@ -104,7 +104,6 @@ class AgentModel(Role):
         try:
             if not isinstance(messages, list | tuple) or not messages:
                 raise TypeError(_NO_MESSAGES)
-            messages = with_names(messages)
             conversation, request = self._prepare(messages, tools, sampling)
             key, caller = self._identify(conversation.sampler, conversation.prompt.digest, conversation.chain)
             episode.steps += counted
@@ -137,7 +136,7 @@ class AgentModel(Role):
     async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
         episode = self._episode
         assert episode.replay
-        system, messages = split_system(messages)
+        system, messages = split_system(with_names(messages))
         messages = self._reviser.apply(messages) if self._reviser else messages
         episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
         try:
@@ -169,28 +168,21 @@ class AgentModel(Role):
         sampler = episode.setup.samplers[self._name]
         if sampling and sampler.vary:
             sampler = sampler.vary(sampling)
-        toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
-        system, messages = split_system(messages)
-        prompt = shared_prompt(system, toolset or (toolset_of(tools) if tools else NO_TOOLS))
-        if self._reviser:
-            messages = self._reviser.apply(messages)
-
-        # Encoding it all again is quick, and notices a message that was edited in place.
-        encoded, hasher = _packed(messages), xxh3_64()
-        similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
-        for conversation in reversed(similar):
-            if conversation.count <= len(messages):
-                hasher.update(encoded[: conversation.size])
-                if conversation.digest == hasher.intdigest():
-                    self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
-                    break
-                hasher.reset()
+        if self._conversations and episode.setup.only_appends and not self._reviser:
+            conversation, similar = self._conversations.pop(), []
+            new = with_names(messages[len(conversation.prompt.system) + conversation.count :])
         else:
-            conversation = _Conversation(sampler, prompt)
+            toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
+            system, messages = split_system(with_names(messages))
+            prompt = shared_prompt(system, toolset or (toolset_of(tools) if tools else NO_TOOLS))
+            if self._reviser:
+                messages = self._reviser.apply(messages)
+            similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
+            conversation = self._extended_by(messages, similar, sampler, prompt)
+            new = messages[conversation.count :]
 
-        hasher.update(encoded[conversation.size :])
         added, written = [], {}
-        for message in messages[conversation.count :]:
+        for message in new:
             added.append(digest := digest_of(message))
             conversation.chain = xxh3_64_intdigest(digest.to_bytes(8), conversation.chain)
             position = record.known.get(digest)
@@ -212,11 +204,28 @@ class AgentModel(Role):
                 min(len(earlier), len(added)),
             )
             request.added = request.added[request.shared :]
-        elif request.base == NONE and system != episode.system:
-            request.system = prompt.system
-        conversation.count, conversation.size = len(messages), len(encoded)
-        conversation.digest = hasher.intdigest()
+        elif request.base == NONE and conversation.prompt.system != episode.system:
+            request.system = conversation.prompt.system
+        conversation.count += len(new)
         return conversation, request
+
+    def _extended_by(
+        self, messages: Sequence[Message], similar: list[_Conversation], sampler: Sampler, prompt: SharedPrompt
+    ) -> _Conversation:
+        """The latest that the messages begin with, or a new one. Packing them all notices an edit in place."""
+        packed, hasher = _packed(messages), xxh3_64()
+        for conversation in reversed(similar):
+            if conversation.count <= len(messages):
+                hasher.update(packed[: conversation.size])
+                if conversation.digest == hasher.intdigest():
+                    self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
+                    break
+                hasher.reset()
+        else:
+            conversation = _Conversation(sampler, prompt)
+        hasher.update(packed[conversation.size :])
+        conversation.size, conversation.digest = len(packed), hasher.intdigest()
+        return conversation
 
     def _show(self, content: Parts) -> None:
         episode = self._episode

@@ -90,6 +90,8 @@ class Setup:
     tool_turn: ToolTurn | None = None
     keep_image: Callable[[Image], None] | None = None
     images_in_rows: bool = False
+    only_appends: bool = False
+    """The agent is one of ours that never changes a message once it is sent, nor its tools."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def keep(self, content: T) -> T:
