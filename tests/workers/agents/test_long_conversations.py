@@ -68,7 +68,7 @@ def test_giving_up_on_an_action_that_is_held_back_is_an_error(model, tmp_path, m
         return growth.room
 
     monkeypatch.setattr(Growth, "step", held_until_it_gives_up)
-    monkeypatch.setattr(episode, "_NOTICEABLE_S", 0)
+    monkeypatch.setattr(episode, "NOTICEABLE_S", 0)
     result = run(sweep_on(model, SUITE, agent={"strategy": write(tmp_path, impatient=IMPATIENT)}), tmp_path / "run")
     assert not rows(result)
     assert "waited for the worker to have room" in rows(result, "errors")[0]["error"]

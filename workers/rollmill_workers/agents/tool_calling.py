@@ -1,4 +1,4 @@
-"""The default agent: the model's own tool calls, in a loop. `Setup.only_appends` relies on it to edit no message."""
+"""The default agent: the model's own tool calls, in a loop. `Setup.only_appends` relies on how it uses `messages`."""
 
 from rollmill_workers.trial.api import Trial
 

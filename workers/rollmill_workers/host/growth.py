@@ -41,6 +41,8 @@ class Growth:
         self._live_steps = self._max_steps = self._taken = 0
         self._allowance = _FEWEST_STEPS
         self._waiting: deque[tuple[str, asyncio.Future[None]]] = deque()
+        self._waking = 0
+        """Trials that have been let through since the last turn of the event loop."""
         self._timer: asyncio.TimerHandle | None = None
         self._looked_at = self._moved_at = 0.0
         self._taken_at_look = self._taken_at_mark = 0
@@ -78,7 +80,7 @@ class Growth:
         self._measure_step(use)
         free = use.room - use.held
         self.going_on = self._oldest(free / 2) if self._steps and free < use.room * (1 - self._short) else None
-        self._allowance = max(_FEWEST_STEPS, int(free / _UNSEEN_BYTES)) - use.unseen_steps
+        self._allowance = max(_FEWEST_STEPS, int(free / _UNSEEN_BYTES)) - use.unseen_steps - self._waking
         self._release()
 
     def _measure_step(self, use: Use) -> None:
@@ -117,10 +119,15 @@ class Growth:
                 continue
             if trial_id not in self._steps or self._take(trial_id):  # a task may outlive its trial
                 turn.set_result(None)
+                turn.get_loop().call_soon(self._woke)
+                self._waking += 1
             else:
                 passed_over.append(waiter)
         self._waiting.extendleft(reversed(passed_over))
         self._look_later()
+
+    def _woke(self) -> None:
+        self._waking -= 1
 
     def _look_later(self) -> None:
         if self._waiting and not self._timer:

@@ -168,9 +168,10 @@ class AgentModel(Role):
         sampler = episode.setup.samplers[self._name]
         if sampling and sampler.vary:
             sampler = sampler.vary(sampling)
-        if self._conversations and episode.setup.only_appends and not self._reviser:
-            conversation, similar = self._conversations.pop(), []
-            new = with_names(messages[len(conversation.prompt.system) + conversation.count :])
+        # Only a replay and a reviser read the earlier messages of an agent that never edits them.
+        taken = messages if episode.setup.only_appends and not (self._reviser or episode.replay) else None
+        if taken and self._conversations:
+            conversation, similar, new = self._conversations.pop(), [], with_names(messages)
         else:
             toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
             system, messages = split_system(with_names(messages))
@@ -207,6 +208,8 @@ class AgentModel(Role):
         elif request.base == NONE and conversation.prompt.system != episode.system:
             request.system = conversation.prompt.system
         conversation.count += len(new)
+        if isinstance(taken, list):
+            taken.clear()
         return conversation, request
 
     def _extended_by(

@@ -109,7 +109,7 @@ class Trial:
         if not isinstance(text, str | None):
             raise TypeError(f"respond takes the words to say, such as reply['content'], not {type(text)}.")
         episode, words = self._episode, text or ""
-        position = episode.reply_saying(words) if reply is None else self._position_of(reply)
+        position = episode.record.reply_saying(words) if reply is None else self._position_of(reply)
         return await episode.act(Action(None, words, None, position))
 
     def _position_of(self, reply: Message) -> int:

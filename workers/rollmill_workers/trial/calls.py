@@ -39,11 +39,6 @@ def split_system(messages: Sequence[Message]) -> tuple[tuple[str, ...], Sequence
     return tuple([text_of(message["content"]) for message in messages[:count]]), messages[count:]
 
 
-def _follows_own_call(episode: Episode) -> bool:
-    latest = episode.record.events[-1]
-    return type(latest) is ModelCall and latest.request is not None
-
-
 class Role:
     """One role's calls in one trial."""
 
@@ -75,7 +70,7 @@ class Role:
         watch.pause()
         try:
             # An agent may also grow by calls alone. After an action, that was the step.
-            if self._name == AGENT and _follows_own_call(episode) and (room := episode.next_step()):
+            if self._follows_own_call() and (room := episode.setup.step(episode.lease)):
                 await self._wait_for_memory(room, caller)
             turn = await sampler.model.reply(chat, caller)
         except CallError as error:
@@ -92,6 +87,10 @@ class Role:
         watch.replied(turn.latency_s)
         self._caller.replica, self._caller.first_prompt = caller.replica, caller.first_prompt
         return turn
+
+    def _follows_own_call(self) -> bool:
+        events = self._episode.record.events
+        return self._name == AGENT and type(events[-1]) is ModelCall and events[-1].request is not None
 
     async def _wait_for_memory(self, room: asyncio.Future[None], caller: Caller) -> None:
         watch, caller.waiting = self._episode.watch, "memory"

@@ -4,6 +4,7 @@ import traceback
 
 from rollmill_envs.blocking.wrong_thread import thread_advice
 from rollmill_envs.errors import InfrastructureError
+from rollmill_envs.grade import CheckResult, Grade
 from rollmill_envs.running.failures import is_outage
 from rollmill_workers.models.turn import CallError
 from rollmill_workers.trial.events import NONE, End
@@ -27,6 +28,12 @@ class GenerateFailed(CallError):
 
 class ParseFailed(InfrastructureError):
     """Its `parse` raised on what was sampled."""
+
+
+def grade_of_crash(trace: str) -> Grade:
+    lines = (line.strip(" |") for line in reversed(trace.splitlines()))
+    cause = next(line for line in lines if line.strip("+-"))  # an exception group is drawn in a frame
+    return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", cause)])
 
 
 def outcome_of(error: BaseException) -> End | AgentFailed:

@@ -11,14 +11,14 @@ from collections.abc import Awaitable, Callable, Sequence
 from typing import Any, NoReturn
 
 from rollmill_envs.content import as_content, with_names, with_urls
-from rollmill_envs.grade import CheckResult, Grade
+from rollmill_envs.grade import Grade
 from rollmill_envs.protocol import Ending, Environment, Message, Observation
 from rollmill_envs.running.sandboxed import sandbox_of
 from rollmill_workers.messages import Lease
 from rollmill_workers.models.turn import CallError, Turn
 from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.trial.commands import note_commands, note_files
-from rollmill_workers.trial.crashes import AgentFailed, outcome_of
+from rollmill_workers.trial.crashes import AgentFailed, grade_of_crash, outcome_of
 from rollmill_workers.trial.events import NONE, Action, End, Event, ModelCall, Opening, digest_of
 from rollmill_workers.trial.faults import FAULTS, draw_fault
 from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
@@ -26,15 +26,13 @@ from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.replay import Replay
 from rollmill_workers.trial.setup import OpenGateway, Setup
 from rollmill_workers.trial.transcript import Transcript, result_message
-from rollmill_workers.trial.watch import AGENT_CODE, Watch
+from rollmill_workers.trial.watch import AGENT_CODE, GAVE_UP_WHEN_HELD, NOTICEABLE_S, Watch
 
 RESET, RESPOND, GRADE, CLOSE = (f"the environment's {step}" for step in ("reset", "respond", "grade", "close"))
 _CUT = {"length": "output_limit", "refusal": "refusal"}
 _GRACE_S = 5.0
 """For an agent's own clean-up, once it has been told that the episode is over."""
 _MOST_EVENTS = 100_000
-_NOTICEABLE_S = 0.1
-_GAVE_UP = "The agent gave up on an action that had waited for the worker to have room. Lower run.concurrency."
 
 
 class Episode:
@@ -131,9 +129,7 @@ class Episode:
 
     async def grade(self, end: End, transcript: Transcript) -> Grade:
         if end.traceback:
-            lines = (line.strip(" |") for line in reversed(end.traceback.splitlines()))
-            cause = next(line for line in lines if line.strip("+-"))  # an exception group is drawn in a frame
-            return Grade(0.0, False, [CheckResult("the agent ran", False, "goal", cause)])
+            return grade_of_crash(end.traceback)
         self.watch.begin(GRADE)
         grade = await self.env.grade(
             Ending(end.stop_reason, transcript.for_graders(), self.system, transcript.raw_reply)
@@ -196,7 +192,7 @@ class Episode:
             return
         if self.replay:
             self.replay.busy += 1
-        if self.record.results and (action.tool or self.env.has_user) and (turn := self.next_step()):
+        if self.record.results and (action.tool or self.env.has_user) and (turn := self.setup.step(self.lease)):
             await self.watch.hold(turn)
         if action.tool is None:
             self.watch.begin(RESPOND)
@@ -274,10 +270,6 @@ class Episode:
             action.fault = draw_fault(self.setup.faults, self.lease.seed, self.tool_calls - 1)
         return FAULTS[action.fault] if action.fault and action.fault != "timeout" else None
 
-    def next_step(self) -> asyncio.Future[None] | None:
-        admission = self.setup.admission
-        return admission.step(self.lease.trial_id, self.setup.settings.max_steps) if admission else None
-
     def turn_at(self, position: int) -> Turn | None:
         call = None if position == NONE else self.record.events[position]
         return call.turn if type(call) is ModelCall else None
@@ -297,8 +289,8 @@ class Episode:
             self._wake()
             return await answer
         except asyncio.CancelledError:
-            if self.watch.held_s - held_s > _NOTICEABLE_S and not self.end:
-                self.abort(AgentFailed(_GAVE_UP))
+            if self.watch.held_s - held_s > NOTICEABLE_S and not self.end:
+                self.abort(AgentFailed(GAVE_UP_WHEN_HELD))
             raise
         finally:
             self.end_operation()
@@ -357,7 +349,7 @@ class Episode:
                     raise TypeError(f"An agent returns its final reply as a string, or None, not {type(words)}.")
                 if self.gateway:  # before the user can end the episode
                     self.gateway.explain(End("finished"))
-                await self.act(Action(None, words, None, self.reply_saying(words)))
+                await self.act(Action(None, words, None, self.record.reply_saying(words)))
             self.agent_ended(End("finished"))
         except GeneratorExit:
             raise
@@ -371,16 +363,6 @@ class Episode:
         for action in actions:
             await self.act(action)
         self.finish(End(end.stop_reason, end.reply, end.traceback))
-
-    def reply_saying(self, words: str) -> int:
-        """The position of the latest of the agent's replies that is just these words."""
-        events = self.record.events
-        for position in range(len(events) - 1, -1, -1):
-            call = events[position]
-            turn = call.turn if type(call) is ModelCall and call.request else None
-            if turn and turn.text == words and not turn.calls and turn.finish != "overflow":
-                return position
-        return NONE
 
     def _stop_agent(self) -> None:
         for _, answer in self._actions:

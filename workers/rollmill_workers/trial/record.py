@@ -4,7 +4,7 @@ from rollmill_envs.content import Parts
 from rollmill_envs.protocol import Observation
 from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import UserCall
-from rollmill_workers.trial.events import NONE, End, Event, Opening, pack
+from rollmill_workers.trial.events import NONE, End, Event, ModelCall, Opening, pack
 from rollmill_workers.trial.journal import Journal
 
 
@@ -49,6 +49,16 @@ class Record:
         self.user_calls = self.user_calls or []
         done = len(self.results) if opened else NONE
         self.user_calls.append(UserCall(done, name, arguments, text, bool(result.error), result.exception))
+
+    def reply_saying(self, words: str) -> int:
+        """The position of the latest of the agent's replies that is just these words."""
+        events = self.events
+        for position in range(len(events) - 1, -1, -1):
+            call = events[position]
+            turn = call.turn if type(call) is ModelCall and call.request else None
+            if turn and turn.text == words and not turn.calls and turn.finish != "overflow":
+                return position
+        return NONE
 
     def set_grading_failed(self, failed: bool) -> None:
         for position, event in enumerate(self.events):

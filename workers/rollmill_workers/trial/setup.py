@@ -11,6 +11,7 @@ from rollmill_envs.images import Image
 from rollmill_envs.protocol import BaseSuite, Prompt, T
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.job import Fork
+from rollmill_workers.messages import Lease
 from rollmill_workers.models.chat import ChatModel
 from rollmill_workers.models.turn import ToolCall
 from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
@@ -91,8 +92,11 @@ class Setup:
     keep_image: Callable[[Image], None] | None = None
     images_in_rows: bool = False
     only_appends: bool = False
-    """The agent is one of ours that never changes a message once it is sent, nor its tools."""
+    """The agent is ours, and never reads or edits a message once it is sent. So `chat` may take them off its list."""
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
+
+    def step(self, lease: Lease) -> asyncio.Future[None] | None:
+        return self.admission.step(lease.trial_id, self.settings.max_steps) if self.admission else None
 
     def keep(self, content: T) -> T:
         """Have the run store the images of a message that goes on record."""

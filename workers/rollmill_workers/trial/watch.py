@@ -13,6 +13,9 @@ ToolTurn = Callable[[str, float], Awaitable[None]]
 AGENT_CODE = "the agent's own code"
 LOOKS = 8
 """A worker looks at its trials so often within `run.tool_timeout`. A process that was paused has not been looking."""
+NOTICEABLE_S = 0.1
+"""An agent that gives up on an action that was held back for longer might have waited for the tool alone."""
+GAVE_UP_WHEN_HELD = "The agent gave up on an action that had waited for the worker to have room. Lower run.concurrency."
 _SLACK, _MOST_SLACK_S = 0.2, 0.01
 """The first synchronous call after a reply may wait for this share of its latency, up to this limit."""
 
