@@ -51,15 +51,16 @@ def model():
         yield served
 
 
-def test_requests_and_rows_are_the_same_whether_texts_are_copied_or_not(model, tmp_path, monkeypatch):
-    sweep = sweep_on(model, SUITE, agent={"strategy": write(tmp_path, editing=EDITING)})
+@pytest.mark.parametrize("edits", [True, False])
+def test_requests_and_rows_are_the_same_whether_texts_are_copied_or_not(model, tmp_path, monkeypatch, edits):
+    sweep = sweep_on(model, SUITE, agent={"strategy": write(tmp_path, editing=EDITING) if edits else "tool-calling"})
     (copied,) = rows(run(sweep, tmp_path / "copied"))
     requests, model.requests = model.requests, []
     monkeypatch.setattr(chat, "_COPIED_BYTES", 0)
     (once,) = rows(run(sweep, tmp_path / "once"))
     assert model.requests == requests and once["messages"] == copied["messages"] and once["passed"]
     results = [message["content"] for message in requests[-1]["messages"] if message["role"] == "tool"]
-    assert results == ["edited " * 50, TEXTS[1], "half \ufffd" * 50, "short"]
+    assert results == ["edited " * 50 if edits else TEXTS[0], TEXTS[1], "half \ufffd" * 50, "short"]
 
 
 def test_giving_up_on_an_action_that_is_held_back_is_an_error(model, tmp_path, monkeypatch):

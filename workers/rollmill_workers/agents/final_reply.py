@@ -22,7 +22,7 @@ def final_reply(stdout: str, record: Record) -> str | None:
     for turn in reversed(turns):
         if words and turn.text.strip() == words:
             return turn.text
-    if turns and _is_a_log(words, turns, map(as_text, record.results)):
+    if turns and _is_a_log(words, turns, map(as_text, record.contents())):
         words = _last_words(turns[-1])
     return words or None
 

@@ -11,7 +11,7 @@ from rollmill_envs.content import ImagePart, Parts, images_in, with_urls
 from rollmill_envs.protocol import Message, Prompt
 from rollmill_workers.models.apis.images import IMAGE_DATA, without_images
 from rollmill_workers.models.turn import Caller, Turn, assistant_message
-from rollmill_workers.models.wire.codec import Pieces
+from rollmill_workers.models.wire.codec import Pieces, encode
 
 if TYPE_CHECKING:
     from rollmill_workers.models.apis.dialect import Dialect, Opening
@@ -113,6 +113,13 @@ class Chat:
             turn = replace(turn, text=turn.written)
         self._append(self._dialect.turn(turn, self, len(self.pieces)), turn.text)
 
+    def let_go_of(self, text: object) -> bytes | None:
+        """If the latest message's text is a piece of its own, put its encoding in its place, and return that."""
+        if len(self.pieces) < 2 or self.pieces[-2] is not text:
+            return None
+        self.pieces[-2] = encoded = encode(text)
+        return encoded
+
     def sampled(self, turn: Turn, ids: "array[int] | None") -> None:
         """In a feed: the ids of this chat's prompt and of `turn`, its reply, which the next prompt may extend."""
 
@@ -150,7 +157,7 @@ class MessageChat(Chat):
     """For a model in this process, which needs messages and not the bytes of a request."""
 
     def __init__(self, prompt: Prompt) -> None:
-        self.prompt, self._copied = prompt, 0
+        self.prompt, self.pieces, self._copied = prompt, [], 0
         self.system: list[Message] = (
             [{"role": "system", "content": "\n\n".join(prompt.system)}] if prompt.system else []
         )

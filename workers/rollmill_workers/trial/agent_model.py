@@ -194,6 +194,10 @@ class AgentModel(Role):
                 if type(content := message.get("content")) is list:
                     self._show(content)
                 conversation.chat.add(message)
+                # Python takes up to 4 bytes for each character of such a text, and keeps its UTF-8 as well.
+                is_wide = taken and type(content) is str and not content.isascii()
+                if is_wide and (encoded := conversation.chat.let_go_of(content)):
+                    record.keep_encoded(content, encoded)
             if position is None:
                 written[digest] = encode(message)
         request = Request(conversation.call, conversation.count, tuple(added), tuple(written.values()))
@@ -299,7 +303,7 @@ class _Reviser:
 
     def apply(self, messages: Sequence[Message]) -> Sequence[Message]:
         episode = self._episode
-        original = self._transcript.update(episode.record.events, episode.record.results)
+        original = self._transcript.update(episode.record.events, episode.record.contents())
         if len(original) > len(self._shown):
             self._shown += original[len(self._shown) :]
             try:

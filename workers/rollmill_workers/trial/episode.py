@@ -143,7 +143,7 @@ class Episode:
         transcript = Transcript(self.opening, self.setup.suite.info.rules.name_tool_messages)
         events = self.record.events
         unrecorded = [self.end] if self.end and not self.ended else []
-        transcript.update([*events, *unrecorded], self.record.results)
+        transcript.update([*events, *unrecorded], self.record.contents())
         return transcript
 
     @property

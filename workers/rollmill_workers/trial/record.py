@@ -1,5 +1,7 @@
 """A live trial's record."""
 
+import orjson
+
 from rollmill_envs.content import Parts
 from rollmill_envs.protocol import Observation
 from rollmill_workers.messages import JournalEntry
@@ -25,8 +27,8 @@ class Record:
     def __init__(self, trial_id: str, journal: Journal | None, restarts: int) -> None:
         self._trial_id, self._journal, self.restarts = trial_id, journal, restarts
         self.events: list[Event] = []
-        self.results: list[str | Parts | None] = []
-        """The content of each action's result."""
+        self.results: list[str | Parts | bytes | None] = []
+        """The content of each action's result. Bytes are a text in JSON."""
         self.user_calls: list[UserCall] | None = None
         """With their results. Until the row is made, `message` counts the actions that were complete."""
         self.known: dict[int, int] = {}
@@ -49,6 +51,16 @@ class Record:
         self.user_calls = self.user_calls or []
         done = len(self.results) if opened else NONE
         self.user_calls.append(UserCall(done, name, arguments, text, bool(result.error), result.exception))
+
+    def contents(self) -> list[str | Parts | None]:
+        return [orjson.loads(result) if isinstance(result, bytes) else result for result in self.results]
+
+    def keep_encoded(self, text: object, encoded: bytes) -> None:
+        """Hold a recent result as the bytes that a chat holds anyway."""
+        for at in reversed(range(len(self.results))):
+            if self.results[at] is text:
+                self.results[at] = encoded
+                return
 
     def reply_saying(self, words: str) -> int:
         """The position of the latest of the agent's replies that is just these words."""
