@@ -63,11 +63,9 @@ class Long:
     async def all_at_once(self, agent, trials, workers=1):
         """Bytes in use with every trial in its last tool, and the most until all have sent a request and ended."""
         with harness.scratch() as folder:
-            self.mock.calls, parked, peak = 0, None, 0
+            parked, peak = None, 0
             run = asyncio.create_task(self.rollmill(agent, trials, trials, workers, park=str(folder)))
             while not run.done() and parked is None:
-                if self.mock.calls:
-                    (folder / "playing").touch()
                 if sum(int(count.read_text() or 0) for count in folder.glob("*.count")) == trials:
                     await asyncio.sleep(1)
                     parked = harness.total_rss(family := harness.descendants())
@@ -115,7 +113,7 @@ async def live(long, options):
     parked, peak = await long.all_at_once(options.agent[0], options.live, workers=2)
     whole = options.live * long.mock.conversation_bytes
     print(f"{options.live:,} live at once in {parked / GIB:.2f} GiB, and {peak / GIB:.2f} at the peak, Ray included")
-    yield harness.verdict("the peak against the conversations", peak / whole, "x", PEAK)
+    yield harness.verdict("the peak, less a GiB for start-up", (peak - GIB) / whole, "x", PEAK)
 
 
 async def main():

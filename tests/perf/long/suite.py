@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from tests.perf.long import text
-from tests.perf.loop8.suite import suite_with
+from tests.perf.loop8.suite import SOLVED, suite_with
 from tests.perf.scale.suite import Lot
 
 
@@ -13,7 +13,7 @@ def suite(park: Path | None = None):
 
     async def amend_and_park(db, order_id: str, quantity: int, note: str) -> str:
         result = amend(db, order_id, quantity, note)
-        if text.is_last(quantity) and (park / "playing").exists():  # and not while the solutions are checked
+        if text.is_last(quantity) and note != SOLVED:
             await Lot.park(park)
         return result
 

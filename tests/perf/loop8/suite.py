@@ -7,6 +7,8 @@ from rollmill_envs.tools import Tool
 from tests.perf.loop8 import workload
 
 TASKS = 100
+SOLVED = "a solution"
+"""The note by which a tool can tell that no model has called it."""
 
 
 def amend(db, order_id: str, quantity: int, note: str) -> str:
@@ -15,7 +17,7 @@ def amend(db, order_id: str, quantity: int, note: str) -> str:
 
 def suite_with(function):
     tool = Tool.from_function(function, description=workload.TOOL_DESCRIPTION)
-    solution = [call(name, **arguments) for name, arguments in workload.CALLS]
+    solution = [call(name, **arguments | {"note": SOLVED}) for name, arguments in workload.CALLS]
     return Suite(
         name="loop8",
         system=workload.SYSTEM,
