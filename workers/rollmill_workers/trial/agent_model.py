@@ -1,6 +1,7 @@
 """`trial.model`: a model that takes any messages, and encodes and records only those that are new."""
 
 import asyncio
+import sys
 import time
 from collections import defaultdict, deque
 from collections.abc import Mapping, Sequence
@@ -8,7 +9,7 @@ from typing import Any
 
 import msgspec
 from msgspec.structs import replace
-from xxhash import xxh3_64_intdigest
+from xxhash import xxh3_64, xxh3_64_intdigest
 
 from rollmill_envs.content import Parts, images_in, with_names
 from rollmill_envs.protocol import Environment, Message
@@ -38,11 +39,15 @@ _NO_IMAGES = "A feed's policy cannot be shown an image: its trainer gets token i
 class Reply(dict[str, Any]):
     """An assistant message in OpenAI chat form."""
 
-    __slots__ = ("finish", "usage")
+    __slots__ = ("_usage", "finish")
+    _usage: Usage
     finish: Finish
     """`stop`, `length` or `refusal`."""
-    usage: Usage
-    """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
+
+    @property
+    def usage(self) -> Usage:
+        """Token counts: `input`, `output`, `cached` and `reasoning`. None where the server gave none."""
+        return replace(self._usage)  # the record's own is not for editing
 
 
 class ReplyCall(dict[str, Any]):
@@ -99,7 +104,6 @@ class AgentModel(Role):
         try:
             if not isinstance(messages, list | tuple) or not messages:
                 raise TypeError(_NO_MESSAGES)
-            messages = with_names(messages)
             conversation, request = self._prepare(messages, tools, sampling)
             key, caller = self._identify(conversation.sampler, conversation.prompt.digest, conversation.chain)
             episode.steps += counted
@@ -132,7 +136,7 @@ class AgentModel(Role):
     async def _stored(self, key: int, messages: Sequence[Message]) -> ModelCall | None:
         episode = self._episode
         assert episode.replay
-        system, messages = split_system(messages)
+        system, messages = split_system(with_names(messages))
         messages = self._reviser.apply(messages) if self._reviser else messages
         episode.watch.pause()  # this stands for the wait for a model, and has a limit of its own
         try:
@@ -164,26 +168,22 @@ class AgentModel(Role):
         sampler = episode.setup.samplers[self._name]
         if sampling and sampler.vary:
             sampler = sampler.vary(sampling)
-        toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
-        system, messages = split_system(messages)
-        prompt = shared_prompt(system, toolset or (toolset_of(tools) if tools else NO_TOOLS))
-        if self._reviser:
-            messages = self._reviser.apply(messages)
-
-        # Encoding it all again is quick, and notices a message that was edited in place.
-        encoded = _packed(messages)
-        similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
-        for conversation in reversed(similar):
-            if conversation.count <= len(messages) and conversation.digest == xxh3_64_intdigest(
-                encoded[: conversation.size]
-            ):
-                self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
-                break
+        # Only a replay and a reviser read the earlier messages of an agent that never edits them.
+        taken = messages if episode.setup.only_appends and not (self._reviser or episode.replay) else None
+        if taken and self._conversations:
+            conversation, similar, new = self._conversations.pop(), [], with_names(messages)
         else:
-            conversation = _Conversation(sampler, prompt)
+            toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
+            system, messages = split_system(with_names(messages))
+            prompt = shared_prompt(system, toolset or (toolset_of(tools) if tools else NO_TOOLS))
+            if self._reviser:
+                messages = self._reviser.apply(messages)
+            similar = [known for known in self._conversations if known.prompt is prompt and known.sampler is sampler]
+            conversation = self._extended_by(messages, similar, sampler, prompt)
+            new = messages[conversation.count :]
 
         added, written = [], {}
-        for message in messages[conversation.count :]:
+        for message in new:
             added.append(digest := digest_of(message))
             conversation.chain = xxh3_64_intdigest(digest.to_bytes(8), conversation.chain)
             position = record.known.get(digest)
@@ -194,6 +194,10 @@ class AgentModel(Role):
                 if type(content := message.get("content")) is list:
                     self._show(content)
                 conversation.chat.add(message)
+                # Python takes up to 4 bytes for each character of such a text, and keeps its UTF-8 as well.
+                is_wide = taken and type(content) is str and not content.isascii()
+                if is_wide and (encoded := conversation.chat.let_go_of(content)):
+                    record.keep_encoded(content, encoded)
             if position is None:
                 written[digest] = encode(message)
         request = Request(conversation.call, conversation.count, tuple(added), tuple(written.values()))
@@ -205,11 +209,30 @@ class AgentModel(Role):
                 min(len(earlier), len(added)),
             )
             request.added = request.added[request.shared :]
-        elif request.base == NONE and system != episode.system:
-            request.system = prompt.system
-        conversation.count, conversation.size = len(messages), len(encoded)
-        conversation.digest = xxh3_64_intdigest(encoded)
+        elif request.base == NONE and conversation.prompt.system != episode.system:
+            request.system = conversation.prompt.system
+        conversation.count += len(new)
+        if isinstance(taken, list):
+            taken.clear()
         return conversation, request
+
+    def _extended_by(
+        self, messages: Sequence[Message], similar: list[_Conversation], sampler: Sampler, prompt: SharedPrompt
+    ) -> _Conversation:
+        """The latest that the messages begin with, or a new one. Packing them all notices an edit in place."""
+        packed, hasher = _packed(messages), xxh3_64()
+        for conversation in reversed(similar):
+            if conversation.count <= len(messages):
+                hasher.update(packed[: conversation.size])
+                if conversation.digest == hasher.intdigest():
+                    self._conversations.remove(conversation)  # until its call ends, since a retry sends it again
+                    break
+                hasher.reset()
+        else:
+            conversation = _Conversation(sampler, prompt)
+        hasher.update(packed[conversation.size :])
+        conversation.size, conversation.digest = len(packed), hasher.intdigest()
+        return conversation
 
     def _show(self, content: Parts) -> None:
         episode = self._episode
@@ -234,7 +257,9 @@ class AgentModel(Role):
             conversation.chat.sampled(turn, log.latest)
         if not stored:
             turn.truncated = looks_truncated(conversation.chat, turn, episode.turn_at(conversation.call))
-        turn.tokens = None
+        turn.tokens, turn.model = None, turn.model and sys.intern(turn.model)
+        for made in turn.calls:
+            made.name = sys.intern(made.name)
         conversation.call = len(episode.record.events)
         self._conversations = [*self._conversations[1 - _KEPT_CONVERSATIONS :], conversation]
         self._complete(call)
@@ -244,9 +269,9 @@ class AgentModel(Role):
         if turn.finish == "overflow":
             raise ContextOverflow("The messages do not fit the model's context window.")
         reply = Reply(assistant_message(turn))
-        reply.finish, reply.usage = turn.finish, replace(turn.usage)
-        for at, made in enumerate(reply.get("tool_calls", ())):
-            reply["tool_calls"][at] = own = ReplyCall(made)
+        reply.finish, reply._usage = turn.finish, turn.usage
+        for at, plain in enumerate(reply.get("tool_calls", ())):
+            reply["tool_calls"][at] = own = ReplyCall(plain)
             own.position = conversation.call
         episode.record.known[digest_of(reply)] = conversation.call
         return reply
@@ -278,7 +303,7 @@ class _Reviser:
 
     def apply(self, messages: Sequence[Message]) -> Sequence[Message]:
         episode = self._episode
-        original = self._transcript.update(episode.record.events, episode.record.results)
+        original = self._transcript.update(episode.record.events, episode.record.contents())
         if len(original) > len(self._shown):
             self._shown += original[len(self._shown) :]
             try:

@@ -14,10 +14,10 @@ from rollmill_envs.grade import JudgeReply
 from rollmill_envs.protocol import ActingModel, Message, Observation, T, bad_arguments
 from rollmill_workers.models.apis.dialect import text_of
 from rollmill_workers.models.chat import Chat
-from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, assistant_message
+from rollmill_workers.models.turn import ON_THE_WIRE, Caller, CallError, Remedy, Turn, assistant_message
 from rollmill_workers.models.wire.codec import parse_arguments
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.events import JUDGE, ModelCall, digest_of
+from rollmill_workers.trial.events import AGENT, JUDGE, ModelCall, digest_of
 from rollmill_workers.trial.prompts import NO_TOOLS, Toolset, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
 
@@ -69,6 +69,9 @@ class Role:
         watch.caller = caller
         watch.pause()
         try:
+            # An agent may also grow by calls alone. After an action, that was the step.
+            if self._follows_own_call() and (room := episode.setup.step(episode.lease)):
+                await self._wait_for_memory(room, caller)
             turn = await sampler.model.reply(chat, caller)
         except CallError as error:
             self._fail(error)
@@ -84,6 +87,19 @@ class Role:
         watch.replied(turn.latency_s)
         self._caller.replica, self._caller.first_prompt = caller.replica, caller.first_prompt
         return turn
+
+    def _follows_own_call(self) -> bool:
+        events = self._episode.record.events
+        return self._name == AGENT and type(events[-1]) is ModelCall and events[-1].request is not None
+
+    async def _wait_for_memory(self, room: asyncio.Future[None], caller: Caller) -> None:
+        watch, caller.waiting = self._episode.watch, "memory"
+        before_s = watch.held_s
+        try:
+            await watch.hold(room)
+        finally:
+            caller.delayed_s += watch.held_s - before_s
+        caller.waiting = ON_THE_WIRE
 
     def _fail(self, error: CallError) -> None:
         episode = self._episode

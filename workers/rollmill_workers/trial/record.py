@@ -1,10 +1,12 @@
 """A live trial's record."""
 
+import orjson
+
 from rollmill_envs.content import Parts
 from rollmill_envs.protocol import Observation
 from rollmill_workers.messages import JournalEntry
 from rollmill_workers.rows import UserCall
-from rollmill_workers.trial.events import NONE, End, Event, Opening, pack
+from rollmill_workers.trial.events import NONE, End, Event, ModelCall, Opening, pack
 from rollmill_workers.trial.journal import Journal
 
 
@@ -25,8 +27,8 @@ class Record:
     def __init__(self, trial_id: str, journal: Journal | None, restarts: int) -> None:
         self._trial_id, self._journal, self.restarts = trial_id, journal, restarts
         self.events: list[Event] = []
-        self.results: list[str | Parts | None] = []
-        """The content of each action's result."""
+        self.results: list[str | Parts | bytes | None] = []
+        """The content of each action's result. Bytes are a text in JSON."""
         self.user_calls: list[UserCall] | None = None
         """With their results. Until the row is made, `message` counts the actions that were complete."""
         self.known: dict[int, int] = {}
@@ -49,6 +51,26 @@ class Record:
         self.user_calls = self.user_calls or []
         done = len(self.results) if opened else NONE
         self.user_calls.append(UserCall(done, name, arguments, text, bool(result.error), result.exception))
+
+    def contents(self) -> list[str | Parts | None]:
+        return [orjson.loads(result) if isinstance(result, bytes) else result for result in self.results]
+
+    def keep_encoded(self, text: object, encoded: bytes) -> None:
+        """Hold a recent result as the bytes that a chat holds anyway."""
+        for at in reversed(range(len(self.results))):
+            if self.results[at] is text:
+                self.results[at] = encoded
+                return
+
+    def reply_saying(self, words: str) -> int:
+        """The position of the latest of the agent's replies that is just these words."""
+        events = self.events
+        for position in range(len(events) - 1, -1, -1):
+            call = events[position]
+            turn = call.turn if type(call) is ModelCall and call.request else None
+            if turn and turn.text == words and not turn.calls and turn.finish != "overflow":
+                return position
+        return NONE
 
     def set_grading_failed(self, failed: bool) -> None:
         for position, event in enumerate(self.events):
