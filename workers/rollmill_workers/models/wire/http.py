@@ -2,7 +2,6 @@
 
 import errno
 import ssl
-from collections import deque
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
@@ -152,9 +151,8 @@ class Http:
         assert body is not None
         document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
         begun = False
-        _join_chunks(body)
         try:
-            while block := await body.readany():
+            while block := _take_rest(body) if body.is_eof() else await body.readany():
                 if document is not None:
                     # The label may be wrong, so the first bytes decide whether this is a stream after all.
                     document += block
@@ -225,11 +223,12 @@ def _message(route: Route, extra_header: bytes, pieces: Sequence[bytes | str]) -
     return [b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, body)), extra_header), *body]
 
 
-def _join_chunks(body: StreamReader) -> None:
-    """On a busy worker a whole reply comes with its head, and aiohttp would do its accounts once for each event."""
-    chunks = getattr(body, "_buffer", ())
-    if len(chunks) > 1:
-        body._buffer = deque([b"".join(chunks)])
+def _take_rest(body: StreamReader) -> bytes:
+    """Of a body that has ended. On a busy worker most have, and a read would do its accounts once for each event."""
+    block = b"".join(getattr(body, "_buffer", ()))
+    if block:
+        body._buffer.clear()
+    return block
 
 
 def _describe(error: Exception) -> str:
