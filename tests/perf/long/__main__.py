@@ -21,6 +21,8 @@ from tests.support import loop_agent
 
 AGENTS = {"built-in": "tool-calling", "function": loop_agent.__file__}
 LIVE = 100
+MOCK_CALLS = 5000
+"""At once. The mock is one process, with a descriptor for each connection."""
 CPU_SIZES, MEMORY_SIZES = (600, 1600), (1000, 3000)
 HELD, PEAK = 1.25, 1.6
 SHARED_BYTES = len(orjson.dumps([SYSTEM, TOOLS]))
@@ -58,6 +60,8 @@ class Long:
         sweep = harness.sweep_for(suite, self.base_url, repeats=trials // TASKS, concurrency=live, workers=workers)
         sweep["agent"]["strategy"] = AGENTS[agent]
         sweep["run"]["tool_timeout"] = 3600
+        if live > MOCK_CALLS:
+            sweep["endpoints"]["mock"]["limits"] = {"max_in_flight": MOCK_CALLS}
         return await harness.measure_sweep(sweep, passes=trials, timeout=3600, max_rss=2 * GIB + live * 600_000)
 
     async def all_at_once(self, agent, trials, workers=1):
