@@ -57,6 +57,10 @@ class Segment:
 
     def adopt(self, staged: Mapping[str, int]) -> None:
         """Take in files of frames, given with their sizes."""
+        files, root = self._folder.arrow("")
+        for file, size in zip(files.get_file_info([f"{root}/{name}" for name in staged]), staged.values(), strict=True):
+            if file.size != size:  # raised while the trials' replies are still there
+                raise OSError(f"a worker's rows in {file.path} are missing or damaged")
         self._folder.move({name: self._add_file(size) for name, size in staged.items()})
         self._open = ""  # the viewer watches only a segment's last file
 

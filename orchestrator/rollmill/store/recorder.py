@@ -5,7 +5,7 @@ One thread appends to the journal. A second commits shards and drops old replies
 
 import asyncio
 import time
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from dataclasses import dataclass, field
@@ -57,7 +57,9 @@ class _Batch:
 class Recorder:
     """After a failed write it sets `failure` and writes no more, which leaves the run as a crash would."""
 
-    def __init__(self, folder: Folder, lock: Lock, unfinished: Iterable[str], warn: Callable[[str], None]) -> None:
+    def __init__(
+        self, folder: Folder, lock: Lock, unfinished: Mapping[str, list[bytes]], warn: Callable[[str], None]
+    ) -> None:
         self._folder, self._lock = folder, lock
         self.failure: str | None = None
         self.ledger, self._spend_writer = Ledger(read_spend(folder)), SpendWriter(folder)
@@ -66,7 +68,7 @@ class Recorder:
         self._appending = ThreadPoolExecutor(1, "rollmill-journal")
         self._committing = ThreadPoolExecutor(1, "rollmill-shards")
         self.workers = Workers(folder, lock)
-        self._committer = Committer(folder, self.workers, self._committing, warn)
+        self._committer = Committer(folder, self.workers, self._committing)
 
         left = segments(folder, "results")
         last = max(chain(left, *(shard_names(folder, table) for table in TABLES)), default=0)
@@ -77,7 +79,7 @@ class Recorder:
         self._log_parts = 0
         self._started = time.strftime("%Y-%m-%dT%H-%M-%SZ", time.gmtime())
         self._ages_s = list(SHARD_AGES_S)
-        self._pending: list[asyncio.Future[None]] = [self._committer.commit(*segment) for segment in left.items()]
+        self._pending = [self._committer.commit_left(number, names, warn) for number, names in left.items()]
 
     def add_packed(self, rows: list[Packed], replies: Packed | None) -> None:
         """Queue the part of a report that is stored unread. `add` must follow at once, with its images."""
@@ -216,8 +218,7 @@ class Recorder:
         aged = time.monotonic() - self._results_since > self._ages_s[0]
         scattered = not self._folder.appendable and len(results.files) > SHARD_FILES
         if size and (aged or scattered or size > (SHARD_BYTES if over_bytes is None else over_bytes)):
-            sizes = results.files if size > WORKER_BYTES else None
-            self._pending.append(self._committer.commit(results.number, results.files, sizes))
+            self._pending.append(self._committer.commit(results.number, results.files, by_worker=size > WORKER_BYTES))
             self._ages_s = self._ages_s[1:] or self._ages_s
             self._results, size = Segment(self._folder, "results", results.number + 1), 0
         self._results_bytes = size

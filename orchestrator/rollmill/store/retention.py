@@ -4,7 +4,7 @@ Replies are kept in the order in which they came. By the time that a segment is 
 began in it have rows, so only the replies of a few are copied.
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from itertools import islice
 
@@ -31,12 +31,13 @@ class Span:
 
 
 class Retention:
-    def __init__(self, last: int, unfinished: Iterable[str]) -> None:
+    def __init__(self, last: int, unfinished: Mapping[str, list[bytes]]) -> None:
         """`last` is the newest segment that an earlier process left, with these trials' replies."""
-        trials = set(unfinished)
-        self._spans = [Span(last, len(trials)), Span(last + 2)]
+        size = sum(sum(map(len, entries)) for entries in unfinished.values())
+        # Some may never go on, as when the sweep has lost an arm, so like failed ones they are not waited for.
+        self._spans = [Span(last, len(unfinished), failed=len(unfinished), size=size), Span(last + 2)]
         """What was kept comes first, and the open segment last. Between two numbers is room for a compaction's."""
-        self._span_of = dict.fromkeys(trials, self._spans[0])
+        self._span_of = dict.fromkeys(unfinished, self._spans[0])
         """For each trial that has replies and no row, in the order of the spans."""
 
     @property

@@ -89,7 +89,7 @@ async def test_a_worker_stages_its_shard_in_the_bucket_or_else_hands_it_in(bucke
         return answers[-1]
 
     with claim(folder) as lock:
-        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder = Recorder(folder, lock, {}, pytest.fail)
         recorder.workers.add(call)
         await recorder.add([row("a", 0, 0, True)], [], [])
         await recorder.close()

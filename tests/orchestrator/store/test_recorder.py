@@ -47,12 +47,15 @@ async def call(fate, root, function, *arguments):
             (elsewhere / name).write_bytes({"stale": b"", "damaged": bytes(len(data))}.get(fate, data))
         arguments = str(elsewhere), *arguments[1:]
     shards = function(*arguments)
+    if fate == "garbles" and encodes:
+        for file in root.glob(f"{arguments[3]}-*"):
+            file.write_bytes(bytes(file.stat().st_size))
     if fate == "dies last" and encodes:
         raise ConnectionError
     return shards
 
 
-FATES = ["cached", "reaches", "no disk", "a copy", "stale", "damaged", "dies first", "dies last"]
+FATES = ["cached", "reaches", "no disk", "a copy", "stale", "damaged", "garbles", "dies first", "dies last"]
 
 
 class Failing(LocalFolder):
@@ -149,16 +152,67 @@ async def test_a_shard_holds_what_was_recorded_whatever_its_worker_sees(tmp_path
     folder, read = LocalFolder(str(root := tmp_path / "run")), []
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:
-        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder = Recorder(folder, lock, {}, pytest.fail)
         recorder.workers.add(partial(call, fate, root))
         monkeypatch.setattr(folder, "read", lambda name: read.append(name) or (root / name).read_bytes())
         recorder.add_packed([packed([row(1), row(2)])], None)
         await recorder.add([row(3)], [ErrorRow(trial_id="4", task_id="4", kind="k", error="", **TRIAL)], [])
+        await recorder.finish_with_workers()
+        assert not list(root.glob(f"{STAGING}/*-*"))
         await recorder.close()
     assert (folder.names("journal"), folder.names(STAGING)) == ([], [])
     assert StoredRun(root).trials.to_table()["trial_id"].to_pylist() == ["1", "2", "3"]
     assert StoredRun(root).errors.count_rows() == 1
     assert any(name.startswith("journal/results") for name in read) == (fate != "reaches")
+
+
+@pytest.mark.parametrize("harm", ["staged and cut", "cut", "garbled"])
+async def test_rows_that_storage_lost_fail_the_run_and_are_left_to_a_resume(tmp_path, monkeypatch, harm):
+    monkeypatch.setattr("rollmill_workers.host.outbox.STAGED_BYTES", 0)
+    folder, outbox = LocalFolder(str(tmp_path)), Outbox(compress=True)
+    write_manifest(folder, Manifest(name="", cells=[]))
+    with claim(folder) as lock:
+        recorder, outbox.staging = Recorder(folder, lock, {}, lambda _: None), str(tmp_path / STAGING)
+        await recorder.add([row(1)], [], [JournalEntry("2", 0, b"reply")])
+        await recorder.flush()
+        outbox.pack(row(2), 0)
+        recorder.add_packed((await outbox.take_packed())[0], None)
+        if harm != "staged and cut":
+            await recorder.flush()
+        file = tmp_path / (folder.names(STAGING) or folder.names("journal"))[-1]
+        file.write_bytes(bytes(file.stat().st_size * (harm == "garbled")))
+        await recorder.close()
+    assert "damaged" in recorder.failure
+    recovered = recover(folder, 2, lambda _: None)
+    assert recovered.done["s", "a"].task_ids == ["1"]
+    assert harm != "staged and cut" or recovered.replies == {"2": [b"reply"]}
+
+
+async def test_a_driver_that_was_taken_over_adds_no_second_shard(tmp_path, monkeypatch):
+    monkeypatch.setattr(recorder_module, "WORKER_BYTES", 0)
+    folder, theirs = LocalFolder(str(tmp_path)), "trials/00000001-00000000.parquet"
+    write_manifest(folder, Manifest(name="", cells=[]))
+
+    async def overtaken(function, *arguments):
+        if function is commits._encode_in_place:
+            folder.publish(theirs, b"the same rows from another release of pyarrow")
+        return function(*arguments)
+
+    with claim(folder) as lock:
+        recorder = Recorder(folder, lock, {}, pytest.fail)
+        recorder.workers.add(overtaken)
+        await recorder.add([row(1)], [], [])
+        await recorder.close()
+    assert folder.names("trials") == [theirs]
+
+
+def test_replies_that_a_resume_never_takes_up_hold_back_no_others():
+    left = {f"left {number}": [b"reply"] for number in range(10_000)}
+    kept = retention.Retention(1, left)
+    for trial in map(str, range(3)):
+        kept.journaled([trial], retention.SEGMENT_BYTES + 1, new_file=False)
+        kept.scored([trial])
+        assert kept.advance(final=False)[1] == set(left)
 
 
 async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(tmp_path, monkeypatch):
@@ -174,7 +228,7 @@ async def test_shards_appear_in_order_and_a_worker_that_was_given_up_adds_none(t
         return await answer
 
     with claim(folder) as lock:
-        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder = Recorder(folder, lock, {}, pytest.fail)
         for _ in range(2):
             recorder.workers.add(partial(slow))
         for number in (1, 2):
@@ -206,7 +260,7 @@ async def test_a_worker_that_never_answers_does_not_hold_up_the_journal(tmp_path
         raise ConnectionError
 
     with claim(folder) as lock:
-        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder = Recorder(folder, lock, {}, pytest.fail)
         recorder.workers.add(silent)
         for number in range(3):
             await recorder.add([row(number)], [], [])
@@ -228,7 +282,7 @@ async def test_trials_that_fail_or_never_end_keep_their_replies_and_hold_back_no
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:
         folder.appendable = appendable
-        recorder, live = Recorder(folder, lock, (), pytest.fail), []
+        recorder, live = Recorder(folder, lock, {}, pytest.fail), []
         for number in range(200):
             live.append(str(number))
             entries = [JournalEntry(trial, len(replies.setdefault(trial, [])), rng.randbytes(100)) for trial in live]
@@ -254,7 +308,7 @@ async def test_the_journal_stays_small_and_free_form_values_cost_no_shard(tmp_pa
     folder, grades = LocalFolder(str(tmp_path)), [b'{"x": 1}', b'{"x": [1]}', b"{}"]
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:
-        recorder = Recorder(folder, lock, (), pytest.fail)
+        recorder = Recorder(folder, lock, {}, pytest.fail)
         for number in range(150):
             await recorder.add([], [], [JournalEntry(str(number), 0, bytes(20_000))])
             await recorder.add(
@@ -283,7 +337,7 @@ async def test_a_cancelled_flush_still_writes_its_batch(tmp_path):
     folder = LocalFolder(str(tmp_path))
     write_manifest(folder, Manifest(name="", cells=[]))
     with claim(folder) as lock:
-        recorder, disk_is_back = Recorder(folder, lock, (), pytest.fail), threading.Event()
+        recorder, disk_is_back = Recorder(folder, lock, {}, pytest.fail), threading.Event()
         lock.confirm = disk_is_back.wait
         for number in range(3):
             await recorder.add([row(number)], [], [])

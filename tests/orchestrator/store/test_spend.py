@@ -22,7 +22,7 @@ async def test_spending_is_written_no_faster_than_allowed_and_money_counts_only_
     monkeypatch.setattr("rollmill.spend.WRITE_EVERY_S", 0.1)
     written_at, folder = [], Timed(str(tmp_path))
     folder.appendable = appendable
-    recorder = Recorder(folder, SimpleNamespace(confirm=lambda: None), (), print)
+    recorder = Recorder(folder, SimpleNamespace(confirm=lambda: None), {}, print)
     ledger = recorder.ledger
     while len(written_at) < 3:
         ledger.reported_usd, ledger.reserved_usd = ledger.reported_usd + 1, 5
