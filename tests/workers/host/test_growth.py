@@ -26,7 +26,7 @@ def no_waiting(monkeypatch):
 class Machine:
     def __init__(self, gives_back):
         self.held, self.peak, self.gives_back = {}, 0, gives_back
-        self.growth = Growth(self.use)
+        self.growth = Growth(self.use, lambda name: True)
 
     def use(self):
         return Use(len(self.held), sum(self.held.values()) if self.gives_back else self.peak, ROOM, 0)
@@ -63,9 +63,23 @@ async def test_trials_that_would_fill_memory_several_times_all_finish_within_it(
 
 async def test_trials_that_fit_may_all_wait_for_each_other(monkeypatch):
     monkeypatch.setattr(growth, "_STILL_S", 0)
+    monkeypatch.setattr(growth, "_STILL_AT_WORK_S", 0)
     machine, everyone = Machine(True), asyncio.Barrier(170)
     await asyncio.gather(*(machine.trial(str(number), [MB] * 4, everyone.wait) for number in range(170)))
     assert machine.peak == 680 * MB
+
+
+async def test_a_slow_model_does_not_let_the_others_fill_memory(monkeypatch):
+    monkeypatch.setattr(growth, "_STILL_S", 0)
+    monkeypatch.setattr(growth, "_STILL_AT_WORK_S", float("inf"))
+    machine = Machine(True)
+
+    async def slow_reply():
+        for _ in range(50):
+            await asyncio.sleep(0)
+
+    await asyncio.gather(*(machine.trial(str(number), [15 * MB, 0], slow_reply) for number in range(200)))
+    assert machine.peak < 0.9 * ROOM
 
 
 @pytest.mark.parametrize(

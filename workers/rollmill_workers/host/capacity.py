@@ -101,7 +101,13 @@ class _MemoryEstimate:
 
 
 class Capacity:
-    def __init__(self, connections: Connections, read_memory: Callable[[], Memory], neighbours: int) -> None:
+    def __init__(
+        self,
+        connections: Connections,
+        read_memory: Callable[[], Memory],
+        neighbours: int,
+        is_at_work: Callable[[str], bool],
+    ) -> None:
         """`neighbours` counts the workers that share this machine's memory, this one included."""
         self._connections, self._read_memory, self._neighbours = connections, read_memory, neighbours
         self._process = psutil.Process()
@@ -114,7 +120,7 @@ class Capacity:
         self.trials = first_capacity()
         self.admission = ToolAdmission()
         self.admission.resize(self.trials)
-        self.growth = Growth(self._use)
+        self.growth = Growth(self._use, is_at_work)
         self.shortage: str | None = None
         """What holds trials back, if anything does."""
         self.busy = 0.0

@@ -2,20 +2,26 @@
 
 Nobody knows how long a trial will be, so all go on while memory is plentiful. Once they have filled two thirds of it,
 only the oldest do: as many as could take all the steps that `max_steps` leaves them in half of what is free. The others
-wait before their next step. The oldest of all waits for no other, so one can always finish and make room.
+wait before their next step. Should the oldest all wait for something that those hold, such as a turn at tools, room on
+disk or an agent's lock, they are joined by one waiting trial after another. So one can always finish and make room.
 """
 
 import asyncio
 import time
 from collections import deque
 from collections.abc import Callable
+from itertools import islice
 from typing import NamedTuple
 
 _SHORT = 2 / 3
 _SHORT_WHEN_STILL, _STILL_S = 0.9, 1.0
 """If those that may go on do not, they may be waiting for the others, and take no memory meanwhile."""
-_UNSEEN_BYTES, _FEWEST_STEPS = 16 << 20, 16
-"""A step is assumed to take so much until memory has been looked at again, so that sudden growth shows in time."""
+_STILL_AT_WORK_S = 30.0
+"""In a model call or a tool that is seldom so, and is believed only after this long."""
+_UNSEEN_BYTES, _FEWEST_UNSEEN = 32 << 20, 4
+"""So much is kept for a step until memory has been looked at again, so that sudden growth shows in time."""
+_FEWEST_STEPS = 16
+"""Growth is divided by at least so many."""
 _SOONEST_S, _LATEST_S = 0.01, 0.1
 """Between two looks while trials wait."""
 _NOTABLE = 1 / 32
@@ -34,12 +40,12 @@ class Use(NamedTuple):
 
 
 class Growth:
-    def __init__(self, read_use: Callable[[], Use]) -> None:
-        self._read_use = read_use
+    def __init__(self, read_use: Callable[[], Use], is_at_work: Callable[[str], bool]) -> None:
+        self._read_use, self._is_at_work = read_use, is_at_work
         self._steps: dict[str, int] = {}
         """Of each live trial, oldest first."""
         self._live_steps = self._max_steps = self._taken = 0
-        self._allowance = _FEWEST_STEPS
+        self._allowance = _FEWEST_UNSEEN
         self._waiting: deque[tuple[str, asyncio.Future[None]]] = deque()
         self._waking = 0
         """Trials that have been let through since the last turn of the event loop."""
@@ -48,6 +54,8 @@ class Growth:
         self._taken_at_look = self._taken_at_mark = 0
         self._bytes_at_mark = self._step_bytes = 0.0
         self._short = _SHORT
+        self._joined: set[str] = set()
+        """Those that go on whatever their age, since the oldest may be waiting for them."""
         self.going_on: set[str] | None = None
         """None while memory is plentiful."""
 
@@ -69,19 +77,32 @@ class Growth:
 
     def leave(self, trial_id: str) -> None:
         self._live_steps -= self._steps.pop(trial_id, 0)
+        self._joined.discard(trial_id)
+        if self.going_on:
+            self.going_on.discard(trial_id)
         self._short, self._taken_at_look = _SHORT, -1
 
     def look(self) -> None:
         use, self._looked_at = self._read_use(), time.monotonic()
-        if self._taken != self._taken_at_look or not self._waiting:
+        if self._taken != self._taken_at_look or not (self._waiting and self.going_on):
             self._taken_at_look, self._moved_at = self._taken, self._looked_at
         elif self._looked_at - self._moved_at > _STILL_S:
-            self._short = _SHORT_WHEN_STILL
+            self._let_more_go_on(self.going_on, is_slow=use.unseen_steps > 0)
         self._measure_step(use)
         free = use.room - use.held
         self.going_on = self._oldest(free / 2) if self._steps and free < use.room * (1 - self._short) else None
-        self._allowance = max(_FEWEST_STEPS, int(free / _UNSEEN_BYTES)) - use.unseen_steps - self._waking
+        self._allowance = max(_FEWEST_UNSEEN, int(free / _UNSEEN_BYTES)) - use.unseen_steps - self._waking
         self._release()
+
+    def _let_more_go_on(self, going_on: set[str], *, is_slow: bool) -> None:
+        """Those that may go on have not."""
+        is_at_work = is_slow or any(map(self._is_at_work, going_on))
+        if is_at_work and self._looked_at - self._moved_at <= _STILL_AT_WORK_S:
+            return
+        if self._short == _SHORT_WHEN_STILL and not is_at_work:
+            others = (one for one, _ in self._waiting if one in self._steps and one not in going_on)
+            self._joined.update(islice(others, 1))
+        self._short, self._moved_at = _SHORT_WHEN_STILL, self._looked_at
 
     def _measure_step(self, use: Use) -> None:
         """The average so far, or what the latest steps took if that is more."""
@@ -100,7 +121,7 @@ class Growth:
             if chosen and free < 0:
                 break
             chosen.add(trial_id)
-        return chosen
+        return chosen | self._joined
 
     def _take(self, trial_id: str) -> bool:
         if self._allowance <= 0 or (self.going_on is not None and trial_id not in self.going_on):

@@ -72,7 +72,7 @@ class Worker:
         for name, value in self._secrets.items():
             add_secret(name, value)
         self._models = ModelPool(job, self._quota)
-        self._capacity = Capacity(self._models.connections, read_memory, neighbours)
+        self._capacity = Capacity(self._models.connections, read_memory, neighbours, self._is_at_work)
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
         self._outbox, self._pack_rows = Outbox(compress=compress), False
@@ -145,6 +145,9 @@ class Worker:
 
     def _tearing_down(self) -> set[asyncio.Task[Any]]:
         return yet_to_close(trial.task for trial in self._trials.values())
+
+    def _is_at_work(self, trial_id: str) -> bool:
+        return self._trials[trial_id].episode.watch.is_at_work
 
     def _keep_image(self, image: Image) -> None:
         self._journal.add_image(image)

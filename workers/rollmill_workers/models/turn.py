@@ -146,4 +146,4 @@ class Caller(Struct, gc=False):
     waiting: str = ON_THE_WIRE
     """With a place for the role."""
     delayed_s: float = 0.0
-    """How long this call has waited for quota or budget. Infinite once an attempt has come to nothing."""
+    """How long this call has waited for quota, budget or memory. Infinite once an attempt has come to nothing."""

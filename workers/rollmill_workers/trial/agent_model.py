@@ -25,13 +25,14 @@ from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt
 from rollmill_workers.trial.setup import Sampler
 from rollmill_workers.trial.symptoms import looks_truncated
 from rollmill_workers.trial.transcript import Transcript
+from rollmill_workers.trial.watch import LONG_HELD_S
 
 _KEPT_CONVERSATIONS = 4
 _pack = msgspec.msgpack.Encoder().encode
 MATERIAL = 0.1
 """Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
 _LEAST_DELAY_S = 0.02
-DELAYED = "the agent gave up on a call that was being retried, or had waited for quota or budget"
+DELAYED = "the agent gave up on a call that was being retried, or had waited for quota, budget or memory"
 _NO_MESSAGES = 'chat takes a list of one or more messages, such as [{"role": "user", "content": "Hi."}].'
 _NO_IMAGES = "A feed's policy cannot be shown an image: its trainer gets token ids, which do not hold the picture."
 
@@ -114,7 +115,7 @@ class AgentModel(Role):
             except asyncio.CancelledError as error:
                 error.add_note(GAVE_UP)
                 delayed = caller.delayed_s > max(_LEAST_DELAY_S, MATERIAL * (time.monotonic() - started))
-                if delayed and not (episode.end or episode.error):
+                if (delayed or episode.watch.held_s > LONG_HELD_S) and not (episode.end or episode.error):
                     self._count_restart(key)
                     self._fail(CallError(DELAYED, Remedy.FAIL_ATTEMPT))
                 self._abandon(key, request, started)

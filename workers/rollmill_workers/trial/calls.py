@@ -20,6 +20,7 @@ from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, JUDGE, ModelCall, digest_of
 from rollmill_workers.trial.prompts import NO_TOOLS, Toolset, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
+from rollmill_workers.trial.watch import FOR_MEMORY
 
 _numbers = Struct("<3Q").pack
 _FIRST_BRANCH_NUMBER = 10_000
@@ -93,7 +94,7 @@ class Role:
         return self._name == AGENT and type(events[-1]) is ModelCall and events[-1].request is not None
 
     async def _wait_for_memory(self, room: asyncio.Future[None], caller: Caller) -> None:
-        watch, caller.waiting = self._episode.watch, "memory"
+        watch, caller.waiting = self._episode.watch, FOR_MEMORY
         before_s = watch.held_s
         try:
             await watch.hold(room)

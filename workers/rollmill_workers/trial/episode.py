@@ -26,7 +26,7 @@ from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.replay import Replay
 from rollmill_workers.trial.setup import OpenGateway, Setup
 from rollmill_workers.trial.transcript import Transcript, result_message
-from rollmill_workers.trial.watch import AGENT_CODE, GAVE_UP_WHEN_HELD, NOTICEABLE_S, Watch
+from rollmill_workers.trial.watch import AGENT_CODE, GAVE_UP_WHEN_HELD, LONG_HELD_S, NOTICEABLE_S, Watch
 
 RESET, RESPOND, GRADE, CLOSE = (f"the environment's {step}" for step in ("reset", "respond", "grade", "close"))
 _CUT = {"length": "output_limit", "refusal": "refusal"}
@@ -289,7 +289,7 @@ class Episode:
             self._wake()
             return await answer
         except asyncio.CancelledError:
-            if self.watch.held_s - held_s > NOTICEABLE_S and not self.end:
+            if self.watch.held_s > min(held_s + NOTICEABLE_S, LONG_HELD_S) and not self.end:
                 self.abort(AgentFailed(GAVE_UP_WHEN_HELD))
             raise
         finally:
@@ -326,6 +326,9 @@ class Episode:
         self._wake()
 
     def agent_ended(self, end: End) -> None:
+        if self.watch.is_held and self.watch.held_s > NOTICEABLE_S and not (self.end or self.gateway):
+            self.abort(AgentFailed(GAVE_UP_WHEN_HELD))  # a gateway knows which calls were still awaited
+            return
         try:
             self.finish(self.gateway.explain(end) if self.gateway and not self.end else end)
         except AgentFailed as failure:

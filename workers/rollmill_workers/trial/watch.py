@@ -15,7 +15,10 @@ LOOKS = 8
 """A worker looks at its trials so often within `run.tool_timeout`. A process that was paused has not been looking."""
 NOTICEABLE_S = 0.1
 """An agent that gives up on an action that was held back for longer might have waited for the tool alone."""
-GAVE_UP_WHEN_HELD = "The agent gave up on an action that had waited for the worker to have room. Lower run.concurrency."
+LONG_HELD_S = 1.0
+"""Once a trial has been held back for longer in all, a time limit over several steps may run out because of it."""
+GAVE_UP_WHEN_HELD = "The agent gave up after it had waited for the worker to have room. Lower run.concurrency."
+FOR_MEMORY = "memory"
 _SLACK, _MOST_SLACK_S = 0.2, 0.01
 """The first synchronous call after a reply may wait for this share of its latency, up to this limit."""
 
@@ -23,19 +26,19 @@ _SLACK, _MOST_SLACK_S = 0.2, 0.01
 class _Held:
     """A stopwatch that runs while any of a trial's tasks is held back."""
 
-    __slots__ = ("_past_s", "_since", "_waits")
+    __slots__ = ("_past_s", "_since", "waits")
 
     def __init__(self) -> None:
         self._past_s = self._since = 0.0
-        self._waits = 0
+        self.waits = 0
 
     @property
     def seconds(self) -> float:
-        return self._past_s + (time.monotonic() - self._since if self._waits else 0.0)
+        return self._past_s + (time.monotonic() - self._since if self.waits else 0.0)
 
     def count(self, waits: int) -> None:
         self._past_s, self._since = self.seconds, time.monotonic()
-        self._waits += waits
+        self.waits += waits
 
 
 class Watch(Activity):
@@ -80,6 +83,15 @@ class Watch(Activity):
     @property
     def held_s(self) -> float:
         return self._held.seconds if self._held else 0.0
+
+    @property
+    def is_held(self) -> bool:
+        return self._held is not None and self._held.waits > 0
+
+    @property
+    def is_at_work(self) -> bool:
+        """In a model call or the environment's code. Anywhere else it may be waiting for another trial."""
+        return self.caller.waiting != FOR_MEMORY if self.caller else not self._paused and self.step is not AGENT_CODE
 
     def replied(self, latency_s: float) -> None:
         self._slack_s = min(_MOST_SLACK_S, latency_s * _SLACK)
