@@ -17,7 +17,7 @@ _SHORT = 2 / 3
 _SHORT_WHEN_STILL, _STILL_S = 0.9, 1.0
 """If those that may go on do not, they may be waiting for the others, and take no memory meanwhile."""
 _STILL_AT_WORK_S = 30.0
-"""In a model call or a tool that is seldom so, and is believed only after this long."""
+"""The same for those in a model call or a tool, which is likelier to be slow than to wait for other trials."""
 _UNSEEN_BYTES, _FEWEST_UNSEEN = 32 << 20, 4
 """So much is kept for a step until memory has been looked at again, so that sudden growth shows in time."""
 _FEWEST_STEPS = 16

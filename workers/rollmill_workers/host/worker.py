@@ -147,7 +147,7 @@ class Worker:
         return yet_to_close(trial.task for trial in self._trials.values())
 
     def _is_at_work(self, trial_id: str) -> bool:
-        return self._trials[trial_id].episode.watch.is_at_work
+        return trial_id in self._trials and self._trials[trial_id].episode.watch.is_at_work
 
     def _keep_image(self, image: Image) -> None:
         self._journal.add_image(image)
