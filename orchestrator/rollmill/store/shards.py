@@ -13,7 +13,7 @@ import pyarrow.parquet as pq
 from rollmill.store.folder import Folder
 from rollmill.store.results import SALVAGED, TABLES, Table, shard_names
 from rollmill.store.schema import BULKY, ERRORS, METRIC_NAMES, POOL, TRIALS, to_table
-from rollmill_workers.rows import Attempt
+from rollmill_workers.rows import Attempt, Row
 
 SCHEMAS = {"trials": TRIALS, "errors": ERRORS}
 UNREADABLE = (OSError, pa.ArrowException)
@@ -30,6 +30,7 @@ def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
     for record in records:
         group.append(record)
         size += len(record.messages) + len(record.record or b"") + _ROW_BYTES
+        size += len(record.grade) if isinstance(record, Row) else 0  # it holds the state that differs
         if size >= _ROW_GROUP_BYTES:
             columns, group, size = to_table(group, SCHEMAS[table]), [], 0  # frees the records before the write
             yield columns
