@@ -78,7 +78,7 @@ async def test_a_slow_model_does_not_let_the_others_fill_memory(monkeypatch):
         for _ in range(50):
             await asyncio.sleep(0)
 
-    await asyncio.gather(*(machine.trial(str(number), [15 * MB, 0], slow_reply) for number in range(200)))
+    await asyncio.gather(*(machine.trial(str(number), [4 * MB, 0], slow_reply) for number in range(400)))
     assert machine.peak < 0.9 * ROOM
 
 

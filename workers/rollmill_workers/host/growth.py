@@ -18,10 +18,8 @@ _SHORT_WHEN_STILL, _STILL_S = 0.9, 1.0
 """If those that may go on do not, they may be waiting for the others, and take no memory meanwhile."""
 _STILL_AT_WORK_S = 30.0
 """The same for those in a model call or a tool, which is likelier to be slow than to wait for other trials."""
-_UNSEEN_BYTES, _FEWEST_UNSEEN = 32 << 20, 4
-"""So much is kept for a step until memory has been looked at again, so that sudden growth shows in time."""
-_FEWEST_STEPS = 16
-"""Growth is divided by at least so many."""
+_UNSEEN_BYTES, _FEWEST_STEPS = 16 << 20, 16
+"""A step is assumed to take so much until memory has been looked at again, so that sudden growth shows in time."""
 _SOONEST_S, _LATEST_S = 0.01, 0.1
 """Between two looks while trials wait."""
 _NOTABLE = 1 / 32
@@ -45,7 +43,7 @@ class Growth:
         self._steps: dict[str, int] = {}
         """Of each live trial, oldest first."""
         self._live_steps = self._max_steps = self._taken = 0
-        self._allowance = _FEWEST_UNSEEN
+        self._allowance = _FEWEST_STEPS
         self._waiting: deque[tuple[str, asyncio.Future[None]]] = deque()
         self._waking = 0
         """Trials that have been let through since the last turn of the event loop."""
@@ -91,7 +89,7 @@ class Growth:
         self._measure_step(use)
         free = use.room - use.held
         self.going_on = self._oldest(free / 2) if self._steps and free < use.room * (1 - self._short) else None
-        self._allowance = max(_FEWEST_UNSEEN, int(free / _UNSEEN_BYTES)) - use.unseen_steps - self._waking
+        self._allowance = max(_FEWEST_STEPS, int(free / _UNSEEN_BYTES)) - use.unseen_steps - self._waking
         self._release()
 
     def _let_more_go_on(self, going_on: set[str], *, is_slow: bool) -> None:
