@@ -32,12 +32,14 @@ GIB = 1 << 30
 class LongMock(Mock):
     def __init__(self):
         super().__init__()
-        self.last_requests = []
+        self.last_requests, self.streams = [], True
 
     def events(self, turn):
         if turn == TURNS - 1:
             self.last_requests.append(self.last_request_bytes)
         text, step = stretch(REPLY_CHARACTERS), REPLY_CHARACTERS // 20
+        if not self.streams:
+            return [b"".join(events(turn, [text]))]
         return events(turn, [text[at : at + step] for at in range(0, len(text), step)])
 
     @property
@@ -114,6 +116,7 @@ async def memory(long, options):
 
 
 async def live(long, options):
+    long.mock.streams = False  # which would take the mock most of the time
     parked, peak = await long.all_at_once(options.agent[0], options.live, workers=2)
     whole = options.live * long.mock.conversation_bytes
     print(f"{options.live:,} live at once in {parked / GIB:.2f} GiB, and {peak / GIB:.2f} at the peak, Ray included")
