@@ -12,6 +12,7 @@ from collections.abc import Callable, Iterable, Mapping
 from urllib.parse import quote, quote_plus
 
 from rollmill_envs.errors import InputError
+from rollmill_envs.secret_parts import Side, replace_parts, shortest_parts
 
 _SHORTEST = 6
 _WORD = re.compile(r"[a-z _-]{,15}|[A-Z _-]{,15}|[A-Z][a-z]{,14}|[\d.]{,15}")
@@ -40,7 +41,7 @@ _ESCAPES: dict[str, Callable[[str], str]] = {
 """By the letters with which a mark says how its secret was escaped, as in `[hidden:NAME:jj]` for JSON within JSON."""
 _DEEPEST = 3
 _NEVER_ESCAPED = re.compile(r"[A-Za-z0-9_.~-]{8,64}")
-_MARKED = re.compile(rf"\[hidden:(?::|(\w+)(?::([{''.join(_ESCAPES)}]{{1,{_DEEPEST}}}))?\])")
+_MARKED = re.compile(rf"\[hidden:(?::|(\w+)(?::([{''.join(_ESCAPES)}]{{1,{_DEEPEST}}})|:(first|last)(\d+))?\])")
 
 
 def _spellings(value: str) -> dict[str, str]:
@@ -68,6 +69,8 @@ class _Filter:
         """Also for those that look like stand-ins."""
         self.keys: dict[bytes, set[bytes]] = {}
         """By a short part to search for, the spellings in JSON of those that are digested as `[hidden]`."""
+        self.sides: dict[str, list[Side]] = {}
+        """By the shortest beginning or end that is hidden too."""
         probes = set()
         # Of two names for one value, a variable's wins, and then the later.
         for name, versions in sorted(values.items(), key=lambda item: item[0].isidentifier()):
@@ -80,6 +83,12 @@ class _Filter:
                 in_json = {_bytes(_in_json(text)) for text in marks}
                 part = max(reversed(_NEVER_ESCAPED.findall(value)), key=len, default="").encode()
                 own = [part] if part else [*in_json, *map(_bytes, marks)]
+                parts = shortest_parts(name, value)
+                for text, side in parts:
+                    self.sides.setdefault(text, []).append(side)
+                # A part that no escape changes finds the whole as well, which saves a search.
+                finds_whole = any(quote(text, safe="") == text for text, _ in parts)
+                own = [*(text.encode() for text, _ in parts), *(() if finds_whole else own)]
                 probes.update([*own, _MARK.encode()])
                 for probe in () if " " in value else own:
                     self.keys.setdefault(probe, set()).update(in_json)
@@ -88,6 +97,10 @@ class _Filter:
 
 def _mark(name: str, escapes: str) -> str:
     return f"{_MARK}{name}{':' * bool(escapes)}{escapes}]" if name.isidentifier() else _NAMELESS
+
+
+def _part_mark(side: Side, length: int) -> str:
+    return _mark(side.name, f"{'last' if side.is_end else 'first'}{length}")
 
 
 def _bytes(text: str) -> bytes:
@@ -131,9 +144,11 @@ def hide_reversibly(text: str) -> str:
 
 
 def _replaced(text: str, marks: dict[str, str]) -> str:
-    if not (found := sorted((one for one in marks if one in text), key=len, reverse=True)):
-        return text
-    return re.sub("|".join(map(re.escape, found)), lambda match: marks[match[0]], text)
+    found = sorted((one for one in marks if one in text), key=len, reverse=True)
+    pieces = re.split(f"({'|'.join(map(re.escape, found))})", text) if found else [text]
+    return "".join(
+        marks[piece] if at % 2 else replace_parts(piece, _filter.sides, _part_mark) for at, piece in enumerate(pieces)
+    )
 
 
 def restore(text: str, secrets: Mapping[str, str]) -> str:
@@ -146,11 +161,23 @@ def restore(text: str, secrets: Mapping[str, str]) -> str:
             return match[0]
         if not (value := secrets[name].strip()):
             raise InputError(f"a stored trial held the value of {name}, and needs it to replay: `export {name}=...`")
+        if match[3]:
+            return value[: int(match[4])] if match[3] == "first" else value[-int(match[4]) :]
         for letter in match[2] or "":
             value = _ESCAPES[letter](value)
         return value
 
     return _MARKED.sub(original, text)
+
+
+def as_digested(text: str) -> str:
+    """Text that was hidden reversibly, as `without_keys` gave it."""
+    return _MARKED.sub(lambda match: _NAMELESS if match[1] else _MARK, text)
+
+
+def hidden_names(data: bytes) -> list[str]:
+    """The variables whose values stored text held."""
+    return sorted({match[1] for match in _MARKED.finditer(data.decode(errors="replace")) if match[1]})
 
 
 def may_hold_secret(data: bytes) -> bool:
@@ -170,8 +197,10 @@ def without_keys(data: bytes) -> bytes:
 
     A value with a space in it stays: it is likelier a setting, whose change a replay must notice.
     """
+    found = False
     for probe in (keys := _filter.keys):
         if data.rfind(probe) >= 0:
+            found = True
             for key in sorted(keys[probe], key=len, reverse=True):
                 data = data.replace(key, _NAMELESS.encode())
-    return data
+    return replace_parts(data.decode(), _filter.sides, lambda *_: _NAMELESS).encode() if found else data

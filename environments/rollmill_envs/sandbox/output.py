@@ -4,7 +4,7 @@ import re
 
 _LEFT_OUT = "\n[... left out ...]\n"
 _CUT_WORD = re.compile(r"\S{1,256}")
-"""It may be part of a secret, which the filter would not know."""
+"""It may be a part of a secret that is too short for the filter to know."""
 
 
 def joined(start: str, end: str) -> str:

@@ -20,6 +20,7 @@ from rollmill.store.no_recorder import NoRecorder
 from rollmill.store.recovery import Done
 from rollmill.sweep.code import may_limit_time
 from rollmill_envs.errors import InputError
+from rollmill_envs.secret_filter import hidden_names
 from rollmill_workers.job import Job
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import UNCHANGED, ErrorRow, Row
@@ -208,7 +209,7 @@ class ReplayCheck(Replays):
                 change = self._changes[lease.cell].describe(lease.task_id)
                 cell = self._plan.manifest.cells[lease.cell]
                 users = f"the agent or {error.suite}" if "agent" in cell.suite_identity else error.suite
-                change = change or f"something that {users} relies on changed, such as a file or a library"
+                change = change or f"something that {users} relies on changed, such as {_causes(lease.stored)}"
                 change = f"in arm {cell.arm!r}, {change}"
                 grader = difference.kind[1].startswith(("the verdict", "the metric", "a request to the judge"))
                 raise ChangedSweep(self._location, f"{change}, and {trial} differs in {error.error}", grader=grader)
@@ -225,6 +226,14 @@ class ReplayCheck(Replays):
         elif change.unknown_code:
             note = f"Resumed from format 1: whether the code of {change.suite} changed could not be checked."
             self.notes[note] = None
+
+
+def _causes(stored: Stored | None) -> str:
+    """What can change without a digest showing it."""
+    names = hidden_names(b"".join([*stored.entries, (stored.messages or "").encode()])) if stored else []
+    if not names:
+        return "a file or a library"
+    return f"a file, a library or the secret in {' or '.join(names)} (if its length changed, text is cut elsewhere)"
 
 
 def _candidates(is_feed: bool, all_of_them: bool) -> str:

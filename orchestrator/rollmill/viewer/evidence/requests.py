@@ -4,6 +4,7 @@ import json
 from collections.abc import Mapping, Sequence
 
 from rollmill_envs.protocol import Message
+from rollmill_envs.secret_filter import as_digested
 from rollmill_workers.prefix import shared_length
 from rollmill_workers.trial.events import NONE, Event, ModelCall, digest_of, request_at
 
@@ -12,7 +13,8 @@ class Requests:
     def __init__(self, events: Sequence[Event], calls: Mapping[int, ModelCall]) -> None:
         self._events, self._calls = events, calls
         requests = [call.request for call in calls.values() if call.request]
-        self._written = {digest_of(one): one for request in requests for one in map(json.loads, request.written)}
+        written = (one.decode() for request in requests for one in request.written)
+        self._written = {digest_of(json.loads(as_digested(one))): json.loads(one) for one in written}
         self.has_own = bool(self._written) or len({one.system for one in requests if one.base == NONE}) > 1
         self._system: tuple[str, ...] | None = None
         self._previous: list[int] = []
