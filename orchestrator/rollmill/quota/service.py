@@ -166,6 +166,12 @@ class QuotaService:
         for endpoint in self._endpoints.values():
             endpoint.forget(worker_id)
 
+    def add_unreported(self, usd: float) -> None:
+        """Count replies that a lost worker had not reported. A budget has charged all that the worker held instead."""
+        if usd and not self._budget:
+            self._ledger.reported_usd += usd
+            self._priced = True
+
     def admit(self, cell_index: int) -> bool:
         """May one more trial start? True counts it as live until `trial_ended`."""
         return self._budget is None or self._budget.admit(cell_index)

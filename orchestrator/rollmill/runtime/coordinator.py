@@ -18,7 +18,7 @@ from rollmill.progress import Progress
 from rollmill.quota.service import QuotaService
 from rollmill.runtime.backlog import Backlog, crash_error
 from rollmill.runtime.schedule import Source
-from rollmill.runtime.stored import blame_grading
+from rollmill.runtime.stored import blame_grading, unreported_usd
 from rollmill.runtime.tally import Tally
 from rollmill.runtime.worker_state import WorkerState, cancel_trial, slowest_trials
 from rollmill.store.no_recorder import NoRecorder
@@ -26,7 +26,7 @@ from rollmill.store.recorder import Recorder
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.frames import STAGED_BYTES
 from rollmill_workers.job import Job
-from rollmill_workers.messages import Lease, Orders, Policy, Report, Stored
+from rollmill_workers.messages import JournalEntry, Lease, Orders, Policy, Report, Stored
 from rollmill_workers.quota.messages import QuotaGrant, QuotaReport
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.journal import split_images
@@ -351,19 +351,36 @@ class Coordinator:
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
         recent, images = split_images(worker.link.recent())
-        await self._recorder.add([], [], [entry for entry in recent if entry.trial_id in worker.live], images)
+        recent = [entry for entry in recent if entry.trial_id in worker.live]
+        await self._count_unreported(worker, recent)
+        await self._recorder.add([], [], recent, images)
         records = await self._recorder.replies_of(worker.live)
         await self._recorder.add([], [], blame_grading(records, suspects))
         self._backlog.add_records(records)
+        requeued = 0
         for lease in list(worker.live.values()):
             lease.restarts += not self._job.journaled
             if self._backlog.put_back(lease, lost, suspects, alone=worker.alone):
+                requeued += 1
                 del worker.live[lease.trial_id]
                 self._live -= 1
                 self._quota.trial_ended(lease.cell, None, False)
             elif self._end(worker, error := crash_error(self._job.cells[lease.cell], lease, lost)):
                 await self._recorder.add([], [error], [])
+        going_on = ", and its trials go on elsewhere" * bool(requeued)
+        structlog.get_logger().warning(f"a worker was lost{going_on}", reason=str(lost), trials=requeued)
         if not (suspects or blameless):
             self._fruitless_deaths += 1
             if self._fruitless_deaths >= _FRUITLESS_DEATHS + self._fleet.workers:
                 self.stop(f"workers keep dying before they get anything done; the last because {lost}")
+
+    async def _count_unreported(self, worker: WorkerState, recent: list[JournalEntry]) -> None:
+        """Before the journal gets `recent`: the replies that it lacks are those whose cost no report carried."""
+        by_trial: dict[str, list[bytes]] = {}
+        for entry in recent:
+            by_trial.setdefault(entry.trial_id, []).append(entry.entry)
+        journaled = await self._recorder.replies_of(by_trial)
+        for trial_id, entries in by_trial.items():
+            lease = self._backlog.with_replay(worker.live[trial_id])
+            cell = self._job.cells[lease.cell]
+            self._quota.add_unreported(unreported_usd(cell, lease.stored, journaled.get(trial_id, []), entries))

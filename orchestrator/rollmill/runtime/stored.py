@@ -11,6 +11,7 @@ from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan
 from rollmill_envs.disk.scratch import scratch
+from rollmill_workers.job import Cell
 from rollmill_workers.messages import JournalEntry, Lease, ReplayMode, Stored
 from rollmill_workers.rows import ErrorRow, Row
 from rollmill_workers.trial.events import JUDGE, End, ModelCall, pack, split_record, unpack
@@ -60,6 +61,20 @@ def unfinished_records(tables: "Tables", journal: Mapping[str, list[bytes]]) -> 
 def replies_usd(records: Iterable[Stored]) -> float:
     events = (event for stored in records if not is_format_1(stored) for event in unpack(stored.entries))
     return sum(event.turn.cost_usd or 0.0 for event in events if type(event) is ModelCall and event.turn)
+
+
+def unreported_usd(cell: Cell, stored: Stored | None, journaled: list[bytes], recent: list[bytes]) -> float:
+    """What a trial's `recent` replies cost, but for those that its worker handed in or took from an earlier record."""
+    if stored and stored.entries and is_format_1(stored):
+        return 0.0  # its replies cannot be told from new ones
+    earlier = [*journaled, *(stored.entries if stored else ()), *(split_record(cell.fork.record) if cell.fork else ())]
+    return sum(usd for _, usd in _paid_replies(recent) - _paid_replies(earlier))
+
+
+def _paid_replies(entries: Iterable[bytes]) -> set[tuple[float, float]]:
+    """The exact latency and the cost of each. A replay keeps these, while a fork changes keys."""
+    turns = (event.turn for event in unpack(entries) if type(event) is ModelCall)
+    return {(turn.latency_s, turn.cost_usd) for turn in turns if turn and turn.cost_usd}
 
 
 def planned_done(plan: Plan, stored: Mapping[tuple[str, str], Done]) -> dict[int, Done]:

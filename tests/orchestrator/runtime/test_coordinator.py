@@ -4,21 +4,25 @@ import asyncio
 import tracemalloc
 from collections import Counter
 from contextlib import nullcontext
+from types import SimpleNamespace
 
 import msgspec
 import pytest
+from structlog.testing import capture_logs
 
 import rollmill
 from rollmill.cluster.link import WorkerLost
 from rollmill.runtime import launch
+from rollmill.runtime.stored import unreported_usd
 from rollmill.store import recorder
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_workers.frames import Packed
-from rollmill_workers.messages import JournalEntry, Orders, Report
+from rollmill_workers.messages import JournalEntry, Orders, Report, Stored
+from rollmill_workers.models.turn import Turn, Usage
 from rollmill_workers.quota.messages import QuotaReport
 from rollmill_workers.rows import Row
-from rollmill_workers.trial.events import Opening, pack
+from rollmill_workers.trial.events import AGENT, ModelCall, Opening, pack
 from tests.support.counter import outcomes, write_sweep
 
 
@@ -96,6 +100,40 @@ async def test_a_trial_that_kills_without_a_trace_is_requeued_a_bounded_number_o
     errors = rollmill.open(tmp_path / "run").errors.to_table(columns=["task_id", "kind"]).to_pylist()
     assert (errors, fleet.leased["t1"]) == ([{"task_id": "t1", "kind": "crash"}], 7)
     assert (outcome.reason, len(outcomes(tmp_path / "run"))) == ("1 ended in an error", 5)
+
+
+def reply(number):
+    return pack(ModelCall(AGENT, number, Turn("", [], "stop", Usage(), cost_usd=1.0, latency_s=number / 7)))
+
+
+class Spender(Link):
+    """It reports one reply of $1, and dies with two more written ahead, one of them twice."""
+
+    async def exchange(self, message):
+        leases = msgspec.msgpack.decode(message, type=Orders).leases
+        if self.doomed or not leases or leases[0].script or leases[0].stored:
+            return await super().exchange(message)
+        self.doomed, trial_id = True, leases[0].trial_id
+        events = [pack(Opening(0, [])), *map(reply, (1, 2, 3))]
+        self.written = [JournalEntry(trial_id, at, events[at]) for at in (0, 1, 2, 2, 3)]
+        entries = Packed.of([trial_id], msgspec.msgpack.encode(self.written[:2]), compress=False)
+        return msgspec.msgpack.encode(Report(QuotaReport(spent_usd=1.0), entries=entries))
+
+    def recent(self):
+        return self.written
+
+
+async def test_a_lost_worker_is_logged_and_its_replies_are_counted_once(tmp_path, model, monkeypatch):
+    monkeypatch.setattr(Fleet, "link", lambda fleet, *_: Spender(fleet))
+    with capture_logs() as lines:
+        _, outcome = await execute(monkeypatch, write_sweep(tmp_path, model, tasks=1), tmp_path / "run")
+    assert outcome.complete and float((tmp_path / "run" / "spend.json").read_text()) == 3
+    lost = [(line["event"], line["reason"], line["trials"]) for line in lines if "lost" in line["event"]]
+    assert lost == [("a worker was lost, and its trials go on elsewhere", "it died", 1)]
+
+
+def test_a_lost_workers_reused_replies_cost_nothing():
+    assert unreported_usd(SimpleNamespace(fork=None), Stored("reuse", [reply(1)]), [], [reply(1), reply(2)]) == 1
 
 
 async def test_the_drivers_memory_does_not_grow_with_the_run(tmp_path, model, monkeypatch):
