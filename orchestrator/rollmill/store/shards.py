@@ -20,22 +20,30 @@ UNREADABLE = (OSError, pa.ArrowException)
 
 _ROW_GROUP_BYTES = 8 << 20
 """Small enough that fetching one transcript is quick."""
+_CHUNK_BYTES = 1 << 20
+"""Rows become columns so many at a time, since that takes several times their size."""
 _ROW_BYTES = 500
 """Roughly what a row holds beside its messages."""
 
 
 def row_groups(records: Iterable[Attempt], table: Table) -> Iterator[Any]:
-    group: list[Attempt] = []
-    size = 0
+    chunks: list[Any] = []
+    chunk: list[Attempt] = []
+    size = converted = 0
     for record in records:
-        group.append(record)
+        chunk.append(record)
         size += len(record.messages) + len(record.record or b"") + _ROW_BYTES
         size += len(record.grade) if isinstance(record, Row) else 0  # it holds the state that differs
+        if size >= min(converted + _CHUNK_BYTES, _ROW_GROUP_BYTES):
+            chunks.append(to_table(chunk, SCHEMAS[table]))
+            chunk, converted = [], size
         if size >= _ROW_GROUP_BYTES:
-            columns, group, size = to_table(group, SCHEMAS[table]), [], 0  # frees the records before the write
-            yield columns
-    if group:
-        yield to_table(group, SCHEMAS[table])
+            yield pa.concat_tables(chunks)
+            chunks, size, converted = [], 0, 0
+    if chunk:
+        chunks.append(to_table(chunk, SCHEMAS[table]))
+    if chunks:
+        yield pa.concat_tables(chunks)
 
 
 def publish_shard(folder: Folder, table: Table, number: int, groups: Iterable[Any]) -> int:
