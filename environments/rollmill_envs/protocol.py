@@ -177,10 +177,6 @@ class Activity:
     def resume(self) -> None:
         pass
 
-    def take_slack(self) -> float:
-        """How many seconds the next synchronous call may wait for others to run with."""
-        return 0.0
-
     async def turn(self, tool: str, rpm: float) -> None:
         """Wait until the whole run's rate allows a call of this tool."""
 

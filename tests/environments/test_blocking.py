@@ -67,25 +67,10 @@ class Pauses(Activity):
         self.depths.append(self.depths[-1] - 1)
 
 
-class Patient(Activity):
-    def take_slack(self):
-        return 3600
-
-
-async def test_a_call_with_slack_waits_for_company_only_after_a_recent_batch():
-    ran = []
-    await run(lambda: ran.append("alone"), activity=Patient())
-    patient = run(lambda: ran.append("patient"), activity=Patient())
-    await asyncio.sleep(0.05)
-    assert ran == ["alone"]
-    await asyncio.gather(run(lambda: ran.append("urgent")), patient)
-    assert ran == ["alone", "patient", "urgent"]
-
-
 def test_a_call_that_still_waited_when_its_loop_closed_is_not_kept():
     async def leave_one_waiting():
         await run(int)
-        run(int, activity=(activity := Patient()))
+        run(int, activity=(activity := Pauses()))
         await asyncio.sleep(0)
         return weakref.ref(activity)
 

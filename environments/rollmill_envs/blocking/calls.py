@@ -1,9 +1,7 @@
 """Awaiting synchronous code from a trial."""
 
 import asyncio
-import math
 import threading
-import time
 from collections import deque
 from collections.abc import Iterator
 from contextlib import contextmanager, suppress
@@ -26,28 +24,18 @@ class _Batches:
 
     def __init__(self) -> None:
         self._outgoing: list[_AwaitedJob] = []
-        self._flushing: asyncio.Handle | None = None
-        self._flushed_at, self._due_at = -math.inf, math.inf
         self._ended: deque[asyncio.Future[None]] = deque()
         self._collecting = False
         self._last: tuple[asyncio.Future[None], threading.Lock] | None = None
         """The last job of the batch that the loop is waiting for, and what ends that wait."""
 
-    def send(self, job: "_AwaitedJob", slack_s: float) -> None:
-        """The slack counts from the last batch, so a job waits only while others are frequent."""
+    def send(self, job: "_AwaitedJob") -> None:
+        if not self._outgoing:
+            job.future.get_loop().call_soon(self._flush)
         self._outgoing.append(job)
-        if (due_at := self._flushed_at + slack_s) < self._due_at:
-            if self._flushing:
-                self._flushing.cancel()
-            loop, wait_s = job.future.get_loop(), due_at - time.monotonic()
-            if wait_s > 0:
-                self._due_at, self._flushing = due_at, loop.call_later(wait_s, self._flush)
-            else:
-                self._due_at, self._flushing = -math.inf, loop.call_soon(self._flush)
 
     def _flush(self) -> None:
-        jobs, self._outgoing, self._flushing = self._outgoing, [], None
-        self._flushed_at, self._due_at = time.monotonic(), math.inf
+        jobs, self._outgoing = self._outgoing, []
         if not suite_thread.is_idle():
             suite_thread.submit(jobs)
             return
@@ -111,7 +99,7 @@ async def run_blocking(name: str, work: Work, scope: Scope, trial: TrialContext,
         if parallel or suite_thread.is_current():  # The suite thread cannot wait for itself.
             pool.submit(job)
         else:
-            job.batches.send(job, trial.activity.take_slack())
+            job.batches.send(job)
         await job.future
     finally:
         job.leave()

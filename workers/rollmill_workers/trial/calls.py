@@ -85,7 +85,6 @@ class Role:
         finally:
             watch.caller = None
             watch.resume()
-        watch.replied(turn.latency_s)
         self._caller.replica, self._caller.first_prompt = caller.replica, caller.first_prompt
         return turn
 

@@ -19,8 +19,6 @@ LONG_HELD_S = 1.0
 """Once a trial has been held back for longer in all, a time limit over several steps may run out because of it."""
 GAVE_UP_WHEN_HELD = "The agent gave up after it had waited for the worker to have room. Lower run.concurrency."
 FOR_MEMORY = "memory"
-_SLACK, _MOST_SLACK_S = 0.2, 0.01
-"""The first synchronous call after a reply may wait for this share of its latency, up to this limit."""
 
 
 class _Held:
@@ -42,13 +40,12 @@ class _Held:
 
 
 class Watch(Activity):
-    __slots__ = ("_held", "_looks", "_markers", "_paused", "_slack_s", "_slot", "_trial_id", "_turn", "caller", "step")
+    __slots__ = ("_held", "_looks", "_markers", "_paused", "_slot", "_trial_id", "_turn", "caller", "step")
 
     def __init__(self, trial_id: str, markers: CrashMarkers, turn: ToolTurn | None = None) -> None:
         self._trial_id, self._markers, self._turn = trial_id, markers, turn
         self._slot: int | None = None
         self._paused = self._looks = 0
-        self._slack_s = 0.0
         self._held: _Held | None = None
         self.step: str | None = None
         self.caller: Caller | None = None
@@ -92,13 +89,6 @@ class Watch(Activity):
     def is_at_work(self) -> bool:
         """In a model call or the environment's code. Anywhere else it may be waiting for another trial."""
         return self.caller.waiting != FOR_MEMORY if self.caller else not self._paused and self.step is not AGENT_CODE
-
-    def replied(self, latency_s: float) -> None:
-        self._slack_s = min(_MOST_SLACK_S, latency_s * _SLACK)
-
-    def take_slack(self) -> float:
-        slack_s, self._slack_s = self._slack_s, 0.0
-        return slack_s
 
     @property
     def pauses(self) -> int:
