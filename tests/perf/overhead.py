@@ -31,6 +31,7 @@ LIVE = 100
 CPU_SIZES = (500, 4000)
 LONG_SIZES = (100, 300)
 LIVE_SIZES = (500, 2500)
+PACED_GAP_S, PACED_LIVE, PACED_SIZES = 0.01, 300, (600, 3000)
 
 # Upstream's own runner, measured on the same replay and the same kind of machine.
 UPSTREAM_CPU_MS = 1100
@@ -100,6 +101,11 @@ async def loop8(options):
         if options.peer:
             peer = await peer_ms(options.peer)
             met.append(harness.verdict(f"CPU against the peer's {peer:.0f} ms", 100 * median(ours) / peer, "%", 5))
+        mock.gap_s = PACED_GAP_S
+        floor, paced = [await loop.cpu_ms(run, PACED_LIVE, PACED_SIZES) for run in (loop.bare, loop.rollmill)]
+        label = f"paced events, against the bare loop's {floor:.2f} ms"
+        met.append(harness.verdict(label, paced / floor, "x", options.limit))
+        mock.gap_s = 0
         crowded = await loop.cpu_ms(loop.rollmill, live=10_000, sizes=(10_000, 20_000))
         met.append(
             harness.verdict(f"CPU at 10,000 live ({crowded:.2f} ms) against 100", crowded / median(ours), "x", 1.3)

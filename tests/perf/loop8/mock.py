@@ -34,6 +34,8 @@ class Mock:
         self.replies = [events(turn, [f"term{n} " for n in range(20)]) for turn in range(TURNS)]
         self.calls = self.last_request_bytes = 0
         self.hold = None
+        self.gap_s = 0
+        """Between two events."""
 
     def events(self, turn):
         return self.replies[turn]
@@ -52,6 +54,8 @@ class Mock:
         *first, done = self.events(turn)
         for each in first:
             await response.write(each)
+            if self.gap_s:
+                await asyncio.sleep(self.gap_s)
         await response.write_eof(done)
         return response
 

@@ -153,3 +153,22 @@ async def test_a_crowd_of_calls_reuses_connections_and_survives_cancellations(mo
         turns = await asyncio.gather(*calls, return_exceptions=True)
         assert sum(not isinstance(turn, BaseException) for turn in turns) == 200
         assert talk.server.accepted < 100
+
+
+def one_by_one(body):
+    return [STREAM_HEAD, *(step for event in body.split(b"\n\n")[:-1] for step in (0.001, chunk(event + b"\n\n")))]
+
+
+@pytest.mark.parametrize("ending", [END, HANG_UP, b"not a chunk\r\n"])
+async def test_events_that_gather_are_read_as_soon_as_their_body_ends_or_breaks(monkeypatch, ending):
+    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    async with talking(FINE, [*one_by_one(BODY), 0.001, ending]) as talk:
+        whole, gathered = [await talk.send() for _ in range(2)]
+    assert (gathered.text, gathered.calls, gathered.usage) == (whole.text, whole.calls, whole.usage)
+
+
+async def test_a_stream_that_breaks_while_events_gather_is_no_reply(monkeypatch):
+    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    async with talking([*one_by_one(BODY)[:5], HANG_UP]) as talk:
+        with pytest.raises(CallError, match="the stream was cut"):
+            await talk.send()

@@ -11,6 +11,7 @@ import os
 import resource
 import time
 from collections import defaultdict, deque
+from collections.abc import Awaitable
 from contextlib import suppress
 from itertools import chain
 
@@ -35,7 +36,9 @@ _JOINED_BYTES = 256 << 10
 class Link:
     """One connection. It is dialling, carrying one call, or idle."""
 
-    __slots__ = ("_connection", "_dialling", "_pool", "_protocol", "body", "deadline", "origin", "waited_s")
+    __slots__ = (
+        "_connection", "_dialling", "_gathering", "_pool", "_protocol", "body", "deadline", "origin", "waited_s",
+    )  # fmt: skip
 
     _protocol: ResponseHandler
 
@@ -48,6 +51,7 @@ class Link:
         self.body: StreamReader | None = None
         self._connection: Connection | None = None
         self._dialling: asyncio.Timeout | None = None
+        self._gathering: tuple[asyncio.Future[None], asyncio.TimerHandle] | None = None
 
     @property
     def reusable(self) -> bool:
@@ -77,6 +81,7 @@ class Link:
         body = self.body
         if self._protocol.closed is closed and body is not None and not body.is_eof() and body.exception() is None:
             body.set_exception(cause or ServerDisconnectedError())
+        self._end_gathering()
 
     def write(self, pieces: list[bytes]) -> None:
         protocol = self._protocol
@@ -87,13 +92,29 @@ class Link:
         else:  # a copy of its images would stay for as long as the server takes to read them
             protocol.transport.writelines(pieces)
 
-    async def response(self) -> RawResponseMessage:
-        """Wait for the status and headers, and set `body`."""
-        while True:
-            message, body = await self._protocol.read()
-            if message.code >= 200:
-                self.body = body
-                return message
+    def response(self) -> Awaitable[tuple[RawResponseMessage, StreamReader]]:
+        """The next status and headers, which may be provisional, with their body."""
+        return self._protocol.read()
+
+    def let_gather(self, seconds: float) -> asyncio.Future[None]:
+        """It is done after so long, or as soon as the body ends or breaks."""
+        assert self.body is not None
+        if self._gathering is None:
+            self.body.on_eof(self._end_gathering)
+        loop = asyncio.get_running_loop()
+        self._gathering = loop.create_future(), loop.call_later(seconds, self._end_gathering)
+        return self._gathering[0]
+
+    def _end_gathering(self) -> None:
+        if self._gathering:
+            gathered, timer = self._gathering
+            timer.cancel()
+            if not gathered.done():
+                gathered.set_result(None)
+
+    def forget_body(self) -> None:
+        self._end_gathering()
+        self.body = self._gathering = None
 
     def expire(self) -> None:
         self.deadline = math.inf
@@ -105,7 +126,7 @@ class Link:
                 self.body.set_exception(TimeoutError())
 
     def hang_up(self) -> None:
-        self.body = None
+        self.forget_body()
         if self._connection is not None:
             # A polite close would keep the descriptor until a server that may never read has taken our bytes.
             if self._protocol.transport is not None:
@@ -173,7 +194,7 @@ class Connections:
 
     def give_back(self, link: Link) -> None:
         if link.body is not None and link.reusable:
-            link.body = None
+            link.forget_body()
             link.deadline = self.watchdog.now + KEEP_ALIVE_S
             self._idle[link.origin][link] = None
             self._call_next(link.origin)

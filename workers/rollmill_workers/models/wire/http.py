@@ -26,6 +26,10 @@ _STALE_WITHIN_S = 1.0
 """A reused connection that breaks this soon, before any reply, had been closed by the server as we wrote to it."""
 _LINGER_S = 0.2
 """How long the end of the body may trail the last event before the connection is given up."""
+_GATHER_S = 0.1
+"""A model's events come one at a time, and are far cheaper to read several at once. A body's end never waits."""
+_LARGE_BLOCK_BYTES = 64 << 10
+"""After so much at once, waiting would hold up the server."""
 _MAX_ERROR_BYTES = 1 << 20
 _MAX_REDIRECTS = 3
 
@@ -120,7 +124,11 @@ class Http:
             link.deadline = sent_at + first_event_s
             try:
                 link.write(_message(route, extra_header, pieces))
-                return await link.response(), sent_at
+                while True:
+                    response, body = await link.response()
+                    if response.code >= 200:
+                        link.body = body
+                        return response, sent_at
             except TimeoutError:
                 raise CallError(f"no reply within {first_event_s:g} s", Remedy.RETRY, billable=True) from None
             except _BROKEN as error:
@@ -150,9 +158,14 @@ class Http:
         body, clock, idle_s, framer = link.body, self._clock, self._idle_s, Framer()
         assert body is not None
         document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
-        begun = False
+        begun, size = False, 0
         try:
-            while block := _take_rest(body) if body.is_eof() else await body.readany():
+            while True:
+                if size < _LARGE_BLOCK_BYTES and not (body.is_eof() or body.exception()):
+                    await link.let_gather(_GATHER_S)
+                block = _take_rest(body) or await body.readany()
+                if not (size := len(block)):
+                    break
                 if document is not None:
                     # The label may be wrong, so the first bytes decide whether this is a stream after all.
                     document += block
@@ -224,8 +237,8 @@ def _message(route: Route, extra_header: bytes, pieces: Sequence[bytes | str]) -
 
 
 def _take_rest(body: StreamReader) -> bytes:
-    """Of a body that has ended. On a busy worker most have, and a read would do its accounts once for each event."""
-    block = b"".join(getattr(body, "_buffer", ()))
+    """Of a body that has ended or broken. A read would do its accounts once for each event, or lose them."""
+    block = b"".join(getattr(body, "_buffer", ())) if body.is_eof() or body.exception() else b""
     if block:
         body._buffer.clear()
     return block
