@@ -17,6 +17,9 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Activity, TrialContext
 
 _QUICK_S = 0.002
+_ENOUGH_JOBS = 16
+_TURNS_TO_A_CALL = 3
+"""Of the event loop, from a reply's last bytes to the call that it asks for."""
 
 
 class _Batches:
@@ -31,8 +34,17 @@ class _Batches:
 
     def send(self, job: "_AwaitedJob") -> None:
         if not self._outgoing:
-            job.future.get_loop().call_soon(self._flush)
+            job.future.get_loop().call_soon(self._gather, 0, 0)
         self._outgoing.append(job)
+
+    def _gather(self, seen: int, quiet_turns: int) -> None:
+        """Wait, without ever idling, for the calls of replies that have already arrived."""
+        count = len(self._outgoing)
+        quiet_turns = quiet_turns + 1 if count == seen else 0
+        if count < _ENOUGH_JOBS and quiet_turns < _TURNS_TO_A_CALL:
+            self._outgoing[0].future.get_loop().call_soon(self._gather, count, quiet_turns)
+        else:
+            self._flush()
 
     def _flush(self) -> None:
         jobs, self._outgoing = self._outgoing, []
