@@ -226,6 +226,8 @@ class Table(Overlay):
             settled = self._settled(key)
             if settled is MISSING:
                 raise MissingRow(key)
+            if type(settled) in ATOMS:
+                return settled
             row = self._open[key] = thaw(settled)
             if self.filled:
                 _store(self, key, row)
