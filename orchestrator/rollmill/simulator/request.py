@@ -7,8 +7,8 @@ from typing import Any, Literal, NamedTuple
 import msgspec
 from msgspec import Raw, Struct
 
-TRIAL_HEADER = "X-Rollmill-Trial"
-TURN_HEADER = "X-Rollmill-Turn"
+from rollmill_workers.models.turn import TRIAL_HEADER
+
 _IMAGE_CHARACTERS = 4000
 
 

@@ -15,10 +15,11 @@ from rollmill.simulator.behaviour import Behaviour
 from rollmill.simulator.catalogue import Suites
 from rollmill.simulator.player import Player
 from rollmill.simulator.rate_limits import RateLimiter, Refusal
-from rollmill.simulator.request import TRIAL_HEADER, TURN_HEADER, BadRequest, Request, Trial, read_request
+from rollmill.simulator.request import BadRequest, Request, Trial, read_request
 from rollmill.simulator.stats import Stats
 from rollmill.simulator.stream import event, stream_of
 from rollmill_envs.errors import InputError
+from rollmill_workers.models.turn import TRIAL_HEADER, TURN_HEADER
 
 _PATH = "/rollmill-simulated/v1"
 _MAX_REQUEST_BYTES = 64 << 20

@@ -9,7 +9,7 @@ from aiohttp import web
 from aiohttp.test_utils import TestServer
 
 import rollmill
-from rollmill.simulator.request import TRIAL_HEADER
+from rollmill_workers.models.turn import TRIAL_HEADER
 from tests.support.api_streams import chat_chunk, sse
 from tests.tasks.tau2_bench.oracle import reply_to, request_digest, steady
 

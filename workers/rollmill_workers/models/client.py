@@ -33,7 +33,7 @@ from rollmill_workers.models.tokens.formats import UnreadableError
 from rollmill_workers.models.tokens.history import Interrupted
 from rollmill_workers.models.tokens.llama_cpp import LlamaTokens
 from rollmill_workers.models.tokens.server import Server, TokenChat, UnsupportedError
-from rollmill_workers.models.turn import Caller, CallError, Remedy, Turn, Usage
+from rollmill_workers.models.turn import TRIAL_HEADER, TURN_HEADER, Caller, CallError, Remedy, Turn, Usage
 from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.models.wire.connections import Connections
 from rollmill_workers.models.wire.http import Http, OnHeaders
@@ -311,5 +311,5 @@ def _refuse_if_hollow(turn: Turn, caller: Caller) -> None:
 
 def _trial_header(caller: Caller) -> bytes:
     trial = [caller.suite, caller.task_id, caller.arm, caller.repeat, caller.role.partition(".")[0], caller.seed]
-    header = json.dumps(trial).replace("\x7f", "\\u007f").encode()
-    return b"X-Rollmill-Trial: %b\r\nX-Rollmill-Turn: %d\r\n" % (header, caller.turns)
+    header = json.dumps(trial).replace("\x7f", "\\u007f")
+    return f"{TRIAL_HEADER}: {header}\r\n{TURN_HEADER}: {caller.turns}\r\n".encode()

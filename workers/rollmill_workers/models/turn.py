@@ -10,6 +10,8 @@ from rollmill_envs.errors import InfrastructureError
 from rollmill_envs.protocol import Message
 
 Finish = Literal["stop", "length", "refusal", "overflow"]
+TRIAL_HEADER, TURN_HEADER = "X-Rollmill-Trial", "X-Rollmill-Turn"
+"""They tell the simulated model who is calling."""
 ON_THE_WIRE = "the {}'s model"
 """What a caller waits for while nothing on our side holds its call up."""
 
