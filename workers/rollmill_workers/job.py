@@ -122,6 +122,14 @@ class Job:
     secret_variables: tuple[str, ...] = ()
     """The names of those whose values are never stored."""
 
+    @cached_property
+    def model_groups(self) -> list[int]:
+        """For each cell, a number that it shares with those that call the same models."""
+        numbers: dict[object, int] = {}
+        # A model can be slow, or limited, apart from its endpoint.
+        models = (tuple((model.endpoint_name, model.name) for model in cell.models) for cell in self.cells)
+        return [numbers.setdefault(some, len(numbers)) for some in models]
+
     def for_checking(self) -> Self:
         """For replays that call no model and leave nothing behind."""
         return replace(self, run=self.run.model_copy(update={"budget_usd": None}), journaled=False)

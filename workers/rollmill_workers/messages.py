@@ -103,6 +103,8 @@ IMAGE = -1
 class Orders(Struct):
     leases: list[Lease] = []
     quota: QuotaGrant | None = None
+    spares: list[Lease] = []
+    """Until the next report, each may take the slot of a scored trial that called the same models."""
     policy: Policy | None = None
     cancel: list[str] = []
     hurry: bool = False
@@ -147,6 +149,8 @@ class Report(Struct):
     packed_rows: list[Packed] = []
     scores: list[Score] = []
     """One for each packed row, in order."""
+    started: list[str] = []
+    """The spare leases that were used. The others are void."""
     entries: Packed | None = None
     """The journal entries of unfinished trials."""
     stop_reason: str | None = None

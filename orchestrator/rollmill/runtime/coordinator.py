@@ -238,7 +238,7 @@ class Coordinator:
             while not orders.stop:
                 orders.stop = self._ending or (worker.alone and not worker.live)
                 if not (orders.stop or worker.alone):
-                    orders.leases = self._lease(worker)
+                    orders.leases, orders.spares = self._lease(worker)
                     orders.hurry = len(orders.leases) == _LEASE_BATCH
                 orders.cancel, worker.cancel, worker.poked = worker.cancel, [], False
                 orders.gather_s = min(max(self._gather_s, len(self._workers) / _REPORTS_PER_S), _LONGEST_GATHER_S)
@@ -278,22 +278,31 @@ class Coordinator:
         async with self._heard:
             self._heard.notify_all()
 
-    def _lease(self, worker: WorkerState) -> list[Lease]:
-        """Fill the worker up to its share of the live trials."""
-        concurrency = self._concurrency
-        share = math.ceil(min(concurrency, self._live + self._backlog.size) / max(1, self._wanted_workers()))
-        free = concurrency - self._live - min(len(self._backlog.suspects), _QUARANTINES)
+    def _lease(self, worker: WorkerState) -> tuple[list[Lease], list[Lease]]:
+        """Fill the worker up to its share of the live trials, and give it spare leases if it may keep that many."""
+        concurrency, backlog = self._concurrency, self._backlog
+        share = math.ceil(min(concurrency, self._live + backlog.size) / max(1, self._wanted_workers()))
+        free = concurrency - self._live - min(len(backlog.suspects), _QUARANTINES)
+        room = min(min(share, worker.load.capacity) - len(worker.live), free)
         if worker.load.shortage:
             self._warn_once(f"a worker is short of {worker.load.shortage}, so fewer than run.concurrency run")
         leases = []
-        for _ in range(min(min(share, worker.load.capacity) - len(worker.live), free, _LEASE_BATCH)):
-            if not (lease := self._backlog.take()):
-                if not self._backlog.suspects:
+        for _ in range(min(room, _LEASE_BATCH)):
+            if not (lease := backlog.take()):
+                if not backlog.suspects:
                     self._check_budget()
                 break
             self._assign(worker, lease)
-            leases.append(self._backlog.with_replay(lease))
-        return leases
+            leases.append(backlog.with_replay(lease))
+        # A budget admits each trial on what is known when it starts, and near the end other workers may be idle.
+        if room >= 0 and not worker.load.shortage and self._job.run.budget_usd is None and backlog.size > concurrency:
+            spares = backlog.take_spares(worker.scored, self._job.model_groups)
+            worker.spares = {lease.trial_id: lease for lease in spares}
+        return leases, list(map(backlog.with_replay, worker.spares.values()))
+
+    def _settle_spares(self, worker: WorkerState, started: list[str]) -> None:
+        self._live += len(started)
+        self._backlog.return_spares(worker.settle_spares(started))
 
     def _check_budget(self) -> None:
         if not self._live and self._backlog.size:
@@ -306,6 +315,7 @@ class Coordinator:
     async def _absorb(self, worker: WorkerState, report: Report) -> QuotaGrant:
         quota, recorder = self._quota, self._recorder
         worker.load = report.load or worker.load
+        self._settle_spares(worker, report.started)
         if report.entries:  # the recorder keeps these ids, and the leases' own take no more memory
             report.entries.trial_ids = [
                 worker.live[id].trial_id if id in worker.live else id for id in report.entries.trial_ids
@@ -316,6 +326,7 @@ class Coordinator:
         packed = chain.from_iterable(frame.trial_ids for frame in report.packed_rows)
         for trial_id, score in zip(packed, report.scores, strict=True):
             lease = worker.live[trial_id]
+            worker.scored[self._job.model_groups[lease.cell]] += 1
             self._end(worker, lease.scored(self._job.cells[lease.cell], score))
         if report.rows or report.scores or report.errors or report.entries or report.images:
             self._fruitless_deaths = 0
@@ -350,6 +361,7 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
+        self._settle_spares(worker, list(worker.spares))  # any of them may have started
         recent, images = split_images(worker.link.recent())
         recent = [entry for entry in recent if entry.trial_id in worker.live]
         await self._count_unreported(worker, recent)

@@ -60,18 +60,13 @@ class Schedule:
         """For each cell, the trials that are allowed and not yet taken."""
         self._allowed = [plan.repeats] * len(plan.job.cells)
         self._scored = {position: _by_repeat(scored) for position, scored in done.items()}
-        self._group_of: list[_ModelGroup] = []
+        groups = {number: _ModelGroup() for number in plan.job.model_groups}
+        self._group_of = [groups[number] for number in plan.job.model_groups]
         self.breakers = [CircuitBreaker() for _ in plan.job.cells]
-        groups: dict[tuple[str, ...], _ModelGroup] = {}
-        for position, (cell, selection) in enumerate(zip(plan.job.cells, plan.selections, strict=True)):
+        for position, selection in enumerate(plan.selections):
             size, scored = len(selection.task_ids) * plan.repeats, done.get(position)
             self._missing.append(_missing(selection, size, scored) if scored else iter(range(size)))
             self._left.append(size - len(scored.repeats) if scored else size)
-            # A model can be slow, or limited, apart from its endpoint.
-            group = groups.setdefault(
-                tuple(f"{model.endpoint_name} {model.name}" for model in cell.models), _ModelGroup()
-            )
-            self._group_of.append(group)
             self._queue(position)
         self._ranks = sorted(group.rank for group in groups.values() if group.cells)
         """Kept in order, as sorting them for each trial would be slow with many models."""

@@ -1,6 +1,7 @@
 """What the coordinator knows of its workers, and of the trials that are live on them."""
 
 import heapq
+from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
 from itertools import islice
@@ -23,6 +24,10 @@ class WorkerState:
     alone: bool
     """It runs one trial and ends."""
     live: dict[str, Lease] = field(default_factory=dict)
+    spares: dict[str, Lease] = field(default_factory=dict)
+    """Offered with the latest orders."""
+    scored: Counter[int] = field(default_factory=Counter)
+    """In its latest report, by group of models."""
     ready: bool = False
     poked: bool = False
     tearing_down: bool = False
@@ -32,6 +37,12 @@ class WorkerState:
     """The last that it has confirmed."""
     load: Load = field(default_factory=lambda: Load(first_capacity()))
     cancel: list[str] = field(default_factory=list)
+
+    def settle_spares(self, started: list[str]) -> list[Lease]:
+        """Count those as live, and return the others."""
+        spares, self.spares, self.scored = self.spares, {}, Counter()
+        self.live.update((trial_id, spares.pop(trial_id)) for trial_id in started)
+        return list(spares.values())
 
 
 def cancel_trial(workers: Collection[WorkerState], prefix: str) -> list[str]:

@@ -132,7 +132,7 @@ async def test_whenever_storage_stops_each_durable_row_is_there_once_and_replies
                     outbox = Outbox(compress=True)
                     outbox.staging = rng.choice([None, str(tmp_path / STAGING), str(tmp_path / "gone")])
                     for finished in rows:
-                        outbox.pack(finished, 0)
+                        outbox.add(finished, packed=True)
                     frames_of_rows, _ = await outbox.take_packed()
                     recorder.add_packed(frames_of_rows, packed(new) if new else None)
                     await recorder.add([], errors, [])
@@ -175,7 +175,7 @@ async def test_rows_that_storage_lost_fail_the_run_and_are_left_to_a_resume(tmp_
         recorder, outbox.staging = Recorder(folder, lock, {}, lambda _: None), str(tmp_path / STAGING)
         await recorder.add([row(1)], [], [JournalEntry("2", 0, b"reply")])
         await recorder.flush()
-        outbox.pack(row(2), 0)
+        outbox.add(row(2), packed=True)
         recorder.add_packed((await outbox.take_packed())[0], None)
         if harm != "staged and cut":
             await recorder.flush()

@@ -14,6 +14,7 @@ import msgspec
 
 from rollmill_workers.host.outbox import Outbox
 from rollmill_workers.host.ray_actor import actor_class
+from rollmill_workers.host.spares import Spares
 from rollmill_workers.host.worker import POLL_S
 from rollmill_workers.messages import JournalEntry, Load, Orders, Report, Waiting
 from rollmill_workers.quota.messages import Ask, EndpointReport, QuotaReport, Traffic
@@ -42,14 +43,14 @@ class SimulatedWorker:
     def __init__(self, host):
         self._host, self._live, self._units = host, deque(), {}
         self._outbox, self._journal = Outbox(compress=True), Journal(None)
+        self._spares = Spares([0])
         self._calls_due, self._rows_due, self._position = random.random(), random.random(), 0
 
     async def exchange(self, message):
         """The report, and the seconds that it covers."""
         host, orders = self._host, _decode(message)
-        for lease in orders.leases:
-            self._live.append(lease)
-            self._journal.add([JournalEntry(lease.trial_id, 0, b"opening")])
+        for lease in (*orders.leases, *self._spares.add(orders.spares)):
+            self._start(lease)
         for allowance in orders.quota.endpoints.get("local", ()):
             self._units[allowance.kind] = allowance.units
         self._outbox.staging = orders.staging
@@ -65,6 +66,10 @@ class SimulatedWorker:
             host.counts.update(unpacked=sum(frame.size for frame in frames))
         return data, seconds
 
+    def _start(self, lease):
+        self._live.append(lease)
+        self._journal.add([JournalEntry(lease.trial_id, 0, b"opening")])
+
     def _report(self, seconds):
         host, live = self._host, self._live
         rate = len(live) / host.call_s
@@ -72,7 +77,9 @@ class SimulatedWorker:
         ended, self._rows_due = divmod(self._rows_due + rate * seconds / CALLS, 1)
         calls = int(calls)
         for _ in range(int(ended)):
-            self._outbox.pack(self._row(live.popleft()), host.row_bytes)
+            self._outbox.add(self._row(lease := live.popleft()), packed=True)
+            if successor := self._spares.after(lease):
+                self._start(successor)
         for lease in islice(live, self._position, self._position + calls):
             self._journal.add([JournalEntry(lease.trial_id, 1, host.text.take(host.reply_bytes))])
         self._position = (self._position + calls) % max(1, len(live) - calls)
@@ -83,7 +90,7 @@ class SimulatedWorker:
         ]
         quota = QuotaReport({"local": EndpointReport({"m": traffic}, asks)}, spent_usd=calls * 1e-3)
         oldest = [Waiting(lease.trial_id, 60, "the agent's model") for lease in islice(live, 10)]
-        return Report(quota, load=Load(10**6, busy=0.1, oldest=oldest))
+        return Report(quota, started=self._spares.report(), load=Load(10**6, busy=0.1, oldest=oldest))
 
     def _row(self, lease):
         columns = self._host.columns | {name: getattr(lease, name) for name in ("trial_id", "task_id", "repeat")}

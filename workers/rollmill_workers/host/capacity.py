@@ -21,7 +21,7 @@ from rollmill_envs.blocking.suite_thread import suite_thread
 from rollmill_envs.sandbox.usage import sandboxes_bytes
 from rollmill_workers.agents.processes import programs_bytes
 from rollmill_workers.host.growth import Growth, Use
-from rollmill_workers.host.memory import Memory, give_back_freed_memory, machine_memory
+from rollmill_workers.host.memory import give_back_freed_memory, machine_memory
 from rollmill_workers.models.wire.connections import Connections
 
 _MEASURE_S = 0.25
@@ -101,15 +101,9 @@ class _MemoryEstimate:
 
 
 class Capacity:
-    def __init__(
-        self,
-        connections: Connections,
-        read_memory: Callable[[], Memory],
-        neighbours: int,
-        is_at_work: Callable[[str], bool],
-    ) -> None:
+    def __init__(self, connections: Connections, neighbours: int, is_at_work: Callable[[str], bool]) -> None:
         """`neighbours` counts the workers that share this machine's memory, this one included."""
-        self._connections, self._read_memory, self._neighbours = connections, read_memory, neighbours
+        self._connections, self._neighbours = connections, neighbours
         self._process = psutil.Process()
         self._descriptors = resource.getrlimit(resource.RLIMIT_NOFILE)[0]
         self._idle_bytes, self._idle_descriptors = self._process.memory_info().rss, self._process.num_fds()
@@ -137,7 +131,7 @@ class Capacity:
         self.growth.leave(trial_id)
 
     def _held_and_spare(self) -> tuple[int, float]:
-        memory, held = self._read_memory(), self._process.memory_info().rss - self._idle_bytes + self._bytes_elsewhere
+        memory, held = machine_memory(), self._process.memory_info().rss - self._idle_bytes + self._bytes_elsewhere
         return held, (memory.available - _RESERVE * memory.total) / self._neighbours
 
     def _use(self) -> Use:

@@ -6,6 +6,8 @@ import uuid
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import suppress
 
+from msgspec import Raw, msgpack
+
 from rollmill_workers.frames import FRAME_ROWS, STAGED_BYTES, Packed, frames
 from rollmill_workers.messages import Score
 from rollmill_workers.redaction import pack_without_secrets
@@ -17,6 +19,9 @@ _FRAME_BYTES = 2 << 20
 """So many are packed at once, which holds up the event loop for only a moment."""
 _BACKLOG_BYTES = 32 << 20
 
+_encode = msgpack.Encoder().encode
+_DECODERS = {kind: msgpack.Decoder(kind).decode for kind in (Row, ErrorRow)}
+
 
 class Outbox:
     def __init__(self, *, compress: bool) -> None:
@@ -25,7 +30,7 @@ class Outbox:
         self.errors: list[ErrorRow] = []
         self.rows: list[Row] = []
         """Those that the coordinator wants whole."""
-        self._to_pack: list[Row] = []
+        self._to_pack: dict[str, Raw] = {}
         self._to_pack_bytes = 0
         self._packed: list[Packed | Future[Packed]] = []
         self._scores: list[Score] = []
@@ -40,10 +45,20 @@ class Outbox:
         """Rows are being made faster than they leave."""
         return len(self) >= 2 * BATCH or self._queued_bytes - self._written_bytes > _BACKLOG_BYTES
 
-    def pack(self, row: Row, size: int) -> None:
+    def add(self, result: Row | ErrorRow, *, packed: bool) -> None:
+        """A value that fits no column raises here, and so costs no whole report or shard."""
+        _DECODERS[type(result)](encoded := pack_without_secrets(result))
+        if isinstance(result, ErrorRow):
+            self.errors.append(result)
+        elif packed:
+            self._pack(result, encoded)
+        else:
+            self.rows.append(result)
+
+    def _pack(self, row: Row, encoded: bytes) -> None:
         self._scores.append(Score(row.reward, row.passed, row.total_cost_usd))
-        self._to_pack.append(row)
-        self._to_pack_bytes += size
+        self._to_pack[row.trial_id] = Raw(encoded)
+        self._to_pack_bytes += len(encoded)
         if len(self._to_pack) >= FRAME_ROWS or self._to_pack_bytes >= _FRAME_BYTES:
             self._end_frame()
 
@@ -60,8 +75,8 @@ class Outbox:
 
     def _end_frame(self) -> None:
         if rows := self._to_pack:
-            self._to_pack, self._to_pack_bytes = [], 0
-            trial_ids, data = [row.trial_id for row in rows], pack_without_secrets(rows)
+            self._to_pack, self._to_pack_bytes = {}, 0
+            trial_ids, data = list(rows), _encode(list(rows.values()))
             if self.staging and len(data) >= STAGED_BYTES:
                 self._queued_bytes += len(data)
                 self._packed.append(self._writer.submit(self._stage, self.staging, trial_ids, data))

@@ -16,7 +16,6 @@ import ray
 from rollmill_envs.errors import InputError
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.bundle import Secrets, code_version
-from rollmill_workers.host.memory import machine_memory
 from rollmill_workers.host.worker import Worker
 from rollmill_workers.job import Job
 from rollmill_workers.key_command import Relay, keys
@@ -50,7 +49,7 @@ class _TidyWorker(Worker):
 
     def __init__(self, job: Job, folder: Path, neighbours: int) -> None:
         folder.mkdir(mode=0o700, exist_ok=True)
-        super().__init__(job, folder, machine_memory, neighbours, CrashMarkers(folder / _MARKERS), compress=True)
+        super().__init__(job, folder, neighbours, CrashMarkers(folder / _MARKERS), compress=True)
         self._folder, self.relay = folder, Relay()
         keys.fetch = self.relay.fetch
 

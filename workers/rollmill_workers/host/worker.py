@@ -4,7 +4,6 @@ import asyncio
 import os
 import sys
 import time
-from collections.abc import Callable
 from contextvars import copy_context
 from itertools import islice
 from pathlib import Path
@@ -19,10 +18,10 @@ from rollmill_envs.sandbox.trial import tidy_sandboxes
 from rollmill_envs.secret_filter import add_secret, hide_in_error
 from rollmill_workers.crash_markers import CrashMarkers
 from rollmill_workers.host.capacity import Capacity
-from rollmill_workers.host.memory import Memory, machine_memory
 from rollmill_workers.host.outbox import BATCH, Outbox
 from rollmill_workers.host.pacing import Pacing
 from rollmill_workers.host.setups import Setups
+from rollmill_workers.host.spares import Spares
 from rollmill_workers.job import Job
 from rollmill_workers.logs import LogBuffer, current_trial
 from rollmill_workers.messages import Lease, Load, Orders, Report, Waiting
@@ -38,16 +37,14 @@ from rollmill_workers.trial.watch import LOOKS
 
 POLL_S = 0.5
 """How long an exchange waits when no trial ends, and so how long a reply may stay on the worker."""
-_IDLE_SHARE = 0.1
-"""A long trial's result may wait for this share of its time, within `POLL_S`, which spares the driver most reports."""
+_REFILLED_S = 0.25
+"""How long results wait while spare leases keep every slot filled."""
 _OLDEST = 10
 _IMAGE_BYTES = 16 << 20
 """So many do not wait for a report to be due."""
 _CLOSE_S = 2.0
 
 _decode = msgspec.msgpack.Decoder(Orders).decode
-_encode = msgspec.msgpack.Encoder().encode
-_DECODERS = {kind: msgspec.msgpack.Decoder(kind).decode for kind in (Row, ErrorRow)}
 
 
 class Worker:
@@ -55,7 +52,6 @@ class Worker:
         self,
         job: Job,
         scratch: Path | None = None,
-        read_memory: Callable[[], Memory] = machine_memory,
         neighbours: int = 1,
         markers: CrashMarkers | None = None,
         compress: bool = False,
@@ -72,7 +68,7 @@ class Worker:
         for name, value in self._secrets.items():
             add_secret(name, value)
         self._models = ModelPool(job, self._quota)
-        self._capacity = Capacity(self._models.connections, read_memory, neighbours, self._is_at_work)
+        self._capacity = Capacity(self._models.connections, neighbours, self._is_at_work)
         self._journal = Journal(scratch)
         journal = self._journal if job.journaled else None
         self._outbox, self._pack_rows = Outbox(compress=compress), False
@@ -89,11 +85,17 @@ class Worker:
             self._keep_image,
         )
         self.log = LogBuffer()
+        self._context = copy_context()
+        """Trials start from this, and not from what the trial before them has set."""
         self._closing = False
         self._gather_s = 0.0
         self._trials: dict[str, TrialActor] = {}
         self._stop_reason: str | None = None
+        self._spares = Spares(job.model_groups)
+        self._spare_actors: dict[str, TrialActor] = {}
+        """Made when they are leased, so that a refusal reaches the coordinator."""
         self._gathering: asyncio.TimerHandle | None = None
+        self._gathering_s = 0.0
         self._on_done = self._collect  # one bound method for all trials
         self._look_for_stalls()
         remove_leftovers()
@@ -117,12 +119,17 @@ class Worker:
             tidy_sandboxes()
             return await self._report()
         for lease in orders.leases:
-            self._start(lease)
+            self._start(self._actor(lease))
+        self._spare_actors = {lease.trial_id: self._actor(lease) for lease in orders.spares}
+        for lease in self._spares.add(orders.spares):
+            self._start(self._spare_actors.pop(lease.trial_id))
         self._capacity.hold(len(self._trials))
         for trial_id in self._trials.keys() & orders.cancel:
             # Not at once: a task that is cancelled before its first step never runs, and so never reports.
             self._loop.call_soon(self._trials[trial_id].interrupt, "cancelled", "cancelled with `rollmill cancel`")
         self._gather_s, self._pack_rows, self._outbox.staging = orders.gather_s, orders.pack_rows, orders.staging
+        if orders.spares and self._gathering:
+            self._report_in_time(again=True)
         timer = self._loop.call_later(0 if orders.hurry else max(POLL_S, orders.gather_s), self.wake)
         await self._due.wait()
         timer.cancel()
@@ -159,48 +166,52 @@ class Worker:
             trial.look()
         self._looking = self._loop.call_later(self._job.run.tool_timeout / LOOKS, self._look_for_stalls)
 
-    def _start(self, lease: Lease) -> None:
+    def _actor(self, lease: Lease) -> TrialActor:
         lease.task_id, lease.task_hash = sys.intern(lease.task_id), sys.intern(lease.task_hash)  # repeats share them
         if lease.stored:
             lease.stored.entries = [restored(entry, self._secrets) for entry in lease.stored.entries]
-        cell, setup = self._job.cells[lease.cell], self._setups.for_lease(lease)
-        trial = self._trials[lease.trial_id] = TrialActor(cell, setup, lease)
-        context = copy_context()
-        context.run(current_trial.set, (self.log, lease.trial_id))
-        trial.task = self._loop.create_task(trial.run(), name=lease.trial_id, context=context)
+        return TrialActor(self._job.cells[lease.cell], self._setups.for_lease(lease), lease)
+
+    def _start(self, trial: TrialActor) -> None:
+        trial_id, context = trial.lease.trial_id, self._context.copy()
+        self._trials[trial_id], trial.started_at = trial, time.time()
+        context.run(current_trial.set, (self.log, trial_id))
+        trial.task = self._loop.create_task(trial.run(), name=trial_id, context=context)
         trial.task.add_done_callback(self._on_done, context=context)
 
     def _collect(self, task: asyncio.Task[Row | ErrorRow]) -> None:
         trial = self._trials[current_trial.get()[1]]
         try:
             result = task.result()
-            encoded = _encode(result)
-            _DECODERS[type(result)](encoded)  # a value that fits no column must not cost a whole report or shard
+            self._outbox.add(result, packed=self._pack_rows and not trial.lease.script)
         except BaseException as error:
             if self._closing:
                 return
             cell, cause = self._job.cells[trial.lease.cell], hide_in_error(ascii(error))[:1000]
             result = trial.lease.failed(cell, "environment", f"the trial gave no result that can be stored: {cause}")
+            self._outbox.errors.append(result)
         del self._trials[result.trial_id]
         self._capacity.leave(result.trial_id)
         if isinstance(result, Row):
             self._journal.forget(result.trial_id)
-            if self._pack_rows and not trial.lease.script:
-                self._outbox.pack(result, len(encoded))
-            else:
-                self._outbox.rows.append(result)
-        else:
-            self._outbox.errors.append(result)
-            failed = trial.episode.failed_call
-            if failed and failed[1].remedy is Remedy.STOP_RUN:
-                self._stop_reason = result.error
-        # Each finished trial is an idle slot until the coordinator hears of it.
+            if not (self._closing or self._stop_reason) and (successor := self._spares.after(trial.lease)):
+                self._start(self._spare_actors.pop(successor.trial_id))
+                self._capacity.hold(len(self._trials))
+        elif (failed := trial.episode.failed_call) and failed[1].remedy is Remedy.STOP_RUN:
+            self._stop_reason = result.error
+        self._report_in_time()
+
+    def _report_in_time(self, *, again: bool = False) -> None:
+        """A slot that no spare lease has filled is idle until the coordinator hears of it."""
         ended = len(self._outbox)
-        if ended * 2 >= len(self._trials) or ended >= BATCH or self._stop_reason:
+        idle = ended - len(self._spares.started)
+        seconds = self._gather_s if idle else max(self._gather_s, _REFILLED_S)
+        if idle * 2 >= len(self._trials) or ended >= BATCH or self._stop_reason:
             self.wake()
-        elif not self._gathering:
-            patience_s = (time.time() - trial.started_at) * _IDLE_SHARE if self._pack_rows else 0
-            self._gathering = self._loop.call_later(max(self._gather_s, patience_s), self.wake)
+        elif again or not self._gathering or seconds < self._gathering_s:
+            if self._gathering:
+                self._gathering.cancel()
+            self._gathering, self._gathering_s = self._loop.call_later(seconds, self.wake), seconds
 
     def _load(self, loop_lag_s: float) -> Load | None:
         capacity = self._capacity
@@ -216,6 +227,7 @@ class Worker:
         rows, errors = self._outbox.take_whole(last=self._closing)
         entries, images = self._journal.take(compress=self._compress), self._journal.take_images()
         report = Report(self._quota.report(), rows, errors, stop_reason=self._stop_reason, load=load)
+        report.started = self._spares.report()
         report.log, report.tearing_down = self.log.take(), self._closing and bool(self._tearing_down())
         if not self._outbox.rows:
             self._due.clear()

@@ -31,11 +31,11 @@ _NO_SECOND_DRAW = "Its episode had ended, and is never played again"
 class TrialActor:
     __slots__ = ("_cell", "_interruption", "episode", "lease", "started_at", "task")
     task: asyncio.Task[Row | ErrorRow]
+    started_at: float
 
     def __init__(self, cell: Cell, setup: Setup, lease: Lease) -> None:
         self._cell, self.lease = cell, lease
         self._interruption: tuple[str, str] | None = None
-        self.started_at = time.time()
         replay: Replay | None = None
         if stored := lease.stored:
             replay = Format1Replay(stored) if is_format_1(stored) else RecordReplay(stored)
