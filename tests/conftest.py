@@ -9,6 +9,7 @@ from pathlib import Path
 import pytest
 from hypothesis import settings
 
+from rollmill_envs import secret_filter
 from tests.support.skips import SkipCheck
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
@@ -24,6 +25,14 @@ def pytest_configure(config):
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks all that the tests import
     gc.set_threshold(100_000)  # as the command line does, which some tests run in this process
+
+
+@pytest.fixture(autouse=True)
+def own_secrets():
+    """A process hides a secret for good, and one test's may be a word in another's message."""
+    before = secret_filter._filter
+    yield
+    secret_filter._filter = before
 
 
 @pytest.fixture(scope="session")
