@@ -172,3 +172,10 @@ async def test_a_stream_that_breaks_while_events_gather_is_no_reply(monkeypatch)
     async with talking([*one_by_one(BODY)[:5], HANG_UP]) as talk:
         with pytest.raises(CallError, match="the stream was cut"):
             await talk.send()
+
+
+async def test_a_large_body_is_not_paused_while_it_gathers(monkeypatch):
+    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    padding = chunk(b": " + b"x" * 100 + b"\n\n") * 20_000
+    async with talking([STREAM_HEAD, padding, chunk(BODY), END, HANG_UP]) as talk:
+        assert (await talk.send()).text == "Fine."

@@ -31,6 +31,8 @@ _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
 
 _JOINED_BYTES = 256 << 10
+_UNREAD_BYTES = 16 << 20
+"""aiohttp pauses when twice this has gathered. A pause delays a body's end, and loses it if a TLS server hangs up."""
 
 
 class Link:
@@ -71,7 +73,7 @@ class Link:
             self._pool.dialled(self)
         assert self._connection.protocol is not None
         self._protocol = self._connection.protocol
-        self._protocol.set_response_params(read_until_eof=True, max_field_size=1 << 16)
+        self._protocol.set_response_params(read_until_eof=True, read_bufsize=_UNREAD_BYTES, max_field_size=1 << 16)
         if (closed := self._protocol.closed) is not None:
             closed.add_done_callback(self._on_closed)
 

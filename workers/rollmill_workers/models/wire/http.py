@@ -28,8 +28,6 @@ _LINGER_S = 0.2
 """How long the end of the body may trail the last event before the connection is given up."""
 _GATHER_S = 0.1
 """A model's events come one at a time, and are far cheaper to read several at once. A body's end never waits."""
-_LARGE_BLOCK_BYTES = 64 << 10
-"""After so much at once, waiting would hold up the server."""
 _MAX_ERROR_BYTES = 1 << 20
 _MAX_REDIRECTS = 3
 
@@ -158,13 +156,12 @@ class Http:
         body, clock, idle_s, framer = link.body, self._clock, self._idle_s, Framer()
         assert body is not None
         document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
-        begun, size = False, 0
+        begun = False
         try:
             while True:
-                if size < _LARGE_BLOCK_BYTES and not (body.is_eof() or body.exception()):
+                if not (body.is_eof() or body.exception()):
                     await link.let_gather(_GATHER_S)
-                block = _take_rest(body) or await body.readany()
-                if not (size := len(block)):
+                if not (block := _take_rest(body) or await body.readany()):
                     break
                 if document is not None:
                     # The label may be wrong, so the first bytes decide whether this is a stream after all.
