@@ -1,8 +1,7 @@
 """The trials that wait for a worker, and what becomes of a lost worker's. A state machine without I/O."""
 
-import math
 from collections import Counter, deque
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable
 
 import msgspec
 
@@ -12,7 +11,6 @@ from rollmill_workers.job import Cell
 from rollmill_workers.messages import Lease, Stored
 from rollmill_workers.rows import ErrorRow
 
-_SPARES = 1.5
 _UNEXPLAINED_DEATHS = 5
 """A trial that was there at this many deaths that pointed to nobody becomes a suspect, so that requeues end."""
 
@@ -35,19 +33,9 @@ class Backlog:
     def take(self) -> Lease | None:
         return take_first(self._requeued, self._admit) if self._requeued else self._source.take(self._admit)
 
-    def take_spares(self, scored: Counter[int], model_groups: Sequence[int]) -> Iterator[Lease]:
-        """For each group of models, somewhat more trials than were just scored. They are not admitted to a budget."""
-        wanted = Counter({group: math.ceil(count * _SPARES) for group, count in scored.items()})
-
-        def is_wanted(cell: int) -> bool:
-            return wanted[model_groups[cell]] > 0
-
-        while lease := take_first(self._requeued, is_wanted) or self._source.take(is_wanted):
-            wanted[model_groups[lease.cell]] -= 1
-            yield lease
-
-    def return_spares(self, unused: list[Lease]) -> None:
-        self._requeued.extendleft(reversed(unused))
+    @property
+    def has_requeued(self) -> bool:
+        return bool(self._requeued)
 
     def take_suspect(self) -> Lease | None:
         return take_first(self.suspects, self._admit)

@@ -26,6 +26,11 @@ class CircuitBreaker:
         if self._tested is not None:
             self._tested.add(trial_id)
 
+    def withdrawn(self, trial_id: str) -> None:
+        """It did not begin after all, so another takes its place in the test."""
+        if self._tested is not None:
+            self._tested.discard(trial_id)
+
     def ended(self, trial_id: str, scored: bool) -> None:
         if self._tested is not None:
             self._scored += scored and trial_id in self._tested

@@ -17,7 +17,7 @@ from rollmill.cluster.link import Fleet, Link, WorkerLost
 from rollmill.progress import Progress
 from rollmill.quota.service import QuotaService
 from rollmill.runtime.backlog import Backlog, crash_error
-from rollmill.runtime.schedule import Source
+from rollmill.runtime.schedule import Source, SpareSource
 from rollmill.runtime.stored import blame_grading, unreported_usd
 from rollmill.runtime.tally import Tally
 from rollmill.runtime.worker_state import WorkerState, cancel_trial, slowest_trials
@@ -62,12 +62,14 @@ class Coordinator:
         fleet: Fleet,
         gather_s: float = 0.1,
         pack_rows: bool = False,
+        spares: SpareSource | None = None,
     ) -> None:
         """`records` are those of unfinished trials, and `gather_s` how long a result may wait for others.
 
         `pack_rows` is for a source that needs only a row's verdict, and has every row recorded as it is.
         """
         self._gather_s, self._pack_rows = gather_s, pack_rows
+        self._spares = spares if job.run.budget_usd is None else None  # a budget admits each trial as it starts
         self._job, self._source, self._recorder, self._tally, self._fleet = job, source, recorder, tally, fleet
         self._quota = QuotaService(job, recorder.ledger, fleet.shared, self._wake)
         self._workers: dict[WorkerState, asyncio.Task[None]] = {}
@@ -294,15 +296,10 @@ class Coordinator:
                 break
             self._assign(worker, lease)
             leases.append(backlog.with_replay(lease))
-        # A budget admits each trial on what is known when it starts, and near the end other workers may be idle.
-        if room >= 0 and not worker.load.shortage and self._job.run.budget_usd is None and backlog.size > concurrency:
-            spares = backlog.take_spares(worker.scored, self._job.model_groups)
-            worker.spares = {lease.trial_id: lease for lease in spares}
+        # Near the end, other workers may be idle.
+        if self._spares and room >= 0 and backlog.size > concurrency and not backlog.has_requeued:
+            worker.take_spares(self._spares)
         return leases, list(map(backlog.with_replay, worker.spares.values()))
-
-    def _settle_spares(self, worker: WorkerState, started: list[str]) -> None:
-        self._live += len(started)
-        self._backlog.return_spares(worker.settle_spares(started))
 
     def _check_budget(self) -> None:
         if not self._live and self._backlog.size:
@@ -315,7 +312,7 @@ class Coordinator:
     async def _absorb(self, worker: WorkerState, report: Report) -> QuotaGrant:
         quota, recorder = self._quota, self._recorder
         worker.load = report.load or worker.load
-        self._settle_spares(worker, report.started)
+        self._live += worker.settle_spares(self._spares, report.started)
         if report.entries:  # the recorder keeps these ids, and the leases' own take no more memory
             report.entries.trial_ids = [
                 worker.live[id].trial_id if id in worker.live else id for id in report.entries.trial_ids
@@ -361,7 +358,7 @@ class Coordinator:
         if lost.how == "out_of_memory":
             self._concurrency = max(1, min(self._concurrency, self._live - len(worker.live) // 2 - worker.alone))
             self._warn_once("a worker ran out of memory, so fewer trials than run.concurrency now run at once")
-        self._settle_spares(worker, list(worker.spares))  # any of them may have started
+        self._live += worker.settle_spares(self._spares, list(worker.spares))  # any of them may have started
         recent, images = split_images(worker.link.recent())
         recent = [entry for entry in recent if entry.trial_id in worker.live]
         await self._count_unreported(worker, recent)

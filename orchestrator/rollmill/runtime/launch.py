@@ -19,7 +19,7 @@ from rollmill.runtime.coordinator import Coordinator
 from rollmill.runtime.fork import Bisection
 from rollmill.runtime.preflight import Preflight
 from rollmill.runtime.reuse import Reuse
-from rollmill.runtime.schedule import Schedule, Source
+from rollmill.runtime.schedule import Schedule, Source, SpareSource
 from rollmill.runtime.stored import hold_tables, planned_done, replies_usd, unfinished_records
 from rollmill.runtime.tally import Tally
 from rollmill.store.folder import Folder, LocalFolder, open_folder
@@ -90,6 +90,7 @@ class Session:
         self.policy: Policy | None = None
         """For a feed's evaluation: the one that all trials sample."""
         self.pack_rows = False
+        self.spares: SpareSource | None = None
 
     def _continue(self, plan: Plan, recovered: Recovered, checking: Checking, stack: ExitStack) -> None:
         from rollmill.query.status import rows_usd
@@ -146,7 +147,7 @@ class Session:
 
         return Preflight(self.plan, trials, set(self.done), go_on)
 
-    def stopping_early(self, trials: Source, schedule: Schedule | None) -> Source:
+    def stopping_early(self, trials: Source, schedule: Schedule | None) -> "StopEarly":
         from rollmill.runtime.stop_early import StopEarly
 
         self._stopping = StopEarly(self.plan, trials, schedule, self.done)
@@ -224,7 +225,14 @@ class Session:
                 await self._check.run(fleet)
                 self._store_plan()
             self.coordinator = Coordinator(
-                job, source, self._records, self.recorder, self.tally, fleet, pack_rows=self.pack_rows
+                job,
+                source,
+                self._records,
+                self.recorder,
+                self.tally,
+                fleet,
+                pack_rows=self.pack_rows,
+                spares=self.spares,
             )
             if self.policy:
                 await self.coordinator.set_policy(self.policy)
@@ -267,8 +275,10 @@ async def execute(
         source = make_source(session.plan, session.done)
         session.pack_rows = isinstance(source, Schedule | Bisection)  # the others amend rows
         schedule = _schedule_in(source)
+        session.spares = source if isinstance(source, Schedule) else None
         if plan.stops_early:
-            source = session.stopping_early(source, schedule)
+            source = stopping = session.stopping_early(source, schedule)
+            session.spares = session.spares and stopping
         if schedule and source.remaining:
             for cell, breaker in zip(session.plan.manifest.cells, schedule.breakers, strict=True):
                 breaker.retries = session.erred.get((cell.suite, cell.stored_arm), 0)

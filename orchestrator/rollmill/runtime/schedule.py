@@ -7,7 +7,7 @@ so a slow endpoint cannot collect all the slots.
 
 import heapq
 from bisect import bisect_left, insort
-from collections import deque
+from collections import defaultdict, deque
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from itertools import chain
@@ -19,6 +19,9 @@ from rollmill.store.recovery import Done
 from rollmill.sweep.plan import Plan, Selection, trial_seed
 from rollmill_workers.messages import Lease
 from rollmill_workers.rows import ErrorRow, Row
+
+_UNEVEN = 1.1
+"""A group may keep its slots while it has up to this multiple of the fewest that another has, and one more."""
 
 
 class Source(Protocol):
@@ -37,6 +40,16 @@ class Source(Protocol):
 
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         """Return whether to record the result now. The source may amend it first."""
+
+
+class SpareSource(Protocol):
+    """A source whose trials may be offered to a worker before there is a slot for them."""
+
+    def take_spares(self, group: int, count: int) -> list[Lease]:
+        """Up to so many trials of one of `Job.model_groups`, unless its slots are due to another."""
+
+    def settle_spares(self, started: list[Lease], unused: list[Lease]) -> None:
+        """The first are now live, and the others wait again."""
 
 
 @dataclass
@@ -60,7 +73,9 @@ class Schedule:
         """For each cell, the trials that are allowed and not yet taken."""
         self._allowed = [plan.repeats] * len(plan.job.cells)
         self._scored = {position: _by_repeat(scored) for position, scored in done.items()}
-        groups = {number: _ModelGroup() for number in plan.job.model_groups}
+        self._unused: defaultdict[int, list[Lease]] = defaultdict(list)
+        """By cell, the spares that came back, with the next one last."""
+        self._groups = groups = {number: _ModelGroup() for number in plan.job.model_groups}
         self._group_of = [groups[number] for number in plan.job.model_groups]
         self.breakers = [CircuitBreaker() for _ in plan.job.cells]
         for position, selection in enumerate(plan.selections):
@@ -73,37 +88,51 @@ class Schedule:
         self.remaining = sum(self._left)
 
     def take(self, admit: Callable[[int], bool]) -> Lease | None:
-        for place, (_, _, position) in enumerate(self._ranks):
+        for _, _, position in self._ranks:
             if admit(position):
                 group = self._group_of[position]
-                del self._ranks[place]
-                heapq.heappop(group.cells)
+                self._unrank(group)
                 group.live += 1
-                self.remaining -= 1
-                self._left[position] -= 1
-                lease, breaker = self._lease(position, next(self._missing[position])), self.breakers[position]
-                breaker.began(lease.trial_id)
-                if breaker.is_open:
-                    self.remaining -= self._left[position]
-                else:
-                    self._queue(position)
-                if group.cells:
-                    insort(self._ranks, group.rank)
+                lease = self._next(group)
+                self._rank(group)
                 return lease
         return None
 
+    def take_spares(self, group: int, count: int) -> list[Lease]:
+        """They are not live, or a quick model would seem to have more than its share of the slots."""
+        own, spares = self._groups[group], list[Lease]()
+        if own.cells and (fewest := self._ranks[0][0]) and own.live <= fewest * _UNEVEN + 1:
+            self._unrank(own)
+            while own.cells and len(spares) < count:
+                spares.append(self._next(own))
+            self._rank(own)
+        return spares
+
+    def settle_spares(self, started: list[Lease], unused: list[Lease]) -> None:
+        numbers, returned = self._plan.job.model_groups, defaultdict[int, set[int]](set)
+        groups = {numbers[lease.cell] for lease in chain(started, unused)}
+        for number in groups:
+            self._unrank(self._groups[number])
+        for lease in started:
+            self._group_of[lease.cell].live += 1
+        for lease in reversed(unused):
+            if self._put_back(lease):
+                returned[numbers[lease.cell]].add(lease.cell)
+        for number, positions in returned.items():
+            self._queue_again(self._groups[number], positions)
+        for number in groups:
+            self._rank(self._groups[number])
+
     def ended(self, lease: Lease, result: Row | ErrorRow) -> bool:
         group, breaker = self._group_of[lease.cell], self.breakers[lease.cell]
-        if group.cells:
-            del self._ranks[bisect_left(self._ranks, group.rank)]
+        self._unrank(group)
         group.live -= 1
         was_open = breaker.is_open
         breaker.ended(lease.trial_id, not isinstance(result, ErrorRow))
         if was_open and not breaker.is_open:
             self.remaining += self._left[lease.cell]
             self._queue(lease.cell)
-        if group.cells:
-            insort(self._ranks, group.rank)
+        self._rank(group)
         return True
 
     def allow(self, position: int, repeats: int) -> None:
@@ -114,13 +143,10 @@ class Schedule:
         self._left[position] += change
         if self.breakers[position].is_open:
             return
-        if group.cells:
-            del self._ranks[bisect_left(self._ranks, group.rank)]
+        self._unrank(group)
         self.remaining += change
-        group.cells = sorted(entry for entry in group.cells if entry[1] != position)
-        self._queue(position)
-        if group.cells:
-            insort(self._ranks, group.rank)
+        self._queue_again(group, {position})
+        self._rank(group)
 
     def has_waiting(self, position: int) -> bool:
         return self._left[position] > 0 and not self.breakers[position].is_open
@@ -133,6 +159,43 @@ class Schedule:
     def stopped(self) -> list[int]:
         """The cells whose further trials were not tried, since nearly all were ending in an error."""
         return [at for at, breaker in enumerate(self.breakers) if breaker.is_open and self._left[at]]
+
+    def _unrank(self, group: _ModelGroup) -> None:
+        if group.cells:
+            del self._ranks[bisect_left(self._ranks, group.rank)]
+
+    def _rank(self, group: _ModelGroup) -> None:
+        if group.cells:
+            insort(self._ranks, group.rank)
+
+    def _next(self, group: _ModelGroup) -> Lease:
+        position = heapq.heappop(group.cells)[1]
+        self.remaining -= 1
+        self._left[position] -= 1
+        unused, breaker = self._unused.get(position), self.breakers[position]
+        lease = unused.pop() if unused else self._lease(position, next(self._missing[position]))
+        breaker.began(lease.trial_id)
+        if breaker.is_open:
+            self.remaining -= self._left[position]
+        else:
+            self._queue(position)
+        return lease
+
+    def _put_back(self, lease: Lease) -> bool:
+        """Return whether its cell's trials may be taken."""
+        position, breaker = lease.cell, self.breakers[lease.cell]
+        was_open = breaker.is_open
+        breaker.withdrawn(lease.trial_id)
+        self._unused[position].append(lease)
+        self._left[position] += 1
+        if not breaker.is_open:
+            self.remaining += self._left[position] if was_open else 1
+        return not breaker.is_open
+
+    def _queue_again(self, group: _ModelGroup, positions: set[int]) -> None:
+        group.cells = sorted(entry for entry in group.cells if entry[1] not in positions)
+        for position in positions:
+            self._queue(position)
 
     def _queue(self, position: int) -> None:
         if left := self._left[position]:

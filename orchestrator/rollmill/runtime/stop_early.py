@@ -60,11 +60,26 @@ class StopEarly:
         outcomes = self._arms[lease.cell].repeat(lease.repeat)
         if isinstance(result, Row):
             outcomes[self._places[self._plan.selections[lease.cell]][lease.task_id]] = result.passed
+        self._leave(lease)
+        return self._trials.ended(lease, result)
+
+    def take_spares(self, group: int, count: int) -> list[Lease]:
+        spares = self._schedule.take_spares(group, count) if self._schedule else []
+        for lease in spares:  # a look must wait for these too
+            self._suites[self._cells[lease.cell].suite].live += 1
+        return spares
+
+    def settle_spares(self, started: list[Lease], unused: list[Lease]) -> None:
+        assert self._schedule
+        self._schedule.settle_spares(started, unused)
+        for lease in unused:
+            self._leave(lease)
+
+    def _leave(self, lease: Lease) -> None:
         suite = self._suites[self._cells[lease.cell].suite]
         suite.live -= 1
         if not suite.live:
             self._idle.set()
-        return self._trials.ended(lease, result)
 
     async def until_due(self) -> list[_Suite]:
         """The suites that wait for a look."""

@@ -1,6 +1,7 @@
 """What the coordinator knows of its workers, and of the trials that are live on them."""
 
 import heapq
+import math
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, field
@@ -8,11 +9,14 @@ from itertools import islice
 
 from rollmill.cluster.link import Link
 from rollmill.progress import LiveTrial
+from rollmill.runtime.schedule import SpareSource
 from rollmill_workers.host.capacity import first_capacity
 from rollmill_workers.job import Cell
 from rollmill_workers.messages import Lease, Load, Policy
 
 _SLOWEST = 10
+_SPARES = 1.5
+"""For each trial that a worker's latest report scored."""
 
 
 @dataclass(eq=False)
@@ -38,11 +42,20 @@ class WorkerState:
     load: Load = field(default_factory=lambda: Load(first_capacity()))
     cancel: list[str] = field(default_factory=list)
 
-    def settle_spares(self, started: list[str]) -> list[Lease]:
-        """Count those as live, and return the others."""
+    def take_spares(self, source: SpareSource) -> None:
+        if self.live and not self.load.shortage:  # a run ends when no trial is live, whatever spares are out
+            for group, count in self.scored.items():
+                for lease in source.take_spares(group, math.ceil(count * _SPARES)):
+                    self.spares[lease.trial_id] = lease
+
+    def settle_spares(self, source: SpareSource | None, started_ids: list[str]) -> int:
+        """Count those as live, give the others back, and say how many started."""
         spares, self.spares, self.scored = self.spares, {}, Counter()
-        self.live.update((trial_id, spares.pop(trial_id)) for trial_id in started)
-        return list(spares.values())
+        if source and spares:
+            started = list(map(spares.pop, started_ids))
+            self.live.update((lease.trial_id, lease) for lease in started)
+            source.settle_spares(started, list(spares.values()))
+        return len(started_ids)
 
 
 def cancel_trial(workers: Collection[WorkerState], prefix: str) -> list[str]:

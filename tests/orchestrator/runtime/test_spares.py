@@ -9,7 +9,10 @@ import pytest
 
 import rollmill
 from rollmill.cluster.link import WorkerLost
-from rollmill.runtime.schedule import lease_for
+from rollmill.reducer.stopping import StoppingRule
+from rollmill.runtime.breaker import WINDOW
+from rollmill.runtime.schedule import Schedule, lease_for
+from rollmill.runtime.worker_state import WorkerState
 from rollmill.sweep.load import load_sweep
 from rollmill.sweep.planner import make_plan
 from rollmill_envs.errors import InputError
@@ -52,6 +55,7 @@ class Chancy(Link):
                 fleet.live.remove(lease.trial_id)
                 fleet.quick_left -= bool(fleet.quick_left and not lease.script)
                 row = Row(**lease.columns(fleet.job.cells[lease.cell]), reward=1.0, passed=True, stop_reason="")
+                fleet.scored += [row.trial_id] * (not lease.script)
                 outbox.add(row, packed=not lease.script)
                 if successor := self.spares.after(lease):
                     self.start_trial(successor)
@@ -69,6 +73,7 @@ class Chancy(Link):
 def chancy(monkeypatch):
     def use(seed, **settings):
         defaults = {"rng": random.Random(seed), "live": set(), "spares_used": 0, "deaths": 0, "quick_left": 0}
+        defaults["scored"] = []
         for name, value in (defaults | settings | {"link": lambda fleet, *_: Chancy(fleet)}).items():
             monkeypatch.setattr(Fleet, name, value, raising=False)
 
@@ -85,22 +90,74 @@ async def test_each_trial_gets_one_row_whichever_spares_are_used_or_lost(tmp_pat
     assert fleet.spares_used and not fleet.deaths and not fleet.live
 
 
-@pytest.mark.parametrize("seed", range(3))
-async def test_stuck_models_never_get_the_slots_of_a_quick_one(tmp_path, model, monkeypatch, chancy, seed):
-    chancy(seed, quick_left=300)
-    matrix = {"agent.model": ["quick", "slow"]}
-    sweep = write_sweep(tmp_path, model, repeats=50, matrix=matrix, run={"concurrency": CONCURRENCY})
-    most_slow, start_trial = 0, Chancy.start_trial
+@pytest.fixture
+def starts(monkeypatch):
+    """For each trial that starts: its cell, the live trials of the slow model, and the quick ones that are left."""
+    seen, links, start_trial = [], set(), Chancy.start_trial
 
-    def count(link, lease):
-        nonlocal most_slow
+    def note(link, lease):
         start_trial(link, lease)
-        if link.fleet.quick_left > 100:
-            most_slow = max(most_slow, sum(map(link.is_slow, link.live)))
+        links.add(link)
+        if not lease.script:
+            slow = sum(one.is_slow(live) for one in links for live in one.live)
+            seen.append((lease.cell, slow, link.fleet.quick_left))
 
-    monkeypatch.setattr(Chancy, "start_trial", count)
+    monkeypatch.setattr(Chancy, "start_trial", note)
+    return seen
+
+
+@pytest.mark.parametrize("workers", [1, 3])
+@pytest.mark.parametrize("quick", [["a"], ["a", "b"]])
+async def test_stuck_models_never_get_the_slots_of_quick_ones(
+    tmp_path, model, monkeypatch, chancy, starts, workers, quick
+):
+    chancy(workers, quick_left=250 * len(quick), workers=workers)
+    matrix = {"agent.model": [*quick, "slow"]}
+    sweep = write_sweep(tmp_path, model, repeats=100, matrix=matrix, run={"concurrency": CONCURRENCY})
     fleet, outcome = await execute(monkeypatch, sweep, tmp_path / "run")
-    assert outcome.complete and fleet.spares_used and most_slow == CONCURRENCY // 2
+    most_slow = max(slow for _, slow, quick_left in starts if quick_left)
+    assert outcome.complete and fleet.spares_used and most_slow <= CONCURRENCY // (len(quick) + 1)
+
+
+async def test_models_that_outnumber_the_slots_take_turns(tmp_path, model, monkeypatch, chancy, starts):
+    chancy(0)
+    sweep = write_sweep(tmp_path, model, repeats=20, matrix={"agent.model": list("abcd")}, run={"concurrency": 2})
+    await execute(monkeypatch, sweep, tmp_path / "run")
+    assert {cell for cell, _, _ in starts[:8]} == {cell for cell, _, _ in starts[100:200]} == {0, 1, 2, 3}
+
+
+async def test_stop_early_looks_only_at_whole_repeats(tmp_path, model, monkeypatch, chancy):
+    chancy(0, workers=3)
+    look, whole = StoppingRule.look, []
+    monkeypatch.setattr(StoppingRule, "look", lambda rule: (whole.append(len(Fleet.scored) / rule.repeats), look(rule)))
+    matrix, run = {"agent.model": ["a", "b"]}, {"concurrency": CONCURRENCY}
+    sweep = write_sweep(tmp_path, model, tasks=60, repeats=4, matrix=matrix, run=run, stop_early=True)
+    fleet, outcome = await execute(monkeypatch, sweep, tmp_path / "run")
+    assert outcome.complete and fleet.spares_used and set(whole) == {120}
+
+
+def test_unused_spares_wait_again_in_order_and_leave_the_breakers_test(tmp_path, model):
+    plan = make_plan(load_sweep(write_sweep(tmp_path, model, repeats=100)))
+    schedule, plain = Schedule(plan, {}), Schedule(plan, {})
+    in_order = list(iter(lambda: plain.take(lambda _: True), None))
+    for _ in range(WINDOW):
+        lease = schedule.take(lambda _: True)
+        schedule.ended(lease, lease.failed(plan.job.cells[0], "agent", "it broke"))
+    live, spares = schedule.take(lambda _: True), schedule.take_spares(0, 500)
+    assert (len(spares), schedule.remaining) == (WINDOW - 1, 0)
+    schedule.settle_spares(spares[:9], spares[9:])
+    assert schedule.remaining == 600 - WINDOW - 10
+    assert [live, *spares[:9], *iter(lambda: schedule.take(lambda _: True), None)] == in_order[WINDOW : 2 * WINDOW]
+
+
+def test_a_worker_without_trials_holds_no_spares_that_would_be_lost_when_the_others_finish(tmp_path, model):
+    schedule = Schedule(make_plan(load_sweep(write_sweep(tmp_path, model))), {})
+    lease = schedule.take(lambda _: True)
+    empty = WorkerState("empty", None, False, scored=Counter([0]))
+    busy = WorkerState("busy", None, False, {lease.trial_id: lease}, scored=Counter([0]))
+    for worker in (empty, busy):
+        worker.take_spares(schedule)
+    assert busy.spares and not empty.spares
 
 
 async def test_a_budget_admits_each_trial_as_it_starts(tmp_path, model, monkeypatch, chancy):
