@@ -29,12 +29,12 @@ class Framer:
             # Only new bytes are searched, so that a long event costs linear time.
             searched = len(pending) - 1
             pending += block
-            if len(pending) > MAX_EVENT_BYTES:
-                raise too_large()
-            if pending.find(b"\n\n", searched) < 0:
+            if pending.find(b"\n\n", searched) < 0 and len(pending) <= MAX_EVENT_BYTES:
                 return []
             block = bytes(pending)
             pending.clear()
+        if len(block) > MAX_EVENT_BYTES and max(map(len, block.split(b"\n\n"))) > MAX_EVENT_BYTES:
+            raise too_large()
         whole, blank_line, rest = block.rpartition(b"\n\n")
         pending += rest
         if not blank_line:
