@@ -20,7 +20,7 @@ def command(
         raise InputError(f"no process is on {run}, so no trial is live")
     match request_cancel(stored.folder, trial_id):
         case [cancelled]:
-            print(f"Cancelled {cancelled}.")
+            print(f"Cancelled {cancelled}, unless it had just ended.")
         case []:
             raise InputError(f"no live trial's id starts with {trial_id}: `rollmill status --live` lists the slowest")
         case _:
