@@ -113,7 +113,7 @@ class ReplayCheck(Replays):
                 "replaying stored trials, to see whether a change matters", trials=self.remaining
             )
         job = self._plan.job.for_checking()
-        coordinator = Coordinator(job, self, {}, NoRecorder(), Tally(self._plan.manifest, {}), fleet)
+        coordinator = Coordinator(job, self, {}, NoRecorder(), Tally(self._plan, {}), fleet)
         await coordinator.run()
         if coordinator.stop_reason:
             raise InputError(f"the stored trials of {self._location} could not be replayed: {coordinator.stop_reason}")

@@ -84,7 +84,7 @@ class Session:
         self.plan = plan = self._continuation.plan
         self.stored_repeats = [done.repeats for done in recovered.done.values()] if plan.is_feed else []
         self.done = planned_done(plan, recovered.done)
-        self.tally = Tally(plan.manifest, self.done)
+        self.tally = Tally(plan, self.done)
         self.coordinator: Coordinator | None = None
         """There is one from when the cluster is up."""
         self.policy: Policy | None = None

@@ -53,7 +53,7 @@ class Episodes:
         self._queue: deque[Lease] = deque()
         self._numbers, self._positions = count(), count()
         job = replace(with_local_agent(sweep, plan.job, self), journaled=False, images_in_rows=True)
-        tally = Tally(plan.manifest, {})
+        tally = Tally(plan, {})
         self._coordinator = Coordinator(job, self, {}, NoRecorder(), tally, LocalFleet(), gather_s=0)
 
     @property
