@@ -19,6 +19,7 @@ _GUESSED_REPLY_TOKENS = 500
 _MOST_RESERVED = 0.1
 """Of the budget, unless two calls need more. A crash forfeits what is reserved."""
 _MOST_UNUSED = 0.04
+_CROWDED = 3
 _ROUNDING = 1e-13
 _DEMAND_S = 2.0
 """The reserve follows the demand and the spending of about this long, because it is stored only now and then."""
@@ -40,6 +41,11 @@ def require_prices(job: Job) -> None:
                 f"run.budget_usd: the price of {spec.name!r} is unknown, so the budget cannot be kept. "
                 f"Set models.{spec.alias}.price to {{input: ..., output: ...}} in USD per million tokens."
             )
+
+
+def calls_at_once(total_usd: float, call_usd: float) -> int:
+    """How many a budget lets be in flight, if each reserves so much."""
+    return max(2, int(_MOST_RESERVED * total_usd / call_usd))
 
 
 @dataclass(slots=True)
@@ -99,6 +105,17 @@ class Budget:
         return (
             f"The budget of ${self.total_usd:g} is used up: ${max(0, self._left):.4g} is left, "
             f"and the next call could cost ${min(self._stuck.values()):.4g}. Raise run.budget_usd and resume."
+        )
+
+    @property
+    def slowdown(self) -> str | None:
+        """Set when far more calls wait than may be reserved for, although money is left."""
+        most = max(_MOST_RESERVED * self.total_usd, 2 * self._greatest)
+        if not (self._greatest and self._want > _CROWDED * most and self._left > most):
+            return None
+        return (
+            f"run.budget_usd lets only about {calls_at_once(self.total_usd, self._greatest)} calls run at once, since "
+            f"each reserves the most that it could cost, ${self._greatest:.2g}. A lower max_tokens lets more run."
         )
 
     def pay(self, worker: str, report: QuotaReport, now: float) -> Payment:
@@ -174,6 +191,9 @@ class Budget:
             # One dear trial among a few must not end the run with much of its money left.
             mean_usd = cell.scored_usd / cell.scored if cell.scored else 0
             fits = room > mean_usd or self._left > _MOST_UNUSED * self.total_usd
+        elif not (cell.scored or cell.live):
+            # One trial replaces the guess, which would keep the cell out for as long as others have trials live.
+            fits = room - self._projected_usd > min(cell.guess_usd, _MOST_UNUSED * self.total_usd)
         else:
             # Cheap trials end first, so the mean is too low while most have not ended or much spending is unexplained.
             spent_usd = self._ledger.spent_usd - self._spent_before

@@ -106,6 +106,7 @@ class QuotaService:
         self._outage: str | None = None
         self._last_error: str | None = None
         self._warned: set[str] = set()
+        self._told_of_slowdown = False
         self._calls = self._refusals = self._tokens = 0
         self._reports: dict[str, QuotaReport] = {}
         self._limits = {
@@ -129,6 +130,9 @@ class QuotaService:
         grant = QuotaGrant()
         if self._budget:
             grant.payment = self._budget.pay(worker_id, report, time.monotonic())
+            if not self._told_of_slowdown and (slowdown := self._budget.slowdown):
+                self._told_of_slowdown = True
+                _log.warning(slowdown)
         elif report.spent_usd is not None:
             self._ledger.reported_usd += report.spent_usd
             self._priced = True

@@ -4,11 +4,13 @@ from collections import defaultdict
 from dataclasses import dataclass, field
 from statistics import fmean
 
+from rollmill.quota.budget import calls_at_once
 from rollmill.sweep.plan import Plan, Selection
 from rollmill_envs.content import as_text, images_in, with_names
 from rollmill_envs.protocol import BaseSuite, Message
 from rollmill_tasks.user_code import blamed_on
 from rollmill_workers.job import Cell, ModelSpec
+from rollmill_workers.models.apis.dialect import DEFAULT_OUTPUT_TOKENS
 from rollmill_workers.models.prices import cost_of, price_of
 from rollmill_workers.models.turn import Usage
 from rollmill_workers.models.wire.codec import encode
@@ -60,7 +62,7 @@ async def estimate(plan: Plan) -> Estimate:
     episodes = {selection: await _typical_episode(selection) for selection in set(plan.selections)}
     result = Estimate()
     limited: defaultdict[tuple[str, Limits], _Demand] = defaultdict(_Demand)
-    longest = 0.0
+    longest = reserving_s = 0.0
     for cell, selection in zip(plan.job.cells, plan.selections, strict=True):
         trials = len(selection.task_ids) * plan.repeats
         demands = _trial_demands(cell, episodes[selection])
@@ -70,12 +72,15 @@ async def estimate(plan: Plan) -> Estimate:
         for model, demand in demands:
             result.calls += trials * demand.calls
             result.tokens += trials * (demand.input_tokens + demand.output_tokens)
+            if (budget := plan.job.run.budget_usd) and (usd := _reservation(model, demand)):
+                reserving_s += trials * demand.calls * SECONDS_A_CALL / calls_at_once(budget, usd)
             for scope in ((model.endpoint_name, model.endpoint.limits), (model.alias, model.limits)):
                 limited[scope].calls += trials * demand.calls
                 limited[scope].input_tokens += trials * demand.input_tokens
     waits = {
         "the length of one trial": longest * SECONDS_A_CALL,
         "run.concurrency": result.calls * SECONDS_A_CALL / plan.job.run.concurrency,
+        "run.budget_usd, under which a lower max_tokens lets more calls run at once": reserving_s,
     }
     for (name, limits), demand in limited.items():
         waits |= {f"the {limit} of {name}": seconds for limit, seconds in _waits(limits, demand).items()}
@@ -92,6 +97,13 @@ def _waits(limits: Limits, demand: _Demand) -> dict[str, float]:
         "max_in_flight": demand.calls * SECONDS_A_CALL,
     }
     return {name: need / limit for name, need in needs.items() if (limit := getattr(limits, name))}
+
+
+def _reservation(model: ModelSpec, demand: _Demand) -> float | None:
+    """Of a typical call: a token for each byte of its prompt, and the longest reply."""
+    prompt = round(demand.input_tokens / demand.calls * _BYTES_A_TOKEN)
+    price, usage = price_of(model), Usage(prompt, model.sampling.max_tokens or DEFAULT_OUTPUT_TOKENS)
+    return None if price is None else cost_of(price, usage)
 
 
 def _cost(model: ModelSpec, demand: _Demand) -> float | None:
