@@ -17,6 +17,8 @@ from rollmill_workers.messages import Lease, Load, Policy
 _SLOWEST = 10
 _SPARES = 1.5
 """For each trial that a worker's latest report scored."""
+_TURNOVER = 0.02
+"""Where a smaller share of the trials ends between two reports, spares would save little."""
 
 
 @dataclass(eq=False)
@@ -43,7 +45,8 @@ class WorkerState:
     cancel: list[str] = field(default_factory=list)
 
     def take_spares(self, source: SpareSource) -> None:
-        if self.live and not self.load.shortage:  # a run ends when no trial is live, whatever spares are out
+        # A run ends when no trial is live, whatever spares are out.
+        if self.live and not self.load.shortage and self.scored.total() >= _TURNOVER * len(self.live):
             for group, count in self.scored.items():
                 for lease in source.take_spares(group, math.ceil(count * _SPARES)):
                     self.spares[lease.trial_id] = lease
