@@ -29,6 +29,8 @@ _PR_SET_CHILD_SUBREAPER = 36
 _SAMPLE_S = 0.05
 _SAMPLES_PER_SCAN = 5
 _MAX_RSS = 8 << 30
+_SETTLE_S = 5
+"""Until Ray's spare process has gone. In only the smaller of two runs, its 80 MB would flatter their slope."""
 
 
 class Hold:
@@ -42,7 +44,7 @@ class Hold:
     async def wait(self):
         self._missing -= 1
         if not self._missing:
-            await asyncio.sleep(1)
+            await asyncio.sleep(_SETTLE_S)
             self.rss = total_rss(descendants())
             self._released.set()
         await self._released.wait()

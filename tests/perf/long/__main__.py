@@ -23,7 +23,7 @@ AGENTS = {"built-in": "tool-calling", "function": loop_agent.__file__}
 LIVE = 100
 MOCK_CALLS = 5000
 """At once. The mock is one process, with a descriptor for each connection."""
-CPU_SIZES, MEMORY_SIZES = (600, 1600), (1000, 3000)
+CPU_SIZES, MEMORY_SIZES = (600, 3600), (1000, 3000)
 HELD, PEAK = 1.25, 1.6
 SHARED_BYTES = len(orjson.dumps([SYSTEM, TOOLS]))
 GIB = 1 << 30
