@@ -154,8 +154,23 @@ class ObjectFolder(Folder):
         return sorted(f"{directory}/{entry.base_name}" for entry in entries if entry.is_file)
 
     def read(self, name: str) -> bytes:
-        with self._files.open_input_stream(f"{self._root}/{name}", compression=None) as stream:
-            return bytes(stream.read())
+        """pyarrow asks for the size and then for the bytes, so an object that is replaced in between is read again."""
+        path = f"{self._root}/{name}"
+        while True:
+            with self._files.open_input_file(path) as file:
+                version = file.metadata()
+                try:
+                    data = bytes(file.read())
+                except OSError:
+                    if self._version(path) == version:
+                        raise
+                else:
+                    if self._version(path) == version:
+                        return data
+
+    def _version(self, path: str) -> Any:
+        with self._files.open_input_file(path) as file:
+            return file.metadata()
 
     def publish(self, name: str, data: bytes, *, durable: bool = True) -> None:
         with self._files.open_output_stream(f"{self._root}/{name}", compression=None) as stream:

@@ -3,6 +3,7 @@ import shutil
 import socket
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from contextlib import suppress
 from urllib.request import urlopen
 
@@ -95,6 +96,25 @@ async def test_a_worker_stages_its_shard_in_the_bucket_or_else_hands_it_in(bucke
         await recorder.close()
     assert (answers[-1][0].data is None, recorder.failure) == (reaches, None)
     assert (rollmill.open(bucket).trials.count_rows(), folder.names("journal"), folder.names(STAGING)) == (1, [], [])
+
+
+def test_an_object_that_is_replaced_or_removed_meanwhile_is_read_whole_or_is_missing(bucket):
+    folder = open_folder(bucket)
+    versions = [f"[{n}]".encode() * (1 + n % 7 * 2000) for n in range(150)]
+
+    def write():
+        for n, data in enumerate(versions):
+            folder.publish("changing", data)
+            if n % 5 == 0:
+                folder.remove("changing")
+
+    with ThreadPoolExecutor() as pool:
+        writer, seen = pool.submit(write), set()
+        while not writer.done():
+            with suppress(FileNotFoundError):
+                seen.add(folder.read("changing"))
+        writer.result()
+    assert (len(seen - set(versions)), folder.read("changing")) == (0, versions[-1])
 
 
 def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):
