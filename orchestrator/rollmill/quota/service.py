@@ -120,10 +120,6 @@ class QuotaService:
     def stop_reason(self) -> str | None:
         return self._outage or (self._budget.shortfall if self._budget else None)
 
-    @property
-    def out_of_money(self) -> bool:
-        return self.stop_reason is not None and self._outage is None
-
     async def exchange(self, worker_id: str, report: QuotaReport) -> QuotaGrant:
         """An empty report gets a new worker its first grant."""
         self._reports[worker_id] = report

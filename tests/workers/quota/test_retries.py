@@ -91,7 +91,7 @@ async def test_an_endpoint_that_never_answers_stops_the_run_with_the_cause(error
     _, worker = world(lambda *_: error)
     worker.tasks += [asyncio.create_task(fail_again_and_again()) for _ in range(100)]
     assert await stopped_after(worker) < within_s
-    assert str(error) in worker.service.stop_reason and not worker.service.out_of_money
+    assert str(error) in worker.service.stop_reason
 
 
 @simulated
