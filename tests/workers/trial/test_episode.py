@@ -1,11 +1,15 @@
 """The agent loop, through a real run against scripted replies."""
 
 import json
+from dataclasses import replace
 
 import pytest
 
 import rollmill
 from rollmill import Suite, Task, call
+from rollmill_envs.protocol import Rules
+from rollmill_workers.trial.events import ModelCall, split_record, unpack
+from tests.support import loop_agent
 from tests.support.scripted_http import response, serving, stream
 
 
@@ -36,7 +40,7 @@ def reply(text="", *arguments, finish="stop"):
 
 @pytest.fixture
 def play(tmp_path):
-    async def run(*replies, faults=None, suite=SUITE, **agent):
+    async def run(*replies, faults=None, suite=SUITE, out=tmp_path, **agent):
         async with serving(*replies) as server:
             sweep = {
                 "suites": [{"use": suite, "faults": faults}],
@@ -44,7 +48,7 @@ def play(tmp_path):
                 "agent": {"model": "m", **agent},
                 "run": {"workers": 0},
             }
-            (row,) = (await rollmill.run_async(sweep, out=tmp_path, quiet=True)).trials.to_table().to_pylist()
+            (row,) = (await rollmill.run_async(sweep, out=out, quiet=True)).trials.to_table().to_pylist()
         return row, [request.body for request in server.requests]
 
     return run
@@ -71,6 +75,19 @@ async def test_however_the_model_ends_the_state_is_graded_without_a_retry(play, 
 async def test_running_out_of_steps(play):
     row, _ = await play(reply("", ARGUMENTS, ARGUMENTS), max_steps=3)
     assert (row["stop_reason"], row["steps"], row["tool_calls"], row["passed"]) == ("max_steps", 3, 6, False)
+
+
+@pytest.mark.parametrize(("preempting", "run"), [((), 4), (("refund",), 3)])
+async def test_the_built_in_agent_records_what_its_loop_in_a_file_does(play, tmp_path, monkeypatch, preempting, run):
+    monkeypatch.setattr(SUITE, "info", replace(SUITE.info, rules=Rules(preempting_tools=frozenset(preempting))))
+    replies = reply("One.", ARGUMENTS), reply("", ARGUMENTS, ARGUMENTS), reply("", "{"), reply("Done.")
+    recorded = []
+    for strategy in ("tool-calling", loop_agent.__file__):
+        row, requests = await play(*replies, strategy=strategy, out=tmp_path / str(len(recorded)))
+        calls = [event for event in unpack(split_record(row["record"])) if type(event) is ModelCall]
+        recorded.append([(c.key, c.request, sent["messages"]) for c, sent in zip(calls, requests, strict=True)])
+        assert row["tool_calls"] == run
+    assert recorded[0] == recorded[1]
 
 
 async def test_broken_arguments_count_against_the_model_and_stay_out_of_the_history(play):

@@ -20,7 +20,7 @@ from rollmill_workers.policy.tokens import TokenLog
 from rollmill_workers.trial.calls import Role, split_system
 from rollmill_workers.trial.crashes import GAVE_UP, AgentFailed, ContextOverflow
 from rollmill_workers.trial.episode import Episode
-from rollmill_workers.trial.events import AGENT, NONE, End, ModelCall, Request, digest_of, request_at
+from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
 from rollmill_workers.trial.symptoms import looks_truncated
@@ -61,12 +61,14 @@ class ReplyCall(dict[str, Any]):
 class _Conversation:
     """The messages of an earlier request, encoded for the model. A request that begins with them adds to them."""
 
-    __slots__ = ("call", "chain", "chat", "count", "digest", "prompt", "sampler", "size")
+    __slots__ = ("call", "chain", "chat", "count", "digest", "prompt", "reply", "sampler", "size")
 
     def __init__(self, sampler: Sampler, prompt: SharedPrompt) -> None:
         self.sampler, self.prompt = sampler, prompt
         self.chat: Chat = sampler.model.chat(prompt)
         self.call = NONE
+        self.reply = 0
+        """The digest of that call's reply."""
         self.count = self.size = self.digest = 0
         """Of the messages: their number, and the length and digest of their bytes."""
         self.chain = 0
@@ -171,8 +173,11 @@ class AgentModel(Role):
             sampler = sampler.vary(sampling)
         # Only a replay and a reviser read the earlier messages of an agent that never edits them.
         taken = messages if episode.setup.only_appends and not (self._reviser or episode.replay) else None
+        added: list[int] = []
         if taken and self._conversations:
             conversation, similar, new = self._conversations.pop(), [], with_names(messages)
+            since = record.events[conversation.call :]
+            added = [conversation.reply, *[event.result for event in since if type(event) is Action]]
         else:
             toolset = episode.tools if tools and tuple(tools) == episode.tools.schemas else None
             system, messages = split_system(with_names(messages))
@@ -183,9 +188,10 @@ class AgentModel(Role):
             conversation = self._extended_by(messages, similar, sampler, prompt)
             new = messages[conversation.count :]
 
-        added, written = [], {}
-        for message in new:
-            added.append(digest := digest_of(message))
+        if len(added) != len(new):  # a call that was not run has a result but no action
+            added = list(map(digest_of, new))
+        written = {}
+        for message, digest in zip(new, added, strict=True):
             conversation.chain = xxh3_64_intdigest(digest.to_bytes(8), conversation.chain)
             position = record.known.get(digest)
             source = record.events[position] if position is not None and position != NONE else None
@@ -274,7 +280,8 @@ class AgentModel(Role):
         for at, plain in enumerate(reply.get("tool_calls", ())):
             reply["tool_calls"][at] = own = ReplyCall(plain)
             own.position = conversation.call
-        episode.record.known[digest_of(reply)] = conversation.call
+        conversation.reply = digest_of(reply)
+        episode.record.known[conversation.reply] = conversation.call
         return reply
 
     def _complete(self, call: ModelCall) -> None:
