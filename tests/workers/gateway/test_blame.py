@@ -3,9 +3,11 @@
 import asyncio
 import json
 import os
+from contextlib import suppress
 from functools import partial
 
 import aiohttp
+import openai
 import pytest
 
 from rollmill import Suite, Task
@@ -58,6 +60,25 @@ async def test_an_agent_that_gives_up_on_a_call_that_is_held_up_gets_no_score(tm
     async with sweeping(tmp_path, response(429, {"error": {}}, {"Retry-After": "60"})) as (run, requests):
         rows = await run(strategy=agent)
     assert rows and all("gave up" in row.get("error", "") for row in rows)
+
+
+@pytest.mark.parametrize("on_a_thread", [False, True])
+async def test_a_synchronous_client_works_on_a_thread_and_is_an_error_on_the_event_loop(tmp_path, on_a_thread):
+    def ask(gateway):
+        client = openai.OpenAI(base_url=gateway.base_url, api_key=gateway.api_key, max_retries=0)
+        with client, suppress(openai.OpenAIError):
+            return client.chat.completions.create(model="m", messages=HELLO).choices[0].message.content
+
+    async def agent(trial):
+        await post(trial.gateway)
+        return await asyncio.to_thread(ask, trial.gateway) if on_a_thread else ask(trial.gateway)
+
+    async with sweeping(tmp_path, says(text="Hello.")) as (run, _):
+        rows = await run(strategy=agent)
+    if on_a_thread:
+        assert [(row["stop_reason"], row["steps"]) for row in rows] == [("finished", 2)]
+    else:
+        assert rows and all("synchronous client" in row.get("error", "") for row in rows)
 
 
 async def test_a_refusal_in_the_middle_of_the_models_work_is_an_error_even_if_it_is_caught(tmp_path):

@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 from contextvars import Context
 from hmac import compare_digest
 from importlib.util import find_spec
@@ -14,11 +14,13 @@ from aiohttp import web
 from aiohttp.http import HttpProcessingError
 from xxhash import xxh3_64_intdigest
 
+from rollmill_workers.gateway.blocking_clients import refusing_blocking_clients
 from rollmill_workers.gateway.fronts.chat import ChatFront
 from rollmill_workers.gateway.fronts.front import Asked, Front, Refusal, unsupported
 from rollmill_workers.gateway.fronts.messages import MessagesFront
 from rollmill_workers.gateway.fronts.responses import ResponsesFront
 from rollmill_workers.gateway.session import Call, Session, episode_over, is_connected
+from rollmill_workers.logs import current_trial
 from rollmill_workers.models.turn import Turn
 from rollmill_workers.models.wire.codec import decode_loosely, encode, mend
 from rollmill_workers.trial.api import Trial
@@ -43,8 +45,10 @@ _MISSHAPEN = (KeyError, TypeError, AttributeError, ValueError, RecursionError)
 class Gateway:
     def __init__(self) -> None:
         self._sessions: dict[str, Session] = {}
-        self._listener = socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN)
+        self._held = ExitStack()
+        self._listener = self._held.enter_context(socket.create_server(("127.0.0.1", 0), backlog=socket.SOMAXCONN))
         self.port: int = self._listener.getsockname()[1]
+        self._held.enter_context(refusing_blocking_clients(self.port, self._fail_current_trial))
         self._server = web.Server(self._handle, access_log=None)
         self._mcp: McpServer | None = None
         if find_spec("mcp"):  # now, since the import takes a good part of some clients' time limit
@@ -67,7 +71,11 @@ class Gateway:
     async def close(self) -> None:
         self._serving.cancel()
         await asyncio.wait([self._serving])
-        self._listener.close()
+        self._held.close()
+
+    def _fail_current_trial(self, reason: str) -> None:
+        if (trial := current_trial.get(None)) and (session := self._sessions.get(trial[1])):
+            session.episode.abort(AgentFailed(reason))
 
     async def _serve(self) -> None:
         runner = web.ServerRunner(self._server, shutdown_timeout=0.1)
