@@ -2,7 +2,9 @@
 
 import asyncio
 import json
+import multiprocessing
 import os
+import socket
 from contextlib import suppress
 from functools import partial
 
@@ -14,7 +16,7 @@ from rollmill import Suite, Task
 from rollmill_workers.gateway import clock, session
 from tests.support import plain_program
 from tests.support.counter import until
-from tests.support.gateway import HELLO, PLAIN, SHIP, hang_up, post, says, shop, sweeping
+from tests.support.gateway import HELLO, PLAIN, SHIP, hang_up, post, says, shop, spoken, sweeping
 from tests.support.scripted_http import response
 
 pytestmark = pytest.mark.filterwarnings("ignore::rollmill.IncompleteRunWarning")
@@ -79,6 +81,19 @@ async def test_a_synchronous_client_works_on_a_thread_and_is_an_error_on_the_eve
         assert [(row["stop_reason"], row["steps"]) for row in rows] == [("finished", 2)]
     else:
         assert rows and all("synchronous client" in row.get("error", "") for row in rows)
+
+
+async def test_a_forked_process_may_use_a_synchronous_client(tmp_path):
+    async def agent(trial):
+        address = "127.0.0.1", trial.gateway.gateway.port
+        child = multiprocessing.get_context("fork").Process(target=socket.create_connection, args=[address])
+        child.start()
+        await asyncio.to_thread(child.join)
+        return f"Status {child.exitcode}"
+
+    async with sweeping(tmp_path) as (run, _):
+        [row] = await run(strategy=agent)
+    assert spoken(row)[-1] == ("assistant", "Status 0")
 
 
 async def test_a_refusal_in_the_middle_of_the_models_work_is_an_error_even_if_it_is_caught(tmp_path):

@@ -3,6 +3,7 @@
 It would hold up every trial until it timed out, and an agent that caught that would be scored without its model.
 """
 
+import os
 import sys
 import threading
 from collections.abc import Callable, Iterator
@@ -32,6 +33,7 @@ def refusing_blocking_clients(port: int, on_refusal: Callable[[str], None]) -> I
 @cache
 def _add_hook() -> None:
     sys.addaudithook(_audit)  # it cannot be removed again
+    os.register_at_fork(after_in_child=_watched.clear)  # a child's thread has the same id, and blocks no loop
 
 
 def _audit(event: str, arguments: tuple[Any, ...]) -> None:
