@@ -3,7 +3,7 @@
 import asyncio
 import socket
 import time
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack, closing, suppress
 from contextvars import Context
 from hmac import compare_digest
 from importlib.util import find_spec
@@ -68,6 +68,13 @@ class Gateway:
         loop = asyncio.get_running_loop()
         return await loop.create_task(loop.create_server(self._server, sock=listener), context=Context())
 
+    async def catch_up(self) -> None:
+        """Wait until the requests that have arrived are read. Connections are accepted in order, so one more tells."""
+        reader, writer = await asyncio.open_connection("127.0.0.1", self.port)
+        with closing(writer):
+            writer.write(b"GET / HTTP/1.0\r\n\r\n")
+            await reader.read()
+
     async def close(self) -> None:
         self._serving.cancel()
         await asyncio.wait([self._serving])
@@ -106,13 +113,13 @@ class Gateway:
         session.has_used_its_key |= not is_mcp
         try:
             if is_mcp:
-                return await self._serve_mcp(request, session, await _body(request))
+                return await self._serve_mcp(request, session, await _body(request, session))
             if request.method == "GET" and path == "models":
                 model = {"id": session.model, "object": "model", "created": 0, "owned_by": "rollmill"}
                 return web.json_response({"object": "list", "data": [model]})
             if request.method != "POST" or path not in _FRONTS:
                 raise Refusal(404, "unknown_url", str(unsupported(f"{request.method} /v1/{path[:100]}")))
-            return await _answer(request, session, front, await _body(request))
+            return await _answer(request, session, front, await _body(request, session))
         except Refusal as refusal:
             if refusal.status != 410 and not is_mcp:
                 session.refusal = refusal
@@ -131,12 +138,16 @@ class Gateway:
         return await self._mcp.handle(request, session, body)
 
 
-async def _body(request: web.BaseRequest) -> bytes:
-    body = bytearray()
-    while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
-        if not (block := await request.content.readany()):
-            return bytes(body)
-        body += block
+async def _body(request: web.BaseRequest, session: Session) -> bytes:
+    body, since = bytearray(), session.episode.setup.stalls.beat_at
+    try:
+        while max(len(body), request.content_length or 0) <= MAX_BODY_BYTES:
+            if not (block := await request.content.readany()):
+                return bytes(body)
+            body += block
+    except ConnectionError:
+        session.lost_unread(since)
+        raise
     raise Refusal(413, "request_too_large", f"The request has more than {MAX_BODY_BYTES >> 20} MiB.")
 
 
@@ -145,9 +156,13 @@ async def _answer(request: web.BaseRequest, session: Session, front: Front, body
     call = session.call_for(xxh3_64_intdigest(encode(asked)), request, asked)  # not of ids, or of `stream`
     del body, asked
     kind = {"Content-Type": "text/event-stream" if streamed else "application/json"}
-    begun = await _wait(request, session, call, front if streamed else None, kind)
-    if not is_connected(request):
-        raise ConnectionResetError
+    try:
+        begun = await _wait(request, session, call, front if streamed else None, kind)
+        if not is_connected(request):
+            raise ConnectionResetError
+    except ConnectionError:
+        session.lost(call)
+        raise
     outcome = episode_over() if call.task.cancelled() else call.task.result()
     if begun and isinstance(outcome, Refusal) and not streamed:
         # It is too late for a status. The client takes this for a lost connection, and its next try gets the error.

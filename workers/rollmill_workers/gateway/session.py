@@ -23,13 +23,14 @@ from rollmill_workers.gateway.translation import keywords_for
 from rollmill_workers.models.chat import Chat
 from rollmill_workers.models.turn import ON_THE_WIRE, Caller, ToolCall, Turn
 from rollmill_workers.models.wire.codec import encode
-from rollmill_workers.trial.agent_model import DELAYED, MATERIAL, AgentModel, Reply
+from rollmill_workers.trial.agent_model import DELAYED, AgentModel, Reply
 from rollmill_workers.trial.api import Trial
 from rollmill_workers.trial.crashes import AgentFailed, ContextOverflow
 from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request
 from rollmill_workers.trial.replay import Checked, Diverged
 from rollmill_workers.trial.setup import Sampler
+from rollmill_workers.trial.stalls import MATERIAL, STALLED
 
 T = TypeVar("T")
 
@@ -48,6 +49,8 @@ class Server(Protocol):
     port: int
 
     async def serve_also(self, listener: socket.socket) -> asyncio.Server: ...
+
+    async def catch_up(self) -> None: ...
 
 
 def episode_over() -> Refusal:
@@ -70,6 +73,8 @@ class Call:
     """That request's number, as its client counts."""
     in_background: bool = False
     """The program has had another reply while it still waited for this one."""
+    asked_at: float = 0.0
+    lost_in_a_stall: bool = False
 
     @property
     def is_awaited(self) -> bool:
@@ -152,6 +157,8 @@ class Session:
         """Of the latest request for a model."""
         self._has_spoken = self.closed = False
         """The model's latest reply called no tool, so that its work may be done."""
+        self._may_have_unread = False
+        """The agent ended right after a stall."""
 
     @property
     def runs_the_models_commands(self) -> bool:
@@ -175,8 +182,17 @@ class Session:
         if not same:
             same = [Call(digest, self._start(self._chat(asked)))]
             self._undelivered += same
-        same[0].request, same[0].attempt = request, attempt
+        same[0].request, same[0].attempt, same[0].asked_at = request, attempt, self.episode.setup.stalls.beat_at
         return same[0]
+
+    def lost(self, call: Call) -> None:
+        """Its client has gone, and may yet send it again."""
+        call.lost_in_a_stall |= self.episode.setup.stalls.held_up(call.asked_at)
+
+    def lost_unread(self, since: float) -> None:
+        """A client has gone before all of its request was read, so nothing can tell whether it is sent again."""
+        if (self._may_have_unread or not self.closed) and self.episode.setup.stalls.held_up(since):
+            self.episode.abort(AgentFailed(STALLED))
 
     def delivered(self, call: Call) -> None:
         self._undelivered = [other for other in self._undelivered if other is not call]
@@ -274,6 +290,7 @@ class Session:
     def explain(self, end: End) -> End:
         """How the episode ended, given what the agent was last told."""
         refusal = self.refusal
+        self._may_have_unread = end.stop_reason != "timeout" and self.episode.setup.stalls.held_up(time.monotonic())
         if refusal and refusal.code == OVERFLOW:
             return End("context_overflow") if end.traceback else end
         if refusal and (end.traceback or not self._has_spoken):
@@ -282,16 +299,33 @@ class Session:
             raise AgentFailed("The agent failed, and none of its model calls had the trial's token as its API key.")
         return end
 
+    async def _refuse_if_unread(self) -> None:
+        """What arrives once the agent has ended was sent before, and it did without the answer."""
+        was_asked = bool(self._undelivered)
+        self.heard_from.clear()
+        await self.gateway.catch_up()
+        if was_asked or self.heard_from.is_set():
+            self.episode.abort(AgentFailed(STALLED))
+
     async def close(self) -> str | None:
         self._refuse_if_given_up()
         for call in self._undelivered:
-            if not (call.is_awaited or call.in_background) and self._model.was_delayed(call.task):
+            if call.is_awaited or call.in_background:
+                continue
+            if self._model.was_delayed(call.task):
                 self.episode.abort(AgentFailed(f"{DELAYED.capitalize()}. Raise its time limit."))
+            elif call.lost_in_a_stall or self.episode.setup.stalls.held_up(call.asked_at):
+                self.episode.abort(AgentFailed(STALLED))
         self.closed = True
-        self._on_close()
         for task in self._tasks:
             task.cancel()
-        return await self.stop_program() if self.stop_program else None
+        try:
+            if self._may_have_unread:
+                await self._refuse_if_unread()
+        finally:
+            self._on_close()
+            output = await self.stop_program() if self.stop_program else None
+        return output
 
     def _start(self, work: Coroutine[Any, Any, T]) -> asyncio.Task[T]:
         task = self.episode.loop.create_task(_unless_replay_stops(work), context=self._context.copy())

@@ -23,14 +23,13 @@ from rollmill_workers.trial.episode import Episode
 from rollmill_workers.trial.events import AGENT, NONE, Action, End, ModelCall, Request, digest_of, request_at
 from rollmill_workers.trial.prompts import NO_TOOLS, SharedPrompt, shared_prompt, toolset_of
 from rollmill_workers.trial.setup import Sampler
+from rollmill_workers.trial.stalls import MATERIAL, STALLED
 from rollmill_workers.trial.symptoms import looks_truncated
 from rollmill_workers.trial.transcript import Transcript
 from rollmill_workers.trial.watch import LONG_HELD_S
 
 _KEPT_CONVERSATIONS = 4
 _pack = msgspec.msgpack.Encoder().encode
-MATERIAL = 0.1
-"""Of the time that an agent gave a call. If more went on our queues, it was not the model that was too slow."""
 _LEAST_DELAY_S = 0.02
 DELAYED = "the agent gave up on a call that was being retried, or had waited for quota, budget or memory"
 _NO_MESSAGES = 'chat takes a list of one or more messages, such as [{"role": "user", "content": "Hi."}].'
@@ -120,6 +119,10 @@ class AgentModel(Role):
                 if (delayed or episode.watch.held_s > LONG_HELD_S) and not (episode.end or episode.error):
                     self._count_restart(key)
                     self._fail(CallError(DELAYED, Remedy.FAIL_ATTEMPT))
+                is_live = not (episode.end or episode.error or (episode.replay and not episode.replay.live))
+                if is_live and episode.setup.stalls.held_up(started):
+                    self._count_restart(key)
+                    episode.abort(AgentFailed(STALLED))
                 self._abandon(key, request, started)
                 raise
             if episode.end:

@@ -25,6 +25,7 @@ from rollmill_workers.trial.prompts import NO_TOOLS, shared_prompt
 from rollmill_workers.trial.record import Record
 from rollmill_workers.trial.replay import Replay
 from rollmill_workers.trial.setup import OpenGateway, Setup
+from rollmill_workers.trial.stalls import STALLED
 from rollmill_workers.trial.transcript import Transcript, result_message
 from rollmill_workers.trial.watch import AGENT_CODE, GAVE_UP_WHEN_HELD, LONG_HELD_S, NOTICEABLE_S, Watch
 
@@ -280,7 +281,7 @@ class Episode:
         """Hand in an action, and wait for the message that answers it."""
         if not self.begin_operation():
             await self.stopped()
-        held_s = self.watch.held_s
+        held_s, since = self.watch.held_s, self.setup.stalls.beat_at
         try:
             if self.replay:
                 await self.replay.before(action)
@@ -291,6 +292,8 @@ class Episode:
         except asyncio.CancelledError:
             if self.watch.held_s > min(held_s + NOTICEABLE_S, LONG_HELD_S) and not self.end:
                 self.abort(AgentFailed(GAVE_UP_WHEN_HELD))
+            elif not (self.end or self.error) and self.setup.stalls.held_up(since):
+                self.abort(AgentFailed(STALLED))
             raise
         finally:
             self.end_operation()

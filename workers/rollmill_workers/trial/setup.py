@@ -18,6 +18,7 @@ from rollmill_workers.settings import AgentSettings, Api, Faults, RunSettings
 from rollmill_workers.trial.events import End
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.prompts import Toolset, toolset_of
+from rollmill_workers.trial.stalls import Stalls
 from rollmill_workers.trial.watch import ToolTurn
 
 
@@ -93,6 +94,7 @@ class Setup:
     images_in_rows: bool = False
     only_appends: bool = False
     """The agent is ours, and never reads or edits a message once it is sent. So `chat` may take them off its list."""
+    stalls: Stalls = field(default_factory=Stalls)
     _prompts: WeakKeyDictionary[Prompt, tuple[tuple[str, ...], Toolset]] = field(default_factory=WeakKeyDictionary)
 
     def step(self, lease: Lease) -> asyncio.Future[None] | None:
