@@ -32,6 +32,7 @@ from rollmill_workers.trial.events import AGENT, digest_of
 from rollmill_workers.trial.journal import Journal
 from rollmill_workers.trial.offline import scripted_setup
 from rollmill_workers.trial.setup import Admission, OpenGateway, Sampler, Setup
+from rollmill_workers.trial.stalls import Stalls
 from rollmill_workers.trial.watch import ToolTurn
 
 if TYPE_CHECKING:
@@ -63,6 +64,7 @@ class Setups:
         self.steering = Steering()
         self._setups: dict[int, Setup] = {}
         self._gateway: Gateway | None = None
+        self._stalls = Stalls()
         self._verified: set[object] = set()
         for cell in job.cells:  # in the driver's order, and before any tool can be in the way
             load_suite(cell.source)
@@ -109,6 +111,7 @@ class Setups:
             keep_image=None if self._job.images_in_rows else self._keep_image,
             images_in_rows=self._job.images_in_rows,
             only_appends=cell.strategy.use == "tool-calling",
+            stalls=self._stalls,
         )
 
     def _open_gateway(self, trial: Trial, episode: Episode) -> OpenGateway:

@@ -20,8 +20,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
     episode.loop = asyncio.get_running_loop()
     user = Helper(episode, USER) if USER in setup.samplers else None
     judge = Helper(episode, JUDGE) if JUDGE in setup.samplers else None
-    if not setup.only_appends:  # that agent has no time limits
-        setup.stalls.enter()
+    setup.stalls.enter()
     try:
         episode.watch.begin(RESET)
         context = TrialContext(
@@ -46,8 +45,7 @@ async def play(episode: Episode, *, graded: bool = True) -> tuple[Transcript, Gr
             episode.watch.begin(CLOSE)
             await episode.env.close()
     finally:
-        if not setup.only_appends:
-            setup.stalls.leave()
+        setup.stalls.leave()
         episode.watch.begin(None)
     if judge and episode.replay:
         _drop_unused_verdicts(episode, judge)
