@@ -29,6 +29,9 @@ class Holder(msgspec.Struct):
 
 
 class Lock(ABC):
+    took_over = False
+    """From a process that never let go, and whose last write may still arrive."""
+
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
         self._me = Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
@@ -178,6 +181,7 @@ class LeaseLock(Lock):
             seen, lease = lease, self._recorded()
             if lease and lease != seen:
                 raise self._refusal()
+        self.took_over = lease is not None
         self._renew()
         time.sleep(self._SETTLE_S)  # of two that start together, the later write wins
         if self._recorded() != self._me:

@@ -53,6 +53,23 @@ class Recovered:
     replies: dict[str, list[bytes]] = field(default_factory=dict)
 
 
+def seal(folder: Folder) -> None:
+    """Give a shard of trials, if need be an empty one, to each segment that the last process may still write to.
+
+    It can have stalled between confirming its lease and a write. Those trials run again, so that write must not count.
+    """
+    from rollmill.store.shards import encode_shard, finish_salvage, row_groups, shard_name
+
+    finish_salvage(folder)
+    left, shards = segments(folder, "results"), shard_names(folder, "trials")
+    unopened = max([*left, *shards, *shard_names(folder, "errors")], default=0) + 1
+    for number in [*left, unopened]:
+        if number not in shards:
+            rows = (row for results in read_results(folder, left.get(number, ())) for row in results.trials)
+            data, _ = encode_shard("trials", row_groups(rows, "trials"))
+            folder.publish(shard_name("trials", number, data), data)
+
+
 def recover(folder: Folder, planned: int, warn: Callable[[str], None]) -> Recovered:
     """Call this with the run's lock: it moves damaged shards aside."""
     adopt_recent(folder)

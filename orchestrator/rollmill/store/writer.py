@@ -9,6 +9,7 @@ from rollmill.store.folder import Folder, clear_staging, open_folder
 from rollmill.store.images import ImageWriter
 from rollmill.store.lock import Lock, lock_for
 from rollmill.store.manifest import Manifest, read_manifest, write_manifest
+from rollmill.store.recovery import seal
 from rollmill.store.results import Table
 from rollmill_envs.errors import InputError
 from rollmill_workers.rows import Attempt, ErrorRow, Row
@@ -29,6 +30,8 @@ def claim(folder: Folder) -> Iterator[Lock]:
     except OSError as error:
         raise InputError(f"cannot write to {folder.location}: {error}") from error
     try:
+        if lock.took_over and read_manifest(folder):
+            seal(folder)
         clear_staging(folder)
         yield lock
     finally:
