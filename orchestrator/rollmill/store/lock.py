@@ -166,6 +166,7 @@ class LeaseLock(Lock):
     def __init__(self, folder: Folder) -> None:
         super().__init__(folder)
         self._renewing, self._released = threading.Lock(), threading.Event()
+        self._lapsed = False
 
     def holder(self) -> Holder | None:
         lease = self._recorded()
@@ -175,30 +176,37 @@ class LeaseLock(Lock):
 
     def acquire(self) -> None:
         # Watching for a renewal needs no agreement between two machines' clocks.
-        lease, deadline = self._recorded(), time.monotonic() + self.EXPIRY_S
+        asked, lease, deadline = time.time(), self._recorded(), time.monotonic() + self.EXPIRY_S
         while lease and not self._died_here(lease) and time.monotonic() < deadline:
             time.sleep(self._SETTLE_S)
-            seen, lease = lease, self._recorded()
+            asked, seen, lease = time.time(), lease, self._recorded()
             if lease and lease != seen:
                 raise self._refusal()
         self.took_over = lease is not None
         self._renew()
-        time.sleep(self._SETTLE_S)  # of two that start together, the later write wins
+        # Of two that start together, the later write wins. If it was slow, the other goes on until its next renewal.
+        time.sleep(self._SETTLE_S + self.RENEWAL_S * (time.time() - asked > self._SETTLE_S))
         if self._recorded() != self._me:
             raise self._refusal()
         threading.Thread(target=self._keep, name="rollmill-lease", daemon=True).start()
 
     def confirm(self) -> None:
         with self._renewing:
-            if time.time() - self._me.renewed_at >= self.RENEWAL_S and not self._released.is_set():
+            asked, renewed_at = time.time(), self._me.renewed_at
+            if not (0 <= asked - renewed_at < self.RENEWAL_S or self._lapsed or self._released.is_set()):
                 if not self.has_token(self.token):
                     raise OSError("another process has taken over the run")
-                self._renew()
+                try:
+                    self._renew()
+                finally:  # a renewal that was both late and slow may have replaced a successor's lease
+                    self._lapsed = time.time() > max(renewed_at + self.EXPIRY_S, asked + self._SETTLE_S)
+            if self._lapsed:
+                raise OSError("its lease lapsed, so another process may have been on the run")
 
     def release(self) -> None:
         with self._renewing:
             self._released.set()
-        if self.has_token(self.token):
+        if not self._lapsed and self.has_token(self.token):
             self._folder.remove(_NAME)
 
     def _keep(self) -> None:

@@ -125,6 +125,7 @@ def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, mon
         paused.setattr(LeaseLock, "_keep", lambda _: None)
         silent.acquire()
     successor.acquire()
+    monkeypatch.setattr(LeaseLock, "EXPIRY_S", 60)
     successor.confirm()
     with pytest.raises(OSError, match="taken over"):
         silent.confirm()

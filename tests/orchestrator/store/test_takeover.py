@@ -1,5 +1,7 @@
 """Two processes on a run in object storage. A local folder stands in for the bucket."""
 
+import time
+
 import pytest
 
 from rollmill.query.status import read_status
@@ -72,3 +74,47 @@ async def test_a_write_that_lands_after_a_takeover_does_not_count(bucket, monkey
         assert ([one["trial_id"] for one in found], new.failure) == (list("abc"), None)
         assert not tables.sources["trials"].has_metrics()
     assert (run.errors.count_rows(), read_status(run).causes) == (before == "an error", [])
+
+
+def before_its_next_write(folder, happen):
+    def publish(*write):
+        del folder.publish
+        happen()
+        folder.publish(*write)
+
+    folder.publish = publish
+
+
+def test_a_renewal_that_lands_after_a_takeover_does_not_win_the_run_back(bucket):
+    (old := LeaseLock(slow := Bucket(bucket.location))).acquire()
+    time.sleep(LeaseLock.RENEWAL_S)
+    before_its_next_write(slow, LeaseLock(bucket).acquire)
+    for _ in range(2):
+        with pytest.raises(OSError, match="lapsed"):
+            old.confirm()
+    old.release()
+    assert bucket.read("lock")  # whoever comes next must know that the run was not left in order
+
+
+def test_a_lease_that_lapsed_and_that_nobody_took_is_kept(bucket, monkeypatch):
+    (lock := LeaseLock(bucket)).acquire()
+    later = time.time() + 60
+    monkeypatch.setattr(time, "time", lambda: later)
+    lock.confirm()
+    assert lock.holder().renewed_at == later
+
+
+def test_a_lease_is_renewed_after_the_clock_was_set_back(bucket, monkeypatch):
+    (lock := LeaseLock(bucket)).acquire()
+    earlier = time.time() - 60
+    monkeypatch.setattr(time, "time", lambda: earlier)
+    lock.confirm()
+    assert lock.holder().renewed_at == earlier
+
+
+def test_of_two_that_start_together_a_slow_one_waits_until_the_other_has_lost(bucket):
+    quick, slow = LeaseLock(bucket), Bucket(bucket.location)
+    before_its_next_write(slow, quick.acquire)
+    LeaseLock(slow).acquire()
+    with pytest.raises(OSError, match="taken over"):
+        quick.confirm()
