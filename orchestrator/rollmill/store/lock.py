@@ -23,9 +23,18 @@ class Holder(msgspec.Struct):
     pid: int
     token: str = ""
     renewed_at: float = 0.0
+    pid_space: str = ""
+    """Where `pid` means this process. Machines and containers can share a host name."""
 
     def __str__(self) -> str:
         return f"process {self.pid} on {self.host}"
+
+
+def _pid_space() -> str:
+    try:
+        return f"{Path('/proc/sys/kernel/random/boot_id').read_text().strip()} {os.readlink('/proc/self/ns/pid')}"
+    except OSError:  # not Linux
+        return ""
 
 
 class Lock(ABC):
@@ -34,7 +43,7 @@ class Lock(ABC):
 
     def __init__(self, folder: Folder) -> None:
         self._folder = folder
-        self._me = Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex)
+        self._me = Holder(socket.gethostname(), os.getpid(), uuid.uuid4().hex, pid_space=_pid_space())
 
     @abstractmethod
     def holder(self) -> Holder | None:
@@ -223,7 +232,8 @@ class LeaseLock(Lock):
     def _died_here(self, lease: Holder) -> bool:
         import psutil
 
-        return lease.host == self._me.host and not psutil.pid_exists(lease.pid)
+        here = (lease.host, lease.pid_space) == (self._me.host, self._me.pid_space)
+        return here and not psutil.pid_exists(lease.pid)
 
 
 def lock_for(folder: Folder) -> Lock:

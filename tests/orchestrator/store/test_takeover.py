@@ -118,3 +118,12 @@ def test_of_two_that_start_together_a_slow_one_waits_until_the_other_has_lost(bu
     LeaseLock(slow).acquire()
     with pytest.raises(OSError, match="taken over"):
         quick.confirm()
+
+
+def test_a_holder_in_another_container_with_this_host_name_is_not_taken_for_dead(bucket, monkeypatch):
+    monkeypatch.setattr(LeaseLock, "EXPIRY_S", 60)
+    LeaseLock(bucket).acquire()
+    monkeypatch.setattr("psutil.pid_exists", lambda _: False)
+    assert LeaseLock(bucket).holder() is None
+    monkeypatch.setattr("rollmill.store.lock._pid_space", lambda: "another")
+    assert LeaseLock(bucket).holder()
