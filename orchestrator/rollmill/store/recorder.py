@@ -55,7 +55,7 @@ class _Batch:
 
 
 class Recorder:
-    """After a failed write it sets `failure` and writes no more, which leaves the run as a crash would."""
+    """After a failed write or read it sets `failure` and writes no more, which leaves the run as a crash would."""
 
     def __init__(
         self, folder: Folder, lock: Lock, unfinished: Mapping[str, list[bytes]], warn: Callable[[str], None]
@@ -156,9 +156,11 @@ class Recorder:
     async def replies_of(self, trial_ids: Collection[str]) -> dict[str, list[bytes]]:
         if wanted := self._retention.unfinished_of(trial_ids):
             await self.flush()
-            with suppress(OSError):  # the trials then begin again
+            try:
                 reading = self._committing.submit(lambda: read_replies(self._folder, reply_files(self._folder), wanted))
                 return await asyncio.wrap_future(reading)
+            except OSError as error:  # the trials begin again, but only the stored replies will count
+                self.failure = self.failure or f"cannot read from {self._folder.location}: {error.strerror or error}"
         return {}
 
     async def _flush(self, wanted: _Batch | None, *, ledger: bool = False, drain_from: int | None = None) -> None:

@@ -346,3 +346,19 @@ async def test_a_cancelled_flush_still_writes_its_batch(tmp_path):
         disk_is_back.set()
         await recorder.close()
     assert StoredRun(tmp_path).trials.count_rows() == 3
+
+
+async def test_replies_that_cannot_be_read_stop_the_run_and_are_not_drawn_again(tmp_path, monkeypatch):
+    def out_of_reach(name):
+        raise OSError("timed out")
+
+    with claim(folder := LocalFolder(str(tmp_path))) as lock:
+        recorder = Recorder(folder, lock, {}, pytest.fail)
+        await recorder.add([], [], [JournalEntry("1", 0, b"first draw")])
+        with monkeypatch.context() as outage:
+            outage.setattr(folder, "read", out_of_reach)
+            assert await recorder.replies_of(["1"]) == {}
+        await recorder.add([row(1)], [], [JournalEntry("1", 0, b"second draw")])
+        await recorder.close()
+    assert recover(folder, 1, pytest.fail).replies == {"1": [b"first draw"]}
+    assert "timed out" in recorder.failure
