@@ -165,7 +165,7 @@ class ObjectFolder(Folder):
                     if self._version(path) == version:
                         raise
                 else:
-                    if self._version(path) == version:
+                    if self._version(path) == version or _is_json_object(data):
                         return data
 
     def _version(self, path: str) -> Any:
@@ -189,6 +189,15 @@ class ObjectFolder(Folder):
 
     def arrow(self, name: str) -> tuple[Any, str]:
         return self._files, f"{self._root}/{name}"
+
+
+def _is_json_object(data: bytes) -> bool:
+    """It is whole then. Over a slow link, `progress.json` and the lease are replaced during every read."""
+    try:
+        msgspec.json.decode(data, type=dict)
+    except (msgspec.DecodeError, UnicodeDecodeError):
+        return False
+    return True
 
 
 def _with_single_requests(location: str) -> str:

@@ -129,7 +129,8 @@ class Recorder:
         self._batch.log += lines
 
     def announce(self, progress: Progress) -> None:
-        self._batch.progress = msgspec.json.encode(progress)
+        data = msgspec.json.encode(progress)
+        self._batch.progress = data + b" " * (-len(data) % 1024)  # at a steady size, no reader gets it cut short
 
     async def flush(self, *, ledger: bool = False) -> None:
         """Make all that was added durable, and the ledger if due or asked for. The write outlasts a cancellation."""

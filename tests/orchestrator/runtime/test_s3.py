@@ -117,6 +117,13 @@ def test_an_object_that_is_replaced_or_removed_meanwhile_is_read_whole_or_is_mis
     assert (len(seen - set(versions)), folder.read("changing")) == (0, versions[-1])
 
 
+def test_a_document_that_is_replaced_during_every_read_is_read(bucket, monkeypatch):
+    (folder := open_folder(bucket)).publish("progress.json", b'{"calls": 1}')
+    versions = iter(range(3))
+    monkeypatch.setattr(folder, "_version", lambda _: next(versions))
+    assert folder.read("progress.json") == b'{"calls": 1}'
+
+
 def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):
     monkeypatch.setattr(LeaseLock, "EXPIRY_S", 1)
     monkeypatch.setattr(LeaseLock, "RENEWAL_S", 0.5)
