@@ -16,6 +16,8 @@ from rollmill_envs.errors import InputError
 T = TypeVar("T")
 STAGING = "journal/staging"
 """Files that are half written or not yet committed lie here, where readers of `trials/` never see them."""
+_CREDENTIALS = re.compile(r"^s3://[^/?]*[:@]|[?&]\w*(key|secret|token)\w*=", re.IGNORECASE)
+"""A secret may hold a slash, so the colon before it is enough."""
 
 
 class Folder(ABC):
@@ -137,7 +139,7 @@ class ObjectFolder(Folder):
     def __init__(self, location: str) -> None:
         from pyarrow.fs import FileSystem
 
-        if re.match(r"s3://[^/]*[:@]", location):  # a secret may hold a slash
+        if _CREDENTIALS.search(location):
             raise InputError(
                 "the run's URL holds credentials: give them in AWS_ACCESS_KEY_ID and AWS_SECRET_ACCESS_KEY"
             )

@@ -124,6 +124,21 @@ def test_a_document_that_is_replaced_during_every_read_is_read(bucket, monkeypat
     assert folder.read("progress.json") == b'{"calls": 1}'
 
 
+@pytest.mark.parametrize(
+    "url", ["s3://id:hush/hush@bucket/run?", "S3://id:hush@bucket?", "s3://bucket?secret_key=hush&"]
+)
+def test_credentials_in_a_url_are_refused_and_not_shown(url):
+    with pytest.raises(InputError, match="holds credentials") as refusal:
+        open_folder(f"{url}region=us-east-1")
+    assert "hush" not in str(refusal.value)
+
+
+def test_a_run_may_have_a_whole_bucket(bucket):
+    with claim(folder := open_folder(bucket.replace("/run?", "?"))):
+        write_manifest(folder, Manifest(name="", cells=[]))
+    assert rollmill.open(folder.location).trials.count_rows() == 0
+
+
 def test_a_lease_from_a_silent_machine_expires_and_fences_its_holder(bucket, monkeypatch):
     monkeypatch.setattr(LeaseLock, "EXPIRY_S", 1)
     monkeypatch.setattr(LeaseLock, "RENEWAL_S", 0.5)
