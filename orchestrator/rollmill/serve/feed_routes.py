@@ -182,7 +182,7 @@ def _handler(shape: type[B], action: Callable[[B], Awaitable[Any]]) -> Handler:
         try:
             body = msgspec.json.decode(await request.read() or b"{}", type=shape)
         except (ValueError, RecursionError) as error:
-            return refusal(400, f"the body of {request.path}: {error}")
+            return refusal(400, f"the request's body: {error}")  # its path may hold the token
         try:
             return web.Response(body=msgspec.json.encode(await action(body) or {}), content_type="application/json")
         except (FeedError, NoSignalError) as error:

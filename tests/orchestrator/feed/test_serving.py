@@ -116,7 +116,8 @@ async def test_bad_requests_are_explained_and_the_key_stays_with_its_host(server
     monkeypatch.setenv("POLICY_KEY", "sk-marker")
     sweep = sweep_for(server, endpoint={"api_key_env": "POLICY_KEY"})
     async with client(sweep, Feed(sweep, out=tmp_path)) as session:
-        assert "cuont" in (await post(session, "next", 400, cuont=1))["error"]
+        error = (await post(session, "next", 400, cuont=1))["error"]
+        assert "cuont" in error and "/" not in error, "the path holds the token"
         assert "no task" in (await post(session, "rollout", 400, task_ids=["nope"]))["error"]
         assert "version" in (await post(session, "policy", 400, version=-1))["error"]
         assert (
