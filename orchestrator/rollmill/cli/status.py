@@ -58,6 +58,8 @@ def _lines(status: "Status", live: bool) -> Iterator[str]:
                 ]
                 yield ""
                 yield columns([["trial", "suite", "arm", "task", "waiting for", "seconds"], *slow], text_columns=5)
+            elif live and progress.live:
+                yield "None of them has been live for long enough to be listed."
     elif status.state == "complete":
         yield "Complete: every planned trial is scored."
     else:
