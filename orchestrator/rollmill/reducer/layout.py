@@ -11,6 +11,7 @@ from msgspec.structs import replace
 
 from rollmill.reducer.scan import NO_VALUE, Scan
 from rollmill.reducer.tally import Tally, pooled
+from rollmill.store.folder import split_query
 from rollmill.store.reader import StoredRun
 from rollmill_envs.errors import InputError
 
@@ -39,7 +40,8 @@ def distinct_endings(paths: Sequence[str]) -> list[str] | None:
 
 
 def label_runs(runs: Sequence[StoredRun]) -> dict[str, StoredRun]:
-    labels = distinct_endings([run.location for run in runs])
+    locations = [run.location for run in runs]
+    labels = distinct_endings([split_query(location)[0] for location in locations]) or distinct_endings(locations)
     if labels is None:
         raise InputError("The same run is named twice. Name each run once.")
     return dict(zip(labels, runs, strict=True))

@@ -11,6 +11,7 @@ from rollmill.reducer.formats.tables import money, some
 from rollmill.reducer.layout import grouped
 from rollmill.reducer.records import SuiteRemarks
 from rollmill.reducer.tally import Tally, restart_bounds
+from rollmill.store.folder import with_suffix
 from rollmill.store.reader import StoredRun
 from rollmill.store.rewinds import read_rewinds
 from rollmill.terminal import counted
@@ -32,7 +33,7 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
         who = "The agent's program" if all(are_programs) else "The agent" if any(are_programs) else "The agent function"
         yield (f"{who} crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. {crash_advice(run)}")
     if source := run.manifest.reused_from:
-        fresh = shlex.join(["rollmill", "run", location, "--out", f"{location}-fresh"])
+        fresh = shlex.join(["rollmill", "run", location, "--out", with_suffix(location, "-fresh")])
         yield (
             f"Reused: {label} reuses replies of {source}. Edits chosen after reading that run's failures flatter "
             "the score."

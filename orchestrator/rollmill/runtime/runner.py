@@ -19,7 +19,7 @@ from rollmill.runtime.regrade import Regrade, original_cells, regrade_plan
 from rollmill.runtime.reuse import Reuse, changes_since, needed_origin, reuse_plan, reused_cells
 from rollmill.runtime.schedule import Schedule, Source
 from rollmill.runtime.stored import hold_tables
-from rollmill.store.folder import open_folder
+from rollmill.store.folder import open_folder, with_suffix
 from rollmill.store.manifest import Manifest, read_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.recovery import Done
@@ -107,8 +107,7 @@ class Launch:
         replayable = any(selection.suite.info.replayable for selection in self.plan.selections)
         if self.forks or not (stored and replayable and stored.sweep.get("seed", 0) == self.plan.seed):
             return ""
-        place, mark, query = as_argument(self.out).partition("?")
-        new = f"{place.rstrip('/')}-2{mark}{query}"
+        new = with_suffix(as_argument(self.out), "-2")
         command = [
             "rollmill",
             "run",

@@ -216,6 +216,16 @@ def open_folder(location: str | os.PathLike[str]) -> Folder:
     return LocalFolder(location.removeprefix("file://"))
 
 
+def split_query(location: str) -> tuple[str, str]:
+    """The place, with no slash at its end, and any options of its URL, from the question mark on."""
+    place, mark, query = location.partition("?") if "://" in location else (location, "", "")
+    return place.rstrip("/"), mark + query
+
+
+def with_suffix(location: str, suffix: str) -> str:
+    return suffix.join(split_query(location))
+
+
 def clear_staging(folder: Folder) -> None:
     for name in folder.names(STAGING):
         folder.remove(name)

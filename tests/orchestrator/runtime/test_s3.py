@@ -1,3 +1,4 @@
+import json
 import os
 import shutil
 import socket
@@ -75,6 +76,15 @@ def test_a_run_in_object_storage_survives_a_kill(tmp_path, model, bucket):
     assert "Scores on 6 tasks" in site.text("/") and len(site.tasks("")) == 6 and "complete" in site.text("/progress")
     (found,) = site.trials("q=task+%22t5%22")
     assert "add call 3" in site.text(found) and "<mark>" in site.get(found)
+
+
+def test_a_urls_options_are_no_part_of_a_runs_name(tmp_path, model, bucket):
+    sweep, again = write_sweep(tmp_path, model), bucket.replace("/run?", "/again?")
+    rollmill.run(sweep, out=bucket, quiet=True)
+    assert cli("run", sweep, "--reuse", bucket, "--out", again).returncode == 0
+    report = json.loads(cli("report", bucket, again, "--format", "json").stdout)
+    assert [arm["arm"].partition("/")[0] for arm in report["arms"]] == ["run", "again"]
+    assert bucket.replace("/run?", "/again-fresh?") in json.dumps(report)
 
 
 @pytest.mark.parametrize("reaches", [True, False])

@@ -14,7 +14,7 @@ from rollmill.feed.engine.mix import Mix
 from rollmill.feed.errors import FeedError
 from rollmill.runtime.launch import Session, execute
 from rollmill.spend import Ledger
-from rollmill.store.folder import Folder, open_folder
+from rollmill.store.folder import Folder, open_folder, with_suffix
 from rollmill.store.manifest import read_manifest
 from rollmill.store.reader import StoredRun
 from rollmill.store.spend import read_spend
@@ -124,5 +124,4 @@ def free_name(feed: Folder, version: int, taken: set[str]) -> str:
 
 
 def _address(feed: Folder, name: str) -> str:
-    place, mark, query = feed.address.partition("?") if "://" in feed.address else (feed.address, "", "")
-    return f"{place.rstrip('/')}/evaluations/{name}{mark}{query}"
+    return with_suffix(feed.address, f"/evaluations/{name}")
