@@ -9,6 +9,8 @@ LARGEST_METRIC = 1e100
 """The squares of larger ones could not be added up."""
 MORE = "(more)"
 """The key of a change or a difference that stands for the rest of its table's."""
+SAYS = "says "
+"""The name of a check on what the agent said begins with this."""
 _SHOWN_CHARS = 300
 
 

@@ -13,7 +13,7 @@ from rollmill_envs.content import as_content
 from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.errors import FailedSolution, InputError
-from rollmill_envs.grade import Change, CheckResult, Grade
+from rollmill_envs.grade import SAYS, Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import real_differences, rows_needed
 from rollmill_envs.grading.repeatable import Repeatable
@@ -98,7 +98,7 @@ class Rubric:
             grade.differences = real_differences(self._task, expected[1], evidence.db)
             require(grade, FINAL_STATE, not grade.differences)
         for phrase in self._task.says:
-            require(grade, f"says {phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
+            require(grade, f"{SAYS}{phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
         if self._checks:
             results = [await self._check(index, evidence) for index in range(len(self._checks))]
             _merge(grade, Grade(partial_credit(results), all(result.passed for result in results), results))

@@ -1,11 +1,12 @@
 import pytest
 
-from rollmill_envs.grade import Change, Difference, Grade
+from rollmill_envs.grade import Change, CheckResult, Difference, Grade
 from rollmill_workers.trial.anatomy import anatomy
 
 REFUND = Change("orders", "o1", "status", "changed", "paid", "refunded")
 MISSING = Difference("orders", "o1", "status", "missing_effect", "refunded", "paid")
 EXTRA = Difference("notes", "n1", "", "extra_effect", None, {})
+UNSAID, UNDONE = CheckResult("says 7", False, "goal"), CheckResult("refunded", False, "goal")
 IDLE = Grade(0, False, changes=[], expected=[REFUND], differences=[MISSING])
 MEDDLED = Grade(0, False, changes=[REFUND], expected=[REFUND], differences=[MISSING, EXTRA, EXTRA])
 
@@ -20,6 +21,9 @@ MEDDLED = Grade(0, False, changes=[REFUND], expected=[REFUND], differences=[MISS
         (IDLE, "user_stop", "Anything else?", [], "no_state_change"),
         (Grade(0, False, changes=[REFUND]), "finished", "Done.", [], "wrong_update"),
         (Grade(0, False, changes=[], expected=[]), "finished", "It is 7.", ["search"], "failed_check"),
+        (Grade(0, False, [UNSAID], changes=[]), "finished", "It is 8.", [], "failed_check"),
+        (Grade(0, False, [UNSAID], changes=[REFUND]), "finished", "It is 8.", [], "failed_check"),
+        (Grade(0, False, [UNSAID, UNDONE], changes=[]), "finished", "It is 8.", [], "no_state_change"),
         (Grade(0, False), "finished", "Done.", [], "failed_check"),
     ],
 )
