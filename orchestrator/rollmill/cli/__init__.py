@@ -32,7 +32,7 @@ COMMANDS = {
     "init": "Write a starter sweep and suite.",
     "run": "Run a sweep file, or one suite on one model.",
     "resume": "Do what is left of a run.",
-    "status": "Say what is done, failed and left in a run.",
+    "status": "Say what is done, in error and left in a run.",
     "cancel": "End one live trial.",
     "report": "Print the ablation table of one or more runs.",
     "compare": "Compare each arm with its earlier self.",

@@ -16,7 +16,7 @@ def command(
     format: Annotated[Literal["table", "json"], typer.Option("--format", "-f")] = "table",
     live: Annotated[bool, typer.Option("--live", help="List the slowest live trials and what they wait for.")] = False,
 ) -> None:
-    """Say what is done, failed and left in a run, and whether a process is working on it."""
+    """Say what is done, in error and left in a run, and whether a process is working on it."""
     import msgspec
 
     from rollmill.query.status import read_status
@@ -29,14 +29,16 @@ def command(
 def _lines(status: "Status", live: bool) -> Iterator[str]:
     from rollmill.spend import amounts
 
-    rows = [["suite", "arm", "planned", "done", "failed", "left"]]
+    rows = [["suite", "arm", "planned", "done", "errors", "left"]]
     for arm in status.arms:
         name = arm.arm + " (simulated)" * arm.simulated + " (stopped early)" * bool(arm.stopped_after)
         rows.append([arm.suite, name, str(arm.planned), str(arm.done), str(arm.failed), str(arm.left)])
     yield columns([row[:2] + row[3:5] for row in rows] if status.open_ended else rows, text_columns=2)
     yield ""
     for cause in status.causes:
-        yield f"{cause.trials} failed with kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
+        yield (
+            f"{counted(cause.trials, 'error')} of kind {cause.kind}, such as {cause.trial_id[:12]}: {cause.error[:300]}"
+        )
     cap = "" if status.budget_usd is None else f" of a budget of ${status.budget_usd:,.4f}"
     if status.estimated_usd or status.reserved_usd:
         parts = amounts(status.spent_usd, status.estimated_usd, status.reserved_usd)

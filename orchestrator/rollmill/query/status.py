@@ -1,4 +1,4 @@
-"""What is done, failed and left in a run, from its files alone."""
+"""What is done, in error and left in a run, from its files alone."""
 
 from collections import Counter
 from collections.abc import Sequence

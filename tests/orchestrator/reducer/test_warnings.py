@@ -5,6 +5,7 @@ import json
 import pytest
 
 from rollmill.query.status import read_status
+from tests.support.command import cli_here
 from tests.support.synthetic_runs import error, journal, relabelled, row, rows_of, stored_run
 
 
@@ -34,6 +35,8 @@ def test_status_and_the_report_agree_on_a_crash_that_followed_another_error(tmp_
     assert arm.error_kinds == {cause.kind: cause.trials for cause in status.causes} == {"crash": 1, "agent": 1}
     assert (arm.scored, arm.errors) == (status.arms[0].done, status.arms[0].failed) == (1, 2)
     assert (status.causes[0].trial_id, status.causes[0].error) == ("shop/a/1/0", "killed")
+    said = cli_here("status", run.location).stdout
+    assert "1 error of kind crash" in said and "errors" in said and "failed" not in said
 
 
 def test_every_error_is_in_some_slice(tmp_path):
