@@ -3,6 +3,7 @@
 import asyncio
 from collections.abc import Awaitable, Callable
 from contextlib import suppress
+from itertools import islice
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -42,6 +43,10 @@ class _Policy(_Body):
     base_url: str | list[str] | None = None
 
 
+class _Tasks(_Body):
+    count: Annotated[int, Meta(ge=1, le=1_000_000)] = 100_000
+
+
 class _Rollout(_Body):
     task_ids: list[str]
     n: int | None = None
@@ -69,6 +74,7 @@ class FeedRoutes:
             web.post("/feed/next", _handler(_Next, self._next)),
             web.post("/feed/ack", _handler(_Ack, self._ack)),
             web.post("/feed/release", _handler(_Body, self._release)),
+            web.post("/feed/tasks", _handler(_Tasks, self._tasks)),
             web.post("/feed/rollout", _handler(_Rollout, self._rollout)),
             web.post("/feed/evaluate", _handler(_Evaluate, self._evaluate)),
             web.post("/feed/mix", _handler(_Mix, lambda body: self._feed.set_mix(body.weights))),
@@ -133,6 +139,10 @@ class FeedRoutes:
     def _refuse_if_stopped(self) -> None:
         if stopped := self._feed.stats.stopped:
             raise FeedError(stopped)
+
+    async def _tasks(self, body: _Tasks) -> Any:
+        ids = await asyncio.to_thread(list, islice(self._feed.task_ids(), body.count + 1))
+        return {"task_ids": ids[: body.count], "more": len(ids) > body.count}
 
     async def _rollout(self, body: _Rollout) -> Any:
         if len(body.task_ids) * (body.n or self._feed.group_size) > _MAX_ROLLOUT_TRIALS:

@@ -253,7 +253,9 @@ async def test_a_served_feed_is_mixed_scored_sampled_and_evaluated(server, tmp_p
         assert (arm["suite"], arm["scored"]) == ("b", 4)
         assert "there is no" in (await post(session, "evaluate", 400, suites=[str(tmp_path / "shaping.py")]))["error"]
         assert "there is no" in (await post(session, "mix", 400, weights={"c": 1}))["error"]
+        assert await post(session, "tasks", count=2) == {"task_ids": ["a/t0", "a/t1"], "more": True}
         await post(session, "mix", weights={"a": 0, "b": 1})
+        assert await post(session, "tasks", count=2) == {"task_ids": ["b/t0", "b/t1"], "more": False}
         (group,) = (await post(session, "next"))["groups"]
         assert (group["suite"], [trial["reward"] for trial in group["trials"]]) == ("b", [5, -5])
         state, stats = [await (await session.get(f"feed/{name}")).json() for name in ("state", "stats")]
