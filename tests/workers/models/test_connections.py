@@ -161,21 +161,21 @@ def one_by_one(body):
 
 @pytest.mark.parametrize("ending", [END, HANG_UP, b"not a chunk\r\n"])
 async def test_events_that_gather_are_read_as_soon_as_their_body_ends_or_breaks(monkeypatch, ending):
-    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    monkeypatch.setattr("rollmill_workers.models.wire.reader._GATHER_S", 3600)
     async with talking(FINE, [*one_by_one(BODY), 0.001, ending]) as talk:
         whole, gathered = [await talk.send() for _ in range(2)]
     assert (gathered.text, gathered.calls, gathered.usage) == (whole.text, whole.calls, whole.usage)
 
 
 async def test_a_stream_that_breaks_while_events_gather_is_no_reply(monkeypatch):
-    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    monkeypatch.setattr("rollmill_workers.models.wire.reader._GATHER_S", 3600)
     async with talking([*one_by_one(BODY)[:5], HANG_UP]) as talk:
         with pytest.raises(CallError, match="the stream was cut"):
             await talk.send()
 
 
 async def test_a_large_body_is_not_paused_while_it_gathers(monkeypatch):
-    monkeypatch.setattr("rollmill_workers.models.wire.http._GATHER_S", 3600)
+    monkeypatch.setattr("rollmill_workers.models.wire.reader._GATHER_S", 3600)
     padding = chunk(b": " + b"x" * 100 + b"\n\n") * 20_000
     async with talking([STREAM_HEAD, padding, chunk(BODY), END, HANG_UP]) as talk:
         assert (await talk.send()).text == "Fine."

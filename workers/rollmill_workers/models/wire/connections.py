@@ -1,7 +1,7 @@
 """A worker's one pool of connections.
 
-aiohttp dials (DNS, TLS, proxies) and parses HTTP. Its session layer is left out: building a request, a response and a
-writer task for each call costs more than the rest of the call, and holds every request's body while its reply streams.
+aiohttp only dials (DNS, TLS, proxies). Its session builds a request, a response and a writer task for each call, which
+costs more than the rest of the call and holds the request's body. Its parser runs Python code for each event.
 """
 
 import asyncio
@@ -12,14 +12,13 @@ import resource
 import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable
-from contextlib import suppress
+from contextlib import closing, suppress
 from itertools import chain
+from typing import cast
 
-from aiohttp import ClientTimeout, ServerDisconnectedError, StreamReader, TCPConnector
-from aiohttp.client_proto import ResponseHandler
-from aiohttp.connector import Connection
-from aiohttp.http import RawResponseMessage
+from aiohttp import ClientTimeout, TCPConnector
 
+from rollmill_workers.models.wire.reader import Reader
 from rollmill_workers.models.wire.route import Route
 from rollmill_workers.models.wire.watchdog import Watchdog
 
@@ -31,110 +30,72 @@ _WANTED_DESCRIPTORS = 1 << 18
 _NO_TIMEOUT = ClientTimeout()
 
 _JOINED_BYTES = 256 << 10
-_UNREAD_BYTES = 16 << 20
-"""aiohttp pauses when twice this has gathered. A pause delays a body's end, and loses it if a TLS server hangs up."""
 
 
 class Link:
     """One connection. It is dialling, carrying one call, or idle."""
 
-    __slots__ = (
-        "_connection", "_dialling", "_gathering", "_pool", "_protocol", "body", "deadline", "origin", "waited_s",
-    )  # fmt: skip
-
-    _protocol: ResponseHandler
+    __slots__ = ("_dialling", "_expired", "_pool", "deadline", "origin", "reader", "waited_s")
 
     def __init__(self, pool: "Connections", origin: str) -> None:
         self._pool = pool
         self.origin = origin
         self.deadline = math.inf
+        self._expired = -math.inf
+        """The latest deadline that has passed."""
         self.waited_s = 0.0
         """How long the present call waited for room in the pool."""
-        self.body: StreamReader | None = None
-        self._connection: Connection | None = None
+        self.reader: Reader | None = None
         self._dialling: asyncio.Timeout | None = None
-        self._gathering: tuple[asyncio.Future[None], asyncio.TimerHandle] | None = None
 
-    @property
-    def reusable(self) -> bool:
-        return self._connection is not None and self._protocol.is_connected() and not self._protocol.should_close
-
-    async def dial(self, route: Route, seconds: float) -> None:
+    async def dial(self, route: Route, seconds: float) -> Reader:
         self.hang_up()
         self.deadline = self._pool.watchdog.now + seconds
         try:
             async with asyncio.timeout(None) as self._dialling:
-                self._connection = await self._pool.connector.connect(route.dial, [], _NO_TIMEOUT)
+                connection = await self._pool.connector.connect(route.dial, [], _NO_TIMEOUT)
         except OSError as error:
             self._pool.dial_failed(self, error)
             raise
         finally:
             self._dialling = None
             self._pool.dialled(self)
-        assert self._connection.protocol is not None
-        self._protocol = self._connection.protocol
-        self._protocol.set_response_params(read_until_eof=True, read_bufsize=_UNREAD_BYTES, max_field_size=1 << 16)
-        if (closed := self._protocol.closed) is not None:
-            closed.add_done_callback(self._on_closed)
-
-    def _on_closed(self, closed: asyncio.Future[None]) -> None:
-        """On a corrupt chunk aiohttp hangs up without waking the body's reader."""
-        cause = None if closed.cancelled() else closed.exception()
-        body = self.body
-        if self._protocol.closed is closed and body is not None and not body.is_eof() and body.exception() is None:
-            body.set_exception(cause or ServerDisconnectedError())
-        self._end_gathering()
+        with closing(connection):
+            if connection.protocol is None or (transport := connection.transport) is None or transport.is_closing():
+                raise ConnectionError("the server hung up")
+            connection.protocol.connection_lost(None)  # so that aiohttp lets go of the transport, and leaves it open
+        self.reader = Reader(transport)
+        return self.reader
 
     def write(self, pieces: list[bytes]) -> None:
-        protocol = self._protocol
-        if protocol.transport is None or protocol.transport.is_closing():
-            raise ServerDisconnectedError
+        assert self.reader
+        self.reader.expect()
         if sum(map(len, pieces)) < _JOINED_BYTES:
-            protocol.transport.write(b"".join(pieces))
+            self.reader.transport.write(b"".join(pieces))
         else:  # a copy of its images would stay for as long as the server takes to read them
-            protocol.transport.writelines(pieces)
+            self.reader.transport.writelines(pieces)
 
-    def response(self) -> Awaitable[tuple[RawResponseMessage, StreamReader]]:
-        """The next status and headers, which may be provisional, with their body."""
-        return self._protocol.read()
-
-    def let_gather(self, seconds: float) -> asyncio.Future[None]:
-        """It is done after so long, or as soon as the body ends or breaks."""
-        assert self.body is not None
-        if self._gathering is None:
-            self.body.on_eof(self._end_gathering)
-        loop = asyncio.get_running_loop()
-        self._gathering = loop.create_future(), loop.call_later(seconds, self._end_gathering)
-        return self._gathering[0]
-
-    def _end_gathering(self) -> None:
-        if self._gathering:
-            gathered, timer = self._gathering
-            timer.cancel()
-            if not gathered.done():
-                gathered.set_result(None)
-
-    def forget_body(self) -> None:
-        self._end_gathering()
-        self.body = self._gathering = None
+    def more(self) -> Awaitable[None]:
+        """Wait for more of the response. What had come by the deadline has been read by now, and may have moved it."""
+        assert self.reader
+        if self.reader.error:
+            raise self.reader.error
+        if self.deadline <= self._expired:
+            raise TimeoutError
+        return self.reader.wait()
 
     def expire(self) -> None:
-        self.deadline = math.inf
+        self._expired = self.deadline
         if self._dialling is not None:
+            self.deadline = math.inf
             self._dialling.reschedule(0)
-        elif not self._pool.drop_if_idle(self) and self._connection is not None:
-            self._protocol.set_exception(TimeoutError())
-            if self.body is not None:
-                self.body.set_exception(TimeoutError())
+        elif not self._pool.drop_if_idle(self) and self.reader:
+            self.reader.wake()
 
     def hang_up(self) -> None:
-        self.forget_body()
-        if self._connection is not None:
+        if self.reader:
             # A polite close would keep the descriptor until a server that may never read has taken our bytes.
-            if self._protocol.transport is not None:
-                self._protocol.transport.abort()
-            self._connection.close()
-            self._connection = None
+            self.reader.transport.abort()
 
 
 class Connections:
@@ -195,8 +156,7 @@ class Connections:
         return link
 
     def give_back(self, link: Link) -> None:
-        if link.body is not None and link.reusable:
-            link.forget_body()
+        if link.reader and link.reader.reusable:
             link.deadline = self.watchdog.now + KEEP_ALIVE_S
             self._idle[link.origin][link] = None
             self._call_next(link.origin)
@@ -228,8 +188,9 @@ class Connections:
         return True
 
     async def close(self) -> None:
-        for link in [link for links in self._idle.values() for link in links]:
-            self.drop_if_idle(link)
+        for link in cast("list[Link]", list(self.watchdog.watched)):
+            if not self.drop_if_idle(link):
+                link.hang_up()
         self.watchdog.stop()
         if self._connector is not None:
             await self._connector.close()

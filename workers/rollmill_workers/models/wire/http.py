@@ -6,28 +6,26 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Protocol, TypeVar
 
-from aiohttp import ClientConnectionError, ClientError, ClientHttpProxyError, ClientSSLError, StreamReader
-from aiohttp.http import HttpProcessingError, RawResponseMessage
+from aiohttp import ClientError, ClientHttpProxyError, ClientSSLError
+from aiohttp.http import HttpProcessingError
 from yarl import URL
 
 from rollmill_workers.models.failures import classify_response
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.models.wire.connections import Connections, Link
+from rollmill_workers.models.wire.reader import NotHttpError, Reader
 from rollmill_workers.models.wire.route import Route
 from rollmill_workers.models.wire.sse import MAX_EVENT_BYTES, Framer, too_large
 from rollmill_workers.settings import Timeouts
 
 OnHeaders = Callable[[Mapping[str, str]], None]
 
-_BROKEN = (ClientError, HttpProcessingError, OSError)
 _OUR_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS)
 _STALE_WITHIN_S = 1.0
 """A reused connection that breaks this soon, before any reply, had been closed by the server as we wrote to it."""
 _LINGER_S = 0.2
 """How long the end of the body may trail the last event before the connection is given up."""
-_GATHER_S = 0.1
-"""A model's events come one at a time, and are far cheaper to read several at once. A body's end never waits."""
 _MAX_ERROR_BYTES = 1 << 20
 _MAX_REDIRECTS = 3
 
@@ -97,13 +95,13 @@ class Http:
                 response, sent_at = await self._request(link, route, extra_header, pieces, first_event_s)
                 if on_headers is not None:
                     on_headers(response.headers)
-                if response.code < 300:
+                if response.status < 300:
                     receiver = new_receiver()  # not before, since very many calls may be waiting
                     await self._receive(link, response, receiver, sent_at + self._attempt_s)
                     return receiver, link.waited_s
-                if response.code >= 400:
-                    error = classify_response(response.code, response.headers, await self._error_body(link))
-                    error.status = response.code
+                if response.status >= 400:
+                    error = classify_response(response.status, response.headers, await self._error_body(link, response))
+                    error.status = response.status
                     raise error
                 route = self._redirected(route, response)
                 link.hang_up()
@@ -113,38 +111,35 @@ class Http:
 
     async def _request(
         self, link: Link, route: Route, extra_header: bytes, pieces: Sequence[bytes | str], first_event_s: float
-    ) -> tuple[RawResponseMessage, float]:
-        reused = link.reusable
+    ) -> tuple[Reader, float]:
+        reused = link.reader if link.reader and link.reader.reusable else None
         while True:
-            if not reused:
-                await self._dial(link, route)
+            response = reused or await self._dial(link, route)
             sent_at = self._clock.now
             link.deadline = sent_at + first_event_s
             try:
                 link.write(_message(route, extra_header, pieces))
-                while True:
-                    response, body = await link.response()
-                    if response.code >= 200:
-                        link.body = body
-                        return response, sent_at
+                while not response.status:
+                    await link.more()
+                return response, sent_at
             except TimeoutError:
                 raise CallError(f"no reply within {first_event_s:g} s", Remedy.RETRY, billable=True) from None
-            except _BROKEN as error:
+            except OSError as error:
                 soon = self._clock.now - sent_at <= _STALE_WITHIN_S
-                if not (reused and soon and isinstance(error, ClientConnectionError)):
+                if not (reused and soon and isinstance(error, ConnectionError)):
                     message = f"the connection broke before a reply: {_describe(error)}"
                     raise CallError(message, Remedy.RETRY, billable=not soon) from None
-            reused = False
+            reused = None
 
-    async def _dial(self, link: Link, route: Route) -> None:
+    async def _dial(self, link: Link, route: Route) -> Reader:
         try:
-            await link.dial(route, self._connect_s)
+            return await link.dial(route, self._connect_s)
         except TimeoutError:
             raise CallError(f"cannot connect within {self._connect_s:g} s", Remedy.RETRY, unreachable=True) from None
         except ClientHttpProxyError as error:
             remedy = Remedy.STOP_RUN if error.status in (401, 403, 407) else Remedy.RETRY
             raise CallError(f"the proxy answered HTTP {error.status}", remedy, unreachable=True) from None
-        except _BROKEN as error:
+        except (ClientError, HttpProcessingError, OSError) as error:
             message = f"cannot connect: {_describe(error)}"
             if isinstance(error, ClientSSLError) and not isinstance(error.__cause__, ssl.SSLEOFError):
                 message += "; check that the server speaks HTTPS, and name a private authority in SSL_CERT_FILE"
@@ -152,35 +147,31 @@ class Http:
             ours = isinstance(error, OSError) and error.errno in _OUR_SHORTAGES
             raise CallError(message, Remedy.RETRY, unreachable=not ours) from None
 
-    async def _receive(self, link: Link, response: RawResponseMessage, receiver: Receiver, ends_at: float) -> None:
-        body, clock, idle_s, framer = link.body, self._clock, self._idle_s, Framer()
-        assert body is not None
-        document = None if "event-stream" in response.headers.get("Content-Type", "") else bytearray()
+    async def _receive(self, link: Link, response: Reader, receiver: Receiver, ends_at: float) -> None:
+        clock, idle_s, framer = self._clock, self._idle_s, Framer()
+        document = None if "event-stream" in response.headers.get("content-type", "") else bytearray()
         begun = False
         try:
             while True:
-                if not (body.is_eof() or body.exception()):
-                    await link.let_gather(_GATHER_S)
-                if not (block := _take_rest(body) or await body.readany()):
-                    break
+                block = response.take()
                 if document is not None:
                     # The label may be wrong, so the first bytes decide whether this is a stream after all.
                     document += block
                     if len(document) > MAX_EVENT_BYTES:
                         raise too_large()
-                    if bytes(document[:1024]).lstrip()[:1] in (b"", b"{", b"[", b"<"):
-                        continue
-                    block, document = bytes(document), None
-                events = framer.feed(block)
-                del block
-                if receiver.feed(events):
+                    if bytes(document[:1024]).lstrip()[:1] not in (b"", b"{", b"[", b"<"):
+                        block, document = bytes(document), None
+                if block and document is None and receiver.feed(framer.feed(block)):
                     if receiver.done:
-                        if receiver.whole and not body.is_eof():
-                            await self._linger(link, body)
+                        if receiver.whole and not response.ended:
+                            await self._linger(link, response)
                         return
                     begun = True
                     link.deadline = min(clock.now + idle_s, ends_at)
-                events.clear()
+                del block
+                if response.ended:
+                    break
+                await link.more()
         except TimeoutError:
             if clock.now >= ends_at:
                 message = f"the reply took more than {self._attempt_s:g} s (timeouts.attempt)"
@@ -188,7 +179,7 @@ class Http:
                 message = f"the stream stalled for {idle_s:g} s (timeouts.idle)"
             else:
                 message = f"no event within {self._first_event_s:g} s (timeouts.first_event)"
-        except _BROKEN as error:
+        except OSError as error:
             message = f"the stream was cut: {_describe(error)}"
         else:
             if document is None:
@@ -199,30 +190,32 @@ class Http:
         if not receiver.whole:
             raise CallError(message, Remedy.RETRY, billable=True)
 
-    async def _linger(self, link: Link, body: StreamReader) -> None:
+    async def _linger(self, link: Link, response: Reader) -> None:
         link.deadline = self._clock.now + _LINGER_S
-        with suppress(*_BROKEN):
-            while await body.readany():
-                pass
+        with suppress(OSError, CallError):
+            while not response.ended:
+                await link.more()
+                response.take()
 
-    async def _error_body(self, link: Link) -> bytes:
+    async def _error_body(self, link: Link, response: Reader) -> bytes:
         """As much as arrives: the status alone says enough when the body breaks off."""
-        assert link.body is not None
         link.deadline = min(link.deadline, self._clock.now + self._connect_s)
         body = bytearray()
-        with suppress(*_BROKEN):
-            while len(body) < _MAX_ERROR_BYTES and (block := await link.body.readany()):
-                body += block
+        with suppress(OSError, CallError):
+            body += response.take()
+            while len(body) < _MAX_ERROR_BYTES and not response.ended:
+                await link.more()
+                body += response.take()
         return bytes(body)
 
-    def _redirected(self, route: Route, response: RawResponseMessage) -> Route:
-        location = response.headers.get("Location", "")
+    def _redirected(self, route: Route, response: Reader) -> Route:
+        location = response.headers.get("location", "")
         with suppress(ValueError):
             target = route.url.join(URL(location))
-            if response.code in (307, 308) and str(target.origin()) == route.origin:
+            if response.status in (307, 308) and str(target.origin()) == route.origin:
                 return Route(target, self._headers)
         raise CallError(
-            f"HTTP {response.code} redirects to {location.partition('?')[0]}; if you trust it, make it the base_url",
+            f"HTTP {response.status} redirects to {location.partition('?')[0]}; if you trust it, make it the base_url",
             Remedy.STOP_RUN,
         )
 
@@ -233,15 +226,7 @@ def _message(route: Route, extra_header: bytes, pieces: Sequence[bytes | str]) -
     return [b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, body)), extra_header), *body]
 
 
-def _take_rest(body: StreamReader) -> bytes:
-    """Of a body that has ended or broken. A read would do its accounts once for each event, or lose them."""
-    block = b"".join(getattr(body, "_buffer", ())) if body.is_eof() or body.exception() else b""
-    if block:
-        body._buffer.clear()
-    return block
-
-
 def _describe(error: Exception) -> str:
     if isinstance(error, HttpProcessingError):
-        return "what came is not HTTP"  # Its own text quotes a slice of the bytes, which may be half of a key.
+        error = NotHttpError()
     return str(error) or type(error).__name__
