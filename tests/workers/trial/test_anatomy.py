@@ -1,6 +1,7 @@
 import pytest
 
 from rollmill_envs.grade import Change, CheckResult, Difference, Grade
+from rollmill_envs.grading.verdict import as_grade
 from rollmill_workers.trial.anatomy import anatomy
 
 REFUND = Change("orders", "o1", "status", "changed", "paid", "refunded")
@@ -24,6 +25,13 @@ MEDDLED = Grade(0, False, changes=[REFUND], expected=[REFUND], differences=[MISS
         (Grade(0, False, [UNSAID], changes=[]), "finished", "It is 8.", [], "failed_check"),
         (Grade(0, False, [UNSAID], changes=[REFUND]), "finished", "It is 8.", [], "failed_check"),
         (Grade(0, False, [UNSAID, UNDONE], changes=[]), "finished", "It is 8.", [], "no_state_change"),
+        (
+            Grade(0, False, [UNSAID, *as_grade(Grade(0, False)).checks], changes=[]),
+            "finished",
+            "",
+            [],
+            "no_state_change",
+        ),
         (Grade(0, False), "finished", "Done.", [], "failed_check"),
     ],
 )
