@@ -1,14 +1,21 @@
 import asyncio
+import gc
 import gzip
 import random
+import socket
 import ssl
+import time
+import weakref
 import zlib
+from contextlib import closing, suppress
 from itertools import pairwise
 
 import pytest
 import trustme
 import uvloop
+from aiohttp import TCPConnector
 
+from rollmill_workers.models.apis.dialect import Dialect
 from rollmill_workers.models.turn import CallError, Remedy
 from tests.support.api_streams import body_of
 from tests.support.scripted_http import (
@@ -46,6 +53,9 @@ KEPT_ALIVE = {
     "offer to upgrade": head("Transfer-Encoding: chunked", "Upgrade: h2", "Connection: Upgrade") + CHUNKED,
     "long header": head("Transfer-Encoding: chunked", "Set-Cookie: " + "\xe9" * 30_000) + CHUNKED,
     "gzip": compressed("gzip", gzip.compress(BODY)),
+    "gzip for each event": compressed("gzip", b"".join(map(gzip.compress, BODY.splitlines(keepends=True)))),
+    "raw deflate": compressed("deflate", zlib.compress(BODY, wbits=-15)),
+    "repeated header": head("Transfer-Encoding: chunked", "Content-Encoding: none", "Content-Encoding: gzip") + CHUNKED,
     "deflate": compressed("Deflate", zlib.compress(BODY)),
 }
 CLOSED = {"until the end": head() + BODY, "1.0": head(version="1.0") + BODY}
@@ -130,3 +140,78 @@ def test_tls_connections_are_reused_and_read_to_their_end(run, monkeypatch):
             return [(await talk.send()).text for _ in range(2)], server.accepted
 
     assert run(talk_twice()) == (["Fine.", long], 1)
+
+
+async def test_a_compression_that_cannot_be_read_is_named():
+    with pytest.raises(CallError, match="compressed with br") as caught:
+        await answer([compressed("br", b"\x1b\x03")])
+    assert caught.value.remedy is Remedy.STOP_RUN
+
+
+async def test_a_refusal_that_comes_before_the_request_is_heard(monkeypatch):
+    async def refuse(reader, writer):
+        writer.write(response(429, {}, {"Retry-After": "7"})[0])
+        with closing(writer), suppress(ConnectionError):
+            await reader.read()
+
+    async def connect_slowly(*arguments, connect=TCPConnector.connect):
+        connection = await connect(*arguments)
+        await asyncio.sleep(0.05)
+        return connection
+
+    monkeypatch.setattr(TCPConnector, "connect", connect_slowly)
+    async with (
+        await asyncio.start_server(refuse, "127.0.0.1", 0) as server,
+        talking_to(f"http://127.0.0.1:{server.sockets[0].getsockname()[1]}") as talk,
+    ):
+        with pytest.raises(CallError) as caught:
+            await talk.send()
+    assert (caught.value.remedy, caught.value.retry_after) == (Remedy.SLOW_DOWN, 7)
+
+
+@pytest.mark.parametrize("run", [asyncio.run, uvloop.run])
+def test_a_refusal_in_the_middle_of_a_large_request_frees_its_connection(run):
+    def refuse_twice(listener):
+        for _ in range(2):
+            with listener.accept()[0] as connection, suppress(ConnectionError):
+                connection.recv(4096)
+                connection.sendall(b"HTTP/1.1 400 X\r\n\r\nNot now.")
+                connection.shutdown(socket.SHUT_WR)
+                time.sleep(0.02)
+                while connection.recv(1 << 20):
+                    pass
+
+    async def ask_twice(listener):
+        refusing = asyncio.create_task(asyncio.to_thread(refuse_twice, listener))
+        async with talking_to(
+            f"http://127.0.0.1:{listener.getsockname()[1]}", opening="x" * 12_000_000, pool=1
+        ) as talk:
+            for _ in range(2):
+                with pytest.raises(CallError, match="Not now"):
+                    await talk.send()
+        await refusing
+
+    with socket.create_server(("127.0.0.1", 0)) as listener:
+        listener.settimeout(30)
+        run(ask_twice(listener))
+
+
+@pytest.mark.parametrize("script", [[HANG_UP], [STREAM_HEAD, chunk(BODY[:300]), HANG_UP], response(500, {})])
+async def test_a_failed_call_lets_go_of_its_request_without_the_garbage_collector(script, monkeypatch):
+    class Request(list):
+        pass
+
+    def request(*arguments, plain=Dialect.request):
+        made.append(weakref.ref(pieces := Request(plain(*arguments))))
+        return pieces
+
+    made = []
+    monkeypatch.setattr(Dialect, "request", request)
+    gc.disable()
+    try:
+        async with talking(script) as talk:
+            with suppress(CallError):
+                await talk.send()
+            assert made and not any(ref() for ref in made)
+    finally:
+        gc.enable()

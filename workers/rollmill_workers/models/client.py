@@ -164,7 +164,10 @@ class Client:
                 raise
             except CallError as error:
                 failure = self._publishable(error, route)
-            raise failure  # Out here it is not chained to the original, whose text may hold the key.
+            try:
+                raise failure  # Out here it is not chained to the original, whose text may hold the key.
+            finally:
+                del failure  # It refers to this frame, and the cycle would keep the request alive.
         turn.dropped = dialect.dropped
         turn.latency_s = time.monotonic() - started - turn.queued_s
         if self._token_in and chat.opening.tools.schemas:

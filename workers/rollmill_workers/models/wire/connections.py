@@ -13,6 +13,7 @@ import time
 from collections import defaultdict, deque
 from collections.abc import Awaitable
 from contextlib import closing, suppress
+from copy import copy
 from itertools import chain
 from typing import cast
 
@@ -63,13 +64,17 @@ class Link:
         with closing(connection):
             if connection.protocol is None or (transport := connection.transport) is None or transport.is_closing():
                 raise ConnectionError("the server hung up")
+            early = connection.protocol._tail  # a busy server may refuse before it is asked
             connection.protocol.connection_lost(None)  # so that aiohttp lets go of the transport, and leaves it open
         self.reader = Reader(transport)
+        if early:
+            self.reader.data_received(early)
         return self.reader
 
     def write(self, pieces: list[bytes]) -> None:
         assert self.reader
-        self.reader.expect()
+        if self.reader.error:
+            return
         if sum(map(len, pieces)) < _JOINED_BYTES:
             self.reader.transport.write(b"".join(pieces))
         else:  # a copy of its images would stay for as long as the server takes to read them
@@ -79,7 +84,7 @@ class Link:
         """Wait for more of the response. What had come by the deadline has been read by now, and may have moved it."""
         assert self.reader
         if self.reader.error:
-            raise self.reader.error
+            raise copy(self.reader.error)  # its traceback would keep the request alive
         if self.deadline <= self._expired:
             raise TimeoutError
         return self.reader.wait()
@@ -94,8 +99,7 @@ class Link:
 
     def hang_up(self) -> None:
         if self.reader:
-            # A polite close would keep the descriptor until a server that may never read has taken our bytes.
-            self.reader.transport.abort()
+            self.reader.hang_up()
 
 
 class Connections:

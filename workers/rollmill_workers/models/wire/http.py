@@ -14,7 +14,7 @@ from rollmill_workers.models.failures import classify_response
 from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.codec import as_bytes
 from rollmill_workers.models.wire.connections import Connections, Link
-from rollmill_workers.models.wire.reader import NotHttpError, Reader
+from rollmill_workers.models.wire.reader import NOT_HTTP, Reader
 from rollmill_workers.models.wire.route import Route
 from rollmill_workers.models.wire.sse import MAX_EVENT_BYTES, Framer, too_large
 from rollmill_workers.settings import Timeouts
@@ -100,9 +100,7 @@ class Http:
                     await self._receive(link, response, receiver, sent_at + self._attempt_s)
                     return receiver, link.waited_s
                 if response.status >= 400:
-                    error = classify_response(response.status, response.headers, await self._error_body(link, response))
-                    error.status = response.status
-                    raise error
+                    raise _refusal(response, await self._error_body(link, response))
                 route = self._redirected(route, response)
                 link.hang_up()
             raise CallError("too many redirects; check base_url", Remedy.STOP_RUN)
@@ -113,6 +111,8 @@ class Http:
         self, link: Link, route: Route, extra_header: bytes, pieces: Sequence[bytes | str], first_event_s: float
     ) -> tuple[Reader, float]:
         reused = link.reader if link.reader and link.reader.reusable else None
+        if reused:
+            reused.expect()
         while True:
             response = reused or await self._dial(link, route)
             sent_at = self._clock.now
@@ -226,7 +226,13 @@ def _message(route: Route, extra_header: bytes, pieces: Sequence[bytes | str]) -
     return [b"%b%d\r\n%b\r\n" % (route.head, sum(map(len, body)), extra_header), *body]
 
 
+def _refusal(response: Reader, body: bytes) -> CallError:
+    error = classify_response(response.status, response.headers, body)
+    error.status = response.status
+    return error
+
+
 def _describe(error: Exception) -> str:
     if isinstance(error, HttpProcessingError):
-        error = NotHttpError()
+        return NOT_HTTP
     return str(error) or type(error).__name__

@@ -3,37 +3,33 @@
 import asyncio
 import zlib
 
+from aiohttp.compression_utils import ZLibDecompressor
 from httptools import HttpParserError, HttpParserUpgrade, HttpResponseParser
 
+from rollmill_workers.models.turn import CallError, Remedy
 from rollmill_workers.models.wire.sse import MAX_EVENT_BYTES, too_large
 
 _GATHER_S = 0.1
 """A model's events come one at a time, and are far cheaper to read several at once. A body's end never waits."""
 _GATHERED_BYTES = 1 << 20
 """More is read at once. It is also the most that may come with no body in it."""
-_GZIP_OR_ZLIB = 32 + zlib.MAX_WBITS
-
-
-class NotHttpError(OSError):
-    """It quotes nothing, since a slice of the bytes may be half of a key."""
-
-    def __init__(self) -> None:
-        super().__init__("what came is not HTTP")
+NOT_HTTP = "what came is not HTTP"
+"""It quotes nothing, since a slice of the bytes may be half of a key."""
 
 
 class Reader(asyncio.Protocol):
     """Holds one response at a time. The `on_` members are the parser's callbacks."""
 
     __slots__ = (
-        "_blocks", "_fields", "_inflater", "_keep_alive", "_loop", "_parser", "_timer", "_unread", "_waiter",
-        "ended", "error", "headers", "on_body", "on_header", "status", "transport",
+        "_blocks", "_fields", "_inflater", "_keep_alive", "_loop", "_lost", "_parser", "_timer", "_unread",
+        "_waiter", "ended", "error", "headers", "on_body", "on_header", "status", "transport",
     )  # fmt: skip
 
     def __init__(self, transport: asyncio.Transport) -> None:
         self.transport, self._loop = transport, asyncio.get_running_loop()
         self._blocks: list[bytes] = []
         self._fields: dict[bytes, bytes] = {}
-        self.on_body, self.on_header = self._blocks.append, self._fields.__setitem__  # no Python runs for an event
+        self.on_body, self.on_header = self._blocks.append, self._fields.setdefault  # no Python runs for an event
         self._parser = HttpResponseParser(self)
         # Sloppy but harmless in a response, and accepted by other clients.
         self._parser.set_dangerous_leniencies(
@@ -41,9 +37,9 @@ class Reader(asyncio.Protocol):
         )
         self._waiter: asyncio.Future[None] | None = None
         self._timer: asyncio.TimerHandle | None = None
-        self._inflater: zlib._Decompress | None = None
+        self._inflater: ZLibDecompressor | None = None
         self._unread = 0
-        self._keep_alive = self.ended = False
+        self._keep_alive = self._lost = self.ended = False
         self.status = 0
         """Until the headers are complete."""
         self.headers: dict[str, str] = {}
@@ -79,31 +75,29 @@ class Reader(asyncio.Protocol):
             return block
         self._blocks.clear()
         self._unread = 0
-        if self._inflater:  # none is asked for, but some gateways compress all the same
-            try:
-                block = self._inflater.decompress(block, MAX_EVENT_BYTES)
-            except zlib.error:
-                self._break(error := NotHttpError())
-                raise error from None
-            if len(block) == MAX_EVENT_BYTES:
-                raise too_large()
-        return block
+        return self._decompressed(block) if "content-encoding" in self.headers else block
+
+    def hang_up(self) -> None:
+        """A polite close would keep the descriptor until a server that may never read has taken our bytes."""
+        if not self._lost:
+            self.transport.abort()
 
     def data_received(self, data: bytes) -> None:
         self._unread += len(data)
         try:
             self._parser.feed_data(data)
         except (HttpParserError, HttpParserUpgrade):
-            self._break(NotHttpError())
+            self._break()
             return
         if self._unread > _GATHERED_BYTES and not (self._blocks or self.ended):
-            self._break(NotHttpError())
+            self._break()
         elif self.ended or self._unread > _GATHERED_BYTES:
             self.wake()
         elif not self._timer:
             self._timer = self._loop.call_later(_GATHER_S, self.wake)
 
     def connection_lost(self, error: Exception | None) -> None:
+        self._lost = True
         del self._parser  # they refer to each other
         if self.status and not self.error and not self._has_framing():
             self.ended = True
@@ -112,7 +106,7 @@ class Reader(asyncio.Protocol):
 
     def on_message_begin(self) -> None:
         if self.ended:
-            raise NotHttpError  # nothing was asked, so it must not pass for the next call's reply
+            raise OSError(NOT_HTTP)  # nothing was asked, so it must not pass for the next call's reply
         self._fields.clear()
 
     def on_headers_complete(self) -> None:
@@ -120,8 +114,7 @@ class Reader(asyncio.Protocol):
             self.status, fields = status, self._fields.items()
             self.headers = {name.decode("latin-1").lower(): value.decode("latin-1").strip() for name, value in fields}
             self._fields.clear()
-            compressed = self.headers.get("content-encoding", "").lower() in ("gzip", "deflate")
-            self._inflater = zlib.decompressobj(_GZIP_OR_ZLIB) if compressed else None
+            self._inflater = None
 
     def on_message_complete(self) -> None:
         self.ended, self._keep_alive = self.status > 0, self._parser.should_keep_alive()
@@ -129,7 +122,26 @@ class Reader(asyncio.Protocol):
     def _has_framing(self) -> bool:
         return "content-length" in self.headers or "chunked" in self.headers.get("transfer-encoding", "").lower()
 
-    def _break(self, error: OSError) -> None:
-        self.error = self.error or error
-        self.transport.abort()
+    def _decompressed(self, block: bytes) -> bytes:
+        """No compression is asked for, but some gateways compress all the same."""
+        encoding = self.headers["content-encoding"].lower()
+        if encoding in ("br", "zstd"):
+            message = f"the reply is compressed with {encoding}; remove Accept-Encoding from the endpoint's headers"
+            raise CallError(f"{message}, or have its gateway compress nothing", Remedy.STOP_RUN, billable=True)
+        if encoding not in ("gzip", "deflate"):
+            return block
+        is_raw = encoding == "deflate" and block[0] & 0xF != zlib.DEFLATED
+        self._inflater = self._inflater or ZLibDecompressor(encoding, is_raw)
+        try:
+            block = self._inflater.decompress_sync(block, MAX_EVENT_BYTES)
+        except (zlib.error, ValueError):
+            self._break()
+            raise OSError(NOT_HTTP) from None
+        if len(block) >= MAX_EVENT_BYTES:
+            raise too_large()
+        return block
+
+    def _break(self) -> None:
+        self.error = self.error or OSError(NOT_HTTP)
+        self.hang_up()
         self.wake()
