@@ -74,8 +74,10 @@ class Loop8:
 
 async def peer_ms(command):
     async def cost(trials):
-        printed = subprocess.check_output(command.format(trials=trials, live=50), shell=True)
-        return json.loads(printed)["cpu_s"] * 1000
+        printed = json.loads(subprocess.check_output(command.format(trials=trials, live=50), shell=True))
+        if not printed["ok"]:
+            raise RuntimeError(f"the peer's trials did not all pass: {printed}")
+        return printed["cpu_s"] * 1000
 
     return await harness.slope(cost, 50, 350)
 
@@ -142,7 +144,7 @@ async def main():
     parser.add_argument("--rounds", type=int, default=3, help="measurements of loop8's CPU")
     parser.add_argument("--only", choices=("loop8", "airline"))
     parser.add_argument("--limit", type=float, default=1.2, help="the most CPU allowed, against the bare loop")
-    parser.add_argument("--peer", help="a command that runs {trials} of loop8 at {live} and prints JSON with cpu_s")
+    parser.add_argument("--peer", help="a command that runs {trials} of loop8 at {live}, and prints JSON: cpu_s, ok")
     options = parser.parse_args()
     met = [options.only == "airline" or await loop8(options), options.only == "loop8" or await airline()]
     return not all(met)
