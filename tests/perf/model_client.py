@@ -107,7 +107,8 @@ async def measure(url, streams):
     process = psutil.Process()
     before = process.memory_info().rss
     calls = asyncio.gather(*(our_trial(client, f"{url}/hold", 1) for _ in range(streams)))
-    while sum(link.body is not None for link in connections.watchdog.watched) < streams and not calls.done():
+    links = connections.watchdog.watched
+    while sum(bool(link.reader and link.reader.status) for link in links) < streams and not calls.done():
         await asyncio.sleep(0.5)
     started = time.process_time()
     await asyncio.sleep(2)
