@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollmill_envs.grade import LARGEST_METRIC, CheckResult, Grade
+from rollmill_envs.grade import LARGEST_METRIC, CheckResult, Grade, unmet
 
 
 def as_grade(value: Any) -> Grade:
@@ -21,8 +21,9 @@ def as_grade(value: Any) -> Grade:
         )
     if isinstance(value, Grade):
         passed, metrics = _holds(value.passed, "A Grade has passed ="), as_metrics(value.metrics)
-        explained = passed or value.differences or not all(check.passed for check in value.checks)
-        checks = value.checks if explained else [*value.checks, CheckResult("grade", False, "goal", detail)]
+        checks = list(value.checks)
+        if not (passed or value.differences or unmet(checks)):
+            checks.append(CheckResult("grade", False, "goal", detail))
         return Grade(reward, passed, checks, differences=value.differences, metrics=metrics)
     is_whole = math.isclose(reward, 1)
     passed = _holds(named.pop("passed"), "The grade function returned passed =") if "passed" in named else is_whole

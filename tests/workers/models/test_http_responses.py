@@ -54,6 +54,7 @@ KEPT_ALIVE = {
     "long header": head("Transfer-Encoding: chunked", "Set-Cookie: " + "\xe9" * 30_000) + CHUNKED,
     "gzip": compressed("gzip", gzip.compress(BODY)),
     "gzip for each event": compressed("gzip", b"".join(map(gzip.compress, BODY.splitlines(keepends=True)))),
+    "very many gzip members": compressed("gzip", gzip.compress(b":\n\n") * 10_000 + gzip.compress(BODY)),
     "raw deflate": compressed("deflate", zlib.compress(BODY, wbits=-15)),
     "repeated header": head("Transfer-Encoding: chunked", "Content-Encoding: none", "Content-Encoding: gzip") + CHUNKED,
     "deflate": compressed("Deflate", zlib.compress(BODY)),
@@ -167,6 +168,13 @@ async def test_a_refusal_that_comes_before_the_request_is_heard(monkeypatch):
         with pytest.raises(CallError) as caught:
             await talk.send()
     assert (caught.value.remedy, caught.value.retry_after) == (Remedy.SLOW_DOWN, 7)
+
+
+async def test_an_answer_that_follows_a_refusal_is_not_the_next_calls():
+    async with talking([*response(503, {}), 0.1, *OTHER], stream(BODY)) as talk:
+        with pytest.raises(CallError, match="503"):
+            await talk.send()
+        assert (await talk.send()).text == "Fine."
 
 
 @pytest.mark.parametrize("run", [asyncio.run, uvloop.run])

@@ -45,3 +45,9 @@ def test_each_kind_and_field_is_listed_once():
 
 def test_a_pass_has_no_labels():
     assert anatomy(Grade(1, True), "max_steps", "Which?", ["refund"]) == (None, [], [])
+
+
+def test_a_failed_grade_keeps_its_checks_and_names_one_that_counts():
+    ignored = CheckResult("style", False, "ignored")
+    assert as_grade(Grade(0, False, iter([UNSAID, UNDONE]))).checks == [UNSAID, UNDONE]
+    assert [check.name for check in as_grade(Grade(0, False, [ignored])).checks] == ["style", "grade"]

@@ -90,6 +90,7 @@ class Http:
         """Send the pieces as one body. Return the reply's receiver, and the seconds waited for a connection."""
         first_event_s = min(self._first_event_s, self._attempt_s) if streamed else self._attempt_s
         link = await self._connections.take(route.origin)
+        earlier = link.reader
         try:
             for _ in range(_MAX_REDIRECTS + 1):
                 response, sent_at = await self._request(link, route, extra_header, pieces, first_event_s)
@@ -100,7 +101,11 @@ class Http:
                     await self._receive(link, response, receiver, sent_at + self._attempt_s)
                     return receiver, link.waited_s
                 if response.status >= 400:
-                    raise _refusal(response, await self._error_body(link, response))
+                    try:
+                        raise _refusal(response, await self._error_body(link, response))
+                    finally:
+                        if response is not earlier:  # A new connection may be refused unasked, and then answered too.
+                            link.hang_up()
                 route = self._redirected(route, response)
                 link.hang_up()
             raise CallError("too many redirects; check base_url", Remedy.STOP_RUN)

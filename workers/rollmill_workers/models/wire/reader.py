@@ -13,6 +13,8 @@ _GATHER_S = 0.1
 """A model's events come one at a time, and are far cheaper to read several at once. A body's end never waits."""
 _GATHERED_BYTES = 1 << 20
 """More is read at once. It is also the most that may come with no body in it."""
+_INFLATED_BYTES = 2048
+"""At a time. Each event may be a gzip member of its own, and aiohttp refuses more than 1,024 at once."""
 NOT_HTTP = "what came is not HTTP"
 """It quotes nothing, since a slice of the bytes may be half of a key."""
 
@@ -132,14 +134,16 @@ class Reader(asyncio.Protocol):
             return block
         is_raw = encoding == "deflate" and block[0] & 0xF != zlib.DEFLATED
         self._inflater = self._inflater or ZLibDecompressor(encoding, is_raw)
+        plain = bytearray()
         try:
-            block = self._inflater.decompress_sync(block, MAX_EVENT_BYTES)
+            for at in range(0, len(block), _INFLATED_BYTES):
+                plain += self._inflater.decompress_sync(block[at : at + _INFLATED_BYTES], MAX_EVENT_BYTES - len(plain))
+                if len(plain) >= MAX_EVENT_BYTES:
+                    raise too_large()
         except (zlib.error, ValueError):
             self._break()
             raise OSError(NOT_HTTP) from None
-        if len(block) >= MAX_EVENT_BYTES:
-            raise too_large()
-        return block
+        return bytes(plain)
 
     def _break(self) -> None:
         self.error = self.error or OSError(NOT_HTTP)
