@@ -5,26 +5,32 @@ import unicodedata
 from decimal import Decimal
 from fractions import Fraction
 
-# Thai, Chinese, Japanese and Korean run words together, so their letters are no evidence of a longer word.
-LETTER = r"[^\W\u0e00-\u0e7f\u2e80-\u9fff\uac00-\ud7af]"
+UNSPACED = r"\u0e00-\u109f\u1780-\u17ff\u2e80-\u9fff\uac00-\ud7af"
+"""The scripts of East and Southeast Asia run words together, so their letters are no evidence of a longer word."""
+LETTER = rf"[^\W{UNSPACED}]"
 
 _POWERS = {
     "thousandths": -3, "hundredths": -2, "tenths": -1, "hundred": 2, "thousand": 3, "k": 3, "lakh": 5,
     "million": 6, "m": 6, "crore": 7, "billion": 9, "bn": 9, "b": 9, "trillion": 12,
+    "百": 2, "백": 2, "千": 3, "천": 3, "万": 4, "萬": 4, "만": 4, "亿": 8, "億": 8, "억": 8,
 }  # fmt: skip
 _SCALE_WORDS = "|".join(word for word in _POWERS if len(word) > 1)
+_SCALE_SIGN = "(?:[万萬만亿億억천백]|百(?!分)|千(?![克米瓦卡焦]))"  # not in per cent, kilogram and the like
 _UNITS = "[kmc]?g|lbs?|oz|[kcm]m|mi|ft|[mk]ph|ml|h|hrs?|mins?|m?s|secs?|[ap]m|[kmgt]b|usd|eur|x|st|nd|rd|th"
 _NUMBER = re.compile(
     rf"""
-    (?=[-–$€£¥₹.\dmn])
+    (?=[-$€£¥₹.\dmn])
     (?P<minus>
-        (?<!{LETTER})(?<![-–)\]%°])[-–]\**                # after a word or a number it is a hyphen
+        (?<!{LETTER})(?<![-)\]%°])-\**                    # after a word or a number it is a hyphen
         | (?<!\d[ ])(?<!{LETTER})(?:minus|negative)[ ]\**
     )?
-    (?P<currency>[$€£¥₹][ ]?(?P<inner_minus>[-–])?)?
+    (?P<currency>[$€£¥₹][ ]?(?P<inner_minus>-)?)?
     (?<!{LETTER})(?<!\d\.)
     (?>
-        (?P<name>\d++(?:\.\d++){{2,}} | \d\d?:(?!00)\d\d(?!\d) | 0\d++(?!\.\d))     # 1.10.2, 5:30, 007
+        (?P<name>
+            \d++(?:\.\d++){{2,}} | \d\d?:(?!00)\d\d(?!\d) | 0\d++(?!\.\d)           # 1.10.2, 5:30, 007
+            | \d++(?:{_SCALE_SIGN}++(?:\d++|[ ]\d++(?={_SCALE_SIGN})))++            # 5万3000
+        )
         | (?<![/$€£¥₹])(?!\d++\.\d++/(?:5|10|100)\b)                  # not $29/30 days, nor a rating
           (?:(?P<whole>\d++)[ ](?:and[ ])?)?
           (?P<above>\d++(?:,\d{{3}}){{0,9}}+(?:\.\d++)?+)[ ]?[/⁄][ ]?
@@ -36,12 +42,16 @@ _NUMBER = re.compile(
           (?:(?:e|[ ]?[x×*][ ]?10\^)(?P<exponent>[-+]?\d{{1,3}})(?!\d) | (?P<power>\^-?\d++))?
           (?P<half>[ ]and[ ]a[ ]half\b)?
     )
-    (?P<scale>(?:[ -]?(?:{_SCALE_WORDS})\b | k\b | (?(currency)[mb]\b|(?!)))*+)
+    (?P<scale>(?:[ -]?(?:{_SCALE_WORDS})\b | k\b | {_SCALE_SIGN} | [ ][万萬亿億] | (?(currency)[mb]\b|(?!)))*+)
     (?:(?P<unit>{_UNITS})\b | (?!{LETTER}))
     """,
     re.VERBOSE,
 )
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:[ \u00a0\u2009\u202f'’_]|\{,\}|,\\!|\\,)\d{3})++(?!\d)")
+_DECIMAL_COMMA = re.compile(
+    r"(?<![\w.])(?<!\d,)(?:(?:\d{1,3}(?:\.\d{3})++|\d++),\d\d?|0,\d++)(?![\d)\]}]|[,.]\d)", re.ASCII
+)
+"""Not in a list such as 1,2,3 or (1,2)."""
 _LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 _LATEX_POWER = re.compile(r"\^\{(-?\d+)\}")
 _SMALL_DIGITS = re.compile(r"[¼-¾⅐-⅞]|(?<=\d)⁻?[⁰¹²³⁴-⁹]+")
@@ -54,8 +64,12 @@ def in_plain_digits(text: str) -> str:
         text = _LATEX_POWER.sub(r"^\1", _LATEX_FRACTION.sub(r" \1\2/\3", text))
         text = text.replace("\\$", "$").replace("\\%", "%").replace("\\times", "×").replace("\\cdot", "×")
     if not text.isascii():
-        text = re.sub("[−‐-‒]", "-", _SMALL_DIGITS.sub(_full_size, text))
+        text = re.sub("[−‐-–]", "-", _SMALL_DIGITS.sub(_full_size, text))
     return text
+
+
+def with_decimal_points(text: str) -> str:
+    return _DECIMAL_COMMA.sub(lambda number: number[0].replace(".", "").replace(",", "."), text)
 
 
 def by_value(text: str) -> str:
@@ -95,5 +109,5 @@ def _magnitude(number: re.Match[str]) -> Fraction:
     value = read("whole") + read("above") / read("below") if number["below"] else read("digits")
     if number["half"]:
         value += Fraction(1, 2)
-    power = int(number["exponent"] or 0) + sum(_POWERS[word] for word in re.findall(r"[a-z]+", number["scale"]))
-    return value * Fraction(10) ** power
+    scales = re.findall(r"[a-z]+|\w", number["scale"])
+    return value * Fraction(10) ** (int(number["exponent"] or 0) + sum(_POWERS[word] for word in scales))

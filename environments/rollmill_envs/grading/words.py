@@ -2,9 +2,8 @@
 
 import re
 import unicodedata
-from functools import lru_cache
 
-from rollmill_envs.grading.numerals import LETTER, by_value, in_plain_digits
+from rollmill_envs.grading.numerals import LETTER, UNSPACED, by_value, in_plain_digits, with_decimal_points
 
 _NEXT_WORD = r"[ \t]+[*_\"'`“$]*(?!(?:{})\b)\w"
 _AFTER_NO_ARTICLE = "is|was|and|or|but|because|since|as|for|with|in|of|would|seems|looks|appears|fits|matches|has"
@@ -19,6 +18,18 @@ _NOT_A_CHOICE = re.compile(
     """,
     re.VERBOSE | re.MULTILINE,
 )
+_MARKS = "".join(sign for sign in map(chr, range(0x300, 0x2000)) if unicodedata.category(sign)[0] == "M")
+"""Accents and vowel signs, which `\\w` leaves out."""
+_INSIDE_A_WORD = re.compile(
+    rf"""
+    (?<={LETTER}|(?![{UNSPACED}])[{_MARKS}])(?={LETTER}) | (?=[{_MARKS}])
+    | (?<=\d\.)(?=\d) | (?<=\d)(?=\.\d)                   # digits that are left are part of a name, such as v1.2
+    """,
+    re.VERBOSE,
+)
+_VOWEL_POINTS = re.compile(r"[\u05b0-\u05bd\u05c1\u05c2\u064b-\u0652\u0670]")
+"""Hebrew and Arabic are written with or without them."""
+_ITALICS = re.compile(r"(?<!\w)_([^_\n]+)_(?!\w)")
 
 
 def mentions(text: str, phrase: str) -> bool:
@@ -28,22 +39,22 @@ def mentions(text: str, phrase: str) -> bool:
     """
     if re.fullmatch("[A-Za-z]", phrase.strip()):
         text = _NOT_A_CHOICE.sub(" ", text)
-    return _pattern(phrase).search(_normal(text)) is not None
+    text = _plain(text)
+    if not re.search(r"\d,\d\d?(?!\d)|\b0,\d", phrase):  # its own 2,5 may be a pair
+        text = with_decimal_points(text)
+    if not _VOWEL_POINTS.search(phrase):
+        text = _VOWEL_POINTS.sub("", text)
+    text, phrase, at = _tokens(text), _tokens(_plain(phrase)), -1
+    while (at := text.find(phrase, at + 1)) >= 0:
+        if not (_INSIDE_A_WORD.match(text, at) or _INSIDE_A_WORD.match(text, at + len(phrase))):
+            return True
+    return False
 
 
-def _normal(text: str) -> str:
-    text = unicodedata.normalize("NFKC", in_plain_digits(text)).replace("’", "'").casefold()
+def _plain(text: str) -> str:
+    text = unicodedata.normalize("NFKC", in_plain_digits(_ITALICS.sub(r"*\1*", text)))
+    return text.replace("’", "'").replace("İ", "i").casefold()
+
+
+def _tokens(text: str) -> str:
     return " ".join(by_value(text).split())
-
-
-@lru_cache(maxsize=4096)
-def _pattern(phrase: str) -> re.Pattern[str]:
-    phrase = _normal(phrase)
-    before = f"(?<!{LETTER})" if re.match(LETTER, phrase[:1]) else ""
-    after = f"(?!{LETTER})" if re.match(LETTER, phrase[-1:]) else ""
-    # Digits that are left are part of a name, such as v1.2.
-    if phrase[:1].isdigit():
-        before += r"(?<!\d\.)"
-    if phrase[-1:].isdigit():
-        after += r"(?!\.\d)"
-    return re.compile(before + re.escape(phrase) + after)
