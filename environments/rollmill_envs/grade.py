@@ -9,8 +9,6 @@ LARGEST_METRIC = 1e100
 """The squares of larger ones could not be added up."""
 MORE = "(more)"
 """The key of a change or a difference that stands for the rest of its table's."""
-SAYS = "says "
-"""The name of a check on what the agent said begins with this."""
 _SHOWN_CHARS = 300
 
 
@@ -20,6 +18,8 @@ class CheckResult(Struct, omit_defaults=True):
     kind: Literal["goal", "guardrail", "ignored"]
     """A goal must be brought about, a guardrail must not be broken, and an ignored check does not count."""
     detail: str = ""
+    on_words: bool = False
+    """It reads what was said, so its failure does not show that the state is wrong."""
 
 
 class Change(Struct):
@@ -65,6 +65,10 @@ class Grade(Struct, omit_defaults=True):
     """The replies that the grader was given. The trial fills this in."""
     metrics: dict[str, float] = {}
     """Further numbers to report, by name. They count for nothing in the reward."""
+
+
+def said(phrase: object, passed: bool) -> CheckResult:
+    return CheckResult(f"says {phrase}", passed, "goal", on_words=True)
 
 
 def unmet(checks: Iterable[CheckResult]) -> str:

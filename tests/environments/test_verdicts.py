@@ -11,6 +11,7 @@ import pytest
 
 from rollmill import Grade, InputError, Suite, Task
 from rollmill_envs.errors import InfrastructureError
+from rollmill_workers.trial.anatomy import anatomy
 from tests.support.episodes import Scripted, play
 
 both_ways = pytest.mark.parametrize("way", ["grade", "checks"])
@@ -143,3 +144,14 @@ async def test_a_none_that_may_mean_yes_is_a_bug(grader):
 
 async def test_a_none_that_can_only_mean_no_fails_a_check():
     assert [await passes("checks", lambda reply: re.match("y", reply), reply) for reply in "yn"] == [True, False]
+
+
+@both_ways
+@pytest.mark.parametrize(
+    ("grader", "signature"),
+    [(lambda db, reply: reply == "18", "failed_check"), (lambda db: db["n"] == 2, "no_state_change")],
+)
+async def test_a_wrong_answer_is_not_blamed_on_the_state(way, grader, signature):
+    task = Task("t", "Go.", **{way: [grader] if way == "checks" else grader})
+    _, grade = await play(Suite("s", state={"n": 1}, tasks=[task]), reply="17")
+    assert anatomy(grade, "finished", "17", [])[0] == signature

@@ -28,6 +28,7 @@ from rollmill_envs.state.suspending import Suspending
 from rollmill_envs.task import Task, private_task
 
 _OFFERED = ("before", "judge", "messages", "raw_reply", "reply", "stop_reason", "task")
+_WORDS = frozenset({"judge", "messages", "raw_reply", "reply"})
 _STATE = ("db", "after", "state")
 """Names for the final state where it is not the first parameter."""
 
@@ -92,6 +93,10 @@ class Grader:
         self._name, self._is_async, self._scope = name_of(function), is_async(function), scope
         self._takes_state_first, self.wants = _wanted(function)
         refuse_if_it_cannot_fail(function)
+
+    @property
+    def reads_words(self) -> bool:
+        return not _WORDS.isdisjoint(self.wants)
 
     async def __call__(self, evidence: Evidence) -> Any:
         """What it returns. A failed assert, or a row or file that is not there, gives False and the reason."""

@@ -6,6 +6,8 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from msgspec import structs
+
 from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.blocking.scope import Scope
 from rollmill_envs.checks import Check, check
@@ -13,7 +15,7 @@ from rollmill_envs.content import as_content
 from rollmill_envs.disk.fixture import Limit
 from rollmill_envs.disk.snapshot import DiskSnapshot
 from rollmill_envs.errors import FailedSolution, InputError
-from rollmill_envs.grade import SAYS, Change, CheckResult, Grade
+from rollmill_envs.grade import Change, CheckResult, Grade, said
 from rollmill_envs.grading.grader import Evidence, Grader
 from rollmill_envs.grading.leeway import real_differences, rows_needed
 from rollmill_envs.grading.repeatable import Repeatable
@@ -96,9 +98,9 @@ class Rubric:
         if expected:
             grade.expected = expected[0]
             grade.differences = real_differences(self._task, expected[1], evidence.db)
-            require(grade, FINAL_STATE, not grade.differences)
+            require(grade, CheckResult(FINAL_STATE, not grade.differences, "goal"))
         for phrase in self._task.says:
-            require(grade, f"{SAYS}{phrase}", any(mentions(reply, str(phrase)) for reply in evidence.replies))
+            require(grade, said(phrase, any(mentions(reply, str(phrase)) for reply in evidence.replies)))
         if self._checks:
             results = [await self._check(index, evidence) for index in range(len(self._checks))]
             _merge(grade, Grade(partial_credit(results), all(result.passed for result in results), results))
@@ -112,7 +114,7 @@ class Rubric:
         guardrail = item.guardrail
         if guardrail is None:
             guardrail = "judge" not in grader.wants and await self._held_at_start(index, evidence)
-        return CheckResult(item.name, passed, "guardrail" if guardrail else "goal", detail)
+        return CheckResult(item.name, passed, "guardrail" if guardrail else "goal", detail, grader.reads_words)
 
     async def _held_at_start(self, index: int, evidence: Evidence) -> bool:
         if index not in self._holds_at_start:
@@ -147,7 +149,10 @@ def partial_credit(results: Sequence[CheckResult]) -> float:
 
 async def function_grade(grader: Grader, evidence: Evidence) -> Grade:
     value = await grader(evidence)
-    return as_grade(True if value is None and meaning_of_none(grader.function) else value)
+    grade = as_grade(True if value is None and meaning_of_none(grader.function) else value)
+    if grader.reads_words:
+        grade.checks = [structs.replace(result, on_words=True) for result in grade.checks]
+    return grade
 
 
 async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
@@ -155,8 +160,8 @@ async def _verdict(grader: Grader, evidence: Evidence) -> tuple[bool, str]:
     return as_answer(meaning_of_none(grader.function) if value is None else value)
 
 
-def require(grade: Grade, name: str, passed: bool) -> None:
-    _merge(grade, Grade(float(passed), passed, [CheckResult(name, passed, "goal")]))
+def require(grade: Grade, result: CheckResult) -> None:
+    _merge(grade, Grade(float(result.passed), result.passed, [result]))
 
 
 def _merge(grade: Grade, part: Grade) -> None:

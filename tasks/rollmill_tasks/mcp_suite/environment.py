@@ -17,7 +17,7 @@ from rollmill_envs.blocking.calls import queueing
 from rollmill_envs.content import as_content
 from rollmill_envs.digest import digest
 from rollmill_envs.errors import InfrastructureError, InputError
-from rollmill_envs.grade import Change, Grade
+from rollmill_envs.grade import Change, CheckResult, Grade
 from rollmill_envs.grading.grader import Evidence
 from rollmill_envs.grading.leeway import changes_that_count
 from rollmill_envs.grading.rubric import Expected, require, run_solution
@@ -307,7 +307,7 @@ class McpEnvironment(TaskEnvironment):
             result, golden = (world.report.get(f"{side}_db_hash") for side in ("result", "golden"))
             if not result or not golden:
                 raise InfrastructureError("The MCP server's state has no result_db_hash or no golden_db_hash.")
-            require(grade, "state hash", result == golden)
+            require(grade, CheckResult("state hash", result == golden, "goal"))
             if state := world.report.get("golden_db_state"):
                 grade.expected = world.as_snapshot(state).changes()
                 grade.differences = [] if result == golden else differences(grade.expected, grade.changes or [])

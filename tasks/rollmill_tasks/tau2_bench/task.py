@@ -6,7 +6,7 @@ from copy import deepcopy
 from functools import cached_property
 from typing import Any
 
-from rollmill_envs.grade import SAYS, Change, CheckResult, Difference, Grade
+from rollmill_envs.grade import Change, CheckResult, Difference, Grade, said
 from rollmill_envs.protocol import Call, HelperModel, Message, Prompt, TaskInfo
 from rollmill_envs.state.diff import differences, row_changes
 from rollmill_tasks.tau2_bench import judge
@@ -113,7 +113,7 @@ class Task:
     def _speech_checks(self, lines: Sequence[Line]) -> Iterator[CheckResult]:
         for fact in self._counted("COMMUNICATE", self._criteria.communicate_info):
             spoken = (text.lower().replace(",", "") for role, text in lines if role == "assistant" and text)
-            yield CheckResult(SAYS + fact, any(fact.lower() in text for text in spoken), "goal")
+            yield said(fact, any(fact.lower() in text for text in spoken))
 
 
 def _hashed(edits: Iterable[Edit]) -> dict[tuple[str, str], str]:

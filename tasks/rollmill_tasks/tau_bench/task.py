@@ -6,7 +6,7 @@ from typing import Any
 
 from msgspec import Struct
 
-from rollmill_envs.grade import SAYS, Change, CheckResult, Grade
+from rollmill_envs.grade import Change, CheckResult, Grade, said
 from rollmill_envs.state.diff import differences
 from rollmill_tasks.tau_bench.domain import Database, Domain
 from rollmill_tasks.tau_bench.state_hash import Effects
@@ -47,7 +47,7 @@ class Task:
         changes = database.changes()
         matches = database.effects() == gold_effects
         checks = [CheckResult("database", matches, "goal" if gold_effects else "guardrail")]
-        checks += [CheckResult(SAYS + output, output in outputs_said, "goal") for output in self.record.outputs]
+        checks += [said(output, output in outputs_said) for output in self.record.outputs]
         if stop_reason not in _GRADED_ENDINGS:
             checks.append(CheckResult("conversation ends", False, "goal", f"cut off by {stop_reason}"))
         passed = all(check.passed for check in checks)

@@ -1,13 +1,13 @@
 import pytest
 
-from rollmill_envs.grade import Change, CheckResult, Difference, Grade
+from rollmill_envs.grade import Change, CheckResult, Difference, Grade, said
 from rollmill_envs.grading.verdict import as_grade
 from rollmill_workers.trial.anatomy import anatomy
 
 REFUND = Change("orders", "o1", "status", "changed", "paid", "refunded")
 MISSING = Difference("orders", "o1", "status", "missing_effect", "refunded", "paid")
 EXTRA = Difference("notes", "n1", "", "extra_effect", None, {})
-UNSAID, UNDONE = CheckResult("says 7", False, "goal"), CheckResult("refunded", False, "goal")
+UNSAID, UNDONE = said(7, False), CheckResult("refunded", False, "goal")
 IDLE = Grade(0, False, changes=[], expected=[REFUND], differences=[MISSING])
 MEDDLED = Grade(0, False, changes=[REFUND], expected=[REFUND], differences=[MISSING, EXTRA, EXTRA])
 

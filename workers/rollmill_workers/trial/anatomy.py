@@ -1,6 +1,6 @@
 """Why a trial failed, in a few short labels, so that reports never have to read transcripts or grades."""
 
-from rollmill_envs.grade import SAYS, Grade
+from rollmill_envs.grade import Grade
 
 WRONG_UPDATE = "wrong_update"
 UNREPAIRED_TOOL_ERROR = "unrepaired_tool_error"
@@ -35,11 +35,11 @@ def _signature(grade: Grade, kinds: set[str], stop_reason: str, last_text: str, 
     if error_tools and not state_is_right:
         return UNREPAIRED_TOOL_ERROR
     # Any other stop reason means that a user heard the question and chose to leave.
-    left_asking = stop_reason == "finished" and last_text.rstrip(" \t\r\n*_").endswith(("?", "？"))
+    left_asking = stop_reason == "finished" and last_text.rstrip(" \t\r\n*_").endswith(("?", "？", "؟"))
     if stop_reason in CUT_OFF or left_asking:
         return UNFINISHED
-    unmet = [check.name for check in grade.checks if not check.passed and check.kind != "ignored"]
-    only_words = not kinds and unmet and all(name.startswith(SAYS) for name in unmet)
+    unmet = [check for check in grade.checks if not check.passed and check.kind != "ignored"]
+    only_words = not kinds and unmet and all(check.on_words for check in unmet)
     if state_is_right or only_words or grade.changes is None:
         return FAILED_CHECK
     return WRONG_UPDATE if grade.changes else NO_STATE_CHANGE
