@@ -115,6 +115,12 @@ async def test_a_document_shorter_than_its_length_is_no_reply():
         await answer([response(200, {"choices": []})[0][:-1], HANG_UP])
 
 
+async def test_a_stream_that_ends_inside_its_first_event_was_cut_and_may_be_billed():
+    with pytest.raises(CallError, match="the stream was cut") as caught:
+        await answer([head() + BODY[:30], HANG_UP])
+    assert (caught.value.remedy, caught.value.billable) == (Remedy.RETRY, True)
+
+
 async def test_a_small_body_may_not_inflate_without_limit(monkeypatch):
     monkeypatch.setattr("rollmill_workers.models.wire.reader.MAX_EVENT_BYTES", 1 << 20)
     with pytest.raises(CallError, match="in one piece"):

@@ -47,6 +47,8 @@ class Framer:
     def finish(self) -> list[bytes]:
         """The last event of a body that ends without a blank line."""
         data = _data_of(bytes(self._pending))
+        if data.startswith(b"{") and not data.rstrip().endswith(b"}"):
+            raise CallError("the stream was cut inside an event", Remedy.RETRY, billable=True)
         return [data] if data else []
 
 
