@@ -65,7 +65,11 @@ def _listing(tables: "Tables") -> str:
     if not rows:
         return "No trial has ended yet."
     table = [[row["trial_id"][:_SHORT_ID], row["suite"], row["arm"], row["task_id"], _outcome(row)] for row in rows]
-    return columns([["trial", "suite", "arm", "task", "outcome"], *table], text_columns=5)
+    listing = columns([["trial", "suite", "arm", "task", "outcome"], *table], text_columns=5)
+    (count,) = tables.rows("SELECT count(*) AS failed FROM numbered.trials WHERE NOT passed")
+    if count["failed"] > _LISTED:
+        listing += f"\n\n{_LISTED} of {count['failed']:,} failed trials. `rollmill view` lists all."
+    return listing
 
 
 def _outcome(row: dict[str, Any]) -> str:

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from textwrap import indent
 from typing import Any
 
-from rollmill.terminal import plain
+from rollmill.terminal import counted, plain
 from rollmill.viewer.evidence.conversation import turns_of
 from rollmill.viewer.evidence.diffs import diff_lines
 from rollmill.viewer.evidence.texts import grade_of
@@ -26,9 +26,14 @@ def trial_lines(row: Mapping[str, Any] | None, errors: Sequence[Mapping[str, Any
     shown = row or errors[-1]
     yield _heading(f"Trial {shown['trial_id']}{' (simulated)' * bool(shown['simulated'])}")
     yield from _body(f"suite {shown['suite']}, task {shown['task_id']}, arm {shown['arm']}, repeat {shown['repeat']}")
-    for turn in turns_of(shown):
+    turns = turns_of(shown)
+    if shown["traceback"] and turns and turns[-1].role == SIDE_CALL:  # the agent may have crashed on its reply
+        turns[-1].role, turns[-1].request = "last reply, never acted on", []
+    for turn in turns:
         if turn.role != SIDE_CALL:
             yield from _turn(turn)
+    if left_out := sum(turn.role == SIDE_CALL for turn in turns):
+        yield _heading(f"Left out: {counted(left_out, 'side call')}. `rollmill view` shows all.", gap=True)
     if row and row.get("output"):
         yield _heading("The program's output", gap=True)
         yield from _body(row["output"])

@@ -200,6 +200,7 @@ def test_show_lists_a_crash_of_the_agent_first_and_prints_its_traceback(cli, tmp
     crashed = row("a", "last", 0, False, stop_reason="agent_error", traceback="KeyError: 'plan'")
     stored_run(tmp_path / "run", [*rows_of("a", [0] * 30, 1), crashed])
     assert "failed: agent_error" in cli("show", "run").out.splitlines()[1]
+    assert "20 of 31 failed trials" in cli("show", "run").out
     assert "Traceback\n  KeyError: 'plan'" in cli("show", "run", "shop/a/last").out
 
 

@@ -51,6 +51,21 @@ def test_show_gives_a_tools_result_to_the_tool(played, arm, capsys):
     assert headings == ["user", *memo, "assistant", "tool search", "assistant", "tool set_status", "assistant"]
 
 
+async def test_show_has_the_reply_that_crashed_the_agent_and_counts_other_side_calls(tmp_path, capsys):
+    async def agent(trial):
+        await trial.model.chat([{"role": "user", "content": "Plan."}])
+        json.loads((await trial.model.chat(trial.messages))["content"])
+
+    async with scripted(*(stream(body_of("openai-chat", text=text)) for text in ("A plan.", "No JSON."))) as server:
+        sweep = {"suites": [{"use": Suite("s", tasks=[Task("t", "Go.", says=["Yes"])])}], "run": {"workers": 0}}
+        sweep |= {"endpoints": {"e": {"base_url": f"{server.url}/v1"}}, "agent": {"model": "m", "strategy": agent}}
+        (one,) = rows(await rollmill.run_async(sweep, out=tmp_path, quiet=True))
+    show.command(str(tmp_path), one["trial_id"])
+    shown = " ".join(capsys.readouterr().out.split())
+    assert in_order(shown, "never acted on", "No JSON.", "Left out: 1 side call", "JSONDecodeError")
+    assert "A plan." not in shown
+
+
 def test_an_own_agent_has_its_side_calls_and_other_models_in_their_places(site):
     text = site.text("/trial?task=refund&arm=old/own")
     plan = "side call step 1", "Make a plan for the morning.", "First search, then act."
