@@ -55,6 +55,8 @@ def _summary(plan: Plan, guess: Estimate, out: str) -> list[str]:
     return [
         *lines,
         f"Duration: about {duration(guess.seconds)}, set by {guess.bottleneck}.",
+        "A trial is taken to be a little longer than its task's solution. An agent that searches and reads can cost "
+        "ten times as much: a run with --limit 5 will show.",
         f"This assumes {OUTPUT_TOKENS_A_CALL} output tokens and {SECONDS_A_CALL} seconds a call; "
         "reasoning can take many times that. No model was called.",
     ]

@@ -31,7 +31,8 @@ def run_warnings(label: str, run: StoredRun, lines: Sequence[Tally], left_out: i
     if crashed := _labels(lines, "stop_reason")["agent_error"]:
         are_programs = [_is_a_program(line) for line in lines if line.labels["stop_reason"]["agent_error"]]
         who = "The agent's program" if all(are_programs) else "The agent" if any(are_programs) else "The agent function"
-        yield (f"{who} crashed in {counted(crashed, 'trial')} of {label} (agent_error), scored 0. {crash_advice(run)}")
+        trials = counted(crashed, "trial")
+        yield f"{who} crashed in {trials} of run {label} (agent_error), scored 0. {crash_advice(run)}"
     if source := run.manifest.reused_from:
         fresh = shlex.join(["rollmill", "run", location, "--out", with_suffix(location, "-fresh")])
         yield (

@@ -177,6 +177,7 @@ async def require_token_ids(plan: Plan) -> None:
     except (CallError, TimeoutError) as error:
         if isinstance(error, CallError) and error.remedy in (Remedy.FAIL_ATTEMPT, Remedy.STOP_RUN):
             raise _no_ids(spec, f"a request for token ids was refused ({error})") from None
+        structlog.get_logger().warning("the server was not checked for token ids", cause=str(error) or "no reply")
         return
     finally:
         await connections.close()
