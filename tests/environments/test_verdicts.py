@@ -9,7 +9,7 @@ from unittest import TestCase
 import numpy as np
 import pytest
 
-from rollmill import Grade, InputError, Suite, Task
+from rollmill import CheckResult, Grade, InputError, Suite, Task
 from rollmill_envs.errors import InfrastructureError
 from rollmill_workers.trial.anatomy import anatomy
 from tests.support.episodes import Scripted, play
@@ -155,3 +155,11 @@ async def test_a_wrong_answer_is_not_blamed_on_the_state(way, grader, signature)
     task = Task("t", "Go.", **{way: [grader] if way == "checks" else grader})
     _, grade = await play(Suite("s", state={"n": 1}, tasks=[task]), reply="17")
     assert anatomy(grade, "finished", "17", [])[0] == signature
+
+
+async def test_a_grader_of_state_and_reply_may_say_which_check_reads_words():
+    def grader(db, reply):
+        return Grade(0, False, [CheckResult("n", False, "goal"), CheckResult("tone", True, "goal", on_words=True)])
+
+    _, grade = await play(Suite("s", state={"n": 1}, tasks=[Task("t", "Go.", grade=grader)]))
+    assert anatomy(grade, "finished", "", [])[0] == "no_state_change"

@@ -15,7 +15,8 @@ _POWERS = {
     "百": 2, "백": 2, "千": 3, "천": 3, "万": 4, "萬": 4, "만": 4, "亿": 8, "億": 8, "억": 8,
 }  # fmt: skip
 _SCALE_WORDS = "|".join(word for word in _POWERS if len(word) > 1)
-_SCALE_SIGN = "(?:[万萬만亿億억천백]|百(?!分)|千(?![克米瓦卡焦]))"  # not in per cent, kilogram and the like
+_SCALE_SIGN = "(?:[千百천백]?[万萬亿億만억](?![큼약博圣]))"
+"""The smaller signs alone begin too many words, such as kilogram."""
 _UNITS = "[kmc]?g|lbs?|oz|[kcm]m|mi|ft|[mk]ph|ml|h|hrs?|mins?|m?s|secs?|[ap]m|[kmgt]b|usd|eur|x|st|nd|rd|th"
 _NUMBER = re.compile(
     rf"""
@@ -29,7 +30,7 @@ _NUMBER = re.compile(
     (?>
         (?P<name>
             \d++(?:\.\d++){{2,}} | \d\d?:(?!00)\d\d(?!\d) | 0\d++(?!\.\d)           # 1.10.2, 5:30, 007
-            | \d++(?:{_SCALE_SIGN}++(?:\d++|[ ]\d++(?={_SCALE_SIGN})))++            # 5万3000
+            | \d++(?:{_SCALE_SIGN}++(?:\d++|[ ]\d++(?=[천백만])))++                # 5万3000
         )
         | (?<![/$€£¥₹])(?!\d++\.\d++/(?:5|10|100)\b)                  # not $29/30 days, nor a rating
           (?:(?P<whole>\d++)[ ](?:and[ ])?)?
@@ -42,16 +43,24 @@ _NUMBER = re.compile(
           (?:(?:e|[ ]?[x×*][ ]?10\^)(?P<exponent>[-+]?\d{{1,3}})(?!\d) | (?P<power>\^-?\d++))?
           (?P<half>[ ]and[ ]a[ ]half\b)?
     )
-    (?P<scale>(?:[ -]?(?:{_SCALE_WORDS})\b | k\b | {_SCALE_SIGN} | [ ][万萬亿億] | (?(currency)[mb]\b|(?!)))*+)
+    (?P<scale>(?:[ -]?(?:{_SCALE_WORDS})\b | k\b | (?:[ ](?![천백만억]))?{_SCALE_SIGN} | (?(currency)[mb]\b|(?!)))*+)
     (?:(?P<unit>{_UNITS})\b | (?!{LETTER}))
     """,
     re.VERBOSE,
 )
 _GROUPED = re.compile(r"(?<![\d.,])\d{1,3}(?:(?:[ \u00a0\u2009\u202f'’_]|\{,\}|,\\!|\\,)\d{3})++(?!\d)")
 _DECIMAL_COMMA = re.compile(
-    r"(?<![\w.])(?<!\d,)(?:(?:\d{1,3}(?:\.\d{3})++|\d++),\d\d?|0,\d++)(?![\d)\]}]|[,.]\d)", re.ASCII
+    rf"""
+    (?<![\w.])(?<!\w,)
+    (?:
+        (?P<surely>\d{{1,3}}(?:\.\d{{3}})++,\d\d? | 0,\d{{3,}} | \d++,\d\d?(?=[ ]?(?:[%€°]|(?:{_UNITS})\b)))
+        | \d++,\d\d?
+    )
+    (?![\d)\]}}] | [.,]\d | \\[)\]}}r])                 # not in a list such as 1,2,3 or (1,2)
+    """,
+    re.ASCII | re.VERBOSE,
 )
-"""Not in a list such as 1,2,3 or (1,2)."""
+_GROUPED_AFTER_A_SIGN = re.compile(rf"({_SCALE_SIGN} ?\d),(?=\d{{3}}(?!\d))")
 _LATEX_FRACTION = re.compile(r"(-?)\\[dt]?frac\{(-?[\d.,]+)\}\{([\d.,]+)\}")
 _LATEX_POWER = re.compile(r"\^\{(-?\d+)\}")
 _SMALL_DIGITS = re.compile(r"[¼-¾⅐-⅞]|(?<=\d)⁻?[⁰¹²³⁴-⁹]+")
@@ -65,11 +74,20 @@ def in_plain_digits(text: str) -> str:
         text = text.replace("\\$", "$").replace("\\%", "%").replace("\\times", "×").replace("\\cdot", "×")
     if not text.isascii():
         text = re.sub("[−‐-–]", "-", _SMALL_DIGITS.sub(_full_size, text))
+        text = _GROUPED_AFTER_A_SIGN.sub(r"\1", text)
     return text
 
 
-def with_decimal_points(text: str) -> str:
-    return _DECIMAL_COMMA.sub(lambda number: number[0].replace(".", "").replace(",", "."), text)
+def comma_readings(text: str) -> set[str]:
+    """With decimal commas as points. A bare 2,5 may also be two numbers, so it gives a second reading."""
+
+    def pointed(number: re.Match[str]) -> str:
+        return number[0].replace(".", "").replace(",", ".")
+
+    def if_sure(number: re.Match[str]) -> str:
+        return pointed(number) if number["surely"] else number[0]
+
+    return {_DECIMAL_COMMA.sub(pointed, text), _DECIMAL_COMMA.sub(if_sure, text)}
 
 
 def by_value(text: str) -> str:

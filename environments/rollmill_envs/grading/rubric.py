@@ -150,7 +150,7 @@ def partial_credit(results: Sequence[CheckResult]) -> float:
 async def function_grade(grader: Grader, evidence: Evidence) -> Grade:
     value = await grader(evidence)
     grade = as_grade(True if value is None and meaning_of_none(grader.function) else value)
-    if grader.reads_words:
+    if grader.reads_words and not any(result.on_words for result in grade.checks):  # else its author says which
         grade.checks = [structs.replace(result, on_words=True) for result in grade.checks]
     return grade
 

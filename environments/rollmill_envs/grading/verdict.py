@@ -21,7 +21,7 @@ def as_grade(value: Any) -> Grade:
         )
     if isinstance(value, Grade):
         passed, metrics = _holds(value.passed, "A Grade has passed ="), as_metrics(value.metrics)
-        checks = list(value.checks)
+        checks = list(map(_as_check, value.checks))
         if not (passed or value.differences or unmet(checks)):
             checks.append(CheckResult("grade", False, "goal", detail))
         return Grade(reward, passed, checks, differences=value.differences, metrics=metrics)
@@ -52,6 +52,12 @@ def as_answer(value: Any) -> tuple[bool, str]:
     answer, detail = _with_detail(value)
     value = False if answer is None and value is not None else answer  # As in `return row and row["ok"], "why"`.
     return _holds(value.passed if isinstance(value, Grade | CheckResult) else value, "A check returned"), detail
+
+
+def _as_check(given: Any) -> CheckResult:
+    """Were an odd one to fail only where it is unmet, passes alone would be scored."""
+    detail = "" if given.detail is None else str(given.detail)
+    return CheckResult(str(given.name), bool(given.passed), given.kind, detail, getattr(given, "on_words", False))
 
 
 def _holds(value: Any, source: str) -> bool:

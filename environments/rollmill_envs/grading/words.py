@@ -3,7 +3,7 @@
 import re
 import unicodedata
 
-from rollmill_envs.grading.numerals import LETTER, UNSPACED, by_value, in_plain_digits, with_decimal_points
+from rollmill_envs.grading.numerals import LETTER, UNSPACED, by_value, comma_readings, in_plain_digits
 
 _NEXT_WORD = r"[ \t]+[*_\"'`“$]*(?!(?:{})\b)\w"
 _AFTER_NO_ARTICLE = "is|was|and|or|but|because|since|as|for|with|in|of|would|seems|looks|appears|fits|matches|has"
@@ -22,13 +22,16 @@ _MARKS = "".join(sign for sign in map(chr, range(0x300, 0x2000)) if unicodedata.
 """Accents and vowel signs, which `\\w` leaves out."""
 _INSIDE_A_WORD = re.compile(
     rf"""
-    (?<={LETTER}|(?![{UNSPACED}])[{_MARKS}])(?={LETTER}) | (?=[{_MARKS}])
+    (?<={LETTER}|(?![{UNSPACED}])[{_MARKS}])(?={LETTER})
+    | (?=[{_MARKS}])(?![\u0301\u064b-\u0654])              # a stress mark or a case ending makes no other word
     | (?<=\d\.)(?=\d) | (?<=\d)(?=\.\d)                   # digits that are left are part of a name, such as v1.2
     """,
     re.VERBOSE,
 )
 _VOWEL_POINTS = re.compile(r"[\u05b0-\u05bd\u05c1\u05c2\u064b-\u0652\u0670]")
 """Hebrew and Arabic are written with or without them."""
+_OWN_SEPARATOR = re.compile(r"\d,\d\d?(?!\d)|\b0,\d|\b[1-9]\d{0,2}\.\d{3}(?!\d)")
+"""A phrase such as 2,5 or 1.500 can be read in two ways, so it is looked for as it is written."""
 _ITALICS = re.compile(r"(?<!\w)_([^_\n]+)_(?!\w)")
 
 
@@ -39,12 +42,17 @@ def mentions(text: str, phrase: str) -> bool:
     """
     if re.fullmatch("[A-Za-z]", phrase.strip()):
         text = _NOT_A_CHOICE.sub(" ", text)
-    text = _plain(text)
-    if not re.search(r"\d,\d\d?(?!\d)|\b0,\d", phrase):  # its own 2,5 may be a pair
-        text = with_decimal_points(text)
+    text = _plain(text if "_" in phrase else _ITALICS.sub(r"*\1*", text))
     if not _VOWEL_POINTS.search(phrase):
         text = _VOWEL_POINTS.sub("", text)
-    text, phrase, at = _tokens(text), _tokens(_plain(phrase)), -1
+    if re.fullmatch(rf"[{UNSPACED}\s]+", phrase):  # such as 万元, of which a number would take a part
+        return _stands_in(" ".join(text.split()), " ".join(_plain(phrase).split()))
+    readings = {text} if _OWN_SEPARATOR.search(phrase) else comma_readings(text)
+    return any(_stands_in(_tokens(reading), _tokens(_plain(phrase))) for reading in readings)
+
+
+def _stands_in(text: str, phrase: str) -> bool:
+    at = -1
     while (at := text.find(phrase, at + 1)) >= 0:
         if not (_INSIDE_A_WORD.match(text, at) or _INSIDE_A_WORD.match(text, at + len(phrase))):
             return True
@@ -52,8 +60,8 @@ def mentions(text: str, phrase: str) -> bool:
 
 
 def _plain(text: str) -> str:
-    text = unicodedata.normalize("NFKC", in_plain_digits(_ITALICS.sub(r"*\1*", text)))
-    return text.replace("’", "'").replace("İ", "i").casefold()
+    text = unicodedata.normalize("NFKC", in_plain_digits(text)).replace("’", "'")
+    return text.casefold().replace("i\u0307", "i")  # from the Turkish capital
 
 
 def _tokens(text: str) -> str:

@@ -51,3 +51,10 @@ def test_a_failed_grade_keeps_its_checks_and_names_one_that_counts():
     ignored = CheckResult("style", False, "ignored")
     assert as_grade(Grade(0, False, iter([UNSAID, UNDONE]))).checks == [UNSAID, UNDONE]
     assert [check.name for check in as_grade(Grade(0, False, [ignored])).checks] == ["style", "grade"]
+
+
+@pytest.mark.parametrize(("detail", "text"), [(None, ""), (3, "3")])
+def test_a_failed_checks_detail_need_not_be_text(detail, text):
+    assert as_grade(Grade(0, False, [CheckResult("n", 0, "goal", detail)])).checks == [
+        CheckResult("n", False, "goal", text)
+    ]
