@@ -71,9 +71,13 @@ def said(phrase: object, passed: bool) -> CheckResult:
     return CheckResult(f"says {phrase}", passed, "goal", on_words=True)
 
 
+def failed_checks(checks: Iterable[CheckResult]) -> list[CheckResult]:
+    return [one for one in checks if not one.passed and one.kind != "ignored"]
+
+
 def unmet(checks: Iterable[CheckResult]) -> str:
     """The failed checks, each with the end of its detail, which is where a command's output names the cause."""
-    failed = ((one.name, " ".join(one.detail.split())) for one in checks if not one.passed and one.kind != "ignored")
+    failed = ((one.name, " ".join(one.detail.split())) for one in failed_checks(checks))
     return "; ".join(
         f"{name}: {'...' * (len(detail) > _SHOWN_CHARS)}{detail[-_SHOWN_CHARS:]}" if detail else name
         for name, detail in failed

@@ -6,7 +6,7 @@ import reprlib
 from collections.abc import Iterator, Mapping
 from typing import Any
 
-from rollmill_envs.grade import LARGEST_METRIC, CheckResult, Grade, unmet
+from rollmill_envs.grade import LARGEST_METRIC, CheckResult, Grade, failed_checks
 
 
 def as_grade(value: Any) -> Grade:
@@ -22,7 +22,7 @@ def as_grade(value: Any) -> Grade:
     if isinstance(value, Grade):
         passed, metrics = _holds(value.passed, "A Grade has passed ="), as_metrics(value.metrics)
         checks = list(map(_as_check, value.checks))
-        if not (passed or value.differences or unmet(checks)):
+        if not (passed or value.differences or failed_checks(checks)):
             checks.append(CheckResult("grade", False, "goal", detail))
         return Grade(reward, passed, checks, differences=value.differences, metrics=metrics)
     is_whole = math.isclose(reward, 1)

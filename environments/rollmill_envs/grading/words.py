@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from functools import cache
 
 from rollmill_envs.grading.numerals import LETTER, UNSPACED, by_value, comma_readings, in_plain_digits
 
@@ -17,16 +18,6 @@ _NOT_A_CHOICE = re.compile(
     | \b[^\W\d]++(?:['’./-][^\W\d]++)+                    # I'd, e.g., N/A, X-ray
     """,
     re.VERBOSE | re.MULTILINE,
-)
-_MARKS = "".join(sign for sign in map(chr, range(0x300, 0x2000)) if unicodedata.category(sign)[0] == "M")
-"""Accents and vowel signs, which `\\w` leaves out."""
-_INSIDE_A_WORD = re.compile(
-    rf"""
-    (?<={LETTER}|(?![{UNSPACED}])[{_MARKS}])(?={LETTER})
-    | (?=[{_MARKS}])(?![\u0301\u064b-\u0654])              # a stress mark or a case ending makes no other word
-    | (?<=\d\.)(?=\d) | (?<=\d)(?=\.\d)                   # digits that are left are part of a name, such as v1.2
-    """,
-    re.VERBOSE,
 )
 _VOWEL_POINTS = re.compile(r"[\u05b0-\u05bd\u05c1\u05c2\u064b-\u0652\u0670]")
 """Hebrew and Arabic are written with or without them."""
@@ -48,15 +39,30 @@ def mentions(text: str, phrase: str) -> bool:
     if re.fullmatch(rf"[{UNSPACED}\s]+", phrase):  # such as 万元, of which a number would take a part
         return _stands_in(" ".join(text.split()), " ".join(_plain(phrase).split()))
     readings = {text} if _OWN_SEPARATOR.search(phrase) else comma_readings(text)
-    return any(_stands_in(_tokens(reading), _tokens(_plain(phrase))) for reading in readings)
+    wanted = _tokens(_plain(phrase))
+    return any(_stands_in(_tokens(reading), wanted) for reading in readings)
 
 
 def _stands_in(text: str, phrase: str) -> bool:
-    at = -1
+    inside_a_word, at = _inside_a_word().match, -1
     while (at := text.find(phrase, at + 1)) >= 0:
-        if not (_INSIDE_A_WORD.match(text, at) or _INSIDE_A_WORD.match(text, at + len(phrase))):
+        if not (inside_a_word(text, at) or inside_a_word(text, at + len(phrase))):
             return True
     return False
+
+
+@cache
+def _inside_a_word() -> re.Pattern[str]:
+    """Made at its first use, since that takes 10 ms. `marks` are the accents and vowel signs that `\\w` leaves out."""
+    marks = "".join(sign for sign in map(chr, range(0x300, 0x2000)) if unicodedata.category(sign)[0] == "M")
+    return re.compile(
+        rf"""
+        (?<={LETTER}|(?![{UNSPACED}])[{marks}])(?={LETTER})
+        | (?=[{marks}])(?![\u0301\u064b-\u0654])           # a stress mark or a case ending makes no other word
+        | (?<=\d\.)(?=\d) | (?<=\d)(?=\.\d)               # digits that are left are part of a name, such as v1.2
+        """,
+        re.VERBOSE,
+    )
 
 
 def _plain(text: str) -> str:

@@ -1,6 +1,6 @@
 """Why a trial failed, in a few short labels, so that reports never have to read transcripts or grades."""
 
-from rollmill_envs.grade import Grade
+from rollmill_envs.grade import Grade, failed_checks
 
 WRONG_UPDATE = "wrong_update"
 UNREPAIRED_TOOL_ERROR = "unrepaired_tool_error"
@@ -38,7 +38,7 @@ def _signature(grade: Grade, kinds: set[str], stop_reason: str, last_text: str, 
     left_asking = stop_reason == "finished" and last_text.rstrip(" \t\r\n*_").endswith(("?", "？", "؟"))
     if stop_reason in CUT_OFF or left_asking:
         return UNFINISHED
-    unmet = [check for check in grade.checks if not check.passed and check.kind != "ignored"]
+    unmet = failed_checks(grade.checks)
     only_words = not kinds and unmet and all(check.on_words for check in unmet)
     if state_is_right or only_words or grade.changes is None:
         return FAILED_CHECK
