@@ -183,7 +183,7 @@ def test_a_feed_whose_wrong_actions_break_the_endpoint_stops(tmp_path, status, r
 
 def test_an_outage_does_not_make_a_feed_an_unfair_sample(tmp_path):
     with serving(TokenServer()) as server:
-        server.alter = lambda body, chunk: 503 if 40 < len(server.requests) <= 70 else None
+        server.alter = lambda body, chunk: 503 if any(body is one for one in server.requests[40:70]) else None
         with feed_on(server, tmp_path, retries=0) as feed:
             for _ in range(40):
                 next(feed)
